@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import copy
-import functools
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcenergy import output
-from hpcenergy.analysis import summary as summaries
 from hpcenergy.analysis.calls import calls
 from hpcenergy.analysis.efficiency import with_efficiency
 from hpcenergy.analysis.summary import SCOPES, Summarizer, Summary
+from hpcenergy.digest import analysis_digest
 from hpcenergy.errors import Error
 from hpcenergy.model import Node, RegionTree, Trace
 from hpcenergy.record import spool_folder
@@ -33,13 +30,6 @@ from hpcenergy.work import parse_work
 _COMPRESS_BELOW_BYTES = 32 << 20
 #: A node takes two or three times as long to analyse as to read and write.
 _MOST_HELPERS = 3
-
-
-@functools.cache
-def _analysis_digest() -> str:
-    """Any change to the analysis outdates the summaries that job files hold."""
-    files = sorted(Path(summaries.__file__).parent.glob("*.py*"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def _open(path: str) -> tuple[Recording, str | None]:
@@ -102,7 +92,7 @@ class Job:
     def _summarize(self, scope: str, gpus: str | None) -> Summary:
         first, *others = self._parts
         if isinstance(first, JobFile) and not others and scope == "job" and gpus is None:
-            stored = first.stored_summary(_analysis_digest())
+            stored = first.stored_summary(analysis_digest())
             if stored:
                 return stored
         summarizer = Summarizer([part.job for part in self._parts], self._whole.regions, scope, gpus)
@@ -161,7 +151,7 @@ def write_job(
                 summarizer.add(node)
                 del node  # before the next is read
             summary = summarizer.result()
-            writer.finish(job, regions, summary, _analysis_digest())
+            writer.finish(job, regions, summary, analysis_digest())
         moved = output.put_in_place(draft, path)
     return Written(with_efficiency(summary, None, None, None), moved)
 

@@ -18,6 +18,10 @@ MPIRUNS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--write-surface", action="store_true", help="Add what is new to public-surface.txt.")
+
+
 @pytest.fixture
 def shell(tmp_path):
     return Shell(tmp_path)
