@@ -59,7 +59,7 @@ def samplers_of(folder):
             words = (process / "cmdline").read_text().split("\0")
         except OSError:
             continue
-        if len(words) > 5 and words[3].endswith("sampler_main.py") and str(folder) in words[5]:
+        if len(words) > 5 and words[3].endswith("sampler/main.py") and str(folder) in words[5]:
             pids.append(int(process.name))
     return pids
 

@@ -8,8 +8,8 @@ import os
 from common import HERE, HPCENERGY, run
 
 import hpcenergy
-from hpcenergy.analysis.summary import Summarizer
-from hpcenergy.store.reader import JobFile
+from hpcenergy.analysis.summary.build import Summarizer
+from hpcenergy.store.job_file.reader import JobFile
 
 RUNS = {"solo": ["solo", 2], "mix": ["mix", 15], "loop": ["loop", 8], "spaced": ["loop", 40]}
 

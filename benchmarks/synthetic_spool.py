@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from hpcenergy.model import Edge, Fencing
-from hpcenergy.record.spool_folder import SpoolFolder
-from hpcenergy.record.spool_format import MAGIC, SUFFIX, VERSION, Frame
-from hpcenergy.record.spool_writer import frame_bytes, record_bytes
+from hpcenergy.model.recording import Edge, Fencing
 from hpcenergy.sensors.base import UNITS, Sensor
-from hpcenergy.store.spool_frames import DTYPES
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.spool.format import MAGIC, SUFFIX, VERSION, Frame
+from hpcenergy.spool.writer import frame_bytes, record_bytes
+from hpcenergy.store.spool_parser import DTYPES
 
 QUANTITIES = list(UNITS)
 TELEMETRY = ["utilization", "clock", "temperature", "throttle_reasons", "pcie_tx", "pcie_rx", "processes"]

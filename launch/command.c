@@ -3,7 +3,7 @@
  * A job script's modules set PYTHONHOME and PYTHONPATH for the job's Python, and either can kill
  * ours before its first line. Python also changes its environment and signals as it starts, and so
  * does the shell that pip's script goes through when its path has a space. So this notes what the
- * caller gave, for hpcenergy/record/caller.py to hand to the job, and sets Python's variables for
+ * caller gave, for hpcenergy/wrapper/caller_state.py to hand to the job, and sets Python's variables for
  * this installation.
  */
 #include <errno.h>

@@ -3,8 +3,8 @@ import io
 
 import pytest
 
-from hpcenergy.analysis.compare import check, compare
-from hpcenergy.render import compare_table
+from hpcenergy.analysis.comparison.compare import check, compare
+from hpcenergy.render.text import compare_table
 from support.jobs import codes
 from support.repeats import as_json, command, noisy, recording, run
 from support.synthetic import covers

@@ -12,7 +12,7 @@ import pytest
 
 import hpcenergy
 from hpcenergy.cli.main import run
-from hpcenergy.model import EVENT, ROOT, TOTAL, Edge, Fencing
+from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge, Fencing
 from support import synthetic
 from support.hardware import FakeGpu, FakeNvml, FakeRapl, packages
 from support.jobs import calls, codes, regions

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import hpcenergy
-from hpcenergy.store.reader import JobFile
+from hpcenergy.store.job_file.reader import JobFile
 from support.jobs import PROGRAMS, ROOT, Shell, assert_adds_up, calls, codes, need, need_program, regions
 
 KERNELS = {"parallel_for", "parallel_reduce", "parallel_scan"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.errors import Error
-from hpcenergy.record.launch_line import launcher_kind, parse
+from hpcenergy.wrapper.launchers.launch_line import launcher_kind, parse
 
 SHIM = ["/lib/shim", "--"]
 

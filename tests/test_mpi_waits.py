@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from hpcenergy.native import native_path
-from hpcenergy.store.reader import JobFile
+from hpcenergy.store.job_file.reader import JobFile
+from hpcenergy.system.native_paths import native_path
 from support.jobs import BIN, PROGRAMS, assert_adds_up, calls, codes, need, need_program
 
 STEP = {"step": 2, "step/MPI_Sendrecv": 2, "step/MPI_Barrier": 2, "MPI_Finalize": 2}

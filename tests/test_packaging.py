@@ -36,7 +36,7 @@ def test_the_wheel_ships_what_is_not_python_and_records_a_job(prefix, shell):
         assert os.access(package / "_native" / program, os.X_OK), program
     copies = {
         "_native/include/hpcenergy.h": ROOT / "launch/include/hpcenergy.h",
-        "sensors/tdp.csv": ROOT / "hpcenergy/sensors/tdp.csv",
+        "sensors/cpu/tdp.csv": ROOT / "hpcenergy/sensors/cpu/tdp.csv",
         **{f"_native/templates/{path.name}": path for path in ROOT.glob("slurm/*.sbatch")},
     }
     assert "_native/templates/job.sbatch" in copies

@@ -19,7 +19,7 @@ import typer
 
 import hpcenergy
 from hpcenergy.cli import main
-from hpcenergy.native import native_path
+from hpcenergy.system.native_paths import native_path
 from support.jobs import ROOT, need_program
 
 DATA = ROOT / "tests/data"

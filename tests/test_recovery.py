@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import hpcenergy
-from hpcenergy.record import spool_folder
-from hpcenergy.record.spool_folder import SpoolFolder
-from hpcenergy.record.spool_format import FRAME, MAGIC, Frame
+from hpcenergy.spool import folder as spool_folder
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.spool.format import FRAME, MAGIC, Frame
 from support.hardware import FakeNvml
 from support.jobs import HPCENERGY, PROGRAMS, assert_adds_up, calls, codes, regions, wait_until
 from support.processes import HEARTBEAT, Job, Process, kill

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from hpcenergy.analysis.call_strip import MOST_BARS, call_strip
-from hpcenergy.analysis.power_series import STEPS
+from hpcenergy.analysis.downsample.call_bars import MOST_BARS, call_strip
+from hpcenergy.analysis.downsample.power_bands import STEPS
+from hpcenergy.api.job import Job
+from hpcenergy.api.job_timeline import course
 from hpcenergy.cli.main import run
-from hpcenergy.job import Job
-from hpcenergy.job_course import course
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
 from support.jobs import need_program

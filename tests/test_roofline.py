@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from hpcenergy.analysis import roofline_fit
-from hpcenergy.analysis.roofline_surface import surface
+from hpcenergy.analysis.roofline import fit as roofline_fit
+from hpcenergy.api.roofline import roofline
 from hpcenergy.cli.report import report
 from hpcenergy.errors import Error
-from hpcenergy.model import DECLARED
-from hpcenergy.render.roofline_table import text
-from hpcenergy.render.tables import as_json
-from hpcenergy.roofline_file import roofline
+from hpcenergy.model.recording import DECLARED
+from hpcenergy.render.report.roofline_surface import surface
+from hpcenergy.render.text.json_csv import as_json
+from hpcenergy.render.text.roofline_table import text
 from support import synthetic
 from support.synthetic import Recording
 

@@ -10,9 +10,9 @@ import pytest
 
 from hpcenergy.cli import main
 from hpcenergy.errors import Error
-from hpcenergy.experiments.roofline import gpu, host, plan, rotation
+from hpcenergy.experiments.roofline import arithmetic, gpu, host, plan
 from hpcenergy.experiments.roofline.cpu import Cpu
-from hpcenergy.experiments.roofline.team import Team, share_cpus, share_gpus
+from hpcenergy.experiments.roofline.ranks import Team, share_cpus, share_gpus
 from support.jobs import BIN, ROOT, calls, need, need_program
 
 BRIEF = ("--seconds", "0.002", "--precision", "fp32")
@@ -45,19 +45,19 @@ def test_every_instruction_set_of_this_cpu_agrees_with_numpy(cpu, precision, dat
     cpu.release()
 
 
-@pytest.mark.parametrize("precision", rotation.TYPES)
+@pytest.mark.parametrize("precision", arithmetic.TYPES)
 def test_the_check_catches_a_missing_round_at_every_intensity(precision):
-    before = np.random.default_rng(0).random((64, 2), rotation.TYPES[precision]) - 0.5
+    before = np.random.default_rng(0).random((64, 2), arithmetic.TYPES[precision]) - 0.5
     for point in plan.roof():
-        rounds, after = rotation.rounds_for(point.intensity, precision), before.copy()
+        rounds, after = arithmetic.rounds_for(point.intensity, precision), before.copy()
         for _ in range(rounds):
             one_short = after.copy()
-            after[:, 0] += rotation.SHEAR * after[:, 1]
-            after[:, 1] -= rotation.SHEAR * after[:, 0]
-        rotation.check(before, after, rounds, "random")
+            after[:, 0] += arithmetic.SHEAR * after[:, 1]
+            after[:, 1] -= arithmetic.SHEAR * after[:, 0]
+        arithmetic.check(before, after, rounds, "random")
         for wrong in (one_short, before, after * np.nan):
             with pytest.raises(Error, match="differs from NumPy"):
-                rotation.check(before, wrong, rounds, "random")
+                arithmetic.check(before, wrong, rounds, "random")
 
 
 @pytest.mark.parametrize("ridge", [0.01, 3, 11, 80, 1e4])
@@ -148,7 +148,7 @@ def test_a_wrong_point_or_a_missing_kind_of_memory_costs_only_itself(shell):
     assert shell.hpcenergy("roofline", "map.h5").stdout == result.stdout
 
 
-@pytest.mark.parametrize("precision", rotation.TYPES)
+@pytest.mark.parametrize("precision", arithmetic.TYPES)
 def test_a_real_gpu_agrees_with_numpy(precision):
     try:
         device = gpu.Gpu(gpu.find()[0], 0, 1 << 30)

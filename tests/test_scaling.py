@@ -3,8 +3,8 @@ import io
 
 import pytest
 
-from hpcenergy.analysis.scaling import scaling
-from hpcenergy.render import scaling_table
+from hpcenergy.analysis.comparison.scaling import scaling
+from hpcenergy.render.text import scaling_table
 from support.jobs import ROOT, codes
 from support.repeats import as_json, command, noisy, recording, run
 from support.synthetic import covers

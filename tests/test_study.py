@@ -9,8 +9,8 @@ import pytest
 
 import hpcenergy
 from hpcenergy.errors import Error
-from hpcenergy.experiments.study_plan import Plan, Run
-from hpcenergy.record.options import Options
+from hpcenergy.experiments.study.plan import Plan, Run
+from hpcenergy.wrapper.options import Options
 from support.jobs import HPCENERGY, wait_until
 
 ONCE = ["--repeats", 1, "--warm-ups", 0, "-o", "out"]

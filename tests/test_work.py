@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from hpcenergy import Error
-from hpcenergy.work import parse_work, works_in_log
+from hpcenergy.api.work import parse_work, works_in_log
 from support.jobs import PROGRAMS, Shell, regions
 
 PHASES = [sys.executable, PROGRAMS / "phases.py", 0.2]

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from hpcenergy import profiles
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
 from hpcenergy.errors import Error
+from hpcenergy.system import gpu_profiles
 
 
 def calibrate(
@@ -26,10 +26,10 @@ def calibrate(
     speed: Annotated[float, typer.Option(hidden=True, min=0.1)] = 1.0,
 ) -> None:
     """Measure how a GPU's power sensor responds, for later jobs (30 s)."""
-    from hpcenergy.experiments.calibrate import measure, profile_of
-    from hpcenergy.render import calibration_table, tables
+    from hpcenergy.experiments.calibration.run import measure, profile_of
+    from hpcenergy.render.text import calibration_table, json_csv
 
-    profiles.check_writable()
+    gpu_profiles.check_writable()
     if from_readings:
         try:
             profile = profile_of(json.loads(from_readings.read_bytes()))
@@ -44,7 +44,7 @@ def calibrate(
                 say(f"cannot write {save_readings}: {error.strerror}")
         profile = profile_of(readings)
     try:
-        path, older = profiles.save(profile)
+        path, older = gpu_profiles.save(profile)
     finally:
-        print(calibration_table.text(profile) if format is Format.table else tables.as_json(profile))
+        print(calibration_table.text(profile) if format is Format.table else json_csv.as_json(profile))
     say(f"saved {path}, which later jobs will use" + (f"; the earlier one is now {older}" if older else ""))

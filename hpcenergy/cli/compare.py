@@ -49,14 +49,14 @@ def scaling(
     ] = None,
 ) -> None:
     """Tabulate speed, power and energy by label, GPUs and ranks."""
-    from hpcenergy.analysis import scaling as analysis
-    from hpcenergy.render import scaling_table, tables
-    from hpcenergy.runs import load_runs
+    from hpcenergy.analysis.comparison import scaling as analysis
+    from hpcenergy.api.runs import load_runs
+    from hpcenergy.render.text import json_csv, scaling_table
 
     runs = load_runs(files, scope=scope.value, work=work, work_unit=work_unit)
     result = analysis.scaling(runs, region=region, weak=weak)
     if format is Format.json:
-        print(tables.as_json(result))
+        print(json_csv.as_json(result))
     elif format is Format.csv:
         print(scaling_table.csv(result))
         _say_warnings(result)
@@ -80,16 +80,16 @@ def compare(
     show_all: Annotated[bool, typer.Option("--all", help="List every region in the table.")] = False,
 ) -> int:
     """Tell how time, energy and power changed between versions."""
-    from hpcenergy.analysis import compare as analysis
-    from hpcenergy.render import compare_table, tables
-    from hpcenergy.runs import load_groups
+    from hpcenergy.analysis.comparison import compare as analysis
+    from hpcenergy.api.runs import load_groups
+    from hpcenergy.render.text import compare_table, json_csv
 
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more; write it like 5")
     result = analysis.compare(load_groups(groups, scope=scope.value), region=region)
     check = result["check"] = None if fail_above is None else analysis.check(result, fail_above)
     if format is Format.json:
-        print(tables.as_json(result))
+        print(json_csv.as_json(result))
     elif format is Format.csv:
         print(compare_table.csv(result))
         _say_warnings(result)

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from hpcenergy.errors import Error
-from hpcenergy.record.launch_line import launcher_kind
-from hpcenergy.record.rank_variables import place
+from hpcenergy.wrapper.launchers.launch_line import launcher_kind
+from hpcenergy.wrapper.rank_identity import place
 
 
 class Format(str, Enum):
@@ -27,7 +27,7 @@ def doctor(
 ) -> None:
     """Show what can be measured here, what is estimated and why."""
     from hpcenergy.experiments.doctor import examine
-    from hpcenergy.render import doctor_table, tables
+    from hpcenergy.render.text import doctor_table, json_csv
 
     if launcher and not launcher_kind(launcher[0]):
         raise Error(f"{launcher[0]} is no known launcher; write: {launcher[0]} ... hpcenergy doctor")
@@ -41,4 +41,4 @@ def doctor(
         )
     else:
         # Launchers interleave their ranks' lines, so there each node's report is one line.
-        print(json.dumps(report) if rank.size > 1 and not launcher else tables.as_json(report))
+        print(json.dumps(report) if rank.size > 1 and not launcher else json_csv.as_json(report))

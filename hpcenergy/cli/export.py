@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from hpcenergy import output as outputs
 from hpcenergy.cli.console import progress, say
 from hpcenergy.errors import Error
+from hpcenergy.system import output_files
 
 
 class Format(str, Enum):
@@ -34,13 +34,15 @@ def export(
     ] = None,
 ) -> None:
     """Write a job for Perfetto, as CSV, or in trace format v1."""
-    from hpcenergy.job import Job
+    from hpcenergy.api.job import Job
     from hpcenergy.render.export import csv_folder, destination, perfetto, trace_v1
-    from hpcenergy.render.export.source import Source
+    from hpcenergy.render.export.job_data import Source
 
     job, is_file = Job([file]), format is Format.perfetto
     path = (
-        f"{Path(file).stem}-{format.value}{'.json' * is_file}" if output is None else outputs.expand(output)
+        f"{Path(file).stem}-{format.value}{'.json' * is_file}"
+        if output is None
+        else output_files.expand(output)
     )
     if os.path.realpath(path) == os.path.realpath(file):
         raise Error(f"{path} is the job itself; give -o another name")

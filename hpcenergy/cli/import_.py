@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hpcenergy import output as outputs
+from hpcenergy.api.work import parse_work
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
-from hpcenergy.work import parse_work
+from hpcenergy.system import output_files
 
 if TYPE_CHECKING:
-    from hpcenergy.job import Written
-    from hpcenergy.store.foreign.runs import Run
+    from hpcenergy.api.job import Written
+    from hpcenergy.store.importers.discover import Run
 
 
 def _parse_response(text: str) -> tuple[float, float]:
@@ -31,8 +31,8 @@ def _parse_response(text: str) -> tuple[float, float]:
 
 
 def _import_run(run: Run, path: str, response: tuple[float, float] | None, facts: dict[str, Any]) -> Written:
-    from hpcenergy.job import write_job
-    from hpcenergy.store.foreign.assemble import Response, assemble
+    from hpcenergy.api.job import write_job
+    from hpcenergy.store.importers.assemble import Response, assemble
 
     job, regions, nodes = assemble(run, Response(*response) if response else None)
     folder = os.path.dirname(path) or "."
@@ -40,7 +40,7 @@ def _import_run(run: Run, path: str, response: tuple[float, float] | None, facts
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
         raise Error(f"cannot make the folder {folder}: {error.strerror}; give -o another") from None
-    outputs.check_writable(path)
+    output_files.check_writable(path)
     written = write_job(
         path, job | {key: value for key, value in facts.items() if value is not None}, regions, nodes
     )
@@ -100,15 +100,15 @@ def import_(
     lag = None if response is None else _parse_response(response)
     facts = {"label": label, "work": None if work is None else parse_work(work), "work_unit": work_unit}
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from hpcenergy.render import summary_table, text
-    from hpcenergy.store.foreign.runs import find
+    from hpcenergy.render.text import cells, summary_table
+    from hpcenergy.store.importers.discover import find
 
     runs = find(trace)
     if len(runs) > 1:
-        _import_runs(runs, outputs.expand(output or "imported"), lag, facts)
+        _import_runs(runs, output_files.expand(output or "imported"), lag, facts)
         return
-    path = outputs.expand(output or "job.h5")
+    path = output_files.expand(output or "job.h5")
     if path.endswith("/") or os.path.isdir(path):
         path = os.path.join(path, f"{runs[0].name}.h5")
     written = _import_run(runs[0], path, lag, facts)
-    tell(summary_table.short(written.summary, text.printable(shlex.quote(path))))
+    tell(summary_table.short(written.summary, cells.printable(shlex.quote(path))))

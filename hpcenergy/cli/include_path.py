@@ -1,6 +1,6 @@
 """hpcenergy include-path."""
 
-from hpcenergy.native import native_path
+from hpcenergy.system.native_paths import native_path
 
 
 def include_path() -> None:

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 
 import typer
 
-from hpcenergy import site_config
 from hpcenergy.cli import (
     calibrate,
     compare,
@@ -31,7 +30,8 @@ from hpcenergy.cli import (
 )
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
-from hpcenergy.record.launch_line import launcher_kind
+from hpcenergy.system import site_config
+from hpcenergy.wrapper.launchers.launch_line import launcher_kind
 
 USAGE_ERROR = 2
 

@@ -12,11 +12,11 @@ from typing import Annotated
 
 import typer
 
-from hpcenergy import output as outputs
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
-from hpcenergy.record import spool_folder
-from hpcenergy.record.spool_folder import SpoolFolder
+from hpcenergy.spool import folder as spool_folder
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.system import output_files
 
 
 def _draft_mark(spool: SpoolFolder) -> str:
@@ -29,7 +29,7 @@ def _marked_draft(spool: SpoolFolder, output: str) -> Iterator[str]:
     marked = os.path.join(os.path.dirname(output), _draft_mark(spool))
     draft = marked
     try:
-        with outputs.draft_of(marked) as draft:
+        with output_files.draft_of(marked) as draft:
             yield draft
     except Error as error:  # The user knows only the output's name.
         raise Error(str(error).replace(draft, output).replace(marked, output)) from None
@@ -43,15 +43,15 @@ def _clear_drafts(spool: SpoolFolder, output: str) -> None:
 
 
 def merge_spool(spool: SpoolFolder, output: str, quiet: bool, keep: bool) -> None:
-    from hpcenergy import job
-    from hpcenergy.render import summary_table, text
+    from hpcenergy.api import job
+    from hpcenergy.render.text import cells, summary_table
     from hpcenergy.store.spool_reader import SpoolReader
 
     finished = spool.settle()
     reader = SpoolReader(spool)
     with _marked_draft(spool, output) as draft:
         written = job.merge(reader, draft, iter if quiet else lambda hosts: progress(hosts, "merging nodes"))
-        moved_aside = outputs.put_in_place(draft, output)
+        moved_aside = output_files.put_in_place(draft, output)
     if finished:
         _clear_drafts(spool, output)
     if not finished:
@@ -63,7 +63,7 @@ def merge_spool(spool: SpoolFolder, output: str, quiet: bool, keep: bool) -> Non
     if moved_aside and not quiet:
         say(f"the earlier {output} is now {moved_aside}")
     if not quiet:
-        tell(summary_table.short(written.summary, text.printable(shlex.quote(output))))
+        tell(summary_table.short(written.summary, cells.printable(shlex.quote(output))))
     elif not written.summary["job"]["complete"]:
         say(f"the recording is incomplete; see hpcenergy summarize {shlex.quote(output)}")
 
@@ -88,6 +88,6 @@ def merge(
         folder.remove()
         say(f"{folder.path} was merged already, and what was left of it is now removed")
         return
-    path = outputs.expand(output) if output else folder.job().get("output", "job.h5")
-    outputs.check_writable(path)
+    path = output_files.expand(output) if output else folder.job().get("output", "job.h5")
+    output_files.check_writable(path)
     merge_spool(folder, path, quiet, keep_spool)

@@ -12,15 +12,15 @@ from typing import Annotated, Any
 import typer
 
 import hpcenergy
-from hpcenergy import output as outputs
+from hpcenergy.api.work import parse_work
 from hpcenergy.cli.console import say
 from hpcenergy.cli.merge import merge_spool
 from hpcenergy.errors import Error
-from hpcenergy.gpu_list import parse_gpus
-from hpcenergy.record import launch, supervise
-from hpcenergy.record.options import DEFAULT_MAX_EVENTS, Options
-from hpcenergy.sensors import choice
-from hpcenergy.work import parse_work
+from hpcenergy.model import sensor_selection
+from hpcenergy.model.gpu_selection import parse_gpus
+from hpcenergy.system import output_files
+from hpcenergy.wrapper import launch, supervise
+from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, Options
 
 #: The commands to which the recording options apply.
 RECORDING_COMMANDS = {"run", "exec", "doctor", "roofline", "study"}
@@ -120,10 +120,10 @@ def options(
     if (mpi or roctx) and no_preload:
         raise Error(f"--{'mpi' if mpi else 'roctx'} works by preloading a library; drop --no-preload")
     parse_gpus(gpus)
-    choice.parse(sensors)
+    sensor_selection.parse(sensors)
     context.obj.options = Options(
-        output=outputs.expand(output),
-        spool=spool and outputs.expand(spool),
+        output=output_files.expand(output),
+        spool=spool and output_files.expand(spool),
         label=label,
         # A study fills in placeholders first.
         work=None if work is None or command == "study" else parse_work(work),

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcenergy import output as outputs
 from hpcenergy.cli.console import say
 from hpcenergy.cli.summarize import RegionOption, Scope, ScopeOption
 from hpcenergy.errors import Error
+from hpcenergy.system import output_files
 
 if TYPE_CHECKING:
     from hpcenergy.render.report.page import Page
@@ -39,23 +39,23 @@ def check_report(path: str, plot: str | None = None) -> None:
         raise Error("--plot picks the plot for an image; add -o NAME.png, NAME.svg or NAME.pdf")
     if not all(map(importlib.util.find_spec, ["altair", "vl_convert"])):
         raise Error("a report needs the plot extra; get it with: pip install altair vl-convert-python")
-    outputs.check_writable(path)
+    output_files.check_writable(path)
 
 
 def write_report(page: Page, path: str, plot: str | None = None) -> None:
     from hpcenergy.render.report import files
 
     content = files.html(page) if _suffix(path) == ".html" else files.image(page, _suffix(path), plot)
-    with outputs.draft_of(path) as draft:
+    with output_files.draft_of(path) as draft:
         with open(draft, "wb") as file:
             file.write(content)
-        if moved_aside := outputs.put_in_place(draft, path):
+        if moved_aside := output_files.put_in_place(draft, path):
             say(f"the earlier {path} is now {moved_aside}")
     say(f"wrote {path}")
 
 
 def _kind_of(paths: list[str]) -> Kind:
-    from hpcenergy.record.spool_folder import SpoolFolder
+    from hpcenergy.spool.folder import SpoolFolder
 
     if len(paths) > 1:
         return Kind.compare
@@ -63,8 +63,8 @@ def _kind_of(paths: list[str]) -> Kind:
 
 
 def _roofline_page(paths: list[str], place: str | None) -> Page:
+    from hpcenergy.api.roofline import roofline
     from hpcenergy.render.report.roofline_page import roofline_page
-    from hpcenergy.roofline_file import roofline
 
     if len(paths) > 1:
         raise Error("a roofline's report takes one file; give a job to set on it with --place")
@@ -74,10 +74,10 @@ def _roofline_page(paths: list[str], place: str | None) -> Page:
 def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, work: str | None) -> Page:
     kind = given or _kind_of(paths)
     if kind is Kind.job:
-        from hpcenergy.job import Job
-        from hpcenergy.job_course import course
+        from hpcenergy.api.job import Job
+        from hpcenergy.api.job_timeline import course
+        from hpcenergy.api.roofline import is_roofline
         from hpcenergy.render.report.job_page import job_page
-        from hpcenergy.roofline_file import is_roofline
 
         job = Job(paths)
         summary = job.summary(scope=scope, region=region, work=work)
@@ -85,16 +85,16 @@ def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, 
             return _roofline_page(paths, None)
         return job_page(summary, course(job, summary))
     if kind is Kind.study:
-        from hpcenergy.analysis.scaling import scaling
+        from hpcenergy.analysis.comparison.scaling import scaling
+        from hpcenergy.api.runs import load_runs
         from hpcenergy.render.report.study_page import study_page
-        from hpcenergy.runs import load_runs
 
         result = scaling(load_runs(paths, scope=scope, work=work), region=region)
         return study_page(result, ", ".join(os.path.basename(os.path.abspath(path)) for path in paths))
 
-    from hpcenergy.analysis.compare import compare
+    from hpcenergy.analysis.comparison.compare import compare
+    from hpcenergy.api.runs import load_groups
     from hpcenergy.render.report.compare_page import compare_page
-    from hpcenergy.runs import load_groups
 
     groups = load_groups(paths, scope=scope, work=work)
     return compare_page(compare(groups, region=region), [runs for _, runs in groups])

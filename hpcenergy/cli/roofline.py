@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from hpcenergy import output as outputs
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
 from hpcenergy.cli.merge import merge_spool
 from hpcenergy.errors import Error
-from hpcenergy.record.launch_line import launcher_kind
-from hpcenergy.record.options import Options
-from hpcenergy.record.rank_variables import place as rank_place
+from hpcenergy.system import output_files
+from hpcenergy.wrapper.launchers.launch_line import launcher_kind
+from hpcenergy.wrapper.options import Options
+from hpcenergy.wrapper.rank_identity import place as rank_place
 
 if TYPE_CHECKING:
     from hpcenergy.experiments.roofline.plan import Plan
@@ -72,11 +72,11 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
 
 
 def _show(path: str, place: str | None, format: Format) -> None:
-    from hpcenergy import roofline_file
-    from hpcenergy.render import roofline_table, tables
+    from hpcenergy.api import roofline as roofline_file
+    from hpcenergy.render.text import json_csv, roofline_table
 
     result = roofline_file.roofline(path, place=place)
-    print(roofline_table.text(result) if format is Format.table else tables.as_json(result))
+    print(roofline_table.text(result) if format is Format.table else json_csv.as_json(result))
 
 
 def roofline(
@@ -139,7 +139,7 @@ def roofline(
         raise Error("--memory chooses the GPU's memory; drop it, or --on cpu")
     if not words and rank_place().size > 1:
         raise Error("roofline starts its own ranks; write: hpcenergy roofline -- srun -n 4")
-    options = replace(context.obj.options, output=outputs.expand(output))
+    options = replace(context.obj.options, output=output_files.expand(output))
     plan = Plan(
         on=on.value,
         precisions=tuple(dict.fromkeys(each.value for each in precision or Precision)),

@@ -7,12 +7,12 @@ import os
 import site
 import sys
 
-from hpcenergy.record import caller
+from hpcenergy.wrapper import caller_state
 
 
 def _callers_folders() -> list[str]:
     """Where Python would also have looked for packages, had the command not hidden these variables."""
-    given = {os.fsdecode(name): os.fsdecode(value) for name, value in caller.environment().items()}
+    given = {os.fsdecode(name): os.fsdecode(value) for name, value in caller_state.environment().items()}
     folders = given.get("PYTHONPATH", "").split(":")
     if site.ENABLE_USER_SITE and not given.get("PYTHONNOUSERSITE"):
         base = given.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")

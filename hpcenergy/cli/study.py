@@ -13,11 +13,11 @@ import typer
 
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
-from hpcenergy.record import supervise
+from hpcenergy.wrapper import supervise
 
 if TYPE_CHECKING:
-    from hpcenergy.experiments.study import Runner
-    from hpcenergy.experiments.study_plan import Run
+    from hpcenergy.experiments.study.plan import Run
+    from hpcenergy.experiments.study.runner import Runner
 
 #: The launch line's options are not ours, even without a -- before it.
 SETTINGS = {"allow_interspersed_args": False}
@@ -94,9 +94,9 @@ def _carry_out(runner: Runner, runs: list[Run], quiet: bool) -> int:
 
 
 def _print_table(folder: str) -> None:
-    from hpcenergy.analysis.scaling import scaling
-    from hpcenergy.render import scaling_table
-    from hpcenergy.runs import load_runs
+    from hpcenergy.analysis.comparison.scaling import scaling
+    from hpcenergy.api.runs import load_runs
+    from hpcenergy.render.text import scaling_table
 
     print(scaling_table.text(scaling(load_runs([folder]))), flush=True)
 
@@ -128,11 +128,11 @@ def study(
     as -n. Both work in --work, which like all recording options comes before study. The same command
     resumes a study.
     """
-    from hpcenergy.experiments import study_batch
-    from hpcenergy.experiments.study import Runner, rehearse
-    from hpcenergy.experiments.study_folder import StudyFolder
-    from hpcenergy.experiments.study_plan import Plan, parse_ranks, parse_variants
-    from hpcenergy.output import expand
+    from hpcenergy.experiments.study import sbatch as study_batch
+    from hpcenergy.experiments.study.folder import StudyFolder
+    from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_variants
+    from hpcenergy.experiments.study.runner import Runner, rehearse
+    from hpcenergy.system.output_files import expand
 
     recording = cast(typer.Context, context.parent)
     for name, message in _NOT_FOR_STUDIES.items():

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from hpcenergy.api.work import parse_work, works_in_log
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
-from hpcenergy.work import parse_work, works_in_log
 
 
 class Format(str, Enum):
@@ -67,8 +67,8 @@ def summarize(
     show_all: Annotated[bool, typer.Option("--all", help="List every region in the table.")] = False,
 ) -> None:
     """Print a job's energy, in all and by region."""
-    from hpcenergy.job import Job
-    from hpcenergy.render import summary_table, tables
+    from hpcenergy.api.job import Job
+    from hpcenergy.render.text import json_csv, summary_table
 
     amount = _work(work, work_from, work_pattern, work_matches)
     summary = Job(files).summary(
@@ -77,9 +77,9 @@ def summarize(
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")
     if format is Format.json:
-        print(tables.as_json(summary))
+        print(json_csv.as_json(summary))
     elif format is Format.csv:
-        print(tables.summary_csv(summary))
+        print(json_csv.summary_csv(summary))
         for warning in summary["warnings"]:
             say(warning["message"])
     else:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from hpcenergy.errors import Error
-from hpcenergy.native import native_path
+from hpcenergy.system.native_paths import native_path
 
 
 def _purpose(script: str) -> str:

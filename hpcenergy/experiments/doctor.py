@@ -11,12 +11,12 @@ from typing import Any
 import h5py
 
 import hpcenergy
-from hpcenergy.analysis.summary import Summarizer
+from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
-from hpcenergy.experiments.recorded import recorded
-from hpcenergy.model import Node
-from hpcenergy.record.options import Options
+from hpcenergy.experiments.record_workload import recorded
+from hpcenergy.model.recording import Node
 from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.wrapper.options import Options
 
 # Long enough to tell a dead counter from a slow one.
 _PROGRAM = "import time, hpcenergy\nwith hpcenergy.region('doctor'): time.sleep(1.5)"

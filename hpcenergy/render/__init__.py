@@ -1,1 +1,1 @@
-"""Results as text."""
+"""Results as text, as pages and in other tools' formats."""

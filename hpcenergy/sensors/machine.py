@@ -6,7 +6,7 @@ import os
 from functools import cached_property
 from typing import Any
 
-from hpcenergy.sensors import powercap
+from hpcenergy.sensors.cpu import powercap
 from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text
 
 # On Arm, /proc/cpuinfo has no model name, only the core's implementer and part.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from hpcenergy.model import STRANGER, Node, RegionTree
+from hpcenergy.model.recording import STRANGER, Node, RegionTree
 from hpcenergy.store.splice import splice_sensors
 
 

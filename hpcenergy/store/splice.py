@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcenergy.model import SensorRecord, Trace
+from hpcenergy.model.recording import SensorRecord, Trace
 
 
 def _splice(pieces: list[Trace], mark_restarts: bool) -> Trace:

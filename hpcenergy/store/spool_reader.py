@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy import profiles
-from hpcenergy.model import (
+from hpcenergy.model.recording import (
     DECLARED,
     EVENT,
     ROOT,
@@ -26,12 +25,13 @@ from hpcenergy.model import (
     SensorRecord,
     Trace,
 )
-from hpcenergy.record.spool_folder import SpoolFolder
-from hpcenergy.record.spool_format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame
 from hpcenergy.sensors.base import Gpu, Problem, Sensor
-from hpcenergy.store import spool_frames
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame
+from hpcenergy.store import spool_parser
 from hpcenergy.store.splice import splice_sensors
-from hpcenergy.store.spool_frames import SpoolFile, split
+from hpcenergy.store.spool_parser import SpoolFile, split
+from hpcenergy.system import gpu_profiles
 
 
 class SpoolReader:
@@ -51,13 +51,13 @@ class SpoolReader:
         return sum(os.path.getsize(path) for paths in self._files.values() for path in paths)
 
     def node(self, host: str) -> Node:
-        files = [spool_frames.read(path) for path in self._files[host]]
+        files = [spool_parser.read(path) for path in self._files[host]]
         self.damaged_files += [
             path for path, file in zip(self._files[host], files, strict=True) if file.damaged
         ]
         node = assemble(host, files, self.regions)
         for record in node.sensors:
-            profiles.apply(record.sensor, self.job.get("profiles"))
+            gpu_profiles.apply(record.sensor, self.job.get("profiles"))
         return node
 
     def nodes(self) -> Iterator[Node]:

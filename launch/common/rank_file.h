@@ -23,7 +23,7 @@ enum {
     TEXT_STEP = 256 << 10,
 };
 
-/* These three are stored: keep them in step with hpcenergy/record/spool_format.py. */
+/* These three are stored: keep them in step with hpcenergy/spool/format.py. */
 enum kind { REGION, SECTION, PARALLEL_FOR, PARALLEL_REDUCE, PARALLEL_SCAN, DEEP_COPY, SPACING, MPI_CALL, COUNTS = 254, NOTE };
 enum edge { BEGIN, END, FORCED_END, PAUSE, RESUME };
 enum fencing { CANNOT_FENCE, CAN_FENCE, FENCED };

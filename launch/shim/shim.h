@@ -14,7 +14,7 @@ struct words {
     char *at[MAX_WORDS];
 };
 
-/* From the command line, as built by hpcenergy/record/shim_command.py. */
+/* From the command line, as built by hpcenergy/wrapper/shim_command.py. */
 struct settings {
     const char *run, *spool, *hook, *launcher, *name;
     uint32_t fence_mode;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
-from hpcenergy.model import EVENT, TOTAL, Edge, Fencing
+from hpcenergy.model.recording import EVENT, TOTAL, Edge, Fencing
 from support.jobs import assert_adds_up, codes, regions
 from support.synthetic import Recording, counter, covers, cpu, estimate, gpu, joules, ns, one_rank, steady
 

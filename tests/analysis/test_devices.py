@@ -1,6 +1,6 @@
 import pytest
 
-from hpcenergy.analysis.devices import selected
+from hpcenergy.analysis.power.visible_devices import selected
 from hpcenergy.sensors.base import Gpu
 
 NVIDIA = [

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hpcenergy.render import summary_table
+from hpcenergy.render.text import summary_table
 from support.synthetic import Recording, counter, cpu, gpu, steady, visible
 
 SLURM = {"SLURM_JOB_ID": "1"}

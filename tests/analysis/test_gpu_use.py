@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hpcenergy.model import STRANGER
+from hpcenergy.model.recording import STRANGER
 from support.jobs import codes
 from support.synthetic import gpu, joules, one_rank, steady, visible
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from hpcenergy.analysis import statistics
-from hpcenergy.analysis.statistics import Sample
+from hpcenergy.analysis.comparison import statistics
+from hpcenergy.analysis.comparison.statistics import Sample
 
 NOISES = {
     "normal": lambda rng, shape: rng.normal(1, 0.02, shape),

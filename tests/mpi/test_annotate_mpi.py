@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from hpcenergy.store.reader import JobFile
+from hpcenergy.store.job_file.reader import JobFile
 from support.jobs import BIN, HPCENERGY, Shell, calls
 
 pytestmark = pytest.mark.mpi(min_size=2)

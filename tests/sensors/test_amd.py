@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from hpcenergy.sensors import amd_smi, amdgpu
+from hpcenergy.sensors.amd import amdgpu, amdsmi
 from hpcenergy.sensors.base import PID, Found, Gpu
 from hpcenergy.sensors.machine import Machine
 from support.amd import Die, FakeAmdSmi, add_amdgpu, mi250x, mi300a
 
-both_sources = pytest.mark.parametrize("source", [amd_smi, amdgpu], ids=["amdsmi", "amdgpu"])
+both_sources = pytest.mark.parametrize("source", [amdsmi, amdgpu], ids=["amdsmi", "amdgpu"])
 each_release = pytest.mark.parametrize("release", ["5.7", "6.2", "7.0"])
 
 
@@ -18,7 +18,7 @@ each_release = pytest.mark.parametrize("release", ["5.7", "6.2", "7.0"])
 def node(tmp_path, monkeypatch):
     """Builds a node, with the library unless ``release`` is None."""
     monkeypatch.delenv("ROCM_PATH", raising=False)
-    monkeypatch.setattr(amd_smi, "DEFAULT_ROCM", str(tmp_path / "opt"))
+    monkeypatch.setattr(amdsmi, "DEFAULT_ROCM", str(tmp_path / "opt"))
     monkeypatch.setattr(sys, "path", [str(tmp_path / "python")])
 
     def make(dies, release="7.0", failing=(), kfd=True):
@@ -52,23 +52,23 @@ def test_a_node_without_amd_gpus_gives_nothing_and_imports_nothing(node, source)
 
 
 def test_a_missing_library_is_no_problem(node):
-    assert amd_smi.probe(node(mi250x(), release=None)) == Found()
+    assert amdsmi.probe(node(mi250x(), release=None)) == Found()
 
 
 def test_rocms_copy_is_used_quietly_when_the_importable_one_is_broken(node, tmp_path, monkeypatch, capsys):
     machine = node(mi250x())
     (tmp_path / "python/amdsmi/__init__.py").write_text("print('no library'); raise KeyError('libamd_smi')")
-    [problem] = amd_smi.probe(machine).problems
+    [problem] = amdsmi.probe(machine).problems
     assert "libamd_smi" in problem.reason
 
     FakeAmdSmi(tmp_path / "rocm/share/amd_smi", mi250x())
     monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    assert len(amd_smi.probe(machine).readers) == 4
+    assert len(amdsmi.probe(machine).readers) == 4
     assert capsys.readouterr() == ("", "")
 
 
 def test_a_library_that_does_not_start_is_a_one_line_problem(node):
-    [problem] = amd_smi.probe(node(mi250x(), failing=["amdsmi_init"])).problems
+    [problem] = amdsmi.probe(node(mi250x(), failing=["amdsmi_init"])).problems
     assert "NOT_SUPPORTED" in problem.reason
     assert "\n" not in problem.reason
 
@@ -120,14 +120,14 @@ def test_single_die_cards_are_not_paired(node, source):
 @pytest.mark.parametrize("kfd", [True, False])
 def test_a_rank_confined_to_an_odd_die_gets_its_card_from_hwmon(node, kfd):
     machine = node(confine(mi250x(), 3), kfd=kfd)
-    fallback, library = amdgpu.probe(machine), amd_smi.probe(machine)
+    fallback, library = amdgpu.probe(machine), amdsmi.probe(machine)
     assert covers(fallback) == {"0000:c9:00.0": ["gpu:0000:c9:00.0", "gpu:0000:ce:00.0"]}
     assert [gpu.id for gpu in fallback.gpus] == ["0000:ce:00.0"]
     assert library == Found(gpus=fallback.gpus)
 
 
 def test_half_a_card_says_nothing_of_who_uses_it(node):
-    [reader] = amd_smi.probe(node(confine(mi250x(pids=[]), 0))).readers
+    [reader] = amdsmi.probe(node(confine(mi250x(pids=[]), 0))).readers
     assert set(values(reader)) == {"energy", "clock", "temperature"}
 
 
@@ -172,7 +172,7 @@ def test_a_job_with_no_gpu_still_gets_the_apus_that_it_runs_on(node):
 def test_a_consumer_apu_covers_its_cpu_but_not_the_memory(node):
     machine = node([Die("0000:c4:00.0", 15, "0x15bf", socket=0, consumer_apu=True)])
     assert covers(amdgpu.probe(machine)) == {"0000:c4:00.0": ["cpu:0", "gpu:0000:c4:00.0"]}
-    assert not amd_smi.probe(machine).readers
+    assert not amdsmi.probe(machine).readers
 
 
 def test_a_gpu_without_hwmon_is_listed_with_a_problem(node, tmp_path):
@@ -184,7 +184,7 @@ def test_a_gpu_without_hwmon_is_listed_with_a_problem(node, tmp_path):
 
 @each_release
 def test_the_counter_is_read_in_joules(node, monkeypatch, release):
-    [reader] = amd_smi.probe(node(mi250x([90]), release)).readers
+    [reader] = amdsmi.probe(node(mi250x([90]), release)).readers
     assert reader.sensors[0].period_seconds == {"energy": 0.1}
     now = time.time()
     joules = []
@@ -198,7 +198,7 @@ def test_the_counter_is_read_in_joules(node, monkeypatch, release):
 def test_telemetry_spans_both_dies(node, release):
     first, second = dies = mi250x([90])
     first.pids, first.utilization, second.pids, second.utilization = [7], 100, [7, 8], 0
-    [reader] = amd_smi.probe(node(dies, release)).readers
+    [reader] = amdsmi.probe(node(dies, release)).readers
     assert sorted((r.quantity, r.value) for r in reader.read(False) if r.quantity != "energy") == [
         ("clock", 1700),
         (PID, 7),
@@ -212,24 +212,24 @@ def test_telemetry_spans_both_dies(node, release):
 @pytest.mark.parametrize("release", ["6.2", "7.0"])
 @pytest.mark.parametrize(("make", "quantity"), [(mi250x, "power_average"), (mi300a, "power_instant")])
 def test_power_stands_in_for_a_missing_counter(node, release, make, quantity):
-    [reader] = amd_smi.probe(node(make([90], counter=False), release)).readers
+    [reader] = amdsmi.probe(node(make([90], counter=False), release)).readers
     assert reader.sensors[0].period_seconds == {quantity: 0.1}
     assert values(reader)[quantity] == 90
 
 
 @each_release
 def test_what_the_hardware_lacks_is_never_a_reading(node, release):
-    [reader] = amd_smi.probe(node(mi250x([90], utilization=None), release)).readers
+    [reader] = amdsmi.probe(node(mi250x([90], utilization=None), release)).readers
     assert set(values(reader)) == {"energy", "clock", "temperature"}
 
 
 def test_all_bits_set_is_not_a_power(node):
-    found = amd_smi.probe(node(mi300a([400], counter=False), "5.7"))
+    found = amdsmi.probe(node(mi300a([400], counter=False), "5.7"))
     assert (found.readers, len(found.problems)) == ([], 1)
 
 
 def test_a_failed_read_is_not_a_number(node):
-    [reader] = amd_smi.probe(node(mi250x([90], pids=[]))).readers
+    [reader] = amdsmi.probe(node(mi250x([90], pids=[]))).readers
     sys.modules["amdsmi"].failing |= {"amdsmi_get_energy_count", "amdsmi_get_gpu_process_list"}
     readings = values(reader)
     assert math.isnan(readings["energy"])

@@ -1,4 +1,4 @@
-from hpcenergy.sensors import amd_energy
+from hpcenergy.sensors.cpu import amd_energy
 from support.machines import FakeNode, counter_watts, probe_node, sensors_of
 
 

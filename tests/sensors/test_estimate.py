@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hpcenergy.sensors import estimate, tdp
+from hpcenergy.sensors.cpu import estimate, tdp
 from support.hardware import FakeRapl, packages
 
 

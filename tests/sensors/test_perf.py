@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from hpcenergy.sensors import perf, powercap
+from hpcenergy.sensors.cpu import perf, powercap
 from support.hardware import FakeRapl, packages
 from support.machines import XEON, FakeNode, can_open_perf, probe_node, sensors_of, short_id
 

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from hpcenergy.sensors import powercap, sysfs
+from hpcenergy.sensors import sysfs
+from hpcenergy.sensors.cpu import powercap
 from hpcenergy.sensors.machine import Machine
 from support.hardware import FakeRapl, Zone, packages
 

@@ -1,7 +1,8 @@
 import subprocess
 import sys
 
-from hpcenergy.sensors import powercap, sources
+from hpcenergy.sensors import registry
+from hpcenergy.sensors.cpu import powercap
 from hpcenergy.sensors.machine import Machine
 
 
@@ -10,7 +11,7 @@ def test_an_unexpected_exception_becomes_a_one_line_problem(monkeypatch):
         raise RuntimeError("two\nlines")
 
     monkeypatch.setattr(powercap, "probe", broken)
-    (problem,) = sources.probe("rapl", Machine()).problems
+    (problem,) = registry.probe("rapl", Machine()).problems
     assert problem[:3] == ("rapl", "cpu", "probing failed with RuntimeError: two lines")
 
 
@@ -21,8 +22,8 @@ from hpcenergy.sensors import base, machine, sources
 def absent(name):
     raise OSError(name)
 ctypes.CDLL = absent
-assert "hpcenergy.sensors.nvml" not in sys.modules
-found = {name: sources.probe(name, machine.Machine()) for name in sources.SOURCES}
+assert "hpcenergy.sensors.nvidia.nvml" not in sys.modules
+found = {name: registry.probe(name, machine.Machine()) for name in registry.SOURCES}
 assert found["nvml"] == base.Found() and found["estimate"].readers
 assert not {"pynvml", "numpy"} & set(sys.modules)
 """

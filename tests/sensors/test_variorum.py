@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from hpcenergy.sensors import variorum, variorum_child, variorum_process
 from hpcenergy.sensors.base import Gpu
+from hpcenergy.sensors.variorum import child as variorum_child
+from hpcenergy.sensors.variorum import process as variorum_process
+from hpcenergy.sensors.variorum import source as variorum
 from support.hardware import FakeGpu, FakeNvml
 from support.variorum import FakeVariorum
 

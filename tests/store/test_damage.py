@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import hpcenergy
+from hpcenergy.api.job import write_job
 from hpcenergy.cli.main import run
-from hpcenergy.job import write_job
-from hpcenergy.model import RegionTree
-from hpcenergy.record.spool_format import FRAME, MAGIC, VERSION, Frame
-from hpcenergy.store import layout, spool_frames
+from hpcenergy.model.recording import RegionTree
+from hpcenergy.spool.format import FRAME, MAGIC, VERSION, Frame
+from hpcenergy.store import spool_parser
+from hpcenergy.store.job_file import layout
 from hpcenergy.store.spool_reader import assemble
 from support.hardware import FakeGpu, FakeNvml
 from support.jobs import Shell, assert_adds_up, calls
@@ -114,7 +115,7 @@ def merged(command, spool):
 
 def test_a_spool_cut_at_any_byte_yields_everything_before_the_cut(original):
     for cut in range(len(original.data) + 1):
-        file = spool_frames.parse(original.data[:cut], "cut")
+        file = spool_parser.parse(original.data[:cut], "cut")
         original.assert_holds_all_before(cut, file)
         assert (file.damaged, file.ended) == (False, cut == len(original.data))
         events, readings = len(file.rows[Frame.EVENTS]), len(file.rows[Frame.READINGS])
@@ -144,7 +145,7 @@ def test_a_flipped_byte_costs_only_its_frame_and_those_after(original):
     chance = random.Random(2)
     last_frame = original.frames[-1][0]
     for position in (*range(len(MAGIC)), *range(len(MAGIC) + 1, last_frame)):
-        file = spool_frames.parse(flipped(original.data, position, chance.randrange(1, 256)), "flipped")
+        file = spool_parser.parse(flipped(original.data, position, chance.randrange(1, 256)), "flipped")
         original.assert_holds_all_before(original.frame_start(position), file)
         assert (file.damaged, file.ended) == (True, False), position
 
@@ -152,7 +153,7 @@ def test_a_flipped_byte_costs_only_its_frame_and_those_after(original):
 def test_a_flipped_length_in_a_killed_samplers_file_is_damage_and_not_a_cut(original):
     frames = original.frames[:-1]
     for start, _, _ in frames[:-1]:
-        file = spool_frames.parse(flipped(original.data[: frames[-1][1]], start + 2, 0x10), "flipped")
+        file = spool_parser.parse(flipped(original.data[: frames[-1][1]], start + 2, 0x10), "flipped")
         original.assert_holds_all_before(start, file)
         assert file.damaged, start
 
@@ -160,7 +161,7 @@ def test_a_flipped_length_in_a_killed_samplers_file_is_damage_and_not_a_cut(orig
 def test_a_tail_of_zeros_costs_only_the_frames_that_it_changes(original):
     data = original.data
     for begin in range(len(MAGIC) + 1, len(data)):
-        file = spool_frames.parse(zeroed(data, begin, len(data)), "zeroed")
+        file = spool_parser.parse(zeroed(data, begin, len(data)), "zeroed")
         first_change = len(data) - len(data[begin:].lstrip(b"\0"))
         original.assert_holds_all_before(original.frame_start(first_change), file)
         assert (file.damaged, file.ended) == (True, False), begin

@@ -7,7 +7,7 @@ import pytest
 
 import hpcenergy
 from hpcenergy.cli.main import run
-from hpcenergy.store.reader import JobFile
+from hpcenergy.store.job_file.reader import JobFile
 from support.jobs import ROOT, assert_adds_up, calls, codes, regions
 
 #: Odd, so that a float cannot hold it.

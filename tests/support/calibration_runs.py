@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpcenergy.experiments.calibrate import STAGES
+from hpcenergy.experiments.calibration.run import STAGES
 
 STEP = 1e-4
 

@@ -9,8 +9,8 @@ A FakeRapl may share the root.
 import os
 from pathlib import Path
 
+from hpcenergy.sensors.cpu.perf import open_event
 from hpcenergy.sensors.machine import Machine
-from hpcenergy.sensors.perf import open_event
 from support.hardware import MovingFiles, replace_text
 
 MI300A = "AMD Instinct MI300A Accelerator"

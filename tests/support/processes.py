@@ -109,7 +109,7 @@ class Job:
         return [p for p in self.naming_the_spool() if p.words[0].endswith("/hpcenergy-keeper")]
 
     def samplers(self):
-        return [p for p in self.naming_the_spool() if "".join(p.words[3:4]).endswith("/sampler_main.py")]
+        return [p for p in self.naming_the_spool() if "".join(p.words[3:4]).endswith("/sampler/main.py")]
 
     def helpers(self, node=None):
         return [p for p in self.keepers() + self.samplers() if node in (None, p.node)]

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from hpcenergy.analysis.repeats import Run
+from hpcenergy.analysis.comparison.repeats import Run
 from hpcenergy.cli import main
 from support.synthetic import Recording, cpu, estimate, gpu, sensor
 

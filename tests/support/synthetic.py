@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hpcenergy.analysis.summary import Summarizer
-from hpcenergy.model import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
+from hpcenergy.analysis.summary.build import Summarizer
+from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.sensors.base import Gpu, Sensor
 
 EPOCH_NS = 1_800_000_000 * 10**9
@@ -86,7 +86,7 @@ class Recording:
         return summarizer.result()
 
     def write(self, path):
-        from hpcenergy.job import write_job
+        from hpcenergy.api.job import write_job
 
         write_job(str(path), self.job, self.regions, self.nodes)
         return path

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.roofline import host, rotation
-from hpcenergy.experiments.roofline.rotation import Counts
-from hpcenergy.native import native_path
+from hpcenergy.experiments.roofline import arithmetic, host
+from hpcenergy.experiments.roofline.arithmetic import Counts
+from hpcenergy.system.native_paths import native_path
 
 _Result = TypeVar("_Result")
 
@@ -76,7 +76,9 @@ class Cpu:
         def first_touch(number: int) -> NDArray[Any]:
             size = self._blocks * _BLOCK_BYTES
             raw = np.empty(size + _PAGE_BYTES, np.uint8)
-            array: NDArray[Any] = raw[-raw.ctypes.data % _PAGE_BYTES :][:size].view(rotation.TYPES[precision])
+            array: NDArray[Any] = raw[-raw.ctypes.data % _PAGE_BYTES :][:size].view(
+                arithmetic.TYPES[precision]
+            )
             if data == "zeros":
                 array.fill(0)
             else:
@@ -93,7 +95,7 @@ class Cpu:
     def _work(self, number: int, kernel: str, rounds: int, end: float, interval: float = 0.0) -> int:
         place = self._arrays[number].ctypes.data, self._blocks, self._positions[number]
         done: int = self._library.roofline_run(
-            self.instructions, _KERNELS[kernel], *place, rounds, rotation.SHEAR, end, interval
+            self.instructions, _KERNELS[kernel], *place, rounds, arithmetic.SHEAR, end, interval
         )
         self._positions[number] = (self._positions[number] + done) % self._blocks
         return done
@@ -102,7 +104,7 @@ class Cpu:
         """There is only one shape."""
 
     def run(self, intensity: float, seconds: float, bytes_per_second: float | None = None) -> Counts:
-        rounds, end = rotation.rounds_for(intensity, self._precision), time.monotonic() + seconds
+        rounds, end = arithmetic.rounds_for(intensity, self._precision), time.monotonic() + seconds
         interval = 2 * _BLOCK_BYTES * len(self._threads) / bytes_per_second if bytes_per_second else 0.0
         blocks = sum(self._on_each(lambda number: self._work(number, self._precision, rounds, end, interval)))
         size = blocks * _BLOCK_BYTES
@@ -114,7 +116,7 @@ class Cpu:
         return Counts(2 * size // 8, 3 * size)
 
     def check(self, intensity: float) -> None:
-        rounds = rotation.rounds_for(intensity, self._precision)
+        rounds = arithmetic.rounds_for(intensity, self._precision)
 
         def check_a_block(number: int) -> None:
             array = self._arrays[number]
@@ -122,6 +124,6 @@ class Cpu:
             pairs = array.reshape(self._blocks, -1, 2, lanes)[self._positions[number]].swapaxes(1, 2)
             before = pairs.copy()
             self._work(number, self._precision, rounds, end=0.0)
-            rotation.check(before.reshape(-1, 2), pairs.reshape(-1, 2), rounds, self._data)
+            arithmetic.check(before.reshape(-1, 2), pairs.reshape(-1, 2), rounds, self._data)
 
         self._on_each(check_a_block)

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.roofline import gpu_kernels, rotation
+from hpcenergy.experiments.roofline import arithmetic, gpu_kernels
+from hpcenergy.experiments.roofline.arithmetic import Counts
 from hpcenergy.experiments.roofline.gpu_kernels import SHAPES, VECTOR_BYTES
-from hpcenergy.experiments.roofline.rotation import Counts
 
 NO_CUPY = "CuPy is not installed; run pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13"
 
@@ -73,8 +73,8 @@ class Gpu:
         # Every launch is a multiple of this, so that each multiprocessor gets the same work.
         self._granule = multiprocessors * _TILE_BYTES
         module = cupy.RawModule(code=gpu_kernels.SOURCE)
-        names = [f"fill_{precision}" for precision in rotation.TYPES]
-        names += [f"rotate_{precision}_{vectors}" for precision in rotation.TYPES for vectors, _ in SHAPES]
+        names = [f"fill_{precision}" for precision in arithmetic.TYPES]
+        names += [f"rotate_{precision}_{vectors}" for precision in arithmetic.TYPES for vectors, _ in SHAPES]
         self._kernels = {name: module.get_function(name) for name in names}
         # Waiting on these sleeps. Spinning would take a core from the CPU's kernel, and add to its power.
         self._events = [cupy.cuda.Event(block=True, disable_timing=True) for _ in range(_LAUNCHES_IN_FLIGHT)]
@@ -112,7 +112,7 @@ class Gpu:
             self._address = start + -start % _PAGE_BYTES
         self._size, self._position, self._launches = size, 0, {}
         self._precision, self._data = precision, data
-        spread = rotation.TYPES[precision](data == "random")
+        spread = arithmetic.TYPES[precision](data == "random")
         blocks = size // spread.itemsize // _FILL_THREADS
         self._kernels[f"fill_{precision}"]((blocks,), (_FILL_THREADS,), (np.uint64(self._address), spread))
         self._device.synchronize()
@@ -132,7 +132,7 @@ class Gpu:
         return self._address + start
 
     def _launch(self, launch: _Launch, address: int | None = None) -> None:
-        shear = rotation.TYPES[self._precision](rotation.SHEAR)
+        shear = arithmetic.TYPES[self._precision](arithmetic.SHEAR)
         self._kernels[f"rotate_{self._precision}_{launch.vectors}"](
             (launch.size // (launch.vectors * launch.threads * VECTOR_BYTES),),
             (launch.threads,),
@@ -153,7 +153,7 @@ class Gpu:
         """Finds the size of a launch, and then its fastest shape."""
         if intensity in self._launches:
             return
-        launch = _Launch(rotation.rounds_for(intensity, self._precision), self._granule, *SHAPES[0])
+        launch = _Launch(arithmetic.rounds_for(intensity, self._precision), self._granule, *SHAPES[0])
         for _ in range(4):
             granules = round(launch.size / self._granule * _LAUNCH_SECONDS / self._seconds(launch))
             launch = launch._replace(size=min(max(granules, 1) * self._granule, self._size))
@@ -184,7 +184,7 @@ class Gpu:
         interval = 2 * launch.size / bytes_per_second if bytes_per_second else 0.0
         size = self._repeat(lambda: self._launch(launch), seconds, interval) * launch.size
         return Counts(
-            2 * launch.rounds * size // np.dtype(rotation.TYPES[self._precision]).itemsize, 2 * size
+            2 * launch.rounds * size // np.dtype(arithmetic.TYPES[self._precision]).itemsize, 2 * size
         )
 
     def run_reference(self, seconds: float) -> Counts:
@@ -200,7 +200,7 @@ class Gpu:
             offset = (size // _TILE_BYTES - 1) * number // (len(tiles) - 1) * _TILE_BYTES
             self._runtime.memcpy(tile.ctypes.data, address + offset, _TILE_BYTES, _ANY_DIRECTION)
         self._device.synchronize()
-        numbers: NDArray[Any] = tiles.view(rotation.TYPES[self._precision])
+        numbers: NDArray[Any] = tiles.view(arithmetic.TYPES[self._precision])
         return numbers.reshape(-1, 2)
 
     def check(self, intensity: float) -> None:
@@ -208,4 +208,4 @@ class Gpu:
         address = self._next_part(launch.size)
         before = self._sample(address, launch.size)
         self._launch(launch, address)
-        rotation.check(before, self._sample(address, launch.size), launch.rounds, self._data)
+        arithmetic.check(before, self._sample(address, launch.size), launch.rounds, self._data)

@@ -8,11 +8,11 @@ import subprocess
 import time
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.recorded import own_environment, python_module
+from hpcenergy.experiments.record_workload import own_environment, python_module
 from hpcenergy.experiments.roofline.gpu import NO_CUPY
 from hpcenergy.experiments.roofline.plan import Plan
-from hpcenergy.record import launch
-from hpcenergy.record.options import Options
+from hpcenergy.wrapper import launch
+from hpcenergy.wrapper.options import Options
 
 
 def prepare(launcher: list[str], plan: Plan, options: Options) -> launch.Prepared:

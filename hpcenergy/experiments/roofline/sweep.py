@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 from hpcenergy.annotate import add_counts, region
 from hpcenergy.errors import Error
 from hpcenergy.experiments.roofline import plan
+from hpcenergy.experiments.roofline.arithmetic import Counts
 from hpcenergy.experiments.roofline.cpu import Cpu
 from hpcenergy.experiments.roofline.gpu import Gpu
 from hpcenergy.experiments.roofline.plan import Point
-from hpcenergy.experiments.roofline.rotation import Counts
-from hpcenergy.experiments.roofline.team import Team
-from hpcenergy.experiments.roofline.voice import Voice
+from hpcenergy.experiments.roofline.progress import Voice
+from hpcenergy.experiments.roofline.ranks import Team
 
 Device = Cpu | Gpu
 

@@ -11,9 +11,9 @@ from hpcenergy.errors import Error
 from hpcenergy.experiments.roofline import gpu, host
 from hpcenergy.experiments.roofline.cpu import Cpu
 from hpcenergy.experiments.roofline.plan import MEMORIES, Plan
+from hpcenergy.experiments.roofline.progress import Voice, note
+from hpcenergy.experiments.roofline.ranks import Team, share_cpus, share_gpus
 from hpcenergy.experiments.roofline.sweep import Device, Sweep
-from hpcenergy.experiments.roofline.team import Team, share_cpus, share_gpus
-from hpcenergy.experiments.roofline.voice import Voice, note
 
 
 def _open_devices(plan: Plan, team: Team, voice: Voice) -> dict[str, Device]:

@@ -10,11 +10,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from hpcenergy.analysis.calls import calls
-from hpcenergy.analysis.notices import plural
-from hpcenergy.model import ROOT, Node
-from hpcenergy.render.export.source import Source, power, rows
-from hpcenergy.render.tables import spreadsheet_text
+from hpcenergy.analysis.regions.calls import calls
+from hpcenergy.analysis.warnings import plural
+from hpcenergy.model.recording import ROOT, Node
+from hpcenergy.render.export.job_data import Source, power, rows
+from hpcenergy.render.text.json_csv import spreadsheet_text
 from hpcenergy.sensors.base import UNITS
 
 _SENSOR = ["node", "sensor", "domain", "source"]

@@ -7,9 +7,9 @@ import re
 import shutil
 from collections.abc import Callable
 
-from hpcenergy import output
 from hpcenergy.errors import Error
 from hpcenergy.render.export.csv_folder import HEADERS
+from hpcenergy.system import output_files
 
 #: Writes to a path, and returns what the format lost.
 Writer = Callable[[str], list[str]]
@@ -20,9 +20,9 @@ def _with_move(notes: list[str], path: str, moved: str | None) -> list[str]:
 
 
 def to_file(path: str, write: Writer) -> list[str]:
-    output.check_writable(path)
-    with output.draft_of(path) as draft:
-        return _with_move(write(draft), path, output.put_in_place(draft, path))
+    output_files.check_writable(path)
+    with output_files.draft_of(path) as draft:
+        return _with_move(write(draft), path, output_files.put_in_place(draft, path))
 
 
 def _check_folder(path: str) -> None:
@@ -37,12 +37,12 @@ def _check_folder(path: str) -> None:
 
 def to_folder(path: str, write: Writer) -> list[str]:
     path = os.path.normpath(path)
-    with output.draft_of(path) as draft:
+    with output_files.draft_of(path) as draft:
         _check_folder(path)
         os.mkdir(draft)
         try:
             notes = write(draft)
-            moved = output.move_aside(path)
+            moved = output_files.move_aside(path)
             os.rename(draft, path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

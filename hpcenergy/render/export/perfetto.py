@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy.analysis.notices import plural
-from hpcenergy.model import Edge, Floats, Ints, Node, Rank
+from hpcenergy.analysis.warnings import plural
+from hpcenergy.model.recording import Edge, Floats, Ints, Node, Rank
+from hpcenergy.render.export.job_data import Series, Source, numbered, power, rows
 from hpcenergy.render.export.slices import Slice, slices
-from hpcenergy.render.export.source import Series, Source, numbered, power, rows
-from hpcenergy.render.text import printable
+from hpcenergy.render.text.cells import printable
 from hpcenergy.sensors.base import UNITS
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}

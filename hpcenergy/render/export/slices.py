@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcenergy.model import ROOT, Edge, Rank, RegionTree
-from hpcenergy.render.export.source import rows
+from hpcenergy.model.recording import ROOT, Edge, Rank, RegionTree
+from hpcenergy.render.export.job_data import rows
 
 
 @dataclass(slots=True)

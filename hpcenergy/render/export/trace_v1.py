@@ -1,4 +1,4 @@
-"""Writing trace format v1. ``store/foreign/exported.py`` reads what it adds to metadata.json."""
+"""Writing trace format v1. ``store/importers/trace_v1_metadata.py`` reads what it adds to metadata.json."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy.analysis.gpu_use import Use
-from hpcenergy.analysis.node_account import running_spans
+from hpcenergy.analysis.node.energy import running_spans
+from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.errors import Error
-from hpcenergy.model import Edge, Fencing, Node, Rank, RegionTree
+from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
+from hpcenergy.render.export.job_data import Series, Source, numbered, power, rows
 from hpcenergy.render.export.slices import slices
-from hpcenergy.render.export.source import Series, Source, numbered, power, rows
-from hpcenergy.render.tables import spreadsheet_text
-from hpcenergy.store.foreign import exported
-from hpcenergy.store.foreign.nesting import KERNELS
-from hpcenergy.store.foreign.trace_v1 import EVENTS, METADATA, POWER
+from hpcenergy.render.text.json_csv import spreadsheet_text
+from hpcenergy.store.importers import trace_v1_metadata
+from hpcenergy.store.importers.nesting import KERNELS
+from hpcenergy.store.importers.trace_v1 import EVENTS, METADATA, POWER
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU_PKG", "ram": "CPU_DRAM", "node": "NODE", "combined": "GPU"}
 _MACHINE = ["cpu_model", "cpus", "threads_per_core", "allowed_cpus"]
@@ -50,7 +50,7 @@ class _Writer:
         self._cells = functools.cache(self._name_and_category)
         self.lost: set[str] = set()
         job, about = source.job, source.summary["job"]
-        self._job = {key: job[key] for key in exported.JOB_KEYS if job.get(key) is not None}
+        self._job = {key: job[key] for key in trace_v1_metadata.JOB_KEYS if job.get(key) is not None}
         self._job |= {"work": about["work"]} if about["work"] else {}
 
     def _name_and_category(self, region: int) -> tuple[str, str, bool]:
@@ -122,7 +122,7 @@ class _Writer:
             changes = np.flatnonzero(np.diff(series.unread, prepend=False, append=False))
             facts["gaps_ns"] = series.time_ns[changes].reshape(-1, 2).tolist()
             self.lost |= {"estimate"} | ({"mixed"} & {series.basis})
-        elif series.spread[1] - series.spread[0] > exported.NEGLIGIBLE_RANGE:
+        elif series.spread[1] - series.spread[0] > trace_v1_metadata.NEGLIGIBLE_RANGE:
             self.lost.add("range")
         self.lost |= {"combined"} & {sensor.domain}
         self.lost |= {"fit"} if curve.samples else set()
@@ -153,7 +153,7 @@ class _Writer:
             self.lost |= {"binned"} if rank.totals["calls"].any() else set()
             machine = {key: node.machine[key] for key in _MACHINE if key in node.machine}
             extra = {
-                "version": exported.VERSION,
+                "version": trace_v1_metadata.VERSION,
                 "job": self._job,
                 "node": {"complete": node.complete, "machine": machine},
                 "rank": _rank_facts(rank, position, uses),
@@ -166,7 +166,7 @@ class _Writer:
                 "app_name": self._source.summary["job"]["command"],
                 "hostname": node.host,
                 "start_epoch_ns": rank.begin_ns,
-                exported.KEY: extra,
+                trace_v1_metadata.KEY: extra,
             }
             (folder / METADATA).write_text(json.dumps(metadata) + "\n", "ascii")
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import altair as alt
 
-from hpcenergy.analysis import repeats
+from hpcenergy.analysis.comparison import repeats
+from hpcenergy.analysis.comparison.repeats import Run
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.notices import plural, some_of
-from hpcenergy.analysis.repeats import Run
-from hpcenergy.render.compare_table import VERDICTS
+from hpcenergy.analysis.warnings import plural, some_of
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
-from hpcenergy.render.text import number, shorten
+from hpcenergy.render.text.cells import number, shorten
+from hpcenergy.render.text.compare_table import VERDICTS
 
 Group = dict[str, Any]
 

@@ -16,7 +16,7 @@ from hpcenergy import __version__
 from hpcenergy.errors import Error
 from hpcenergy.render.report.page import Messages, Page, Plot, Section, Table
 from hpcenergy.render.report.style import CONFIG
-from hpcenergy.render.text import MARKS
+from hpcenergy.render.text.cells import MARKS
 
 _HERE = Path(__file__).parent
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])

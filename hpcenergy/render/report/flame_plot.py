@@ -5,11 +5,11 @@ from __future__ import annotations
 import altair as alt
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.notices import plural
-from hpcenergy.analysis.summary import Summary
+from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.analysis.warnings import plural
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell, ranged
-from hpcenergy.render.text import MARKS, shorten
+from hpcenergy.render.text.cells import MARKS, shorten
 
 _MOST_BARS = 1000
 _MOST_DEPTH = 16

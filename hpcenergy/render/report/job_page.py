@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hpcenergy.analysis.notices import plural, some_of
-from hpcenergy.analysis.summary import Summary
-from hpcenergy.job_course import Course
+from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.api.job_timeline import Course
 from hpcenergy.render.report import style
 from hpcenergy.render.report.flame_plot import flame
 from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, headline, messages, ranged
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
-from hpcenergy.render.summary_table import DOMAIN_NAMES, region_weight
-from hpcenergy.render.text import number, shorten, span, work_scale
+from hpcenergy.render.text.cells import number, shorten, span, work_scale
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES, region_weight
 
 _MOST_ROWS = 300
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.notices import plural
-from hpcenergy.render.text import marked, shorten, span
+from hpcenergy.analysis.warnings import plural
+from hpcenergy.render.text.cells import marked, shorten, span
 
 Records = list[dict[str, Any]]
 

@@ -6,10 +6,10 @@ import math
 
 import altair as alt
 
-from hpcenergy.analysis.summary import Summary
+from hpcenergy.analysis.summary.build import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell
-from hpcenergy.render.text import shorten
+from hpcenergy.render.text.cells import shorten
 
 _MOST_RANKS = 4096
 

@@ -9,12 +9,12 @@ import altair as alt
 import numpy as np
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.roofline import Entry, time_roof
-from hpcenergy.analysis.roofline_surface import surface
+from hpcenergy.analysis.roofline.build import Entry, time_roof
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell
-from hpcenergy.render.roofline_table import longest_regions, series_title
-from hpcenergy.render.text import number, shorten
+from hpcenergy.render.report.roofline_surface import surface
+from hpcenergy.render.text.cells import number, shorten
+from hpcenergy.render.text.roofline_table import longest_regions, series_title
 
 _STEPS = 40
 _SIDE = 290

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import altair as alt
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.notices import plural
+from hpcenergy.analysis.warnings import plural
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
-from hpcenergy.render.scaling_table import verdicts
-from hpcenergy.render.summary_table import DOMAIN_NAMES
-from hpcenergy.render.text import shorten, work_scale
+from hpcenergy.render.text.cells import shorten, work_scale
+from hpcenergy.render.text.scaling_table import verdicts
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
 Point = dict[str, Any]
 

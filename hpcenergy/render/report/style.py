@@ -9,8 +9,8 @@ from typing import Any
 import altair as alt
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.render.summary_table import DOMAIN_NAMES
-from hpcenergy.render.text import shorten, width
+from hpcenergy.render.text.cells import shorten, width
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
 WIDTH = 800
 #: Between two panels, with the second one's axis.

@@ -9,17 +9,17 @@ from typing import Any
 import altair as alt
 import numpy as np
 
-from hpcenergy.analysis.call_strip import Strip
-from hpcenergy.analysis.notices import plural
-from hpcenergy.analysis.power_series import Power
-from hpcenergy.analysis.summary import Summary
-from hpcenergy.job_course import Course
-from hpcenergy.model import CATCH_ALL, RegionTree
+from hpcenergy.analysis.downsample.call_bars import Strip
+from hpcenergy.analysis.downsample.power_bands import Power
+from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.analysis.warnings import plural
+from hpcenergy.api.job_timeline import Course
+from hpcenergy.model.recording import CATCH_ALL, RegionTree
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.style import rounded, source
-from hpcenergy.render.summary_table import DOMAIN_NAMES
-from hpcenergy.render.text import number
+from hpcenergy.render.text.cells import number
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
 _MOST_NAMES = 1000
 _ROW_HEIGHT = 20

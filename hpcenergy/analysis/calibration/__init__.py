@@ -1,0 +1,1 @@
+"""A GPU sensor's response, from a known load."""

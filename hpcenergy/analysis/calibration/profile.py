@@ -1,0 +1,152 @@
+"""What a GPU's power readings are like, from a run of a known load. docs/calibrate.md has the terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hpcenergy.analysis.calibration import fit as fits
+from hpcenergy.errors import Error
+from hpcenergy.model.recording import Floats
+
+# One kernel on one afternoon cannot vouch for more: other kernels ramp up and tail off differently.
+LEAST_DELAY_ERROR_MS, LEAST_TAU_ERROR_MS = 0.4, 1.0
+
+_LEAST_READINGS = 10 * fits.PARTS
+_LEAST_EXPLAINED = 0.8
+#: The error in a region's power, as a share of the step to its neighbours, that still counts as resolved.
+_TOLERANCE = 0.15
+_COUNTER_TOLERANCE = 0.05
+_PAUSE_SECONDS = 0.025
+#: Bursts barely show through a longer mean.
+_LONGEST_WINDOW_FOR_BURSTS_MS = 200
+
+#: For each quantity, the stages that can show its response, best first.
+_STAGES = {
+    "power": ["bursts", "steps"],
+    "power_instant": ["polled_bursts", "steps"],
+    "power_average": ["steps"],
+}
+NAMES = {"power": "sample buffer", "power_instant": "instant field", "power_average": "average field"}
+
+
+@dataclass
+class Run:
+    """Times are in seconds, on one clock."""
+
+    #: For each kernel, when it ran, as sorted (begin, end) rows.
+    loads: list[Floats]
+    #: The begin and end of "idle", "steps", "bursts" and "polled_bursts".
+    stages: dict[str, tuple[float, float]]
+    #: For each quantity, its fresh values as (time, value) rows. "energy" is the counter.
+    series: dict[str, Floats]
+
+
+def fresh_values(polls: Floats) -> Floats:
+    """Each change of a polled field, timed midway between the two polls around it."""
+    if len(polls) < 2:
+        return polls[:0]
+    gaps = np.diff(polls[:, 0])
+    # After a pause in the polling, the moment of the change is unknown.
+    known = (np.diff(polls[:, 1]) != 0) & (gaps < max(3 * float(np.median(gaps)), _PAUSE_SECONDS))
+    return np.column_stack([(polls[1:, 0] - gaps / 2)[known], polls[1:, 1][known]])
+
+
+def update_period(times: Floats) -> float:
+    """Over spans of five values, to thin out jitter. A value that repeats hides an update in its span."""
+    spans = times[5:] - times[:-5]
+    return float(np.median(spans / np.maximum(np.round(spans / np.median(np.diff(times))), 1)))
+
+
+def shortest_regions(quantity: str, figures: dict[str, float]) -> dict[str, float]:
+    """Once: the reading settles, then gives two values. Repeated: the error in an edge's time is small."""
+    period = figures["period_ms"]
+    window = figures["window_ms"] if quantity == "power_average" else 0.0
+    once = figures["delay_ms"] + window + 3 * figures["tau_ms"] + 2 * period
+    # A job polls too seldom to know how old a field's value is.
+    age = 0.0 if quantity == "power" else period / 2
+    repeated = math.hypot(figures["delay_error_ms"], figures["tau_error_ms"], age, window) / _TOLERANCE
+    return {"shortest_once_ms": once, "shortest_repeated_ms": min(repeated, once)}
+
+
+def describe(quantity: str, loads: Sequence[Floats], readings: Floats) -> dict[str, float] | None:
+    """One quantity's entry in a profile, or None if the readings do not follow the load."""
+    if len(readings) < _LEAST_READINGS:
+        return None
+    mean = fits.fit(fits.trailing_mean, loads, readings)
+    shape = fits.averaged_exponential(mean.scale) if quantity == "power_average" else fits.exponential
+    response = fits.fit(shape, loads, readings)
+    if max(mean.explained, response.explained) < _LEAST_EXPLAINED:
+        return None
+    # The parts of a run agree with each other even on the wrong shape, so that needs a term of its own.
+    misfit = response.scale / 2 if mean.residual_watts < 0.8 * response.residual_watts else 0.0
+    figures = {
+        "period_ms": 1000 * update_period(readings[:, 0]),
+        "window_ms": 1000 * mean.scale,
+        "delay_ms": 1000 * response.delay,
+        "tau_ms": 1000 * response.scale,
+        "delay_error_ms": max(1000 * math.hypot(2 * response.delay_spread, misfit), LEAST_DELAY_ERROR_MS),
+        "tau_error_ms": max(1000 * math.hypot(2 * response.scale_spread, misfit), LEAST_TAU_ERROR_MS),
+        "residual_watts": response.residual_watts,
+    }
+    return {name: round(value, 2) for name, value in (figures | shortest_regions(quantity, figures)).items()}
+
+
+def _between(rows: Floats, begin: float, end: float) -> Floats:
+    return rows[(rows[:, 0] >= begin) & (rows[:, 0] < end)]
+
+
+def _from_best_stage(run: Run, quantity: str) -> dict[str, float] | None:
+    for stage in _STAGES[quantity]:
+        figures = describe(quantity, run.loads, _between(run.series[quantity], *run.stages[stage]))
+        if figures and (stage == "steps" or figures["window_ms"] < _LONGEST_WINDOW_FOR_BURSTS_MS):
+            return figures
+    return None
+
+
+def idle_watts(run: Run) -> float | None:
+    """From the second half of the stage, when even a 1 s mean has forgotten the warm-up."""
+    begin, end = run.stages["idle"]
+    for quantity in filter(run.series.__contains__, _STAGES):
+        if len(settled := _between(run.series[quantity], (begin + end) / 2, end)):
+            return round(float(np.median(settled[:, 1])), 1)
+    return None
+
+
+def counter_ratio(run: Run) -> float | None:
+    """The buffer's energy over the counter's."""
+    counter, samples = (run.series.get(quantity, np.zeros((0, 2))) for quantity in ("energy", "power"))
+    if len(counter) < 2 or len(samples) < 2:
+        return None
+    (begin, first), (end, last) = counter[0], counter[-1]
+    times, watts = samples.T
+    joules = np.append(0.0, np.cumsum(np.diff(times) * (watts[1:] + watts[:-1]) / 2))
+    buffered = np.interp(end, times, joules) - np.interp(begin, times, joules)
+    return round(float(buffered / (last - first)), 4) if last > first else None
+
+
+def analyse(run: Run) -> dict[str, Any]:
+    """The measured part of a profile."""
+    offered = [quantity for quantity in _STAGES if len(run.series.get(quantity, ()))]
+    quantities, warnings = {}, []
+    for quantity in offered:
+        if figures := _from_best_stage(run, quantity):
+            quantities[quantity] = figures
+        else:
+            warnings.append(f"The {NAMES[quantity]} did not follow the load, so it is left out")
+    # Jobs would use the first, so a profile without it would be calibrated in name only.
+    if not offered or offered[0] not in quantities:
+        raise Error("the GPU's power did not follow the load; calibrate again when nothing else uses the GPU")
+    ratio = counter_ratio(run)
+    if ratio is not None and abs(ratio - 1) > _COUNTER_TOLERANCE:
+        warnings.append(f"The sample buffer gave {ratio:.0%} of the energy that the counter gave")
+    return {
+        "idle_watts": idle_watts(run),
+        "quantities": quantities,
+        "buffer_over_counter": ratio,
+        "warnings": warnings,
+    }

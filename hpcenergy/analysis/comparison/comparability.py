@@ -1,0 +1,95 @@
+"""Warnings about runs that should not be set side by side as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from hpcenergy.analysis.comparison.repeats import Run, flaw, unit_of, work_of
+from hpcenergy.analysis.node.result import DOMAINS
+from hpcenergy.analysis.warnings import Notices, some_of
+
+#: Amounts of work within this factor are the same work.
+SAME_WORK = 1.001
+
+_FLAWS = {
+    "failed": "Runs that failed",
+    "incomplete": "Incomplete runs",
+    "perturbed": "Perturbed runs, whose kernels were spaced out,",
+}
+#: Warnings of single runs that bear on their totals.
+_PASSED_ON = {
+    "shared_node": "Some runs held only part of a node, and count its CPUs and RAM whole",
+    "shared_gpu": "Some runs shared a GPU, and count it whole",
+    "unmeasured": "Some runs used hardware that no sensor covers",
+    "unmerged_spool": "Some runs have a spool that is not merged",
+}
+
+
+def _differ(notices: Notices, code: str, what: str, runs: Sequence[Run], trait: Callable[[Run], str]) -> None:
+    examples: dict[str, str] = {}
+    for run in runs:
+        examples.setdefault(trait(run), run.name)
+    if len(examples) > 1:
+        kinds = [f"{kind} in {name}" for kind, name in examples.items()]
+        notices.add(code, f"Runs differ in {what}: {some_of(kinds)}")
+
+
+def _basis(run: Run) -> str:
+    return str((run.summary["energy"]["total"] or {"basis": "unknown"})["basis"])
+
+
+def _hardware(run: Run) -> str:
+    return " + ".join(run.summary["job"]["hardware"]) or "unknown"
+
+
+def _parts(run: Run) -> str:
+    return " + ".join(part for part in DOMAINS if run.summary["energy"][part]) or "none"
+
+
+def _size(run: Run) -> str:
+    return "/".join(str(run.summary["job"][key]) for key in ("nodes", "ranks", "gpus"))
+
+
+def _work(run: Run) -> str:
+    return f"{work_of(run):.6g} {unit_of(run)}" if work_of(run) else "none given"
+
+
+def check_runs(notices: Notices, given: Sequence[Run], used: Sequence[Run]) -> None:
+    kept = {id(run) for run in used}
+    for run in given:
+        if code := flaw(run):
+            fate = "are shown for want of others, with no verdict" if id(run) in kept else "are left out"
+            notices.add(code, f"{_FLAWS[code]} {fate}", run.name)
+    for run in used:
+        if _basis(run) == "unknown":
+            notices.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)
+        for warning in run.summary["warnings"]:
+            if warning["code"] in _PASSED_ON:
+                notices.add(warning["code"], _PASSED_ON[warning["code"]], run.name)
+    if {"estimated", "mixed"} & set(map(_basis, used)):
+        advice = "On the same hardware, the model is taken to err alike in every run."
+        notices.add("estimated", "Energy rests on a model, in whole or part", advice=advice)
+    _differ(notices, "different_scope", "scope", used, lambda run: run.summary["scope"])
+    _differ(notices, "different_basis", "whether energy is measured or estimated", used, _basis)
+
+
+def check_hardware(notices: Notices, runs: Sequence[Run]) -> None:
+    _differ(notices, "different_hardware", "hardware", runs, _hardware)
+    _differ(notices, "different_parts", "the parts that are counted", runs, _parts)
+
+
+def check_repeats(notices: Notices, runs: Sequence[Run]) -> None:
+    _differ(notices, "different_size", "nodes/ranks/GPUs, yet count as repeats", runs, _size)
+
+
+def same_work(runs: Sequence[Run]) -> bool:
+    """Also true where no run gives its work."""
+    works = [work for run in runs if (work := work_of(run))]
+    if len(works) < len(runs):
+        return not works
+    return len(set(map(unit_of, runs))) <= 1 and max(works, default=0) <= SAME_WORK * min(works, default=0)
+
+
+def check_work(notices: Notices, runs: Sequence[Run]) -> None:
+    if not same_work(runs):
+        _differ(notices, "different_work", "work", runs, _work)

@@ -1,0 +1,202 @@
+"""Configurations side by side: the JSON that ``hpcenergy scaling`` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hpcenergy.analysis.comparison import comparability, repeats, statistics
+from hpcenergy.analysis.comparison.repeats import Cost, Run, unit_of, work_of
+from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Sample
+from hpcenergy.analysis.figures import Figure, figure, inverse, scaled
+from hpcenergy.analysis.summary.build import SCHEMA
+from hpcenergy.analysis.warnings import Notices
+from hpcenergy.errors import Error
+
+#: Meshes seldom divide evenly, so the work of a GPU or rank may vary by this factor in weak scaling.
+_WEAK_WITHIN = 1.1
+
+
+@dataclass(eq=False)
+class _Point:
+    label: str | None
+    gpus: int
+    ranks: int
+    costs: list[Cost]
+    #: "strong", "weak", or "mixed" where the work varies in some other way.
+    mode: str = "strong"
+
+    @property
+    def size(self) -> int:
+        return self.gpus or self.ranks or 1
+
+    @property
+    def runs(self) -> list[Run]:
+        return [one.run for one in self.costs]
+
+    @property
+    def flaw(self) -> str | None:
+        return repeats.flaw(self.runs[0])
+
+    def price(self, by_work: bool, energy: bool = False) -> Sample | None:
+        """Seconds or joules for a unit of work. Without work, for a job or its share in weak scaling."""
+        costs = repeats.metered(self.costs) if energy else self.costs
+        sample = repeats.joules(costs) if energy else repeats.seconds(costs)
+        if sample is None or sample.values.min() <= 0:
+            return None
+        if by_work:
+            return sample.times(1 / np.array([work_of(one.run) for one in costs], float))
+        return sample.times(1 / self.size) if self.mode == "weak" else sample
+
+
+def _has_work(points: Sequence[_Point]) -> bool:
+    runs = [run for point in points for run in point.runs]
+    return all(map(work_of, runs)) and len(set(map(unit_of, runs))) == 1
+
+
+def _points(runs: Sequence[Run], region: str | None) -> list[_Point]:
+    found: dict[tuple[str | None, int, int], list[Run]] = {}
+    for run in runs:
+        job = run.summary["job"]
+        found.setdefault((job["label"] or None, job["gpus"], job["ranks"]), []).append(run)
+    points, errors = [], []
+    for key, group in found.items():
+        try:
+            points.append(_Point(*key, [repeats.cost_of(run, region) for run in repeats.usable(group)]))
+        except Error as error:
+            # A run that died before the region must not cost the others their table.
+            if not all(map(repeats.flaw, group)):
+                raise
+            errors.append(error)
+    if not points:
+        raise errors[0] if errors else Error("there are no runs; give job files, or a folder of them")
+    labels = list(dict.fromkeys(point.label for point in points))
+    return sorted(points, key=lambda one: (labels.index(one.label), not one.gpus, one.gpus, one.ranks))
+
+
+def _mode(series: Sequence[_Point], weak: bool | None, notices: Notices) -> str:
+    runs = [run for point in series for run in point.runs]
+    if not _has_work(series) or len({point.size for point in series}) == 1:
+        comparability.check_work(notices, runs)
+        return "weak" if weak else "strong"
+    shares = [(work_of(run) or 0) / point.size for point in series for run in point.runs]
+    mode = "weak" if max(shares) <= _WEAK_WITHIN * min(shares) else "mixed"
+    mode = "strong" if comparability.same_work(runs) else mode
+    if mode == "mixed":
+        comparability.check_work(notices, runs)
+    if weak is not None and mode != ("weak" if weak else "strong"):
+        message = f"The runs' work is not that of {'weak' if weak else 'strong'} scaling"
+        advice = "The figures follow the work, which is that of a whole job."
+        notices.add("scaling_mode", message, series[0].label or "", advice)
+    return mode
+
+
+def _rate(amount: float, price: Sample | None) -> Figure | None:
+    if price is None:
+        return None
+    # The median of rates, which for an even count is not the inverse of the median price.
+    bounds = inverse(amount, statistics.median(price))
+    return bounds | {"value": float(np.median(amount / price.values))}
+
+
+def _speedup(point: _Point, base: _Point, by_work: bool) -> Figure | None:
+    if point.flaw:
+        return None
+    if point is base:
+        return figure([1.0] * 3)
+    before, after = base.price(by_work), point.price(by_work)
+    return statistics.ratio(before, after) if before and after else None
+
+
+def _row(point: _Point, base: _Point, by_work: bool) -> dict[str, Any]:
+    speedup, first = _speedup(point, base, by_work), point.runs[0]
+    has_work = _has_work([point])
+    has_rate = has_work and not point.flaw
+    watts, delay = repeats.breakdown(point.costs, -1), repeats.joules(point.costs, seconds_power=1)
+    # Scope node also counts the GPUs that the job left idle.
+    counted = {one["id"] for one in first.summary["sensors"] if one["domain"] == "gpu" and one["counted"]}
+    gpus = max(len(counted), point.gpus)
+    return {
+        "label": point.label,
+        "gpus": point.gpus,
+        "ranks": point.ranks,
+        "nodes": first.summary["job"]["nodes"],
+        "runs": len(point.costs),
+        "files": [run.name for run in point.runs],
+        "flaw": point.flaw,
+        "mode": point.mode,
+        "baseline": {"gpus": base.gpus, "ranks": base.ranks},
+        "work": float(np.median([work_of(run) or 0 for run in point.runs])) if has_work else None,
+        "unit": unit_of(first) if has_work else None,
+        "seconds": statistics.median(repeats.seconds(point.costs)),
+        "energy": repeats.breakdown(point.costs),
+        "watts": watts,
+        "gpus_counted": gpus,
+        "watts_per_gpu": scaled(watts["gpu"], 1 / gpus) if watts["gpu"] and gpus else None,
+        "energy_delay": delay and statistics.median(delay),
+        "speedup": speedup,
+        "parallel_efficiency": speedup and scaled(speedup, base.size / point.size),
+        "per_second": _rate(1, point.price(True)) if has_rate else None,
+        "per_kilojoule": _rate(1000, point.price(True, energy=True)) if has_rate else None,
+    }
+
+
+def _leader(points: Sequence[_Point], energy: bool) -> dict[str, Any] | None:
+    sound = [point for point in points if not point.flaw]
+    by_work = _has_work(sound)
+    # Without one measure of work, only jobs of the same work or of the same share can be ranked.
+    if not by_work and not comparability.same_work([run for point in sound for run in point.runs]):
+        return None
+    if not by_work and len({bool(point.gpus) for point in sound if point.mode == "weak"}) > 1:
+        return None
+    prices = {points.index(point): price for point in sound if (price := point.price(by_work, energy))}
+    if len(prices) < 2:
+        return None
+    best = min(prices, key=lambda n: float(np.median(prices[n].values)))
+    tied, verdicts = [], set()
+    for number, price in prices.items():
+        if number != best and (quotient := statistics.ratio(price, prices[best])):
+            fewest = min(len(price.values), len(prices[best].values))
+            verdicts.add(statistics.verdict(quotient, fewest))
+            tied += [number] if statistics.verdict(quotient, MIN_RUNS) != "higher" else []
+    doubts = [doubt for doubt in ("unresolved", "too_few_runs", "indistinguishable") if doubt in verdicts]
+    return {"point": best, "verdict": doubts[0] if doubts else "clear", "tied_with": tied}
+
+
+def scaling(runs: Sequence[Run], *, region: str | None = None, weak: bool | None = None) -> dict[str, Any]:
+    """``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs."""
+    points, notices = _points(runs, region), Notices()
+    comparability.check_runs(notices, runs, [run for point in points for run in point.runs])
+
+    # A GPU and a core are no common measure, so a label's CPU-only rows have a baseline of their own.
+    every_series: dict[tuple[str | None, bool], list[_Point]] = {}
+    for point in points:
+        every_series.setdefault((point.label, bool(point.gpus)), []).append(point)
+        comparability.check_repeats(notices, point.runs)
+    rows, bases = [], []
+    for series in every_series.values():
+        sound = [point for point in series if not point.flaw] or series
+        mode = _mode(sound, weak, notices)
+        bases.append(sound[0].runs[0])
+        for point in series:
+            point.mode = mode
+            rows.append(_row(point, sound[0], _has_work(sound)))
+    comparability.check_work(notices, bases)
+    for has_gpus in (True, False):
+        comparability.check_hardware(
+            notices, [run for point in points if bool(point.gpus) == has_gpus for run in point.runs]
+        )
+    if any(len(point.costs) < MIN_RUNS for point in points):
+        message = f"With fewer than {MIN_RUNS} runs of a configuration, its run-to-run noise is unknown"
+        notices.add("too_few_runs", message, advice="The range of a single run covers only its measurement.")
+    return {
+        "schema": SCHEMA,
+        "region": region,
+        "points": rows,
+        "fastest": _leader(points, energy=False),
+        "most_frugal": _leader(points, energy=True),
+        "warnings": notices.as_json(),
+    }

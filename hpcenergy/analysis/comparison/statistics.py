@@ -1,0 +1,183 @@
+"""Medians over repeats and ratios of them, with 95% ranges that cover measurement and scatter."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcenergy.analysis.figures import Figure, figure
+from hpcenergy.analysis.summary.breakdowns import RESOLUTIONS
+from hpcenergy.model.recording import Floats
+
+#: With fewer runs on either side there is no verdict.
+MIN_RUNS = 3
+
+_TAIL = 0.025
+_SEED = 2025
+_RESAMPLES = 4000
+#: Student's t at 97.5%, by the number of runs.
+_T = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}
+#: Beyond this many pairs of runs, the rank statistic is as good as normal.
+_EXACT_PAIRS = 900
+#: Stands in for a bound of 0, which has no logarithm.
+TINY = 1e-6
+
+#: Another machine state: this many runs in a row, each off by this many deviations and this fraction.
+_BLOCK, _FAR_DEVIATIONS, _FAR_FRACTION = 3, 4.0, 0.03
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One quantity in each repeat. Errors are the factors that lead from a value to its two bounds."""
+
+    values: Floats
+    sensor_error: Floats = field(default_factory=lambda: np.ones(2))
+    model_error: Floats = field(default_factory=lambda: np.ones(2))
+    #: Samples that name the same model are taken to be wrong in the same direction.
+    model: object = None
+    #: The basis and the resolution, which pass to each figure made from this.
+    marks: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def error(self) -> Floats:
+        return np.maximum(self.sensor_error + self.model_error - 1, TINY)
+
+    def times(self, factors: Floats | float) -> Sample:
+        return replace(self, values=self.values * factors)
+
+
+def _log_variance_of_mean(values: Floats) -> float:
+    return float(np.log(values).var(ddof=1)) / len(values) if len(values) > 1 else 0.0
+
+
+def _scatter(values: Floats) -> tuple[float, float]:
+    """Where the true median lies. Order statistics reach 95% only from six runs on."""
+    ordered, count = np.sort(values), len(values)
+    if count in _T and ordered[0] > 0:
+        middle, reach = np.median(values), math.exp(_T[count] * math.sqrt(_log_variance_of_mean(values)))
+        return min(ordered[0], middle / reach), max(ordered[-1], middle * reach)
+    below = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count))
+    skipped = max(sum(1 for _ in itertools.takewhile(lambda chance: chance <= _TAIL, below)) - 1, 0)
+    return ordered[skipped], ordered[-1 - skipped]
+
+
+def median(sample: Sample) -> Figure:
+    value = float(np.median(sample.values))
+    down, up = np.hypot(np.array(_scatter(sample.values)) - value, value * (sample.error - 1))
+    return figure((value, value - down, value + up)) | sample.marks
+
+
+def quartiles(sample: Sample) -> list[float]:
+    return [float(one) for one in np.quantile(sample.values, [0.25, 0.75])]
+
+
+@functools.cache
+def _resampled_middles(count: int, side: int) -> NDArray[np.int64]:
+    """The ranks of each resample's two middle runs. They do not depend on the values, so are drawn once."""
+    draws = np.sort(np.random.default_rng([_SEED, count, side]).integers(count, size=(_RESAMPLES, count)))
+    return draws[:, [(count - 1) // 2, count // 2]].T.copy()
+
+
+def _bootstrap(values: Floats, base: Floats) -> Floats:
+    above, below = (
+        np.sort(runs)[_resampled_middles(len(runs), side)].sum(axis=0)
+        for side, runs in enumerate([values, base])
+    )
+    outside = int(_TAIL * _RESAMPLES)
+    bounds: Floats = np.log(np.sort(above / below)[[outside, -1 - outside]])
+    return bounds
+
+
+@functools.cache
+def _rank_cut(n: int, m: int) -> int:
+    """The greatest Mann-Whitney U that chance gives at most 2.5% of the time, or -1."""
+    if n * m > _EXACT_PAIRS:
+        return math.floor(n * m / 2 - 0.5 - 1.96 * math.sqrt(n * m * (n + m + 1) / 12))
+    # The number of orders with each U is a coefficient of the Gaussian binomial.
+    ways = [1] + [0] * (n * m)
+    for i in range(1, n + 1):
+        for u in range(n * m, m + i - 1, -1):
+            ways[u] -= ways[u - m - i]
+        for u in range(i, n * m + 1):
+            ways[u] += ways[u - i]
+    return sum(total <= _TAIL * math.comb(n + m, n) for total in itertools.accumulate(ways)) - 1
+
+
+def _guard(values: Floats, base: Floats, centre: float) -> Floats:
+    """A bootstrap of a few runs is too narrow: with three a side, it is wrong one time in ten.
+
+    The Mann-Whitney interval keeps to 5% whatever the noise. Where there are too few runs for it,
+    Student's interval stands in, with the degrees of freedom of the smaller side.
+    """
+    fewest, cut = min(len(values), len(base)), _rank_cut(len(values), len(base))
+    if fewest >= MIN_RUNS and cut >= 0:
+        bounds: Floats = np.log(np.sort(np.divide.outer(values, base), axis=None)[[cut, -1 - cut]])
+        return bounds
+    reach = _T[max(fewest, 2)] * math.sqrt(_log_variance_of_mean(values) + _log_variance_of_mean(base))
+    return np.array([centre - reach, centre + reach])
+
+
+def _measurement(sample: Sample, base: Sample) -> Floats:
+    """How far down and up, in logarithms, sensors and models may move the ratio."""
+    if sample.model is None or sample.model != base.model:
+        return np.hypot(np.log(sample.error), np.log(base.error[::-1]))
+    sensors = np.hypot(np.log(sample.sensor_error), np.log(base.sensor_error[::-1]))
+    shifts = np.log(sample.model_error / base.model_error)
+    return np.hypot(sensors, [min(shifts.min(), 0), max(shifts.max(), 0)])
+
+
+def joint_marks(marks: Sequence[dict[str, str]]) -> dict[str, str]:
+    """The weakest of these."""
+    joint = {}
+    if bases := {one["basis"] for one in marks if "basis" in one}:
+        joint["basis"] = bases.pop() if len(bases) == 1 else "mixed"
+    if resolutions := [one["resolution"] for one in marks if "resolution" in one]:
+        joint["resolution"] = max(resolutions, key=RESOLUTIONS.index)
+    return joint
+
+
+def ratio(sample: Sample, base: Sample) -> Figure | None:
+    """The one median over the other. None if a run has 0, which is too little to have been measured."""
+    if min(sample.values.min(), base.values.min()) <= 0:
+        return None
+    value = float(np.median(sample.values) / np.median(base.values))
+    centre = math.log(value)
+    bounds = [*_bootstrap(sample.values, base.values), *_guard(sample.values, base.values, centre), centre]
+    down, up = np.hypot([centre - min(bounds), max(bounds) - centre], _measurement(sample, base))
+    low, high = value * np.exp(np.clip([-down, up], -100, 100))
+    return figure((value, low, high)) | joint_marks([sample.marks, base.marks])
+
+
+def verdict(quotient: Figure, fewest_runs: int) -> str:
+    """What a ratio shows. Rounding in sums of floats is no difference."""
+    if quotient.get("resolution") == "unresolved":
+        return "unresolved"
+    if fewest_runs < MIN_RUNS:
+        return "too_few_runs"
+    if quotient["low"] > 1 + 1e-9:
+        return "higher"
+    return "lower" if quotient["high"] < 1 - 1e-9 else "indistinguishable"
+
+
+def outlying_blocks(values: Floats) -> list[int]:
+    """Of values in order of time, the places of stretches that lie far to one side of the rest."""
+    count = len(values)
+    if count <= 2 * _BLOCK or values.min() <= 0:
+        return []
+    offsets = np.log(values / np.median(values))
+    reach = max(_FAR_DEVIATIONS * 1.4826 * float(np.median(np.abs(offsets))), _FAR_FRACTION)
+    sides = np.sign(offsets) * (np.abs(offsets) > reach)
+    found = []
+    for side, stretch in itertools.groupby(range(count), key=lambda n: sides[n]):
+        places, far = list(stretch), int((sides == side).sum())
+        # Where far runs are strewn all over, a few fall side by side by chance.
+        by_chance = count * math.comb(far, len(places)) / math.comb(count, len(places))
+        if side and len(places) >= _BLOCK and (len(places) == far or by_chance < 0.05):
+            found += places
+    return found

@@ -1,0 +1,1 @@
+"""A job's power and calls, in few enough pieces to draw."""

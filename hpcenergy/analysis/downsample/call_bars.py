@@ -1,0 +1,66 @@
+"""One rank's calls as bars in rows, in few enough bars to draw."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcenergy.analysis.regions.calls import calls
+from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.model.recording import Floats, Ints, Rank, RegionTree
+
+MOST_BARS = 12_000
+MOST_ROWS = 10
+
+
+class Bar(NamedTuple):
+    row: int
+    begin: float
+    end: float
+    #: Of several merged calls, the region that took the most time.
+    region: int
+    calls: int
+
+
+class Strip(NamedTuple):
+    rank: int
+    bars: list[Bar]
+    #: Rows beyond MOST_ROWS.
+    left_out: int
+
+
+def call_strip(steps: list[Rank], regions: RegionTree, origin_ns: int) -> Strip:
+    """``steps`` is the rank in each job step. A row is one depth of one lane. Times are seconds from
+    ``origin_ns``."""
+    found = np.concatenate([calls(rank) for rank in steps])
+    found = found[np.argsort(found["begin_ns"], kind="stable")]
+    depths = np.zeros(len(regions), np.int64)
+    for depth, level in enumerate(Tree(regions).levels):
+        depths[level] = depth
+    keys = found["lane"].astype(np.int64) << 32 | depths[found["region"]]
+    rows, counts = np.unique(keys, return_counts=True)
+    bars: list[Bar] = []
+    # The rows with few calls go first, and leave their room to the others.
+    order = np.argsort(counts[:MOST_ROWS])
+    for done, row in enumerate(order.tolist()):
+        own = found[keys == rows[row]]
+        begins, ends = ((own[name] - origin_ns) / 1e9 for name in ("begin_ns", "end_ns"))
+        bars += _bars(row, begins, ends, own["region"], (MOST_BARS - len(bars)) // (len(order) - done))
+    return Strip(steps[0].number, bars, len(rows) - len(order))
+
+
+def _bars(row: int, begins: Floats, ends: Floats, regions: Ints, room: int) -> list[Bar]:
+    """Short calls that begin in one step of time merge. A long call always keeps its own bar."""
+    lengths, firsts = ends - begins, np.arange(len(begins))
+    if len(begins) > room:
+        step = max(ends.max() - begins[0], 1e-9) / (room // 2 - 1)
+        firsts = np.flatnonzero((np.diff((begins - begins[0]) // step, prepend=-1) != 0) | (lengths > step))
+    bars = []
+    for first, after in zip(firsts.tolist(), [*firsts[1:].tolist(), len(begins)], strict=True):
+        region = regions[first]
+        if after > first + 1:
+            distinct, which = np.unique(regions[first:after], return_inverse=True)
+            region = distinct[np.bincount(which, lengths[first:after]).argmax()]
+        bars.append(Bar(row, float(begins[first]), float(ends[after - 1]), int(region), after - first))
+    return bars[:room]

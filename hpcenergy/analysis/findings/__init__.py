@@ -1,0 +1,1 @@
+"""What may have wasted energy."""

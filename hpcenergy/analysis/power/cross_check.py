@@ -1,0 +1,88 @@
+"""Where several sources read the same hardware: catching one that is wrong, and filling its gaps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from hpcenergy.analysis.power import curve as curves
+from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
+from hpcenergy.analysis.power.select_sensors import Meter
+from hpcenergy.analysis.warnings import Notices
+from hpcenergy.model.recording import Floats
+
+#: Two meters of one part may sit on either side of a regulator, and each has its tolerance.
+_AGREEMENT = 0.15
+#: For less than this part of the time, a sensor's own nearby readings are a better guess than a model.
+_MOSTLY = 0.5
+#: With more than this part of its time guessed, a figure is no longer just a measurement.
+_GUESSED = 0.05
+
+
+def _ratio(one: Meter, other: Meter, spans: Floats) -> float:
+    """Of their energies while both were read; 1 if the difference is within their resolution."""
+    knots = curves.union(one.curve.seconds, other.curve.seconds, spans.ravel())
+    both = ~one.curve.unread_at(knots) & ~other.curve.unread_at(knots)
+    both &= np.searchsorted(spans.ravel(), knots[:-1], "right") % 2 == 1
+    first, second = (float(np.diff(meter.curve.at(knots)[VALUE])[both].sum()) for meter in (one, other))
+    slack = sum(meter.curve.period * meter.curve.seen_watts[1] for meter in (one, other))
+    differ = abs(first - second) > _AGREEMENT * max(first, second) + slack
+    return second / first if differ and first > 0 else 1.0
+
+
+def _is_flat(meter: Meter) -> bool:
+    return meter.curve.seen_watts[1] - meter.curve.seen_watts[0] < 1e-3
+
+
+def _soundest(measured: list[Meter], spans: Floats, notices: Notices) -> Meter:
+    """The first that most others agree with. One that never changes yields to one that does."""
+    ratios = [[1.0 if other is one else _ratio(one, other, spans) for other in measured] for one in measured]
+    best = min(
+        range(len(measured)),
+        key=lambda n: (sum(r != 1 for r in ratios[n]), _is_flat(measured[n]) and set(ratios[n]) != {1}),
+    )
+    meter, dissent = (
+        measured[best],
+        [(other, r) for other, r in zip(measured, ratios[best], strict=True) if r != 1],
+    )
+    # A tie leaves no way to know which is right.
+    open_question = len(dissent) >= len(measured) - len(dissent) and not all(
+        _is_flat(o) != _is_flat(meter) for o, _ in dissent
+    )
+    for other, ratio in dissent:
+        message = f"{other.sensor.source} gives {ratio:.0%} of the energy that {meter.sensor.source} does"
+        verdict = f"{meter.sensor.source} is used" + ", and the range covers both" * open_question
+        notices.add("sensors_disagree", message, meter.id, verdict + ".")
+    if open_question:
+        joules = np.broadcast_to(meter.curve.joules, (3, len(meter.curve.seconds))).copy()
+        joules[LOW] *= min(ratios[best])
+        joules[HIGH] *= max(ratios[best])
+        return replace(meter, curve=replace(meter.curve, joules=joules))
+    return meter
+
+
+def settle(chosen: Meter, candidates: list[Meter], spans: Floats, notices: Notices) -> Meter:
+    """The meter to count for the parts that ``chosen`` covers. ``candidates`` come best first."""
+    if chosen.sensor.model:
+        return chosen
+    same = [meter for meter in candidates if meter.parts == chosen.parts]
+    measured = [meter for meter in same if not meter.sensor.model]
+    meter = _soundest(measured, spans, notices) if len(measured) > 1 else chosen
+    seconds = float(np.diff(spans).sum())
+    for other in (other for other in same if other.sensor is not meter.sensor):
+        unread = meter.curve.unread_seconds(spans)
+        if unread <= max(1.5 * meter.curve.period, _MOSTLY * seconds * bool(other.sensor.model)):
+            continue
+        patched = curves.patch(meter.curve, other.curve)
+        if patched.unread_seconds(spans) < unread - meter.curve.period:
+            message = f"Where {meter.sensor.source} gave no readings, {other.sensor.source} stands in"
+            notices.add("sensor_replaced", message, meter.id)
+            meter = replace(meter, curve=patched)
+
+    unread = meter.curve.unread_seconds(spans)
+    if unread > 1.5 * meter.curve.period:
+        notices.add("gap", "Readings have gaps, which widen the range", meter.id)
+        if unread > _GUESSED * seconds:
+            meter = replace(meter, curve=replace(meter.curve, bases=meter.curve.bases | {"estimated"}))
+    return meter

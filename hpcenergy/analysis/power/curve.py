@@ -1,0 +1,161 @@
+"""Energy against time: what the readings of every kind of sensor are turned into."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpcenergy.analysis.power.response import Samples
+from hpcenergy.model.recording import Floats, Ints, Mask
+
+VALUE, LOW, HIGH = range(3)
+
+
+@dataclass
+class Curve:
+    """Power is constant between two knots."""
+
+    #: Knots, in seconds from the start of the node's recording.
+    seconds: Floats
+    #: Joules up to each knot: one row, or three (value, low, high) if a model or a gap is in it.
+    joules: Floats
+    #: Changes that are quicker than this do not show in the readings.
+    period: float
+    #: The least and the most that the sensor showed.
+    seen_watts: tuple[float, float]
+    #: The least and the most that the part may have drawn for a moment.
+    possible_watts: tuple[float, float]
+    #: For each stretch between knots, whether nothing was read in it.
+    unread: Mask
+    #: The quantity that it mainly rests on.
+    quantity: str = ""
+    bases: set[str] = field(default_factory=lambda: {"measured"})
+    #: The readings themselves, if their response is known, and how far its lag may be off.
+    samples: Samples | None = None
+    lag_error: float = 0.0
+
+    def at(self, seconds: Floats) -> Floats:
+        return np.array([np.interp(seconds, self.seconds, row) for row in self.joules])
+
+    def during(self, spans: Floats) -> Floats:
+        """Value, low and high over spans given as rows of (begin, end)."""
+        joules = np.diff(self.at(spans.ravel()))[:, ::2].sum(axis=1)
+        return np.broadcast_to(joules, 3).copy()
+
+    def unread_up_to(self, seconds: Floats) -> Floats:
+        if not self.unread.any():
+            return np.zeros_like(seconds)
+        return np.asarray(np.interp(seconds, self.seconds, running_sum(np.diff(self.seconds) * self.unread)))
+
+    def unread_seconds(self, spans: Floats) -> float:
+        return float(np.diff(self.unread_up_to(spans)).sum())
+
+    def unread_at(self, knots: Floats) -> Mask:
+        """``unread`` for the stretches between other, finer knots."""
+        if not self.unread.any():
+            return np.zeros(len(knots) - 1, bool)
+        return self.unread[
+            np.clip(np.searchsorted(self.seconds, knots[:-1], "right") - 1, 0, len(self.unread) - 1)
+        ]
+
+
+def sums_by(keys: Ints, weights: NDArray[Any] | None, size: int) -> Floats:
+    """For each key below ``size``, the sum of its weights, or its count."""
+    return np.bincount(keys, weights, size).astype(float, copy=False)
+
+
+def running_sum(steps: Floats) -> Floats:
+    """Sums along the last axis that begin with 0."""
+    sums = np.zeros((*steps.shape[:-1], steps.shape[-1] + 1))
+    np.cumsum(steps, axis=-1, out=sums[..., 1:])
+    return sums
+
+
+def union(*knots: Floats) -> Floats:
+    """Of sorted arrays, which a stable sort merges in one pass."""
+    merged = np.sort(np.concatenate(knots), kind="stable")
+    return merged.compress(np.append(True, merged[1:] != merged[:-1]))
+
+
+def add(curves: Sequence[Curve]) -> Curve:
+    first = curves[0]
+    if len(curves) == 1:
+        return first
+    knots = union(*(curve.seconds for curve in curves))
+    joules = np.zeros((max(len(curve.joules) for curve in curves), len(knots)))
+    unread = np.zeros(len(knots) - 1, bool)
+    for curve in curves:
+        joules += curve.at(knots)
+        if curve.unread.any():
+            unread |= curve.unread_at(knots)
+    seen = np.sum([curve.seen_watts for curve in curves], axis=0)
+    possible = np.sum([curve.possible_watts for curve in curves], axis=0)
+    return Curve(
+        knots,
+        joules,
+        max(curve.period for curve in curves),
+        (seen[0], seen[1]),
+        (possible[0], possible[1]),
+        unread,
+        first.quantity,
+        set().union(*(curve.bases for curve in curves)),
+    )
+
+
+def share(curve: Curve, lives: Floats) -> Curve:
+    """One rank's part, where the ranks alive at each moment have equal parts. ``lives`` has a row
+    of (begin, end) for each."""
+    if len(lives) == 1:
+        return curve
+    knots = union(curve.seconds, np.sort(lives.ravel()))
+    begun, ended = (sums_by(np.searchsorted(knots, edges), None, len(knots)) for edges in lives.T)
+    joules = running_sum(np.diff(curve.at(knots)) / np.maximum(np.cumsum(begun - ended)[:-1], 1))
+    return replace(curve, seconds=knots, joules=joules, unread=curve.unread_at(knots))
+
+
+def subtract(whole: Curve, parts: Curve) -> Curve:
+    knots = union(whole.seconds, parts.seconds)
+    inside = parts.at(knots)
+    joules = whole.at(knots) - (inside[[VALUE, HIGH, LOW]] if len(inside) > 1 else inside)
+    return replace(
+        whole,
+        seconds=knots,
+        joules=joules,
+        period=max(whole.period, parts.period),
+        seen_watts=(0.0, max(whole.seen_watts[1] - parts.seen_watts[0], 0.0)),
+        possible_watts=(0.0, max(whole.possible_watts[1] - parts.possible_watts[0], 0.0)),
+        unread=whole.unread_at(knots),
+        bases=whole.bases | parts.bases,
+    )
+
+
+def only_during(curve: Curve, spans: Floats) -> Curve:
+    """No energy outside the spans."""
+    knots = union(curve.seconds, spans.ravel())
+    inside = np.searchsorted(spans.ravel(), knots[:-1], "right") % 2
+    joules = running_sum(np.diff(curve.at(knots)) * inside)
+    return replace(curve, seconds=knots, joules=joules, unread=curve.unread_at(knots))
+
+
+def patch(curve: Curve, other: Curve) -> Curve:
+    """Take from ``other`` where it was read and ``curve`` was not."""
+    knots = union(curve.seconds, other.seconds)
+    unread = curve.unread_at(knots)
+    taken = unread & ~other.unread_at(knots)
+    joules = running_sum(np.where(taken, np.diff(other.at(knots)), np.diff(curve.at(knots))))
+    return replace(
+        curve,
+        seconds=knots,
+        joules=joules,
+        period=max(curve.period, other.period),
+        seen_watts=(
+            min(curve.seen_watts[0], other.seen_watts[0]),
+            max(curve.seen_watts[1], other.seen_watts[1]),
+        ),
+        unread=unread & ~taken,
+        bases=curve.bases | other.bases,
+    )

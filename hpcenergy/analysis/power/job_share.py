@@ -1,0 +1,60 @@
+"""What part of a sensor's energy was this job's, when others shared the hardware."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from hpcenergy.analysis.power.gpu_use import Use
+from hpcenergy.analysis.power.select_sensors import Meter
+from hpcenergy.analysis.warnings import Notices
+from hpcenergy.model.recording import Floats, Node
+
+
+def held_cpus(node: Node) -> int | None:
+    """How many of the node's CPUs the job was given, if that is not all of them."""
+    facts = node.ranks[0].facts
+    # The job's list, such as "24(x2),16", does not say which entry is this node's. The step's count does.
+    counts = set(re.findall(r"(?:^|,)(\d+)", facts.get("SLURM_JOB_CPUS_PER_NODE", "")))
+    held = counts.pop() if len(counts) == 1 else facts.get("SLURM_CPUS_ON_NODE", "")
+    cpus, threads = node.machine.get("cpus", 0), node.machine.get("threads_per_core", 1)
+    count = int(held) if held.isdecimal() else node.machine.get("allowed_cpus", cpus)
+    # Some sites have Slurm count cores, not threads, so that number may be the whole node.
+    # Others keep a few cores back for the system.
+    return count if 0 < count < 0.85 * cpus and count * threads != cpus else None
+
+
+def fraction(node: Node, meter: Meter, uses: list[Use], notices: Notices) -> Floats | None:
+    """Value, low and high; None where nothing suggests that the hardware was shared."""
+    if meter.sensor.domain != "gpu":
+        held, cpus = held_cpus(node), node.machine.get("cpus", 0)
+        if held is None:
+            return None
+        message = f"The job held {held} of {cpus} CPUs; the total counts the whole packages and RAM"
+        notices.add("shared_node", message, node.host)
+        # The others may have been busier than the job, or idle.
+        return np.array([held / cpus, held / cpus / 2, 1.0])
+
+    used = [use for use in uses if use.ranks]
+    if not used:
+        return None
+    if any(use.strangers for use in used):
+        reason, part = "Other processes used a GPU", 0.5
+    elif meter.sensor.details.get("mig"):
+        reason, part = "The job had MIG slices of a GPU", _mig_part(node, meter, used[0])
+    elif len(used) < len(uses):
+        reason, part = "The job used only some of the dies behind one GPU sensor", len(used) / len(uses)
+    else:
+        return None
+    notices.add("shared_gpu", f"{reason}; the total counts it whole", meter.id)
+    return np.array([part, 0.0 if any(use.strangers for use in used) else part / 2, 1.0])
+
+
+def _mig_part(node: Node, meter: Meter, use: Use) -> float:
+    ranks = [node.ranks[position] for position in use.ranks]
+    slices = {name for rank in ranks for gpu in rank.gpus or [] if gpu.id == meter.id for name in gpu.aliases}
+    variable = "CUDA_VISIBLE_DEVICES"
+    lists = [value for rank in ranks for value in rank.notes.get(variable) or [rank.facts.get(variable, "")]]
+    held = {name for value in lists for name in value.split(",")}
+    return min(len(held) / max(len(slices), 2), 1.0)

@@ -1,0 +1,1 @@
+"""Dividing a curve's energy among regions."""

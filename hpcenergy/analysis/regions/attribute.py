@@ -1,0 +1,95 @@
+"""Dividing a sensor's energy among one rank's regions, and saying how sure each part is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcenergy.analysis.power.curve import Curve
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.model.recording import ROOT, Floats, Mask
+
+OWN, WHOLE = range(2)
+DOWN, UP = range(2)
+
+#: A region is unresolved when the sensor's slowness alone leaves more than this either way.
+RESOLVED = 0.15
+
+
+@dataclass
+class Attribution:
+    """The last axis of each array is the region. Attributions add up."""
+
+    #: Own joules: value, low and high, as far as the sensor's curve goes. The root's are 0.
+    joules: Floats
+    #: How far the sensor's slowness may have moved them: [OWN or WHOLE][DOWN or UP].
+    blur: Floats
+    #: The joules that rest on a fit: [OWN or WHOLE].
+    fitted: Floats
+
+    @classmethod
+    def empty(cls, size: int) -> Attribution:
+        return cls(np.zeros((3, size)), np.zeros((2, 2, size)), np.zeros((2, size)))
+
+    def add(self, other: Attribution) -> None:
+        for name, theirs in vars(other).items():
+            setattr(self, name, padded_sum(getattr(self, name), theirs))
+
+
+def padded_sum(total: Floats, more: Floats) -> Floats:
+    """The tree grows while a spool is read, so a later array may be longer. Reuses ``total``."""
+    if more.shape[-1] > total.shape[-1]:
+        total, more = more.astype(float), total
+    total[..., : more.shape[-1]] += more
+    return total
+
+
+def attribute(
+    timeline: Timeline, share: Curve, lives: Floats, asynchronous: bool, unfitted: Floats | float = 1.0
+) -> Attribution:
+    """``share`` is this rank's part of a sensor that ranks with these ``lives`` share. With
+    ``asynchronous`` the work of a region that was not fenced may have run outside it. ``unfitted``
+    is, for each segment, the part of its edges that no fit accounts for."""
+    sharers = max(np.count_nonzero((lives[:, 0] < timeline.end) & (lives[:, 1] > timeline.begin)), 1)
+    rows = [timeline.divide(np.diff(np.interp(timeline.knots, share.seconds, row))) for row in share.joules]
+    joules = np.broadcast_to(rows, (3, timeline.tree.size)).copy()
+
+    own = joules[0].copy()
+    own[ROOT] = max(share.during(np.array([timeline.begin, timeline.end]))[0] - own.sum(), 0)
+    parts = own, timeline.tree.with_descendants(own)
+    times = timeline.own_seconds, timeline.seconds
+    blurred_times = timeline.blurred_seconds(share.period + 2 * share.lag_error, unfitted)
+
+    blur = np.zeros((2, 2, timeline.tree.size))
+    for which, (energy, seconds, blurred) in enumerate(zip(parts, times, blurred_times, strict=True)):
+        watts = energy / np.maximum(seconds, 1e-12)
+        # The edges of a long stretch lie between levels that the sensor has shown. A short one
+        # may have drawn anything that the part can.
+        short = seconds < 2 * share.period * np.maximum(timeline.calls, 1)
+        short |= blurred > seconds / 4
+        bounds = np.array([share.possible_watts, share.seen_watts])[..., None] / sharers
+        least, most = np.where(short, bounds[0], bounds[1])
+        below, above = np.maximum(watts - least, 0), np.maximum(most - watts, 0)
+        # The blurred time may have drawn other than it seems; and where the rest is sure, it may
+        # seem other than it drew, having taken on its neighbours' power.
+        mixed = np.minimum(blurred, seconds - blurred)
+        blur[which, DOWN] = np.maximum(blurred * below, mixed * above)
+        blur[which, UP] = np.maximum(blurred * above, mixed * below)
+    if asynchronous:
+        blur_unfenced(blur, parts, timeline.mostly_unfenced, timeline.tree)
+    return Attribution(joules, blur, np.zeros((2, timeline.tree.size)))
+
+
+def blur_unfenced(blur: Floats, parts: tuple[Floats, Floats], unfenced: Mask, tree: Tree) -> None:
+    """An unfenced region may have caused anything from none to all of its fenced ancestor's energy."""
+    if not unfenced.any():
+        return
+    ceiling = parts[WHOLE].copy()
+    for level in tree.levels:
+        ceiling[level] = np.where(unfenced[level], ceiling[tree.parents[level]], ceiling[level])
+    unsure = unfenced | (tree.of_children(unfenced.astype(float)) > 0), unfenced
+    for which, regions in enumerate(unsure):
+        blur[which, DOWN, regions] = parts[which][regions]
+        blur[which, UP, regions] = np.maximum(ceiling - parts[which], blur[which, UP])[regions]

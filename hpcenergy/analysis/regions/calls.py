@@ -1,0 +1,35 @@
+"""A rank's events paired into calls."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hpcenergy.model.recording import Edge, Rank, Rows
+
+CALL = np.dtype([("begin_ns", "<i8"), ("end_ns", "<i8"), ("region", "<u4"), ("lane", "<u2")])
+
+
+def calls(rank: Rank | None) -> Rows:
+    """In order of their start. A call that began in a pause is only in the totals, and one whose
+    end fell in a pause is cut there."""
+    if rank is None:
+        return np.empty(0, CALL)
+    events = rank.events
+    # A region cannot be open twice in one lane, so there its begins and ends alternate.
+    order = np.lexsort((events["region"], events["lane"]))
+    order = order[events["edge"][order] <= Edge.FORCED_END]
+    edges = events[order]
+    begins = np.flatnonzero(edges["edge"] == Edge.BEGIN)
+    begun, following = edges[begins], edges[np.minimum(begins + 1, len(edges) - 1)]
+    ended = (following["edge"] != Edge.BEGIN) & (following["region"] == begun["region"])
+    ended &= following["lane"] == begun["lane"]
+
+    rows = np.empty(len(begins), CALL)
+    rows["begin_ns"], rows["region"], rows["lane"] = begun["time_ns"], begun["region"], begun["lane"]
+    rows["end_ns"] = np.where(ended, following["time_ns"], np.maximum(rank.end_ns, begun["time_ns"]))
+    pauses = events[events["edge"] == Edge.PAUSE]
+    for lane in np.unique(pauses["lane"]):
+        times = np.append(pauses["time_ns"][pauses["lane"] == lane], rank.end_ns)
+        cut = ~ended & (rows["lane"] == lane)
+        rows["end_ns"][cut] = times[np.minimum(np.searchsorted(times, rows["begin_ns"][cut]), len(times) - 1)]
+    return rows[np.argsort(order[begins])]

@@ -1,0 +1,1 @@
+"""Regions that are shorter than the sensor can see."""

@@ -1,0 +1,244 @@
+"""Dividing a GPU's energy among regions that are shorter than its sensor can see.
+
+In each block the measured energy is first shared by time. The fit then moves energy between the
+regions of the block, and never into or out of it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from hpcenergy.analysis.power.curve import VALUE, Curve, running_sum, share, sums_by
+from hpcenergy.analysis.power.response import Samples
+from hpcenergy.analysis.regions.attribute import DOWN, OWN, RESOLVED, UP, WHOLE, Attribution, attribute
+from hpcenergy.analysis.regions.short import schedule as schedules
+from hpcenergy.analysis.regions.short.fit import Fit, fit
+from hpcenergy.analysis.regions.short.schedule import LONG_PERIODS, Schedule, places
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
+
+#: A first fit takes about this many blocks, which is usually plenty; a second, the larger number.
+_BLOCKS = 40, 600
+_BLOCKS_FOR_EACH_COLUMN = 4
+_MOST_EDGES = 150_000
+#: A long job is fitted in pieces, to bound the memory.
+_BLOCKS_AT_ONCE = 8192
+
+
+def sharpen(curve: Curve, timelines: list[Timeline], lives: Floats) -> Attribution | None:
+    """For all the ranks that share the curve, which have these ``lives``. None if nothing is short."""
+    samples = curve.samples
+    if samples is None or len(samples.seconds) < 3:
+        return None
+    schedule, modelled = schedules.build(timelines, len(lives))
+    bounds = samples.seconds - samples.response.delay
+    usable = (np.diff(bounds) > curve.period / 4) & (np.diff(bounds) < 2.5 * curve.period)
+    usable &= np.diff(curve.unread_up_to(bounds)) == 0
+    for timeline in timelines:
+        for first, after in zip(*(bounds.searchsorted(edge) for edge in timeline.pauses.T), strict=True):
+            usable[max(first - 1, 0) : after] = False
+    blocks = schedules.blocks(schedule, bounds, usable, curve.period)
+    if not len(blocks) or len(schedule.regions) < 2:
+        return None
+
+    tree = timelines[0].tree
+    pieces = [
+        _Piece(schedule, samples, curve, blocks[first : first + _BLOCKS_AT_ONCE], tree)
+        for first in range(0, len(blocks), _BLOCKS_AT_ONCE)
+    ]
+    spans = bounds[blocks]
+    anchors = ~_within(spans, curve.seconds)
+    knots = np.sort(np.concatenate([curve.seconds[anchors], spans.ravel()]), kind="stable")
+    coarse = replace(curve, seconds=knots, joules=curve.at(knots), unread=curve.unread_at(knots))
+    rank_share = share(coarse, lives)
+
+    result, moved, held = Attribution.empty(tree.size), np.zeros(tree.size), np.zeros(tree.size)
+    # A parent shares its column with any child that has none.
+    pure = modelled & (tree.of_children(tree.with_descendants(~modelled & _entered(timelines))) == 0)
+    for timeline in timelines:
+        # A segment's end is the next one's start, but for a lane's last, which no fit needs.
+        starts = _within(spans, timeline.starts).view(np.int8)
+        unfitted = 1 - (starts + np.append(starts[1:], np.int8(0))) * pure[timeline.regions] / 2
+        result.add(attribute(timeline, rank_share, lives, True, unfitted))
+        steps = np.diff(sum(piece.moved(timeline.knots) for piece in pieces))
+        sharers = 1.0 if len(lives) == 1 else _alive(lives, timeline.knots[:-1])
+        moved += timeline.divide(steps / sharers)
+        held += timeline.divide(np.diff(timeline.knots) / sharers)
+    moved[ROOT] = -moved.sum()
+
+    during = np.array([lives[:, 0].min(), lives[:, 1].max()])
+    held[ROOT] = max(during[1] - during[0] - held.sum(), 0)
+    _settle(result, moved, held, pieces, tree, curve.during(during)[VALUE], curve)
+    _mark_fitted(result, timelines, modelled, curve.period)
+    return result
+
+
+def _entered(timelines: list[Timeline]) -> Mask:
+    return np.asarray(np.any([timeline.own_seconds > 0 for timeline in timelines], axis=0))
+
+
+def _within(spans: Floats, seconds: Floats) -> Mask:
+    return np.asarray(places(spans.ravel(), seconds) & 1, bool)
+
+
+def _alive(lives: Floats, seconds: Floats) -> Floats:
+    begun, ended = (np.searchsorted(np.sort(edges), seconds, "right") for edges in lives.T)
+    return np.asarray(np.maximum(begun - ended, 1.0))
+
+
+class _Piece:
+    """A fit over some blocks, and what it means for each region's energy."""
+
+    def __init__(self, schedule: Schedule, samples: Samples, curve: Curve, blocks: Ints, tree: Tree) -> None:
+        self._spans = (samples.seconds - samples.response.delay)[blocks]
+        self._lengths = np.diff(self._spans)[:, 0]
+        self._occupancy = schedule.occupancy(self._spans)
+        self._measured_watts = np.diff(curve.at(self._spans.ravel())[VALUE])[::2] / self._lengths
+        self._period = curve.period
+        seconds = self._occupancy.sum(axis=1)
+        joules = self._occupancy @ self._measured_watts
+        regions, members = _members(schedule.regions, tree)
+
+        # A watt more in one column moves these joules to each of the others.
+        transfer = _meetings(schedule, self._spans) - (self._occupancy / self._lengths) @ self._occupancy.T
+        np.fill_diagonal(transfer, 0)
+        np.fill_diagonal(transfer, -transfer.sum(axis=1))
+
+        spread_watts = (curve.possible_watts[1] - curve.possible_watts[0]) / 12**0.5 * schedule.ranks
+        edges = np.diff(np.searchsorted(schedule.seconds, self._spans))[:, 0]
+        chosen: Ints = np.zeros(0, int)
+        for count in _BLOCKS:
+            earlier, chosen = chosen, self._choose(count, edges)
+            if len(chosen) <= len(earlier):
+                break
+            found = fit(schedule, samples, blocks[chosen], spread_watts)
+            self._sampled = chosen
+            own = self._error(found, transfer, np.eye(len(transfer)))
+            if not (
+                (own > RESOLVED / 2 * (joules + transfer @ found.watts)) & (seconds > 0.002 * seconds.sum())
+            ).any():
+                break
+
+        #: By region: its seconds in the blocks, and the 95% half-widths of its own and whole joules.
+        self.seconds, self.errors = np.zeros(tree.size), np.zeros((2, tree.size))
+        self.seconds[schedule.regions] = np.maximum(seconds, 0)
+        self.errors[OWN, schedule.regions] = own
+        self.errors[WHOLE, regions] = self._error(found, transfer, members)
+
+        inside = schedule.subset(slice(*np.searchsorted(schedule.seconds, self._spans.ravel()[[0, -1]])))
+        self._knots = np.concatenate([self._spans[0, :1], inside.seconds, self._spans[-1, 1:]])
+        # A constant makes no difference here, so the power before the first edge can be anything.
+        self._model = running_sum(
+            np.append(found.watts[ROOT], inside.power(found.watts)) * np.diff(self._knots)
+        )
+
+    def _choose(self, count: int, edges: Ints) -> Ints:
+        """Blocks spread evenly, and those in which each column is busiest, so that a rare one is seen."""
+        count = min(count, len(edges), max(int(_MOST_EDGES / max(edges.mean(), 1)), 10))
+        evenly = np.linspace(0, len(edges) - 1, count).round().astype(int)
+        rare = self._occupancy[:, evenly].sum(axis=1) < 0.5 * self._occupancy.sum(axis=1) * count / len(edges)
+        busiest = np.argsort(-self._occupancy[rare], axis=1)[:, :_BLOCKS_FOR_EACH_COLUMN]
+        return np.union1d(evenly, busiest)
+
+    def _error(self, found: Fit, transfer: Floats, members: Floats) -> Floats:
+        """For sums of columns: the fit's error, and that of the blocks' measured energies."""
+        occupancy = members @ self._occupancy
+        # The readings weigh the moments between them unevenly, which the fit knows and a plain
+        # integral does not.
+        sampled = self._sampled
+        explained = found.watts @ self._occupancy[:, sampled] / self._lengths[sampled]
+        mismatch = self._measured_watts[sampled] - explained - found.levels
+        rows = self._lengths / self._period
+        scatter = occupancy**2 @ (found.noise_watts**2 / rows + mismatch.var())
+        bias = occupancy.sum(axis=1) * np.average(mismatch, weights=self._lengths[sampled])
+        return np.asarray(np.sqrt(found.error(members @ transfer) ** 2 + 1.96**2 * scatter + bias**2))
+
+    def moved(self, seconds: Floats) -> Floats:
+        """A running total of the joules that the fit moves, which is 0 at every block's ends."""
+        bounds = self._spans.ravel()
+        level = np.interp(seconds, bounds, np.interp(bounds, self._knots, self._model))
+        return np.asarray(
+            (np.interp(seconds, self._knots, self._model) - level) * _within(self._spans, seconds)
+        )
+
+
+def _members(columns: Ints, tree: Tree) -> tuple[Ints, Floats]:
+    """The columns' regions and their ancestors, and which columns each of those contains."""
+    chain = [columns]
+    while chain[-1].any():
+        chain.append(tree.parents[chain[-1]])
+    regions, rows = np.unique(chain, return_inverse=True)
+    members = np.zeros((len(regions), len(columns)))
+    members[rows.reshape(len(chain), -1), np.arange(len(columns))] = 1
+    return regions, members
+
+
+def _meetings(schedule: Schedule, spans: Floats) -> Floats:
+    """For how long each two columns held the device together, judged from random moments."""
+    if schedule.ranks == 1:
+        return np.zeros((len(schedule.regions),) * 2)
+    elapsed = running_sum(np.diff(spans)[:, 0])
+    picks = np.sort(np.random.default_rng(0).uniform(0, elapsed[-1], 8192))
+    block = np.searchsorted(elapsed, picks, "right") - 1
+    moments = spans[block, 0] + picks - elapsed[block]
+    held = np.cumsum(
+        schedule.scatter(np.searchsorted(moments, schedule.seconds), None, len(moments) + 1), axis=1
+    )
+    held[ROOT] += 1
+    return np.asarray(held[:, :-1] @ held[:, :-1].T * elapsed[-1] / len(moments))
+
+
+def _settle(
+    result: Attribution,
+    moved: Floats,
+    held: Floats,
+    pieces: list[_Piece],
+    tree: Tree,
+    total: float,
+    curve: Curve,
+) -> None:
+    """Move the fit's joules. Regions that it cannot resolve keep their time's share, and divide
+    by time what it moved to or from them all. ``held`` is each region's own share of the device's time."""
+    seconds, errors = sum(piece.seconds for piece in pieces), sum(piece.errors for piece in pieces)
+    by_time = result.joules[VALUE].copy()
+    by_time[ROOT] = max(total - by_time.sum(), 0)
+    fitted = np.array([by_time + moved, tree.with_descendants(by_time + moved)])
+    unresolved = errors + result.blur.mean(axis=1) > RESOLVED * fitted
+
+    group = np.arange(tree.size)
+    for level in tree.levels:
+        group[level] = np.where(unresolved[WHOLE, level], group[tree.parents[level]], level)
+    pooled = unresolved[OWN] & (seconds > 0)
+    watts = sums_by(group, moved * pooled, tree.size) / np.maximum(
+        sums_by(group, seconds * pooled, tree.size), 1e-12
+    )
+    own = np.maximum(by_time + np.where(pooled, watts[group] * seconds, moved), 0)
+    own *= total / max(own.sum(), 1e-12)
+
+    shown = np.array([own, tree.with_descendants(own)])
+    # However little the fit knows, the device drew something that it can.
+    times = np.array([held, tree.with_descendants(held)])
+    room_down = np.maximum(shown - times * curve.possible_watts[0], 0)
+    room_up = np.maximum(times * curve.possible_watts[1] - shown, 0)
+    result.blur[:, DOWN] += np.minimum(np.maximum(shown - fitted + errors, 0), room_down)
+    result.blur[:, UP] += np.minimum(np.maximum(fitted - shown + errors, 0), room_up)
+    # A value that is only a share must not pass for a fit, however narrow the bounds have made it.
+    lacking = 2.01 * RESOLVED * shown - result.blur.sum(axis=1)
+    result.blur[:, UP] += np.maximum(lacking, 0) * (unresolved & pooled)
+    own -= by_time
+    own[ROOT] = 0
+    result.joules += own
+
+
+def _mark_fitted(result: Attribution, timelines: list[Timeline], modelled: Mask, period: float) -> None:
+    tree = timelines[0].tree
+    calls, own_seconds, seconds = (
+        np.sum([getattr(t, name) for t in timelines], axis=0) for name in ("calls", "own_seconds", "seconds")
+    )
+    long = LONG_PERIODS * period
+    joules = result.joules[VALUE]
+    result.fitted[OWN] = joules * (modelled & (own_seconds < long * (calls + tree.of_children(calls))))
+    result.fitted[WHOLE] = tree.with_descendants(joules) * (seconds < long * calls)

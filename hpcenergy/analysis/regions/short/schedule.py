@@ -1,0 +1,116 @@
+"""What ran on a sensor's device when, in the form that a fit needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcenergy.analysis.power.curve import running_sum, sums_by
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
+
+#: A stretch of this many sensor periods is measured directly. A shorter one is fitted.
+LONG_PERIODS = 10
+MOST_COLUMNS = 512
+
+#: Samples on either side of a short stretch, from which its surroundings' power is learnt.
+_MARGIN_ROWS = 3
+#: Power may drift from block to block, and each block keeps its measured energy.
+_BLOCK_ROWS = 50
+#: The gap between one long region's end and the next one's start is too brief to be worth a fit.
+_NOTICEABLE = 0.005
+
+
+@dataclass
+class Schedule:
+    """At each of ``seconds``, one lane left the column ``before`` for the column ``after``.
+    Column 0 is the root, where every rank begins."""
+
+    seconds: Floats
+    before: Ints
+    after: Ints
+    #: The region that each column stands for.
+    regions: Ints
+    ranks: int
+
+    def subset(self, edges: Mask | slice) -> Schedule:
+        return Schedule(self.seconds[edges], self.before[edges], self.after[edges], self.regions, self.ranks)
+
+    def scatter(self, cells: Ints, weights: Floats | None, count: int) -> Floats:
+        """For each column and cell, what the edges in the cell add to the column, a rank's part each."""
+        size = len(self.regions) * count
+        entering, leaving = (
+            sums_by(side * count + cells, weights, size) for side in (self.after, self.before)
+        )
+        entering -= leaving
+        return entering.reshape(-1, count) / self.ranks
+
+    def occupancy(self, spans: Floats) -> Floats:
+        """For each column, its seconds in each span."""
+        bounds = spans.ravel()
+        earlier = self.subset(slice(np.searchsorted(self.seconds, bounds[-1])))
+        cells = places(bounds, earlier.seconds)
+        held = np.cumsum(earlier.scatter(cells, None, len(bounds)), axis=1)
+        held[ROOT] += 1
+        since_edges = earlier.scatter(cells, bounds[cells] - earlier.seconds, len(bounds))
+        return held[:, ::2] * np.diff(spans)[:, 0] + since_edges[:, 1::2]
+
+    def power(self, watts: Floats) -> Floats:
+        """After each edge, if each column draws these watts."""
+        return float(watts[ROOT]) + np.cumsum(watts[self.after] - watts[self.before]) / self.ranks
+
+
+def build(timelines: list[Timeline], ranks: int) -> tuple[Schedule, Mask]:
+    """Also gives the regions that have a column to themselves. One that was not fenced, or is too
+    minor, shares its parent's."""
+    tree = timelines[0].tree
+    own = np.sum([timeline.own_seconds for timeline in timelines], axis=0)
+    own[np.any([timeline.mostly_unfenced for timeline in timelines], axis=0)] = 0
+    own[ROOT] = np.inf
+    regions = np.sort(np.argsort(-own, kind="stable")[: min(MOST_COLUMNS, np.count_nonzero(own))])
+    column = np.full(tree.size, -1, np.int32)
+    column[regions] = np.arange(len(regions))
+    modelled = column >= 0
+    for level in tree.levels:
+        column[level] = np.where(modelled[level], column[level], column[tree.parents[level]])
+
+    seconds, before, after = map(
+        np.concatenate, zip(*(timeline.changes(column) for timeline in timelines), strict=True)
+    )
+    schedule = Schedule(seconds, before, after, regions, ranks)
+    if (seconds[1:] < seconds[:-1]).any():
+        order = np.argsort(seconds, kind="stable")
+        schedule = Schedule(seconds[order], before[order], after[order], regions, ranks)
+    return schedule, modelled
+
+
+def blocks(schedule: Schedule, bounds: Floats, usable: Mask, period: float) -> Ints:
+    """Runs of rows around the short stretches, as pairs of the first row and the one after the
+    last. Row n lies between ``bounds[n]`` and ``bounds[n + 1]``."""
+    lengths = np.diff(schedule.seconds)
+    short = running_sum(np.where(lengths < LONG_PERIODS * period, lengths, 0))
+    busy = np.diff(np.interp(bounds, schedule.seconds, short)) > _NOTICEABLE * period
+    wanted = usable & (np.convolve(busy, np.ones(2 * _MARGIN_ROWS + 1))[_MARGIN_ROWS:-_MARGIN_ROWS] > 0)
+
+    runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
+    runs = runs[np.diff(runs)[:, 0] > 1]
+    rows = np.diff(runs)[:, 0]
+    pieces = np.maximum(np.rint(rows / _BLOCK_ROWS).astype(int), 1)
+    run = np.repeat(np.arange(len(runs)), pieces)
+    piece = ranges(np.zeros_like(pieces), pieces)[:, None] + np.array([0, 1])
+    return np.asarray(runs[run, :1] + piece * rows[run, None] // pieces[run, None])
+
+
+def ranges(firsts: Ints, afters: Ints) -> Ints:
+    """The ranges, one after another."""
+    lengths = afters - firsts
+    return np.asarray(np.arange(lengths.sum()) + np.repeat(afters - np.cumsum(lengths), lengths))
+
+
+def places(bounds: Floats, seconds: Floats) -> Ints:
+    """How many bounds lie at or before each time. Of many sorted times, it is quicker to place the bounds."""
+    if len(seconds) < 2 * len(bounds) or (seconds[1:] < seconds[:-1]).any():
+        return np.searchsorted(bounds, seconds, "right")
+    counts = np.diff(np.searchsorted(seconds, bounds), prepend=0, append=len(seconds))
+    return np.repeat(np.arange(len(counts), dtype=np.int32), counts)

@@ -1,0 +1,1 @@
+"""A machine's rooflines, from a recorded sweep."""

@@ -1,0 +1,94 @@
+"""A job's regions on a machine's rooflines."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hpcenergy.analysis.figures import scaled
+from hpcenergy.analysis.roofline.build import Entry, per_joule, time_roof, total
+from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.analysis.warnings import some_of
+
+
+def _usual(series: list[Entry], device: str) -> list[Entry]:
+    """For each precision, the series most like an ordinary run. A job does not say its precision."""
+    usable = [one for one in series if one["device"] == device and one["time_roofline"]["ridge"]]
+    usable.sort(key=lambda one: (one["company"], one["memory"] != "device", one["data"]))
+    firsts = {one["precision"]: one for one in reversed(usable)}
+    return [firsts[precision] for precision in sorted(firsts, reverse=True)]
+
+
+def _energy_roof(roofline: Entry, intensity: float) -> float:
+    """Left of the line, a byte keeps its cost; right of it, a flop does."""
+    line = np.log([(point["intensity"], point["gflops_per_joule"]) for point in roofline["line"]])
+    at = np.log(intensity)
+    return float(np.exp(np.interp(at, *line.T) + min(at - line[0, 0], 0)))
+
+
+def _region(region: Entry, devices: float, against: list[Entry]) -> Entry:
+    intensity, gflops = region["flops"] / region["bytes"], region["flops"] / 1e9
+    rate = gflops / region["seconds"] / devices
+    efficiency = per_joule(gflops, total([region["energy"][domain] for domain in against[0]["sensors"]]))
+    roofs = []
+    for series in against:
+        in_time, in_energy, of_energy = series["time_roofline"], series["energy_roofline"], None
+        if efficiency and in_energy:
+            factor = 1 / _energy_roof(in_energy, intensity)
+            of_energy = scaled(efficiency | {"high": efficiency["high"] or 0}, factor)
+            of_energy["high"] = of_energy["high"] or None
+            if in_energy["basis"] != efficiency["basis"]:
+                of_energy["basis"] = "mixed"
+        roofs.append(
+            {
+                "series": series["name"],
+                "bound": "memory" if intensity < in_time["ridge"] else "compute",
+                "fraction_of_time_roof": rate / time_roof(in_time, intensity),
+                "fraction_of_energy_roof": of_energy,
+            }
+        )
+    return {
+        "path": region["path"],
+        "seconds": region["seconds"],
+        "intensity": intensity,
+        "gflops_per_second": rate,
+        "gbytes_per_second": rate / intensity,
+        "gflops_per_joule": efficiency,
+        "roofs": roofs,
+    }
+
+
+def with_job(result: Entry, summary: Summary) -> Entry:
+    """A job that used GPUs is taken to have done its declared work on them."""
+    job, warnings = summary["job"], {}
+    device = "gpu" if job["gpus"] else "cpu"
+    against = _usual(result["series"], device)
+    regions = [r for r in summary["regions"] if r["flops"] and r["bytes"] and r["seconds"]]
+    if not against:
+        warnings["nothing_placed"] = f"The job ran on the {device.upper()}, which has no roofline here."
+    elif not regions:
+        warnings["nothing_placed"] = (
+            "No region of the job declares both flops and bytes; hpcenergy.add_counts does that."
+        )
+    elif others := sorted(set(job["hardware"]) - set(result["job"]["hardware"])):
+        warnings["other_hardware"] = f"The job ran on other hardware than was mapped: {some_of(others)}."
+    if not job["complete"]:
+        warnings["placed_incomplete"] = "The recording of the placed job is incomplete."
+
+    placed = []
+    if against:
+        devices = job["gpus"] / against[0]["gpus_per_device"] if job["gpus"] else job["nodes"]
+        placed = [_region(r, max(devices * r["ranks"] / job["ranks"], 1), against) for r in regions]
+    if any(all(roof["fraction_of_time_roof"] > 1.1 for roof in one["roofs"]) for one in placed):
+        warnings["above_roof"] = (
+            "A region lies above the roof. Its bytes may come from a cache, its flops from tensor cores, "
+            "or it may end before the device does."
+        )
+    return result | {
+        "placed": {
+            "job": job["label"] or job["command"],
+            "device": device,
+            "series": [series["name"] for series in against],
+            "regions": placed,
+        },
+        "warnings": result["warnings"] + [{"code": code, "message": text} for code, text in warnings.items()],
+    }

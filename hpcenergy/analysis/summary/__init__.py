@@ -1,0 +1,1 @@
+"""From a job's totals to its summary."""

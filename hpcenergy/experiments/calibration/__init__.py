@@ -1,0 +1,1 @@
+"""Running the known load that calibrates a GPU's sensor."""

@@ -1,0 +1,197 @@
+"""Driving a GPU on a known schedule while reading its power. No setting of the GPU is changed."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hpcenergy.analysis.calibration import profile as calibration
+from hpcenergy.errors import Error
+from hpcenergy.experiments.calibration import gpu_load
+from hpcenergy.sensors.nvidia.sample_buffer import SampleBuffer
+from hpcenergy.system import gpu_profiles
+
+if TYPE_CHECKING:
+    from hpcenergy.sensors.nvidia.device import Device
+
+#: The raw record of a run, as plain JSON. Times are monotonic nanoseconds.
+Readings = dict[str, Any]
+
+_POLL_SECONDS, _DRAIN_SECONDS = 0.002, 0.5
+# The counter is up to 0.1 s old, which matters least once the GPU is idle.
+_SETTLE_SECONDS = 0.3
+_SOFTWARE_POWER_CAP, _SLOWDOWNS = 0x4, 0xE8
+
+
+class Stage(NamedTuple):
+    name: str
+    title: str
+    seconds: float
+    #: The range of the lengths of both loads and pauses. Random lengths cannot beat with the updates.
+    lengths: tuple[float, float] | None
+    #: Polling jitters the buffer's timestamps, so the buffer has a stage without any.
+    polled: bool
+
+
+STAGES = [
+    Stage("idle", "idle", 2.5, None, True),
+    Stage("steps", "long steps", 8.0, (0.5, 1.1), True),
+    Stage("bursts", "bursts, for the sample buffer", 11.0, (0.003, 0.04), False),
+    Stage("polled_bursts", "bursts, for the polled fields", 9.0, (0.005, 0.05), True),
+]
+
+
+class _Watcher(threading.Thread):
+    """Reads while the main thread waits for the GPU."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(daemon=True)
+        plain = "power_average" if device.averages_power() else "power_instant"
+        offered = [(plain, device.plain_watts), ("power_instant", device.instant_watts)]
+        self._fields = {quantity: get for quantity, get in offered if get() is not None}
+        present = device.power_samples(0)
+        self._buffer = None if present is None else SampleBuffer(device.power_samples, present)
+        if not self._fields and not present:
+            raise Error(f"NVML gives no power for GPU {device.index}; hpcenergy doctor lists what is here")
+        self.series: dict[str, list[tuple[int, float]]] = {name: [] for name in ["power", *self._fields]}
+        self.polling = False
+        self.done = threading.Event()
+
+    def run(self) -> None:
+        due = 0.0
+        while not self.done.wait(_POLL_SECONDS if self.polling else 0.1):
+            if self.polling:
+                self._poll()
+            if time.monotonic() >= due:
+                due = time.monotonic() + _DRAIN_SECONDS
+                self._drain()
+        self._drain()
+
+    def _poll(self) -> None:
+        for quantity, get in self._fields.items():
+            if (watts := get()) is not None:
+                self.series[quantity].append((time.monotonic_ns(), watts))
+
+    def _drain(self) -> None:
+        if self._buffer:
+            self.series["power"] += self._buffer.drain()
+
+
+def _devices() -> list[Device]:
+    way_out = "run calibrate on a GPU node, as in: srun --gpus 1 hpcenergy calibrate"
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        raise Error(f"there is no NVIDIA driver here; {way_out}") from None
+    from hpcenergy.sensors.nvidia.device import open_devices
+
+    devices, failures = open_devices(library)
+    if not devices:
+        raise Error(f"{failures[0] if failures else 'there is no NVIDIA GPU here'}; {way_out}")
+    return devices
+
+
+def _choose(devices: list[Device], addresses: list[str], index: int | None) -> tuple[Device, int]:
+    """The GPU and CUDA's number for it, which need not be NVML's."""
+    if len(devices) == len(addresses) == 1:
+        return devices[0], 0
+    for cuda_index, address in enumerate(addresses):
+        for device in devices:
+            if device.pci_address() == address and index in (None, device.index):
+                return device, cuda_index
+    which = "any of the GPUs" if index is None else f"GPU {index}"
+    raise Error(f"CUDA does not see {which}; check CUDA_VISIBLE_DEVICES")
+
+
+def _open(index: int | None, force: bool) -> tuple[Device, gpu_load.GpuLoad, list[int]]:
+    """Also gives the pids of others on the GPU."""
+    devices = _devices()
+    if index is not None and index not in [device.index for device in devices]:
+        numbers = ", ".join(str(device.index) for device in devices)
+        raise Error(f"there is no GPU {index} here; give --gpu one of: {numbers}")
+    # Before CUDA starts, since a container's pids do not tell which of them is ours.
+    users = {device: device.pids() or [] for device in devices}
+    cupy = gpu_load.import_cupy()
+    device, cuda_index = _choose(devices, gpu_load.pci_addresses(cupy), index)
+    if device.mig:
+        raise Error(
+            f"GPU {device.index} is split by MIG, and its parts share a sensor; calibrate a whole one"
+        )
+    if users[device] and not force:
+        pids = ", ".join(map(str, users[device][:5]))
+        raise Error(f"GPU {device.index} is in use (pid {pids}); wait, choose another --gpu, or give --force")
+    return device, gpu_load.GpuLoad(cupy, cuda_index), users[device]
+
+
+def _drive(load: gpu_load.GpuLoad, stage: Stage, speed: float) -> None:
+    if stage.lengths is None:
+        time.sleep(stage.seconds / speed)
+        return
+    end = time.monotonic() + stage.seconds / speed
+    while time.monotonic() < end:
+        load.run(random.uniform(*stage.lengths) / speed)
+        time.sleep(random.uniform(*stage.lengths) / speed)
+
+
+def measure(index: int | None, force: bool, tell: Callable[[str], None], speed: float = 1.0) -> Readings:
+    """``index`` is NVML's, or None for the first GPU that CUDA sees. ``speed`` shortens the schedule."""
+    device, load, others = _open(index, force)
+    tell(f"calibrating GPU {device.index}, {device.name}")
+    watcher = _Watcher(device)
+    stages, counter, throttle_reasons, processes = {}, [], 0, len(others) + 1
+
+    def read_counter() -> None:
+        time.sleep(_SETTLE_SECONDS / speed)
+        if (joules := device.joules()) is not None:
+            counter.append((time.monotonic_ns(), joules))
+
+    watcher.start()
+    try:
+        read_counter()
+        for number, stage in enumerate(STAGES):
+            left = sum(later.seconds for later in STAGES[number:]) / speed
+            tell(f"{number + 1} of {len(STAGES)}: {stage.title} ({left:.0f} s left)")
+            watcher.polling = stage.polled
+            begin_ns = time.monotonic_ns()
+            _drive(load, stage, speed)
+            stages[stage.name] = (begin_ns, time.monotonic_ns())
+            throttle_reasons |= int(device.throttle_reasons() or 0)
+            processes = max(processes, len(device.pids() or []))
+        read_counter()
+    finally:
+        watcher.done.set()
+        watcher.join(5)
+    return {
+        "gpu": {"model": device.name, "uuid": device.uuid, "driver": device.details()["driver"]},
+        "date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "processes": processes,
+        "throttle_reasons": throttle_reasons,
+        "stages": stages,
+        "spans": load.spans,
+        "series": watcher.series | {"energy": counter},
+    }
+
+
+def profile_of(readings: Readings) -> gpu_profiles.Profile:
+    origin_ns = readings["spans"][0][0]
+    series = {}
+    for quantity, pairs in readings["series"].items():
+        rows = np.array([((ns - origin_ns) / 1e9, value) for ns, value in pairs]).reshape(-1, 2)
+        series[quantity] = rows if quantity in ("power", "energy") else calibration.fresh_values(rows)
+    stages = {
+        name: ((begin_ns - origin_ns) / 1e9, (end_ns - origin_ns) / 1e9)
+        for name, (begin_ns, end_ns) in readings["stages"].items()
+    }
+    spans = (np.array(readings["spans"]) - origin_ns) / 1e9
+    measured = calibration.analyse(calibration.Run([spans], stages, series))
+    if readings["processes"] > 1:
+        measured["warnings"].append("Another process was on the GPU, which may have skewed these figures")
+    if readings["throttle_reasons"] & (_SOFTWARE_POWER_CAP | _SLOWDOWNS):
+        measured["warnings"].append("The GPU was throttled, which may have skewed these figures")
+    return {**gpu_profiles.HEADER, **readings["gpu"], "date": readings["date"], **measured}

@@ -1,0 +1,77 @@
+"""The ranks of a run: keeping them in step, and sharing out each node's CPUs and GPUs."""
+
+from __future__ import annotations
+
+import importlib
+import socket
+import time
+from typing import Any, TypeVar
+
+from hpcenergy.wrapper.rank_identity import place
+
+_Value = TypeVar("_Value")
+
+
+def share_cpus(allowed: list[list[int]]) -> list[list[int]]:
+    """Gives each CPU to one of the ranks that may use it, in runs of neighbours."""
+    wanted: dict[tuple[int, ...], list[int]] = {}
+    sets = [set(cpus) for cpus in allowed]
+    for cpu in sorted(set().union(*sets)):
+        wanted.setdefault(tuple(rank for rank, cpus in enumerate(sets) if cpu in cpus), []).append(cpu)
+    shares: list[list[int]] = [[] for _ in allowed]
+    for ranks, cpus in wanted.items():
+        for number, cpu in enumerate(cpus):
+            shares[ranks[number * len(ranks) // len(cpus)]].append(cpu)
+    return shares
+
+
+def share_gpus(visible: list[list[str]]) -> list[str | None]:
+    """Gives no GPU to two ranks. Those with the least choice choose first."""
+    shares: list[str | None] = [None] * len(visible)
+    for rank in sorted(range(len(visible)), key=lambda rank: len(visible[rank])):
+        shares[rank] = next((gpu for gpu in visible[rank] if gpu not in shares), None)
+    return shares
+
+
+class Team:
+    """Every rank must make the same calls in the same order, from its main thread."""
+
+    def __init__(self) -> None:
+        self.rank, self.size, _ = place()
+        #: Why the ranks cannot reach each other, if so.
+        self.problem: str | None = None
+        self._world: Any = None
+        if self.size == 1:
+            return
+        way_out = "build it for this MPI: pip install --no-binary mpi4py mpi4py"
+        try:
+            world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        except (ImportError, RuntimeError):  # The second is for want of an MPI library.
+            self.problem = f"mpi4py, which keeps ranks in step, is missing or does not load; {way_out}"
+            return
+        if world.Get_size() == self.size:
+            self._world, self.rank = world, world.Get_rank()
+        else:
+            self.problem = f"mpi4py sees {world.Get_size()} of {self.size} ranks; {way_out}"
+
+    def wait(self) -> None:
+        if self._world is not None:
+            request = self._world.Ibarrier()
+            # MPI's own wait spins, on a CPU that another rank may be measuring.
+            while not request.Test():
+                time.sleep(0.002)
+
+    def gather(self, value: _Value) -> list[_Value]:
+        self.wait()
+        return [value] if self._world is None else list(self._world.allgather(value))
+
+    def gather_on_node(self, value: _Value) -> tuple[list[_Value], int]:
+        """Also gives this rank's position among them."""
+        here = socket.gethostname()
+        near = [entry for entry in self.gather((here, self.rank, value)) if entry[0] == here]
+        return [entry[2] for entry in near], [entry[1] for entry in near].index(self.rank)
+
+    def abort(self) -> None:
+        """The others would wait for this rank for ever."""
+        if self._world is not None:
+            self._world.Abort(1)

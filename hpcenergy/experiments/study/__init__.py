@@ -1,0 +1,1 @@
+"""A sweep over rank counts and variants."""

@@ -1,0 +1,169 @@
+"""Which runs a study is made of, and in what order."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+import re
+import shlex
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from hpcenergy.api.work import parse_work
+from hpcenergy.errors import Error
+from hpcenergy.wrapper.launchers import launch_line
+from hpcenergy.wrapper.options import Options
+
+RANKS, VARIANT = "{ranks}", "{variant}"
+
+# A name becomes part of file names.
+_NAME = re.compile(r"\w[\w.+-]{0,49}")
+_MISSPELT = re.compile(r"(?<!\$)\{(rank|variants|RANKS?|VARIANTS?)\}")
+_SETS_RANKS = re.compile(r"-n\d+|(--?np?|--ntasks)(=.*)?")
+_SETS_NODES = re.compile(r"-[NwF].*|--(nodes|nodelist|nodefile|ntasks-per-node)(=.*)?")
+#: Recording options that change no figure, or that the study sets for each run.
+_INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table"}
+
+
+class Run(NamedTuple):
+    variant: str | None
+    ranks: int | None
+    repeat: int
+    warm_up: bool = False
+
+    @property
+    def name(self) -> str:
+        turn = f"warm-up{self.repeat}" if self.warm_up else f"r{self.repeat}"
+        return "-".join(filter(None, [self.variant, f"n{self.ranks}" if self.ranks else None, turn]))
+
+
+def parse_ranks(text: str | None) -> list[int]:
+    if text is None:
+        return []
+    if not re.fullmatch(r" *[1-9][0-9]{0,8}( *, *[1-9][0-9]{0,8})* *", text):
+        raise Error(f"--ranks {text!r} is not a list of rank counts; write it like 1,2,4")
+    return sorted({int(word) for word in text.split(",")})
+
+
+def parse_variants(texts: list[str]) -> dict[str, list[str]]:
+    variants: dict[str, list[str]] = {}
+    for text in texts:
+        name, equals, arguments = text.partition("=")
+        if not equals or not _NAME.fullmatch(name):
+            raise Error(
+                f"--variant {text!r} does not start with a short name of letters, digits and .+-_; "
+                "write it like fused='--fuse 4', or plain= for no arguments"
+            )
+        if name in variants:
+            raise Error(f"two variants are called {name}; give each its own name")
+        try:
+            variants[name] = shlex.split(arguments)
+        except ValueError as error:
+            raise Error(f"--variant {name}: {str(error).lower()}; quote its words as for a shell") from None
+    return variants
+
+
+def _fewest_nodes(ranks: int) -> int | None:
+    """Of this allocation, if there is one and it has room. Slurm writes its tasks like 4(x2),3."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", ""))
+    tasks = sorted((int(each) for each, nodes in groups for _ in range(int(nodes or 1))), reverse=True)
+    return next((nodes for nodes, room in enumerate(itertools.accumulate(tasks), 1) if room >= ranks), None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: list[str]
+    ranks: list[int]
+    variants: dict[str, list[str]]
+    #: Not yet a number, since it may hold placeholders.
+    work: str | None
+    options: Options
+    repeats: int
+    warm_ups: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if not self.command:
+            raise Error("nothing to run; end with a launch line: study --ranks 1,2 -o DIR -- srun ./solver")
+        text = " ".join([*self.command, *itertools.chain(*self.variants.values()), self.work or ""])
+        if misspelt := _MISSPELT.search(text):
+            raise Error(f"{misspelt[0]} is no placeholder; write {RANKS} or {VARIANT}")
+        if RANKS in text and not self.ranks:
+            raise Error(f"{RANKS} has no values; add --ranks 1,2,4")
+        if VARIANT in text and not self.variants:
+            raise Error(f"{VARIANT} has no values; add --variant NAME=ARGS")
+        if any(self.variants.values()) and not any(VARIANT in word for word in self.command):
+            raise Error(f"the variants' arguments have no place; put {VARIANT} in the launch line")
+
+    def configurations(self, repeat: int = 1) -> list[Run]:
+        names: list[str | None] = [*sorted(self.variants)] or [None]
+        counts: list[int | None] = [*self.ranks] or [None]
+        return [Run(name, count, repeat) for name in names for count in counts]
+
+    def counted(self) -> list[Run]:
+        """Each round is shuffled by itself: a slow hour then hits every configuration alike, a study
+        cut short is balanced, and more repeats leave the earlier order as it was."""
+        runs = []
+        for repeat in range(1, self.repeats + 1):
+            round_ = self.configurations(repeat)
+            random.Random(f"{self.seed}/{repeat}").shuffle(round_)
+            runs += round_
+        return runs
+
+    def warm_up(self, pending: list[Run]) -> list[Run]:
+        """The widest run, since it reaches every node and GPU."""
+        widest = max(pending, key=lambda run: run.ranks or 0)
+        return [widest._replace(repeat=number, warm_up=True) for number in range(1, self.warm_ups + 1)]
+
+    def _with_variant(self, words: list[str], run: Run) -> list[str]:
+        arguments = self.variants.get(run.variant or "", [])
+        filled = (
+            [word.replace(VARIANT, " ".join(arguments))] if word != VARIANT else arguments for word in words
+        )
+        return list(itertools.chain(*filled))
+
+    def launch_line(self, run: Run) -> list[str]:
+        words = self._with_variant(self.command, run)
+        line = [word.replace(RANKS, str(run.ranks)) for word in words]
+        if run.ranks is None or not line:
+            return line
+        placed = [RANKS in word for word in words]
+        kind = launch_line.launcher_kind(line[0])
+        programs = launch_line.parse(line).programs if kind else []
+        own = line[: -len(programs[0])] if len(programs) == 1 else []
+        if any(placed[: len(own)]):
+            return line
+        if not own or any(map(_SETS_RANKS.fullmatch, own)):
+            if any(placed):
+                return line
+            if own:
+                raise Error(f"the launch line has a rank count of its own; drop it, or write -n {RANKS}")
+            raise Error(f"cannot tell where the rank count goes; put {RANKS} in the launch line")
+        added = ["-n", str(run.ranks)]
+        # srun would spread two ranks over two nodes, and both nodes' CPUs would count.
+        if (
+            kind == "srun"
+            and not any(map(_SETS_NODES.fullmatch, own))
+            and (nodes := _fewest_nodes(run.ranks))
+        ):
+            added.append(f"--nodes={nodes}")
+        return [line[0], *added, *line[1:]]
+
+    def recording(self, run: Run, output: str) -> Options:
+        work = None
+        if self.work is not None:
+            work = parse_work(" ".join(self._with_variant([self.work], run)).replace(RANKS, str(run.ranks)))
+        label = " ".join(filter(None, [self.options.label, run.variant])) or None
+        return replace(self.options, output=output, spool=None, label=label, work=work)
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for two runs to belong in one table."""
+        recording = {name: value for name, value in asdict(self.options).items() if name not in _INCIDENTAL}
+        return {
+            "command": self.command,
+            "ranks": self.ranks,
+            "variants": self.variants,
+            "work": self.work,
+            **recording,
+        }

@@ -1,0 +1,47 @@
+"""The value of --sensors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hpcenergy.errors import Error
+from hpcenergy.sensors.registry import SOURCES
+
+_DOMAINS = ("gpu", "cpu", "ram", "node")
+
+
+class Choice(NamedTuple):
+    #: The sources to look for.
+    probed: list[str]
+    #: Those that the user named, and so must be there.
+    required: list[str]
+    #: The source that is to be used for a domain.
+    for_domain: dict[str, str]
+
+
+def parse(text: str | None) -> Choice:
+    """``a,b`` is only these, ``-a`` is all but this, and ``gpu=a`` is this one for that domain.
+    The estimate stays as the last resort unless it is excluded by name."""
+    only: list[str] = []
+    excluded: list[str] = []
+    for_domain = {}
+    for entry in filter(None, (entry.strip().lower() for entry in (text or "").split(","))):
+        if entry == "auto":
+            continue
+        domain, _, name = entry.rpartition("=")
+        source = name if domain else name.lstrip("-^!")
+        if source not in SOURCES:
+            raise Error(f"--sensors names {source!r}, which is no source; there are {', '.join(SOURCES)}")
+        if domain and domain not in _DOMAINS:
+            raise Error(f"--sensors names {domain!r}, which is no domain; there are {', '.join(_DOMAINS)}")
+        if domain:
+            for_domain[domain] = source
+        else:
+            (only if source == name else excluded).append(source)
+    required = list(dict.fromkeys([*only, *for_domain.values()]))
+    if both := set(required) & set(excluded):
+        raise Error(f"--sensors both asks for and excludes {both.pop()}; drop one of the two")
+    probed = [
+        name for name in SOURCES if name not in excluded and (not only or name in [*required, "estimate"])
+    ]
+    return Choice(probed, required, for_domain)

@@ -1,1 +1,0 @@
-"""What runs beside a job: the launch, the sampler and the spool."""

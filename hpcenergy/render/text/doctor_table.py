@@ -1,0 +1,62 @@
+"""The doctor's findings as plain text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hpcenergy.analysis.warnings import plural
+from hpcenergy.render.text.cells import columns, number, paragraph, shorten
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
+
+
+def _node(node: dict[str, Any]) -> list[str]:
+    machine = node["machine"]
+    facts = [machine["cpu_model"], plural(machine["sockets"], "socket"), plural(machine["cpus"], "CPU")]
+    facts += [f"{machine['ram_bytes'] / 2**30:.0f} GiB", *["virtual"] * machine["virtual"]]
+    lines = paragraph(f"{node['host']}: {', '.join([*facts, *(f'driver {d}' for d in node['drivers'])])}")
+
+    rows = [["Part", "Sensor", "Source", "", "Every", "Watts"]]
+    for sensor in node["sensors"]:
+        state = (
+            sensor["basis"]
+            if sensor["counted"]
+            else "scope node"
+            if sensor["domain"] == "node"
+            else "cross-check"
+        )
+        name = shorten(sensor["id"].removeprefix(node["host"] + ":"), 20)
+        period, watts = (
+            f"{sensor['period_seconds'] * 1000:.0f} ms",
+            "~" * bool(sensor["method"]) + number(sensor["watts"]),
+        )
+        rows.append(
+            [DOMAIN_NAMES.get(sensor["domain"], "node"), name, sensor["source"], state, period, watts]
+        )
+    lines += ["  " + line for line in columns(rows, left=4)]
+
+    for estimate in node["estimated"]:
+        method = next(
+            s["method"] for s in node["sensors"] if s["method"] and s["domain"] == estimate["domain"]
+        )
+        lines += paragraph(
+            f"{DOMAIN_NAMES[estimate['domain']]} is estimated, from {method}: {estimate['reason']}.", "- "
+        )
+    explained = {estimate["reason"] for estimate in node["estimated"]}
+    for problem in (problem for problem in node["problems"] if problem["reason"] not in explained):
+        lines += paragraph(f"{problem['source']}: {problem['reason']}.", "- ")
+    lines += warning_lines(node["warnings"])
+    # Never wrapped, so that it can be pasted.
+    for fix in dict.fromkeys(estimate["fix"] for estimate in node["estimated"] if estimate["fix"]):
+        lines += ["An administrator can fix that with:", f"    {fix}"]
+    return [
+        *lines,
+        "The hook loads." if node["hook"]["loads"] else "The hook does NOT load, so regions will be missing.",
+    ]
+
+
+def text(report: dict[str, Any], with_versions: bool = True) -> str:
+    blocks = [_node(node) for node in report["nodes"]]
+    if with_versions:
+        versions = [[name, version or "not installed"] for name, version in report["versions"].items()]
+        blocks.append(["Versions", *("  " + line for line in columns(versions, left=2))])
+    return "\n\n".join("\n".join(block) for block in blocks)

@@ -1,0 +1,205 @@
+"""The sampler: once a second, and when a rank asks, it moves readings and events to the spool.
+
+The first on a node is the leader, which also drains the ranks' files. The node's folder is
+described in launch/shim/node_folder.h, and the FIFO on standard input in launch/common/ask.h.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import sys
+import termios
+import time
+from typing import Any
+
+from hpcenergy.model import sensor_selection
+from hpcenergy.sampler.rank_tracker import Roster
+from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
+from hpcenergy.sensors.base import PID, UNITS, Problem
+from hpcenergy.sensors.machine import Machine
+from hpcenergy.spool.format import Frame, row_struct
+from hpcenergy.spool.writer import SpoolWriter
+
+_READING = row_struct(Frame.READINGS)
+_CLOCK = row_struct(Frame.CLOCK)
+_QUANTITIES = {name: number for number, name in enumerate(UNITS)}
+_ASKS = 0
+
+# A rank waits 2 s at its exit; the last two together stay inside that.
+_START_SECONDS = 1.0
+_READ_SECONDS = 0.4
+_LAST_PROBE_SECONDS = 1.0
+_LAST_READ_SECONDS = 0.7
+_POLL_PIDS_SECONDS = 0.25
+_REMEMBERED_PIDS = 4096
+
+
+def _unread_bytes(fifo: int) -> int:
+    return int.from_bytes(fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+class Sampler:
+    def __init__(self, settings: dict[str, Any], folder: str, fifo_name: str, view: str) -> None:
+        self._folder = folder
+        self._leader = fifo_name == "ask-leader"
+        machine = Machine(settings["sysfs"], settings["options"])
+        self._sensors = SensorThreads(machine, sensor_selection.parse(settings.get("sensors")), folder, view)
+        self._poll = select.poll()
+        self._poll.register(_ASKS, select.POLLIN)
+        self._drain_fifo = self._listen_for_full_rings() if self._leader else -1
+        self._roster = Roster(folder, self._poll)
+        self._first_series: dict[int, int] = {}
+        self._names: list[str] = []
+        self._sent_views: set[str] = set()
+        self._sent_pids: set[tuple[str, int]] = set()
+        self._spool = SpoolWriter(settings["spool"], machine.host)
+        self._spool.add_record(
+            "node",
+            host=machine.host,
+            leader=self._leader,
+            start_ns=time.monotonic_ns(),
+            clock_offset_ns=time.time_ns() - time.monotonic_ns(),
+            quantities=list(UNITS),
+            machine=machine.describe(),
+        )
+
+    def _listen_for_full_rings(self) -> int:
+        path = os.path.join(self._folder, "drain")
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(path, 0o600)
+        fifo = os.open(path, os.O_RDWR)
+        self._poll.register(fifo, select.POLLIN)
+        return fifo
+
+    def run(self) -> None:
+        self._sensors.wait_for_probes(_START_SECONDS)
+        next_tick = time.monotonic()
+        while self._leader or not self._sensors.idle:
+            pause = min(next_tick - time.monotonic(), _POLL_PIDS_SECONDS if self._roster.must_poll else 60)
+            readable = {fd for fd, _ in self._poll.poll(max(0, pause) * 1000 + 1)}
+            due = time.monotonic() >= next_tick
+            if self._drain_fifo in readable:
+                os.read(self._drain_fifo, 4096)
+                if len(readable) == 1 and not due:
+                    self._drain_rings()
+                    continue
+
+            asks = _unread_bytes(_ASKS) if _ASKS in readable else 0
+            self._look_at_ranks(readable)
+            if not self._roster.any_running and self._finish():
+                return
+            if due or readable:
+                self._sensors.read(_READ_SECONDS)
+                self._write()
+            if asks:
+                os.read(_ASKS, asks)
+            if due:
+                next_tick = max(next_tick + TICK_SECONDS, time.monotonic() + TICK_SECONDS / 2)
+
+    def _drain_rings(self) -> None:
+        for rank in self._roster.ranks:
+            rank.send_events(self._spool)
+        self._spool.flush()
+
+    def _listing(self) -> list[str]:
+        try:
+            return os.listdir(self._folder)
+        except FileNotFoundError:  # Cleared under us; the ranks' files are still mapped.
+            return []
+
+    def _look_at_ranks(self, readable: set[int]) -> None:
+        self._names = self._listing()
+        for rank in self._roster.update(self._names, readable):
+            if self._leader:
+                self._spool.add_record("rank", rank=rank.number, name=rank.name, facts=rank.facts())
+
+    def _finish(self) -> bool:
+        """Take the last readings and end the file, unless a late rank has come meanwhile."""
+        silent = self._sensors.wait_for_probes(_LAST_PROBE_SECONDS)
+        if not self._leader and self._sensors.idle:
+            return True
+        self._sensors.read(_LAST_READ_SECONDS, last=True)
+        self._names = self._listing()
+        self._write(last=True)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            folder = os.open(self._folder, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            self._look_at_ranks(set())
+            if self._roster.ranks:
+                return False
+            os.close(os.open("closing", os.O_CREAT, 0o600, dir_fd=folder))
+        self._sensors.problems.extend(
+            Problem(name, "node", "opening it hung, so all of its readings are missing") for name in silent
+        )
+        self._write_problems()
+        self._spool.add(Frame.END)
+        self._spool.flush()
+        return True
+
+    def _write(self, last: bool = False) -> None:
+        """Without room, only what has no later chance is added to the backlog."""
+        room = self._spool.has_room or last
+        if room:
+            self._write_readings()
+            self._write_problems()
+        if self._leader:
+            self._write_views()
+            ranks = [rank for rank in self._roster.ranks if room or rank.end_ns]
+            for rank in ranks:
+                rank.send_all(self._spool)
+            if rows := b"".join(rank.new_status() for rank in ranks):
+                self._spool.add(Frame.STATUS, rows)
+        if room:
+            # Last, so that it vouches for what comes before it.
+            self._spool.add(Frame.CLOCK, _CLOCK.pack(time.monotonic_ns(), time.time_ns()))
+        self._roster.forget_ended()
+        if self._leader or self._sensors.has_news:
+            self._spool.flush()
+
+    def _write_readings(self) -> None:
+        for reader in self._sensors.new_readers():
+            for sensor in reader.sensors:
+                first = self._first_series[id(sensor)] = len(self._first_series) * len(UNITS)
+                self._spool.add_record("sensor", first_series=first, sensor=vars(sensor))
+        rows = []
+        for sensor, quantity, time_ns, value in self._sensors.take_readings():
+            if quantity == PID:
+                self._write_gpu_process(sensor.id, int(value))
+            else:
+                rows.append(
+                    _READING.pack(time_ns, value, self._first_series[id(sensor)] + _QUANTITIES[quantity])
+                )
+        if rows:
+            self._spool.add(Frame.READINGS, b"".join(rows))
+
+    def _write_gpu_process(self, sensor: str, pid: int) -> None:
+        if (sensor, pid) not in self._sent_pids:
+            if len(self._sent_pids) >= _REMEMBERED_PIDS:
+                self._sent_pids.clear()
+            self._sent_pids.add((sensor, pid))
+            self._spool.add_record("gpu_process", sensor=sensor, rank=self._roster.rank_of(pid))
+
+    def _write_problems(self) -> None:
+        if self._spool.overflow:
+            reason = f"writes failed for a while ({self._spool.overflow}), so detail may be missing there"
+            self._sensors.problems.append(Problem("spool", "node", reason))
+            self._spool.overflow = None
+        while self._sensors.problems:
+            self._spool.add_record("problem", problem=self._sensors.problems.popleft()._asdict())
+
+    def _write_views(self) -> None:
+        for name in self._names:
+            if name.startswith("view-") and name not in self._sent_views:
+                # The file is empty until its sampler has looked.
+                with contextlib.suppress(OSError, ValueError), open(f"{self._folder}/{name}") as file:
+                    self._spool.add_record("view", view=name.removeprefix("view-"), gpus=json.load(file))
+                    self._sent_views.add(name)
+
+
+def main(settings: str, folder: str, fifo_name: str, view: str) -> None:
+    Sampler(json.loads(settings), folder, fifo_name, view).run()

@@ -1,0 +1,153 @@
+"""Reading one rank's node-local file, through launch/drain.c."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import time
+from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint16, c_uint64, c_void_p
+
+from hpcenergy.spool.format import COUNTS_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame, row_struct
+from hpcenergy.spool.writer import SpoolWriter
+from hpcenergy.system.native_paths import native_path
+
+_STATUS = row_struct(Frame.STATUS)
+_EVENT_BYTES = row_struct(Frame.EVENTS).size
+_TOTAL_BYTES = row_struct(Frame.TOTALS).size
+_PATHS_PER_RECORD = 1000
+#: One ring's worth, so that a rank that fills its ring as fast as we drain it cannot hold us.
+_BUFFERS_PER_TURN = 8
+_buffer = ctypes.create_string_buffer(512 << 10)
+
+
+class _Status(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ["pid", "alive", "begin_ns", "end_ns", *STATUS_FLAGS, *STATUS_COUNTS]),
+        ("work", c_double),
+    )
+
+
+class _Path(ctypes.Structure):
+    _fields_ = (("text", c_void_p), *((name, c_int64) for name in ["length", "number", "parent", "kind"]))
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    library = ctypes.PyDLL(native_path("libhpcenergy-drain.so"))
+    for name, result, *arguments in (
+        ("open", c_void_p, c_char_p),
+        ("close", None, c_void_p),
+        ("facts", c_size_t, c_void_p, POINTER(c_void_p)),
+        ("status", None, c_void_p, c_int, POINTER(_Status)),
+        ("reap", None, c_void_p),
+        ("path", c_int, c_void_p, c_int, POINTER(_Path)),
+        ("events", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
+        ("totals", c_size_t, c_void_p, c_int64, c_uint16, c_void_p, c_size_t),
+        ("counts", None, c_void_p, c_size_t, c_void_p),
+        ("forget", None, c_void_p),
+    ):
+        function = getattr(library, f"drain_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def _text(address: int | None, length: int) -> str:
+    return ctypes.string_at(address or 0, length).decode(errors="backslashreplace")
+
+
+class RankReader:
+    def __init__(self, path: str, number: int) -> None:
+        self.name = os.path.basename(path)
+        self.number = number
+        #: When the rank ended, by its own word or as we noticed it; 0 while it runs.
+        self.end_ns = 0
+        self._drain = _library()
+        self._handle = self._drain.drain_open(os.fsencode(path))
+        if not self._handle:
+            raise OSError(f"cannot map {path}")
+        self._status = _Status()
+        self._sent_status = b""
+        self._counts: dict[int, list[float]] = {}
+        self._drain.drain_status(self._handle, False, byref(self._status))
+        #: 0 for a rank in another pid namespace.
+        self.pid: int = self._status.pid
+
+    def facts(self) -> dict[str, str]:
+        text = c_void_p()
+        length = self._drain.drain_facts(self._handle, byref(text))
+        return dict(line.partition("=")[::2] for line in _text(text.value, length).splitlines())
+
+    def refresh(self, check_alive: bool) -> None:
+        self._drain.drain_status(self._handle, check_alive, byref(self._status))
+        if not self.end_ns:
+            self.end_ns = self._status.end_ns or (0 if self._status.alive else time.monotonic_ns())
+
+    def new_status(self) -> bytes:
+        """A STATUS row, if anything in it has changed."""
+        status = self._status
+        row = _STATUS.pack(
+            status.begin_ns,
+            self.end_ns,
+            *(getattr(status, name) for name in STATUS_COUNTS),
+            *(bool(getattr(status, name)) for name in STATUS_FLAGS),
+            status.end_ns != 0,
+            status.work,
+            self.number,
+        )
+        changed, self._sent_status = row != self._sent_status, row
+        return row if changed else b""
+
+    def send_events(self, spool: SpoolWriter) -> None:
+        """What the spool has no room for stays in the ring, and the hook turns to totals."""
+        last = self.end_ns != 0
+        self._send_paths(spool, last)
+        room = len(_buffer) // _EVENT_BYTES
+        for _ in range(_BUFFERS_PER_TURN):
+            if not (spool.has_room or last):
+                return
+            count = self._drain.drain_events(self._handle, last, self.number, _buffer, room)
+            if not count:
+                return
+            spool.add(Frame.EVENTS, ctypes.string_at(_buffer, count * _EVENT_BYTES))
+            self._drain.drain_forget(self._handle)
+            if count < room:
+                return
+            spool.flush()
+
+    def send_all(self, spool: SpoolWriter) -> None:
+        self._drain.drain_reap(self._handle)
+        self.send_events(spool)
+        self._send_counts(spool)
+        time_ns = self.end_ns or time.monotonic_ns()
+        count = room = len(_buffer) // _TOTAL_BYTES
+        while count == room:
+            count = self._drain.drain_totals(self._handle, time_ns, self.number, _buffer, room)
+            if count:
+                spool.add(Frame.TOTALS, ctypes.string_at(_buffer, count * _TOTAL_BYTES))
+                self._drain.drain_forget(self._handle)
+
+    def _send_counts(self, spool: SpoolWriter) -> None:
+        pair, changed = (c_double * 2)(), []
+        for number, sent in self._counts.items():
+            self._drain.drain_counts(self._handle, number, pair)
+            if list(pair) != sent and math.isfinite(sum(pair)):
+                sent[:] = pair
+                changed.append([number, *sent])
+        if changed:
+            spool.add_record("counts", rank=self.number, counts=changed)
+
+    def _send_paths(self, spool: SpoolWriter, last: bool) -> None:
+        path = _Path()
+        while True:
+            rows: list[tuple[int, int, int, str]] = []
+            while len(rows) < _PATHS_PER_RECORD and self._drain.drain_path(self._handle, last, byref(path)):
+                rows.append((path.number, path.parent, path.kind, _text(path.text, path.length)))
+            if not rows:
+                return
+            self._counts.update({row[0]: [] for row in rows if row[2] == COUNTS_KIND})
+            spool.add_record("paths", rank=self.number, paths=rows)
+
+    def close(self) -> None:
+        self._drain.drain_close(self._handle)

@@ -1,0 +1,1 @@
+"""AMD GPUs, through amdsmi or the kernel's files."""

@@ -1,0 +1,1 @@
+"""CPU packages and RAM: their counters, and the estimate."""

@@ -1,0 +1,161 @@
+"""NVIDIA GPUs: one reader a GPU, for its power, its module's power and its telemetry."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from hpcenergy.sensors.base import PID, Found, Gpu, Problem, Reading, Sensor
+from hpcenergy.sensors.nvidia.power import DRAIN_SECONDS, Getter, Power, Schedule, reading
+from hpcenergy.sensors.nvidia.superchip import module_sensors, polled_module_power
+
+if TYPE_CHECKING:
+    from hpcenergy.sensors.machine import Machine
+    from hpcenergy.sensors.nvidia.device import Device
+
+SOURCE = "nvml"
+#: The PCIe counters have 32 bits, so a reading misses any whole wraps since the previous one.
+PCIE_WRAP_BYTES = 2**32
+
+# A program that ends between two ticks still needs its process list, but not once for each rank.
+_LAST_TELEMETRY_SECONDS = 0.05
+# The process list is dear, and seldom changes once the ranks are in it, or while the GPU is at rest.
+_SETTLED_SECONDS = 5.0
+# Heavy traffic can wrap to look like none. It is worth a check only on a GPU that is partly used.
+_SPOT_CHECK_SECONDS = 3.0
+_FULLY_USED_PERCENT = 98
+
+
+def probe(machine: Machine) -> Found:
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return Found()
+    # Only now, so that a node with no driver does not spend 90 ms on importing pynvml.
+    from hpcenergy.sensors.nvidia.device import open_devices
+
+    devices, failures = open_devices(library)
+    found = Found()
+    modules = module_sensors(machine, devices, SOURCE)
+    for device in devices:
+        reader = NvmlReader(device, modules.get(device))
+        found.readers.append(reader)
+        found.gpus.append(Gpu(device.uuid, "cuda", device.mig_uuids()))
+        if not any(sensor.period_seconds for sensor in reader.sensors):
+            failures.append(f"NVML gives no power or energy for GPU {device.index} ({device.name})")
+    found.problems = [Problem(SOURCE, "gpu", reason) for reason in failures]
+    return found
+
+
+class NvmlReader:
+    def __init__(self, device: Device, module: Sensor | None = None) -> None:
+        self.key = f"{SOURCE}:{device.uuid}"
+        self._device = device
+        self._schedule = Schedule()
+
+        gauges = {
+            "utilization": device.utilization_percent,
+            "clock": device.clock_mhz,
+            "temperature": device.celsius,
+            "throttle_reasons": device.throttle_reasons,
+        }
+        self._gauges = {quantity: get for quantity, get in gauges.items() if get() is not None}
+        self._has_pcie = device.pcie_counters() is not None
+        self._pcie: list[int] | None = None
+        self._started = False
+        self._spot_direction = 1
+        self._has_pids = device.pids() is not None
+        self._pids: list[int] | None = None
+        self._pids_settled = False
+
+        self._sensor = self._describe()
+        joules = None if device.joules() is None else device.joules
+        # A GH200's energy counter is that of its whole module.
+        gpu_joules, module_joules = (None, joules) if module and device.is_hopper() else (joules, None)
+        self._scopes = [Power(self._sensor, device.power_samples, _choose_polled_power(device), gpu_joules)]
+        if module:
+            self._scopes.append(
+                Power(module, device.module_samples, polled_module_power(device), module_joules)
+            )
+        self.sensors = [scope.sensor for scope in self._scopes]
+        self.interval_seconds = self._interval()
+
+    def read(self, last: bool) -> Iterator[Reading]:
+        now_ns = time.monotonic_ns()
+        for scope in self._scopes:
+            yield from scope.read(last, seldom=self.interval_seconds == DRAIN_SECONDS)
+        self.interval_seconds = self._interval()
+        if self._schedule.due("telemetry", _LAST_TELEMETRY_SECONDS if last else DRAIN_SECONDS):
+            yield from self._telemetry(last)
+        if last:
+            for scope in self._scopes:
+                yield from scope.read_past(now_ns)
+
+    def _describe(self) -> Sensor:
+        device = self._device
+        details = device.details()
+        if self._has_pcie:
+            details["pcie_wrap_bytes"] = PCIE_WRAP_BYTES
+        return Sensor(
+            id=device.uuid,
+            domain="gpu",
+            source=SOURCE,
+            covers=[f"gpu:{device.uuid}"],
+            name=device.name,
+            limit_watts=device.limit_watts() or 0.0,
+            details=details,
+        )
+
+    def _interval(self) -> float:
+        return min(scope.interval_seconds for scope in self._scopes)
+
+    def _reading(self, quantity: str, value: float | None) -> Reading:
+        return reading(self._sensor, quantity, value)
+
+    def _telemetry(self, last: bool) -> Iterator[Reading]:
+        # The program waits for the first reading and for the last.
+        awaited, self._started = last or not self._started, True
+        gauges = {quantity: self._reading(quantity, get()) for quantity, get in self._gauges.items()}
+        at_rest = "utilization" in gauges and gauges["utilization"].value == 0
+        settled = self._pids_settled and (bool(self._pids) or at_rest)
+        if self._has_pids and (last or not settled or self._schedule.due("pids", _SETTLED_SECONDS)):
+            pids = self._device.pids()
+            self._pids, self._pids_settled = pids, pids is not None and pids == self._pids
+            count = self._reading("processes", None if pids is None else float(len(pids)))
+            yield count
+            yield from (count._replace(quantity=PID, value=float(pid)) for pid in pids or [])
+        yield from gauges.values()
+        if self._has_pcie:
+            yield from self._pcie_bytes()
+        partly_used = "utilization" in gauges and 0 < gauges["utilization"].value < _FULLY_USED_PERCENT
+        if partly_used and not awaited and self._schedule.due("pcie", _SPOT_CHECK_SECONDS):
+            yield from self._pcie_spot_check()
+
+    def _pcie_spot_check(self) -> Iterator[Reading]:
+        """The two directions take turns."""
+        rate = self._device.pcie_bytes_per_second(self._spot_direction)
+        if rate is not None:
+            yield self._reading(["pcie_tx_rate", "pcie_rx_rate"][self._spot_direction], rate)
+        self._spot_direction ^= 1
+
+    def _pcie_bytes(self) -> Iterator[Reading]:
+        counters = self._device.pcie_counters()
+        for i, quantity in enumerate(["pcie_tx", "pcie_rx"]):
+            if counters is None:
+                yield self._reading(quantity, None)
+            elif self._pcie is None:
+                yield self._reading(quantity, 0.0)  # marks where the next reading's span begins
+            else:
+                moved = counters[i] - self._pcie[i]
+                yield self._reading(quantity, float(moved if moved >= 0 else moved % PCIE_WRAP_BYTES))
+        self._pcie = counters or self._pcie
+
+
+def _choose_polled_power(device: Device) -> tuple[str, Getter] | None:
+    if device.instant_watts() is not None:
+        return "power_instant", device.instant_watts
+    if device.plain_watts() is not None:
+        return "power_average" if device.averages_power() else "power_instant", device.plain_watts
+    return None

@@ -1,0 +1,125 @@
+"""The power of one NVML scope: the sample buffer first, a counter as a check, polling as the fallback."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from hpcenergy.sensors.base import Reading, Sensor
+from hpcenergy.sensors.nvidia.sample_buffer import Fetch, SampleBuffer
+
+DRAIN_SECONDS = 1.0
+#: How often the driver refreshes the polled power and the counter.
+POLL_SECONDS = 0.1
+#: Reading the counter costs 3-6 ms of CPU.
+COUNTER_SECONDS = 30.0
+
+# The buffer lags true power by about 17 ms, so the program's end shows only in later samples.
+_TAIL_NS = 30_000_000
+_LONGEST_WAIT_NS = 150_000_000
+
+#: Gives a value, or None if the call failed.
+Getter = Callable[[], float | None]
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._done_ns: dict[str, int] = {}
+
+    def due(self, task: str, seconds: float) -> bool:
+        """Whether it is time for a task, which then counts as done. A tick may come a little early."""
+        now_ns = time.monotonic_ns()
+        done_ns = self._done_ns.get(task)
+        if done_ns is not None and (now_ns - done_ns) / 1e9 < seconds - min(seconds, 1.0) / 20:
+            return False
+        self._done_ns[task] = now_ns
+        return True
+
+    def bring_forward(self, task: str) -> None:
+        self._done_ns.pop(task, None)
+
+
+def reading(sensor: Sensor, quantity: str, value: float | None) -> Reading:
+    return Reading(sensor, quantity, time.monotonic_ns(), math.nan if value is None else value)
+
+
+class Power:
+    """Polls only while the buffer is silent, and goes back to the buffer if it returns.
+
+    It fills in the sensor's periods. ``polled`` is a quantity and its getter.
+    """
+
+    def __init__(
+        self, sensor: Sensor, fetch: Fetch, polled: tuple[str, Getter] | None, joules: Getter | None
+    ) -> None:
+        self.sensor = sensor
+        present = fetch(0)
+        self._buffer = None if present is None else SampleBuffer(fetch, present)
+        self._buffered = bool(present)
+        self._polled = polled
+        self._joules = joules
+        self._schedule = Schedule()
+        if self._buffer:
+            sensor.period_seconds["power"] = round(self._buffer.period_ns / 1e9, 4)
+        if polled:
+            sensor.period_seconds[polled[0]] = POLL_SECONDS
+            sensor.average_seconds = 1.0 if polled[0] == "power_average" else 0.0
+        if joules:
+            sensor.period_seconds["energy"] = self._counter_seconds
+            sensor.details["counter_refresh_seconds"] = POLL_SECONDS
+
+    @property
+    def interval_seconds(self) -> float:
+        return POLL_SECONDS if self._polled and not self._buffered else DRAIN_SECONDS
+
+    @property
+    def _counter_seconds(self) -> float:
+        return COUNTER_SECONDS if self._buffered else DRAIN_SECONDS
+
+    def read(self, last: bool, seldom: bool) -> Iterator[Reading]:
+        """``seldom`` says that calls come no faster than the buffer is to be drained."""
+        now_ns = time.monotonic_ns()
+        buffer = self._buffer
+        if buffer and (last or seldom or self._schedule.due("drain", DRAIN_SECONDS)):
+            yield from self._drain(buffer)
+            if buffer.had_gap:
+                self._schedule.bring_forward("counter")
+            self._buffered = buffer.is_live(now_ns)
+        if not self._buffered:
+            yield from self._poll()
+        if not last and self._schedule.due("counter", self._counter_seconds):
+            yield from self._counter()
+
+    def read_past(self, end_ns: int) -> Iterator[Reading]:
+        """Wait for readings that cover the time up to ``end_ns``."""
+        if self._buffer and self._buffered:
+            yield from self._drain_past(self._buffer, end_ns)
+        elif self._polled or self._joules:
+            _sleep_until(end_ns + int(POLL_SECONDS * 1e9))
+            yield from self._poll()
+        yield from self._counter()
+
+    def _drain(self, buffer: SampleBuffer) -> list[Reading]:
+        return [Reading(self.sensor, "power", time_ns, watts) for time_ns, watts in buffer.drain()]
+
+    def _drain_past(self, buffer: SampleBuffer, end_ns: int) -> Iterator[Reading]:
+        _sleep_until(end_ns + _TAIL_NS)
+        yield from self._drain(buffer)
+        deadline_ns = end_ns + _LONGEST_WAIT_NS
+        while (buffer.newest_ns or 0) < end_ns + _TAIL_NS and time.monotonic_ns() < deadline_ns:
+            time.sleep(0.01)
+            yield from self._drain(buffer)
+
+    def _poll(self) -> Iterator[Reading]:
+        if self._polled:
+            quantity, get = self._polled
+            yield reading(self.sensor, quantity, get())
+
+    def _counter(self) -> Iterator[Reading]:
+        if self._joules:
+            yield reading(self.sensor, "energy", self._joules())
+
+
+def _sleep_until(time_ns: int) -> None:
+    time.sleep(max(time_ns - time.monotonic_ns(), 0) / 1e9)

@@ -1,0 +1,61 @@
+"""The list of sources, and probing one without putting the others at risk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hpcenergy.sensors.base import Domain, Found, Problem, Reader
+
+if TYPE_CHECKING:
+    from hpcenergy.sensors.machine import Machine
+
+#: Each source's module, and what is missing if it fails. Of two that are otherwise as good for
+#: some hardware, the earlier is used.
+_TABLE: dict[str, tuple[str, Domain]] = {
+    "rapl": ("cpu.powercap", "cpu"),
+    "perf": ("cpu.perf", "cpu"),
+    "amd_energy": ("cpu.amd_energy", "cpu"),
+    "nvml": ("nvidia.nvml", "gpu"),
+    "amdsmi": ("amd.amdsmi", "gpu"),
+    "intel": ("intel_gpu", "gpu"),
+    "cray": ("cray", "node"),
+    "grace": ("grace", "cpu"),
+    "amdgpu": ("amd.amdgpu", "gpu"),
+    "variorum": ("variorum.source", "node"),
+    "estimate": ("cpu.estimate", "cpu"),
+}
+SOURCES = {name: f"hpcenergy.sensors.{module}" for name, (module, _) in _TABLE.items()}
+
+#: Dear to read, so unless it is asked for it waits for the others and takes what they leave.
+LAST_RESORT = "variorum"
+
+
+def probe(name: str, machine: Machine) -> Found:
+    module = SOURCES[name]
+    try:
+        found: Found = import_module(module).probe(machine)
+    except Exception as error:
+        reason = " ".join(f"probing failed with {type(error).__name__}: {error}".split())
+        return Found(problems=[Problem(name, _TABLE[name][1], reason)])
+    return found
+
+
+def release(reader: Reader) -> None:
+    """For a reader that will not be read. One that runs a process has a ``close``."""
+    getattr(reader, "close", lambda: None)()
+
+
+def left_over(found: Found, others: Iterable[Found]) -> Found:
+    """Only the readers that measure something which no other source does."""
+    sensors = [s for other in others for reader in other.readers for s in reader.sensors]
+    measured = [s for s in sensors if s.period_seconds and not s.model]
+    covered = {part for s in measured for part in (["rest"] if s.domain == "node" else s.covers)}
+    kept = []
+    for reader in found.readers:
+        if any(set(sensor.covers) - covered for sensor in reader.sensors):
+            kept.append(reader)
+        else:
+            release(reader)
+    return Found(kept, found.gpus, found.problems)

@@ -1,0 +1,1 @@
+"""Variorum, which runs in a process of its own."""

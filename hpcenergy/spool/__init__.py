@@ -1,0 +1,1 @@
+"""The spool's format and folder, with the standard library only."""

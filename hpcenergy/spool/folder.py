@@ -1,0 +1,159 @@
+"""A run's spool folder: the samplers' files, and what the wrapper knows of the job."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import time
+from typing import Any, NamedTuple
+
+from hpcenergy.errors import Error
+from hpcenergy.spool.format import SUFFIX, Frame
+from hpcenergy.spool.writer import frame_bytes
+
+_BEGIN, _END = "hpcenergy-job.json", "hpcenergy-exit.json"
+
+#: A live sampler writes every second.
+_QUIET_SECONDS = 2.5
+
+
+def default_path(output: str, run: str) -> str:
+    return f"{output}.{run}.spool"
+
+
+def waiting_for(output: str) -> list[SpoolFolder]:
+    """The spools beside an output that have not been merged, oldest first."""
+    spools = [SpoolFolder(path) for path in glob.glob(default_path(glob.escape(output), "*"))]
+    return sorted(filter(SpoolFolder.exists, spools), key=lambda spool: spool.job().get("begin_epoch_ns", 0))
+
+
+class _Unended(NamedTuple):
+    """A file that its sampler has not ended."""
+
+    size: int
+    changed: float
+    #: Whether its sampler holds the lock, or None where there are no locks.
+    locked: bool | None
+
+
+def _is_locked(fd: int) -> bool | None:
+    try:
+        os.lockf(fd, os.F_TEST, 0)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | PermissionError) or None
+    return False
+
+
+def _unended(paths: list[str]) -> dict[str, _Unended]:
+    end = frame_bytes(Frame.END)
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            locked, status = _is_locked(file.fileno()), os.fstat(file.fileno())
+            file.seek(max(0, status.st_size - len(end)))
+            if file.read(len(end)) != end:
+                found[path] = _Unended(status.st_size, status.st_mtime, locked)
+    return found
+
+
+def _surely_dead(path: str, file: _Unended, job: dict[str, Any]) -> bool:
+    """Some file systems keep a lock to its own node, so a free one is not enough. But no rank
+    outlives srun, and Slurm kills the samplers with the step."""
+    if file.locked is not False or "exit_code" not in job:
+        return False
+    return job.get("launcher") == "srun" or os.path.basename(path).rsplit(".", 3)[0] == os.uname().nodename
+
+
+class SpoolFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._unwritten: dict[str, Any] = {}
+
+    def files(self) -> list[str]:
+        return sorted(glob.glob(os.path.join(glob.escape(self.path), "*" + SUFFIX)))
+
+    def has_job(self) -> bool:
+        return os.path.exists(os.path.join(self.path, _BEGIN))
+
+    def exists(self) -> bool:
+        return self.has_job() or bool(self.files())
+
+    def create(self, job: dict[str, Any]) -> None:
+        try:
+            os.makedirs(self.path, exist_ok=True)
+            self._write(_BEGIN, job)
+        except OSError as error:
+            raise Error(
+                f"cannot write the spool {self.path}: {error.strerror}; give --spool a writable folder"
+            ) from None
+
+    def add_launch_file(self, name: str, text: str) -> str:
+        """For what a launcher must read from a file. Returns its path."""
+        path = os.path.abspath(os.path.join(self.path, f"hpcenergy-{name}.launch"))
+        try:
+            with open(path, "wb") as file:
+                file.write(os.fsencode(text))
+        except OSError as error:
+            raise Error(f"cannot write {path}: {error.strerror}; give --spool a writable folder") from None
+        return path
+
+    def note_exit(self, **fields: Any) -> None:
+        try:
+            self._write(_END, fields)
+        except OSError as error:
+            self._unwritten = fields | {"spool_error": error.strerror}
+
+    def job(self) -> dict[str, Any]:
+        """What is known of the job. A kill or a full disk may have left either file out."""
+        job: dict[str, Any] = {}
+        for name in (_BEGIN, _END):
+            with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self.path}/{name}") as file:
+                job.update(json.load(file))
+        return job | self._unwritten
+
+    def _write(self, name: str, fields: dict[str, Any]) -> None:
+        path = os.path.join(self.path, name)
+        draft = f"{path}.{os.urandom(6).hex()}.tmp"
+        try:
+            with open(draft, "w") as file:
+                json.dump(fields, file)
+            os.replace(draft, path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+
+    def settle(self) -> bool:
+        """Give the samplers a moment to end their files. False if some are still recording."""
+        job, paths = self.job(), self.files()
+        now = before = _unended(paths)
+        deadline = time.monotonic() + _QUIET_SECONDS
+        while True:
+            now = {path: file for path, file in now.items() if not _surely_dead(path, file, job)}
+            # File times come from another clock, so only a far older one is taken at its word.
+            if time.monotonic() > deadline or all(time.time() - file.changed > 600 for file in now.values()):
+                break
+            time.sleep(0.02)
+            now = _unended(list(now))
+        # A sampler may have started meanwhile, in place of one that died.
+        now |= _unended(sorted(set(self.files()) - set(paths)))
+        return all(not file.locked and before.get(path, ())[:2] == file[:2] for path, file in now.items())
+
+    def is_half_removed(self) -> bool:
+        """Whether all that is here was merged, by a merge that was killed while it removed the spool."""
+        merged = self.job().get("merged_files")
+        return merged is not None and set(map(os.path.basename, self.files())) <= set(merged)
+
+    def remove(self) -> None:
+        """Remove our own files, and the folder if nothing else is in it."""
+        files = self.files()
+        with contextlib.suppress(OSError):
+            self._write(_END, self.job() | {"merged_files": [os.path.basename(path) for path in files]})
+        drafts = glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.json.*.tmp"))
+        drafts += glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.launch"))
+        for path in [*files, *drafts, os.path.join(self.path, _END), os.path.join(self.path, _BEGIN)]:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)

@@ -1,0 +1,60 @@
+"""Appending frames to one sampler's spool file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+import zlib
+from typing import Any
+
+from hpcenergy.spool.format import FRAME, MAGIC, SUFFIX, VERSION, Frame
+
+_BACKLOG_BYTES = 4 << 20
+
+
+def frame_bytes(frame: Frame, payload: bytes = b"") -> bytes:
+    return FRAME.pack(len(payload), zlib.crc32(payload, frame), frame) + payload
+
+
+def record_bytes(record: dict[str, Any]) -> bytes:
+    return frame_bytes(Frame.RECORD, json.dumps(record, separators=(",", ":")).encode())
+
+
+class SpoolWriter:
+    """What a full disk refuses is kept, and tried again at the next flush.
+
+    The file is locked for as long as this process lives, where the file system has locks.
+    """
+
+    def __init__(self, folder: str, host: str) -> None:
+        name = f"{host.replace('/', '_')}.{os.getpid()}.{time.time_ns()}{SUFFIX}"
+        self._path = os.path.join(folder, name)
+        self._fd: int | None = None
+        self._pending = bytearray(MAGIC + bytes([VERSION]))
+        #: Why the backlog ran out of room, if it has.
+        self.overflow: str | None = None
+
+    @property
+    def has_room(self) -> bool:
+        """False when writes have failed for so long that bulk data must wait or go."""
+        return len(self._pending) < _BACKLOG_BYTES
+
+    def add(self, frame: Frame, payload: bytes = b"") -> None:
+        self._pending += frame_bytes(frame, payload)
+
+    def add_record(self, kind: str, **fields: Any) -> None:
+        self._pending += record_bytes({"type": kind, **fields})
+
+    def flush(self) -> None:
+        try:
+            if self._fd is None:
+                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                with contextlib.suppress(OSError):
+                    os.lockf(self._fd, os.F_TLOCK, 0)
+            while self._pending:
+                del self._pending[: os.write(self._fd, self._pending)]
+        except OSError as error:
+            if not self.has_room:
+                self.overflow = error.strerror

@@ -1,0 +1,249 @@
+"""The one reader of CSV files, which takes them as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcenergy.errors import Error
+from hpcenergy.model.recording import Floats, Ints, Mask
+
+_DELIMITERS = ",;\t|"
+#: How far down the header may be, below titles and comments.
+_TITLE_LINES = 100
+_MISSING = {"", "-", "na", "n/a", "#n/a", "[n/a]", "nan", "-nan", "null", "none"}
+_GROUPED_WHOLE = re.compile(r"\d{1,3}([,.\s'\u2019])\d{3}(\1\d{3})+|\d{1,3}(\s\d{3})")
+_SCIENTIFIC = re.compile(r"\d+([.,]\d*)?([eE][-+]?\d{1,2})?")
+_THOUSANDS = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
+_YEAR_NS = 365 * 86_400 * 10**9
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise Error(f"{path} is a workbook or is compressed; save it as plain text")
+    encoding = "utf-8"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif data[:4].count(0) == 2:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if encoding != "utf-8":
+            raise Error(f"{path} is not whole {encoding.upper()} text; copy it again") from None
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    # Files that were joined have a mark at the start of each, and DOS ends a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Error(f"{path}, line {line}: it holds zero bytes, so it is damaged or is not text")
+    return unicodedata.normalize("NFC", text)
+
+
+def _key(text: str) -> str:
+    """Letter case, spaces and punctuation do not tell two headings or keywords apart."""
+    return re.sub(r"[\W_]", "", text).casefold()
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    keys: list[str]
+    #: Whether a space follows each delimiter.
+    spaced: bool
+
+
+def _find_header(path: Path, text: str, required: Sequence[str]) -> _Header:
+    nearest = _Header(0, "", [], False), list(required)
+    for number, line in enumerate(itertools.islice(io.StringIO(text, newline=""), _TITLE_LINES), 1):
+        for delimiter in _DELIMITERS:
+            header = _Header(number, delimiter, [*map(_key, line.split(delimiter))], f"{delimiter} " in line)
+            missing = [name for name in required if _key(name) not in header.keys]
+            if not missing:
+                return header
+            if len(missing) < len(nearest[1]):
+                nearest = header, missing
+    header, missing = nearest
+    if header.line:
+        raise Error(f"{path}, line {header.line}: the header has no column {', '.join(missing)}")
+    raise Error(f"{path}, line 1: there is no header; it should name the columns {','.join(required)}")
+
+
+class Table:
+    """Columns by name. ``free_text`` is the one that may hold delimiters without quotes."""
+
+    def __init__(self, path: Path, required: Sequence[str], free_text: str = "") -> None:
+        self.path = path
+        self._rows: list[tuple[str, ...]] = []
+        self._lines: list[int] = []
+        text = read_text(path)
+        if not text.strip():
+            raise Error(f"{path} is empty, without even a header; copy it again, or remove it")
+        self._header = _find_header(path, text, required)
+        self._read(text, free_text)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __contains__(self, name: str) -> bool:
+        return _key(name) in self._header.keys
+
+    def _read(self, text: str, free_text: str) -> None:
+        above, delimiter, keys, spaced = self._header
+        lines = itertools.islice(io.StringIO(text, newline=""), above, None)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        width = max(at for at, key in enumerate(keys) if key) + 1
+        line = above + 1
+        try:
+            for row in reader:
+                # Nearly every row is of full width and ends in a digit, and needs no closer look.
+                usual = len(row) == width and row[-1][-1:].isdigit()
+                if usual or self._mend(row, width, free_text, line):
+                    self._rows.append(tuple(row))
+                    self._lines.append(line)
+                line = above + reader.line_num + 1
+        except csv.Error:
+            raise self._error_at(line, "a quote is opened and is not closed at the end of its cell") from None
+
+    def _mend(self, row: list[str], width: int, free_text: str, line: int) -> bool:
+        """Bring a row to the header's width. Returns whether it holds data."""
+        keys, delimiter = self._header.keys, self._header.delimiter
+        while row and not row[-1].strip():
+            row.pop()
+        if not row or (row[0].lstrip().startswith("#") and not row[-1].strip().isdigit()):
+            return False
+        if _key(row[0]) == keys[0] and [*map(_key, row)] == keys[:width]:
+            return False
+        if extra := max(len(row) - width, 0):
+            if not free_text:
+                hint = "; with decimal commas, separate the cells by semicolons" * (delimiter == ",")
+                raise self._error_at(line, f"it has {len(row)} cells and the header has {width}{hint}")
+            at = keys.index(_key(free_text))
+            row[at : at + extra + 1] = [delimiter.join(row[at : at + extra + 1])]
+        row += [""] * (width - len(row))
+        return True
+
+    def _error_at(self, line: int, cause: str) -> Error:
+        return Error(f"{self.path}, line {line}: {cause}")
+
+    def error(self, row: int, cause: str) -> Error:
+        return self._error_at(self._lines[row], cause)
+
+    def refuse(self, rows: Mask, cause: str) -> None:
+        if rows.any():
+            raise self.error(int(rows.argmax()), cause)
+
+    def _bad_cell(self, name: str, cell: str, cause: str) -> Error:
+        shown = cell if len(cell) <= 40 else cell[:40] + "..."
+        return self.error(
+            self.texts(name).index(cell), f"{name} {shown!r} {cause}" if cell else f"{name} is empty"
+        )
+
+    def texts(self, name: str) -> list[str]:
+        if self._header.keys.count(_key(name)) > 1:
+            raise self._error_at(self._header.line, f"two columns are named {name}; remove one")
+        at = self._header.keys.index(_key(name))
+        return [row[at].strip() for row in self._rows]
+
+    def keywords(self, name: str, meanings: Mapping[str, str]) -> list[str]:
+        cells, known = self.texts(name), {_key(word): meaning for word, meaning in meanings.items()}
+        found = {cell: known.get(_key(cell), "") for cell in dict.fromkeys(cells)}
+        for cell, meaning in found.items():
+            if not meaning:
+                raise self._bad_cell(name, cell, f"is none of {', '.join(meanings)}")
+        return [found[cell] for cell in cells]
+
+    def integers(self, name: str, if_empty: int | None = None) -> Ints:
+        """Never through floats, which hold only 16 of a time's 19 digits."""
+        cells = self.texts(name)
+        try:
+            numbers = np.array([*map(int, cells)], np.int64)
+        except (ValueError, OverflowError):
+            numbers = np.array(
+                [self._integer(name, cell) if cell or if_empty is None else if_empty for cell in cells],
+                np.int64,
+            )
+        self.refuse(numbers < 0, f"{name} is negative")
+        return numbers
+
+    def _integer(self, name: str, cell: str) -> int:
+        # An apostrophe, or ="...", is how one keeps a spreadsheet from rounding a long number.
+        plain = cell.strip("='\"").removeprefix("+")
+        if _GROUPED_WHOLE.fullmatch(plain):
+            plain = re.sub(r"\D", "", plain)
+        if not _SCIENTIFIC.fullmatch(plain) or _THOUSANDS[","].fullmatch(plain):
+            raise self._bad_cell(name, cell, "is not a plain whole number")
+        number = Decimal(plain.replace(",", "."))
+        if number >= 2**63:
+            raise self._bad_cell(name, cell, "is too large")
+        if int(number.as_tuple().exponent) > 0:
+            cause = "was rounded, as spreadsheets do, and its last digits are lost; use the original file"
+            raise self._bad_cell(name, cell, cause)
+        if number != int(number):
+            raise self._bad_cell(name, cell, "is not a whole number")
+        return int(number)
+
+    def times(self, name: str) -> Ints:
+        times = self.integers(name)
+        if len(times):
+            middle = np.partition(times, len(times) // 2)[len(times) // 2]
+            self.refuse(
+                abs(times - middle) > _YEAR_NS, f"{name} is over a year from the others; is the row cut?"
+            )
+        return times
+
+    def numbers(self, name: str, unit: str) -> Floats:
+        """An empty cell is NaN."""
+        cells = self.texts(name)
+        try:
+            numbers = np.array([float(cell) if cell else math.nan for cell in cells])
+        except ValueError:
+            plain = {cell: re.sub(rf"(?i)[\s'\u2019]|(?<=[\d\s]){unit}$", "", cell) for cell in cells}
+            mark = self._decimal_mark(name, plain)
+            found = {cell: self._number(name, cell, text, mark) for cell, text in plain.items()}
+            numbers = np.array([found[cell] for cell in cells])
+        self.refuse(np.isinf(numbers), f"{name} is infinite")
+        return numbers
+
+    def _decimal_mark(self, name: str, plain: dict[str, str]) -> str:
+        """One for the column, since 97,638 alone could be either of two numbers."""
+        for text in plain.values():
+            marks = re.findall(r"(?<=\d)[.,]", text)
+            if marks and not _THOUSANDS[marks[-1]].fullmatch(text):
+                return str(marks[-1])
+        with_comma = [cell for cell in plain if _THOUSANDS[","].fullmatch(plain[cell])]
+        if with_comma and self._header.delimiter != ";":
+            cause = "may have a decimal comma or a thousands separator; write it with a decimal point"
+            raise self._bad_cell(name, with_comma[0], cause)
+        return "," if with_comma else "."
+
+    def _number(self, name: str, cell: str, text: str, mark: str) -> float:
+        if text.casefold() in _MISSING:
+            return math.nan
+        whole, has_mark, fraction = text.replace("\u2212", "-").partition(mark)
+        other = "," if mark == "." else "."
+        if other in whole:
+            if not (has_mark and _THOUSANDS[other].fullmatch(whole)) and whole.replace(other, "").isdigit():
+                raise self._bad_cell(name, cell, f"does not use {mark!r} for decimals as other rows do")
+            whole = whole.replace(other, "") if has_mark else whole
+        try:
+            return float(f"{whole}.{fraction}" if has_mark else whole)
+        except ValueError:
+            raise self._bad_cell(name, cell, "is not a plain number") from None

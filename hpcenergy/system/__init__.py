@@ -1,0 +1,1 @@
+"""Files and settings on the user's machine."""

@@ -1,0 +1,1 @@
+"""What prepares a launch and supervises it."""

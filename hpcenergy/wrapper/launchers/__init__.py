@@ -1,0 +1,1 @@
+"""Reading and rewriting the launch lines of srun and mpirun."""

@@ -1,0 +1,56 @@
+"""Refusing, before the launch, a source that --sensors asks for and this machine lacks."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+
+from hpcenergy.errors import Error
+from hpcenergy.model import sensor_selection
+from hpcenergy.sensors import registry
+from hpcenergy.sensors.machine import Machine
+from hpcenergy.wrapper.options import Options
+
+_PATIENCE_SECONDS = 20
+_HOST_OPTIONS = {"h", "host", "hosts", "hostfile", "machinefile", "f"}
+
+
+def runs_here(command: list[str], launcher: str | None) -> bool:
+    """Whether this machine is one of the job's. A login node says nothing of the compute nodes."""
+    if launcher is None or "SLURMD_NODENAME" in os.environ:
+        return True
+    names_hosts = any(
+        w.startswith("-") and w.lstrip("-").partition("=")[0].lower() in _HOST_OPTIONS for w in command
+    )
+    return launcher != "srun" and "SLURM_JOB_ID" not in os.environ and not names_hosts
+
+
+def check_sensors(options: Options) -> None:
+    asked = sensor_selection.parse(options.sensors)
+    for source in asked.required:
+        # In a process of its own, since a vendor's library may crash or hang.
+        command = [sys.executable, "-m", __name__, source, options.sysfs]
+        try:
+            answer = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS
+            )
+            domains, reason = json.loads(answer.stdout.splitlines()[-1])
+        except (subprocess.TimeoutExpired, ValueError, IndexError):
+            domains, reason = [], "its library crashed or hung"
+        lacking = [
+            domain for domain, name in asked.for_domain.items() if name == source and domain not in domains
+        ]
+        if not domains:
+            cause = f"cannot be read: {reason}" if reason else "is not on this machine"
+            raise Error(f"--sensors asks for {source}, which {cause}; hpcenergy doctor lists what is here")
+        if lacking:
+            raise Error(f"{source} has no {lacking[0]} sensor here; hpcenergy doctor lists what is here")
+
+
+if __name__ == "__main__":
+    found = registry.probe(sys.argv[1], Machine(sys.argv[2]))
+    offered = [sensor.domain for reader in found.readers for sensor in reader.sensors]
+    print("\n" + json.dumps([offered, found.problems[0].reason if found.problems else ""]), flush=True)
+    os._exit(0)

@@ -1,0 +1,97 @@
+"""The words that go in front of each rank's program.
+
+Settings travel as arguments, because launchers do not all forward variables.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import zlib
+from collections.abc import Sequence
+
+from hpcenergy.system.native_paths import native_path
+from hpcenergy.wrapper.options import FENCE_MODES, Options
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_SEPARATORS = set(" :;$")
+
+
+def _sampler_words(options: Options, spool: str) -> list[str]:
+    package_root = os.path.dirname(_PACKAGE)
+    import_path = [os.path.abspath(folder) for folder in sys.path if os.path.exists(folder)]
+    if package_root not in import_path:
+        import_path.append(package_root)
+    overrides = {
+        "tdp_watts": options.tdp_watts,
+        "ram_watts": options.ram_watts,
+        "tdp_table": options.tdp_table,
+    }
+    settings = {
+        "spool": spool,
+        "sysfs": os.path.abspath(options.sysfs),
+        "options": {name: value for name, value in overrides.items() if value},
+        "sensors": options.sensors,
+    }
+    # -I would also ignore a PYTHONHOME that this very interpreter needs.
+    isolation = "-s" if "PYTHONHOME" in os.environ else "-I"
+    script = os.path.join(_PACKAGE, "sampler", "main.py")
+    as_json = [json.dumps(value, separators=(",", ":")) for value in (import_path, settings)]
+    return [sys.executable, isolation, "-S", script, *as_json]
+
+
+def _library(name: str) -> tuple[str, bool]:
+    """Its path, and whether that can be preloaded. LD_PRELOAD has no way to quote its separators,
+    so such a path gets a link in the user's cache, where no other user can replace it."""
+    path = native_path(name)
+    if not _SEPARATORS & set(path):
+        return path, True
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    link = os.path.abspath(f"{cache}/hpcenergy/{zlib.crc32(os.fsencode(path)):08x}/{name}")
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(link), 0o700, exist_ok=True)
+        os.symlink(path, link)
+    is_linked = os.path.realpath(link) == os.path.realpath(path) and not _SEPARATORS & set(link)
+    return (link, True) if is_linked else (path, False)
+
+
+def shim_command(
+    options: Options,
+    run: str,
+    spool: str,
+    launcher: str,
+    search: Sequence[str] = (),
+    search_first: bool = False,
+) -> list[str]:
+    """``launcher`` says whose rank variables count: "srun", "none", or any other word to detect them."""
+    spool = os.path.abspath(spool)
+    needed = [
+        f"{name}={os.environ[name]}" for name in ("PYTHONHOME", "LD_LIBRARY_PATH") if os.environ.get(name)
+    ]
+    hook, can_preload = _library("libhpcenergy.so")
+    interposers = {"interpose": options.mpi, "roctx": options.roctx}
+    settings = [
+        ("run", run),
+        ("spool", spool),
+        ("hook", hook),
+        ("launcher", launcher),
+        ("fence", FENCE_MODES.index(options.fence)),
+        ("max-events", options.max_events),
+        ("kernels", int(options.kernels)),
+        ("spaced", int(options.spaced)),
+        ("preload", int(options.preload and can_preload)),
+        ("old-kokkos", int(options.old_kokkos)),
+        ("search-first", int(search_first)),
+        ("sync", int(options.sync)),
+        *(
+            ("interposer", _library(f"libhpcenergy-{name}.so")[0])
+            for name, wanted in interposers.items()
+            if wanted
+        ),
+        *(("search", folder) for folder in search),
+        *(("sampler", word) for word in _sampler_words(options, spool)),
+        *(("sampler-env", entry) for entry in needed),
+    ]
+    return [native_path("hpcenergy-shim"), *(f"--{name}={value}" for name, value in settings), "--"]

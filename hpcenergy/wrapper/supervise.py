@@ -1,0 +1,164 @@
+"""Running the launcher as if it had been started in our place."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+import select
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple, NoReturn
+
+from hpcenergy.errors import Error
+from hpcenergy.system.native_paths import native_path
+from hpcenergy.wrapper import caller_state
+
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+#: A shell must see us stop at Ctrl-Z, and a fault is our own.
+_OUR_OWN = {
+    *(signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
+    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL),
+}
+_AWAITED = signal.valid_signals() - _OUR_OWN
+
+#: A witness that is silent for this long has been stopped.
+_WITNESS_SECONDS = 5.0
+#: A Ctrl-C this soon after the job's end was still meant for the job.
+_REPEAT_SECONDS = 2.0
+
+
+class Outcome(NamedTuple):
+    #: The launcher's exit code, or minus the signal that killed it.
+    code: int
+    #: Whether the job was told to stop.
+    interrupted: bool
+
+
+def _block(numbers: set[signal.Signals]) -> set[int]:
+    return set(signal.pthread_sigmask(signal.SIG_BLOCK, numbers))
+
+
+def become(command: list[str], mask: set[int] | None = None) -> NoReturn:
+    """Exec the command, undoing what Python did to the process when it started."""
+    caller_state.restore_signals(_block(set()) if mask is None else mask)
+    environment = caller_state.environment()
+    try:
+        try:
+            os.execvpe(command[0], command, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:  # A shell would run a script that has no #! line.
+                raise
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], environment)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.write(2, f"hpcenergy: cannot run {command[0]}: {error.strerror}\n".encode(errors="replace"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+class _Witness:
+    """Tells a signal to us alone from one to the whole process group or job: see launch/witness.c."""
+
+    def __init__(self) -> None:
+        self._pid = 0
+        # The job is already running. Without a witness, every signal is passed on.
+        with contextlib.suppress(OSError, Error):
+            questions, self._questions = os.pipe()
+            self._answers, answers = os.pipe()
+            actions = [(os.POSIX_SPAWN_DUP2, questions, 0), (os.POSIX_SPAWN_DUP2, answers, 1)]
+            program = native_path("signal-witness")
+            self._pid = os.posix_spawn(program, ["signal-witness"], {}, file_actions=actions)
+            # Our copy of the questions' far end stays open, or asking a dead witness would be SIGPIPE.
+            os.close(answers)
+
+    def _sender(self, number: int) -> int:
+        if self._pid:
+            os.write(self._questions, bytes([number]))
+            # Not select, which fails if the job was given a thousand descriptors.
+            poll = select.poll()
+            poll.register(self._answers, select.POLLIN)
+            if poll.poll(_WITNESS_SECONDS * 1000) and (answer := os.read(self._answers, 4)):
+                return int.from_bytes(answer, sys.byteorder, signed=True)
+            self.dismiss()
+        return -1
+
+    def also_got(self, received: signal.struct_siginfo) -> bool:
+        number = received.si_signo
+        if self._sender(number) != received.si_pid:
+            return False
+        # Ordinary signals do not queue: two in quick succession may have been one to the witness.
+        while number < signal.SIGRTMIN and signal.sigtimedwait({number}, 0):
+            self._sender(number)
+        return True
+
+    def dismiss(self) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            self._pid = 0
+
+
+def _left_its_own_group(child: int) -> bool:
+    """As `timeout` does. In our place it would have led this group, and still be in it."""
+    return os.getpid() == os.getpgrp() != os.getpgid(child)
+
+
+def run(command: list[str]) -> Outcome:
+    """Signals reach the command once each. They stay blocked afterwards, so that the job's data
+    can be saved."""
+    mask = _block(_AWAITED)
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    child = os.fork()
+    if child == 0:
+        signal.signal(signal.SIGCHLD, on_child)
+        become(command, mask)
+    # After the fork, so that the witness cannot have had a signal that the command has not.
+    witness = _Witness()
+
+    interrupted = False
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        received = signal.sigwaitinfo(_AWAITED)
+        number = received.si_signo
+        if number == signal.SIGCHLD:
+            continue
+        interrupted |= number in _ENDING and signal.getsignal(number) is not signal.SIG_IGN
+        if not witness.also_got(received) or _left_its_own_group(child):
+            with contextlib.suppress(PermissionError):  # It has become another user, as under sudo.
+                os.kill(child, number)
+    witness.dismiss()
+    while late := signal.sigtimedwait(_ENDING, 0):
+        interrupted |= late.si_signo != signal.SIGHUP
+    return Outcome(os.waitstatus_to_exitcode(ended[1]), interrupted)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Lets a new Ctrl-C stop what we do after the job."""
+    earliest = time.monotonic() + _REPEAT_SECONDS
+
+    def interrupt(*_: object) -> None:
+        if time.monotonic() >= earliest:
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def exit_like(outcome: Outcome) -> NoReturn:
+    """End as the launcher did, so that the shell sees the same status."""
+    if outcome.code < 0:
+        number = -outcome.code
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        os.kill(os.getpid(), number)
+    os._exit(outcome.code if outcome.code >= 0 else 128 - outcome.code)
