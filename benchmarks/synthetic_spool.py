@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpcenergy.model.recording import Edge, Fencing
-from hpcenergy.sensors.base import UNITS, Sensor
+from hpcenergy.model.sensor import UNITS, Sensor
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.spool.format import MAGIC, SUFFIX, VERSION, Frame
 from hpcenergy.spool.writer import frame_bytes, record_bytes

@@ -8,7 +8,7 @@ import pytest
 
 from hpcenergy.errors import Error
 from hpcenergy.experiments.calibration.gpu_load import KERNEL
-from hpcenergy.sensors.base import Sensor
+from hpcenergy.model.sensor import Sensor
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.system import gpu_profiles
 from support.calibration_runs import simulated_readings

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcenergy.sensors.base import Gpu, Problem, Sensor
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]

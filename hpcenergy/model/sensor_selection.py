@@ -5,8 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hpcenergy.errors import Error
-from hpcenergy.sensors.registry import SOURCES
 
+#: Of two sources that are otherwise as good for some hardware, the earlier is used.
+SOURCES = [
+    *("rapl", "perf", "amd_energy", "nvml", "amdsmi", "intel"),
+    *("cray", "grace", "amdgpu", "variorum", "estimate"),
+]
 _DOMAINS = ("gpu", "cpu", "ram", "node")
 
 

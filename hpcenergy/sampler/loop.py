@@ -17,9 +17,10 @@ import time
 from typing import Any
 
 from hpcenergy.model import sensor_selection
+from hpcenergy.model.sensor import UNITS, Problem
 from hpcenergy.sampler.rank_tracker import Roster
 from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
-from hpcenergy.sensors.base import PID, UNITS, Problem
+from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
 from hpcenergy.spool.format import Frame, row_struct
 from hpcenergy.spool.writer import SpoolWriter

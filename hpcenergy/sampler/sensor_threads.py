@@ -13,10 +13,11 @@ from collections import deque
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
+from hpcenergy.model.sensor import Problem
 from hpcenergy.model.sensor_selection import Choice
 from hpcenergy.sampler.crash_log import CrashLog
 from hpcenergy.sensors import registry
-from hpcenergy.sensors.base import Found, Problem, Reader, Reading
+from hpcenergy.sensors.base import Found, Reader, Reading
 from hpcenergy.sensors.machine import Machine
 
 TICK_SECONDS = 1.0

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpcenergy.sensors.base import Domain, Found, Problem, Reading, Sensor
+from hpcenergy.model.sensor import Domain, Problem, Sensor
+from hpcenergy.sensors.base import Found, Reading
 from hpcenergy.sensors.hwmon import Channel, FileReader, readable
 from hpcenergy.sensors.sysfs import entries, read_int, read_text
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from hpcenergy.sensors.base import Found, Problem, Sensor
+from hpcenergy.model.sensor import Problem, Sensor
+from hpcenergy.sensors.base import Found
 from hpcenergy.sensors.hwmon import FileReader, chips
 from hpcenergy.sensors.sysfs import entries, read_int, read_text
 

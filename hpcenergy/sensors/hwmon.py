@@ -6,7 +6,8 @@ import os
 import time
 from collections.abc import Iterable
 
-from hpcenergy.sensors.base import Reading, Sensor
+from hpcenergy.model.sensor import Sensor
+from hpcenergy.sensors.base import Reading
 from hpcenergy.sensors.sysfs import NumberFile, entries, read_text
 
 #: A sensor, one of its quantities, the file that holds it, and the factor to the quantity's unit.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from hpcenergy.sensors.base import Found, Gpu, Problem, Sensor
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
+from hpcenergy.sensors.base import Found
 from hpcenergy.sensors.hwmon import FileReader, chips, pci_address, readable
 from hpcenergy.sensors.sysfs import entries, read_text
 

@@ -6,7 +6,7 @@ import os
 from functools import cached_property
 from typing import Any
 
-from hpcenergy.sensors.cpu import powercap
+from hpcenergy.sensors.cpu import rapl_zones
 from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text
 
 # On Arm, /proc/cpuinfo has no model name, only the core's implementer and part.
@@ -47,7 +47,7 @@ class Machine:
     @cached_property
     def socket_cpus(self) -> dict[int, list[int]]:
         """The online CPUs of each socket. One that only powercap names has none."""
-        sockets: dict[int, list[int]] = {zone.socket: [] for zone in powercap.zones(self.sysfs)}
+        sockets: dict[int, list[int]] = {zone.socket: [] for zone in rapl_zones.zones(self.sysfs)}
         packages = sorted(set(self._packages.values()))
         # powercap uses the kernel's numbers. Other sources count from 0, whereas Arm firmware may
         # name a package by its offset in an ACPI table: a Grace has had 36 and 2364.

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hpcenergy.sensors.base import Domain, Found, Problem, Reader
+from hpcenergy.model.sensor import Domain, Problem
+from hpcenergy.sensors.base import Found, Reader
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine
 
-#: Each source's module, and what is missing if it fails. Of two that are otherwise as good for
-#: some hardware, the earlier is used.
+#: For each of ``model.sensor_selection.SOURCES``: its module, and what is missing if it fails.
 _TABLE: dict[str, tuple[str, Domain]] = {
     "rapl": ("cpu.powercap", "cpu"),
     "perf": ("cpu.perf", "cpu"),
@@ -26,19 +26,18 @@ _TABLE: dict[str, tuple[str, Domain]] = {
     "variorum": ("variorum.source", "node"),
     "estimate": ("cpu.estimate", "cpu"),
 }
-SOURCES = {name: f"hpcenergy.sensors.{module}" for name, (module, _) in _TABLE.items()}
 
 #: Dear to read, so unless it is asked for it waits for the others and takes what they leave.
 LAST_RESORT = "variorum"
 
 
 def probe(name: str, machine: Machine) -> Found:
-    module = SOURCES[name]
+    module, domain = _TABLE[name]
     try:
-        found: Found = import_module(module).probe(machine)
+        found: Found = import_module(f"hpcenergy.sensors.{module}").probe(machine)
     except Exception as error:
         reason = " ".join(f"probing failed with {type(error).__name__}: {error}".split())
-        return Found(problems=[Problem(name, _TABLE[name][1], reason)])
+        return Found(problems=[Problem(name, domain, reason)])
     return found
 
 

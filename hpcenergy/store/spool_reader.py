@@ -25,7 +25,7 @@ from hpcenergy.model.recording import (
     SensorRecord,
     Trace,
 )
-from hpcenergy.sensors.base import Gpu, Problem, Sensor
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame
 from hpcenergy.store import spool_parser

@@ -13,7 +13,7 @@ from hpcenergy.errors import Error
 from hpcenergy.system import output_files, site_config
 
 if TYPE_CHECKING:
-    from hpcenergy.sensors.base import Sensor
+    from hpcenergy.model.sensor import Sensor
 
 Profile = dict[str, Any]
 

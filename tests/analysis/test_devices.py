@@ -1,7 +1,7 @@
 import pytest
 
 from hpcenergy.analysis.power.visible_devices import selected
-from hpcenergy.sensors.base import Gpu
+from hpcenergy.model.sensor import Gpu
 
 NVIDIA = [
     Gpu("GPU-8932f937-d72c", "cuda", []),

@@ -2,8 +2,9 @@ import math
 
 import pytest
 
+from hpcenergy.model.sensor import Sensor
 from hpcenergy.sensors import cray, grace, hwmon, intel_gpu
-from hpcenergy.sensors.base import Found, Sensor
+from hpcenergy.sensors.base import Found
 from hpcenergy.sensors.cpu import amd_energy, perf
 from support.machines import FakeNode, probe_node
 

@@ -1,7 +1,8 @@
 import pytest
 
+from hpcenergy.model.sensor import Gpu
 from hpcenergy.sensors import intel_gpu
-from hpcenergy.sensors.base import Found, Gpu
+from hpcenergy.sensors.base import Found
 from support.machines import FakeNode, counter_watts, probe_node, sensors_of
 
 FIRST, SECOND = "0000:18:00.0", "0001:0c:00.0"

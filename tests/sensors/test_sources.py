@@ -18,12 +18,13 @@ def test_an_unexpected_exception_becomes_a_one_line_problem(monkeypatch):
 def test_without_a_driver_nvml_is_silent_and_pynvml_is_never_imported():
     program = """
 import ctypes, sys
-from hpcenergy.sensors import base, machine, sources
+from hpcenergy.model.sensor_selection import SOURCES
+from hpcenergy.sensors import base, machine, registry
 def absent(name):
     raise OSError(name)
 ctypes.CDLL = absent
 assert "hpcenergy.sensors.nvidia.nvml" not in sys.modules
-found = {name: registry.probe(name, machine.Machine()) for name in registry.SOURCES}
+found = {name: registry.probe(name, machine.Machine()) for name in SOURCES}
 assert found["nvml"] == base.Found() and found["estimate"].readers
 assert not {"pynvml", "numpy"} & set(sys.modules)
 """

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcenergy.sensors.base import Gpu
+from hpcenergy.model.sensor import Gpu
 from hpcenergy.sensors.variorum import child as variorum_child
 from hpcenergy.sensors.variorum import process as variorum_process
 from hpcenergy.sensors.variorum import source as variorum

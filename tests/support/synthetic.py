@@ -4,7 +4,7 @@ import numpy as np
 
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
-from hpcenergy.sensors.base import Gpu, Sensor
+from hpcenergy.model.sensor import Gpu, Sensor
 
 EPOCH_NS = 1_800_000_000 * 10**9
 JOB = {"command": ["./solver"], "launcher": "srun", "exit_code": 0}

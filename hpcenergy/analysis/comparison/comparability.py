@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from hpcenergy.analysis.comparison.repeats import Run, flaw, unit_of, work_of
 from hpcenergy.analysis.node.result import DOMAINS
-from hpcenergy.analysis.warnings import Notices, some_of
+from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.wording import some_of
 
 #: Amounts of work within this factor are the same work.
 SAME_WORK = 1.001

@@ -11,7 +11,8 @@ from hpcenergy.analysis.comparison.repeats import Cost, Run
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Sample
 from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.summary.build import SCHEMA
-from hpcenergy.analysis.warnings import Notices, plural
+from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.wording import plural
 from hpcenergy.errors import Error
 
 QUANTITIES = ["seconds", "joules", "watts"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import union
 from hpcenergy.analysis.node.energy import NodeAccount, running_spans
 from hpcenergy.analysis.node.result import DOMAINS, Ledger
 from hpcenergy.analysis.power import curve as curves
@@ -54,7 +55,7 @@ class _Steps:
         self.live, self.unread = np.zeros((2, size), bool)
 
     def add(self, curve: Curve, running: Floats, edges: Floats) -> None:
-        knots = curves.union(curve.seconds, running, edges)
+        knots = union(curve.seconds, running, edges)
         lengths, joules = np.diff(knots), np.diff(curve.at(knots)[VALUE])
         kept = (np.searchsorted(running, knots[:-1], "right") % 2 == 1) & (lengths > _INSTANT)
         steps = np.clip(np.searchsorted(edges, knots[:-1][kept], "right") - 1, 0, len(self.live) - 1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpcenergy.analysis.findings.gpu_activity import Activity, Traffic
-from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.analysis.wording import plural, some_of
 
 Finding = dict[str, Any]
 

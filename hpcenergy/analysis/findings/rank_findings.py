@@ -9,7 +9,7 @@ import numpy as np
 from hpcenergy.analysis.figures import Figure, figure
 from hpcenergy.analysis.findings.gpu_activity import LEAST_SECONDS, START_UP
 from hpcenergy.analysis.findings.gpu_findings import Finding, finding
-from hpcenergy.analysis.node.rank_totals import RankAccount
+from hpcenergy.analysis.regions.rank_totals import RankAccount
 from hpcenergy.model.recording import ROOT, Floats, RegionTree
 
 #: An imbalance is worth naming when an even load would save this part of the time.

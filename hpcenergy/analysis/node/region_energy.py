@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.findings.gpu_activity import START_UP
-from hpcenergy.analysis.node.rank_totals import add_shares
 from hpcenergy.analysis.node.result import Ledger
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power.curve import Curve, sums_by
+from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions.attribute import attribute
+from hpcenergy.analysis.regions.rank_totals import add_shares
 from hpcenergy.analysis.regions.short.attribute import sharpen
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import Tree

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.findings.gpu_activity import Activity
-from hpcenergy.analysis.node.rank_totals import RankAccounts
-from hpcenergy.analysis.regions.attribute import Attribution, padded_sum
+from hpcenergy.analysis.regions.attribute import Attribution
+from hpcenergy.analysis.regions.rank_totals import RankAccounts
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.spans import Spans, union
 from hpcenergy.analysis.warnings import Notices

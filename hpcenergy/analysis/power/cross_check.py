@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import union
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.power.select_sensors import Meter
@@ -22,7 +23,7 @@ _GUESSED = 0.05
 
 def _ratio(one: Meter, other: Meter, spans: Floats) -> float:
     """Of their energies while both were read; 1 if the difference is within their resolution."""
-    knots = curves.union(one.curve.seconds, other.curve.seconds, spans.ravel())
+    knots = union(one.curve.seconds, other.curve.seconds, spans.ravel())
     both = ~one.curve.unread_at(knots) & ~other.curve.unread_at(knots)
     both &= np.searchsorted(spans.ravel(), knots[:-1], "right") % 2 == 1
     first, second = (float(np.diff(meter.curve.at(knots)[VALUE])[both].sum()) for meter in (one, other))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hpcenergy.analysis.arrays import running_sum, sums_by, union
 from hpcenergy.analysis.power.response import Samples
-from hpcenergy.model.recording import Floats, Ints, Mask
+from hpcenergy.model.recording import Floats, Mask
 
 VALUE, LOW, HIGH = range(3)
 
@@ -61,24 +60,6 @@ class Curve:
         return self.unread[
             np.clip(np.searchsorted(self.seconds, knots[:-1], "right") - 1, 0, len(self.unread) - 1)
         ]
-
-
-def sums_by(keys: Ints, weights: NDArray[Any] | None, size: int) -> Floats:
-    """For each key below ``size``, the sum of its weights, or its count."""
-    return np.bincount(keys, weights, size).astype(float, copy=False)
-
-
-def running_sum(steps: Floats) -> Floats:
-    """Sums along the last axis that begin with 0."""
-    sums = np.zeros((*steps.shape[:-1], steps.shape[-1] + 1))
-    np.cumsum(steps, axis=-1, out=sums[..., 1:])
-    return sums
-
-
-def union(*knots: Floats) -> Floats:
-    """Of sorted arrays, which a stable sort merges in one pass."""
-    merged = np.sort(np.concatenate(knots), kind="stable")
-    return merged.compress(np.append(True, merged[1:] != merged[:-1]))
 
 
 def add(curves: Sequence[Curve]) -> Curve:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hpcenergy.analysis.power.curve import HIGH, LOW, Curve, running_sum, sums_by, union
+from hpcenergy.analysis.arrays import running_sum, sums_by, union
+from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
 from hpcenergy.analysis.power.response import Response, Samples, fresh_samples
 from hpcenergy.analysis.warnings import Notices
 from hpcenergy.model.recording import Floats, Mask, SensorRecord
-from hpcenergy.sensors.base import Sensor
+from hpcenergy.model.sensor import Sensor
 
 #: Best first.
 POWER_QUANTITIES = ["power", "power_instant", "power_average"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hpcenergy.model.recording import Node, SensorRecord
-from hpcenergy.sensors.base import Sensor
+from hpcenergy.model.sensor import Sensor
 
 
 def _gpu_parts(sensor: Sensor) -> list[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.model.recording import Floats
-from hpcenergy.sensors.base import Sensor
+from hpcenergy.model.sensor import Sensor
 
 #: A response that is given with no range is taken to be as good as a calibrated one.
 _DELAY_ERROR_MS = 0.4

@@ -12,8 +12,8 @@ from hpcenergy.analysis.power.integrate import integrate
 from hpcenergy.analysis.power.match_accelerators import is_unplaced
 from hpcenergy.analysis.warnings import Notices
 from hpcenergy.model.recording import Floats, Node
-from hpcenergy.sensors.base import Sensor
-from hpcenergy.sensors.registry import SOURCES
+from hpcenergy.model.sensor import Sensor
+from hpcenergy.model.sensor_selection import SOURCES
 
 
 @dataclass(eq=False)
@@ -72,7 +72,6 @@ def ranked(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter]:
     """
     usable = [meter for meter in meters if not is_unplaced(meter.sensor)]
     asked = [meter for meter in usable if for_domain.get(meter.sensor.domain) == meter.sensor.source]
-    order = list(SOURCES)
 
     def is_overruled(meter: Meter) -> bool:
         rivals = (one for one in asked if (one.sensor.domain == "node") == (meter.sensor.domain == "node"))
@@ -86,7 +85,7 @@ def ranked(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter]:
             bool(meter.sensor.model),
             -kinds,
             meter.curve.period,
-            order.index(source) if source in order else 0,
+            SOURCES.index(source) if source in SOURCES else 0,
         )
 
     return sorted((meter for meter in usable if not is_overruled(meter)), key=merit)

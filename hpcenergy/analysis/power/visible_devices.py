@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from hpcenergy.sensors.base import Gpu
+from hpcenergy.model.sensor import Gpu
 
 VARIABLES = {
     "cuda": ["CUDA_VISIBLE_DEVICES"],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import Tree
@@ -36,14 +37,6 @@ class Attribution:
     def add(self, other: Attribution) -> None:
         for name, theirs in vars(other).items():
             setattr(self, name, padded_sum(getattr(self, name), theirs))
-
-
-def padded_sum(total: Floats, more: Floats) -> Floats:
-    """The tree grows while a spool is read, so a later array may be longer. Reuses ``total``."""
-    if more.shape[-1] > total.shape[-1]:
-        total, more = more.astype(float), total
-    total[..., : more.shape[-1]] += more
-    return total
 
 
 def attribute(

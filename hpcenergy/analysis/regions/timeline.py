@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.analysis.power.curve import running_sum, sums_by
+from hpcenergy.analysis.arrays import running_sum, sums_by
 from hpcenergy.analysis.regions.tree import Tree
 from hpcenergy.model.recording import ROOT, Edge, Fencing, Floats, Ints, Mask, Rank
 

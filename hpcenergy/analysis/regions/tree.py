@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.analysis.power.curve import sums_by
+from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.model.recording import ROOT, Floats, Mask, RegionTree
 
 

@@ -14,7 +14,7 @@ from hpcenergy.analysis.figures import Figure, figure, inverse, scaled
 from hpcenergy.analysis.roofline import fit as roofline_fit
 from hpcenergy.analysis.roofline.points import IDLE, REFERENCES, SERIES_WORDS, Key, Unit
 from hpcenergy.analysis.summary.breakdowns import RESOLUTIONS
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 
 SCHEMA = 1
 

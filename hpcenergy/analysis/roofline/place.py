@@ -7,7 +7,7 @@ import numpy as np
 from hpcenergy.analysis.figures import scaled
 from hpcenergy.analysis.roofline.build import Entry, per_joule, time_roof, total
 from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.warnings import some_of
+from hpcenergy.analysis.wording import some_of
 
 
 def _usual(series: list[Entry], device: str) -> list[Entry]:

@@ -10,14 +10,14 @@ import numpy as np
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.findings import gpu_findings, rank_findings
 from hpcenergy.analysis.node.energy import NodeAccount
-from hpcenergy.analysis.node.rank_totals import MPI
 from hpcenergy.analysis.node.result import Ledger
+from hpcenergy.analysis.regions.rank_totals import MPI
 from hpcenergy.analysis.regions.tree import Tree
 from hpcenergy.analysis.summary import breakdowns
 from hpcenergy.analysis.summary.completeness import RollCall
 from hpcenergy.analysis.summary.programs import by_program
 from hpcenergy.analysis.summary.resolution_advice import advise
-from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.recording import ROOT, Floats, Node, RegionTree
 
 SCHEMA = 1

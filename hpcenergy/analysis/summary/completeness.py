@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcenergy.analysis.warnings import Notices, plural, some_of
+from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.hostlist import expand_hosts
 from hpcenergy.model.recording import CATCH_ALL, Node, Rank
 
 #: One tick of the sampler, and the time that a launcher takes to end.
@@ -20,19 +20,6 @@ _LIMITS = {
     "unnamed": ("limit", f"{{}} past the limit on distinct labels count as {CATCH_ALL}"),
     "laneless": ("limit", "{} came from beyond 1,024 threads and sections, and were dropped"),
 }
-
-
-def expand_hosts(hostlist: str) -> list[str]:
-    """Slurm's "gpu[01-02,07],login" as names."""
-    hosts = []
-    for name in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
-        choices = []
-        for text, numbers in re.findall(r"([^\[]*)(?:\[([\d,-]*)\])?", name):
-            spans = re.findall(r"(\d+)(?:-(\d+))?", numbers)
-            digits = [str(n).zfill(len(a)) for a, b in spans for n in range(int(a), int(b or a) + 1)]
-            choices.append([text + number for number in digits or [""]])
-        hosts += ["".join(pieces) for pieces in itertools.product(*choices)]
-    return hosts
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 from hpcenergy.analysis.figures import Figure, figure, inverse
 from hpcenergy.analysis.summary.breakdowns import RESOLUTIONS
 from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.warnings import some_of
+from hpcenergy.analysis.wording import some_of
 from hpcenergy.errors import Error
 
 

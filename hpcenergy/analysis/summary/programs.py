@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.node.rank_totals import RankAccount
+from hpcenergy.analysis.regions.rank_totals import RankAccount
 
 
 def by_program(ranks: list[RankAccount]) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hpcenergy.analysis.node.result import Ledger
-from hpcenergy.analysis.warnings import some_of
+from hpcenergy.analysis.wording import some_of
 
 #: With fewer calls than this, it is the noise that leaves a region unresolved.
 _ENOUGH_CALLS = 100

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpcenergy.analysis.regions.calls import calls
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.model.recording import ROOT, Node
+from hpcenergy.model.sensor import UNITS
 from hpcenergy.render.export.job_data import Source, power, rows
 from hpcenergy.render.text.json_csv import spreadsheet_text
-from hpcenergy.sensors.base import UNITS
 
 _SENSOR = ["node", "sensor", "domain", "source"]
 HEADERS = {

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.model.recording import Edge, Floats, Ints, Node, Rank
+from hpcenergy.model.sensor import UNITS
 from hpcenergy.render.export.job_data import Series, Source, numbered, power, rows
 from hpcenergy.render.export.slices import Slice, slices
 from hpcenergy.render.text.cells import printable
-from hpcenergy.sensors.base import UNITS
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}
 _BASES = {"measured": "power", "estimated": "estimated power", "mixed": "partly estimated power"}

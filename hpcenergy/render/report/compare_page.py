@@ -11,7 +11,7 @@ import altair as alt
 from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.repeats import Run
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
 from hpcenergy.render.text.cells import number, shorten

@@ -6,7 +6,7 @@ import altair as alt
 
 from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell, ranged
 from hpcenergy.render.text.cells import MARKS, shorten

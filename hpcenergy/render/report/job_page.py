@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.api.job_timeline import Course
 from hpcenergy.render.report import style
 from hpcenergy.render.report.flame_plot import flame

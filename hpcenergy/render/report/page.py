@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.render.text.cells import marked, shorten, span
 
 Records = list[dict[str, Any]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import altair as alt
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
 from hpcenergy.render.text.cells import shorten, work_scale

@@ -12,7 +12,7 @@ import numpy as np
 from hpcenergy.analysis.downsample.call_bars import Strip
 from hpcenergy.analysis.downsample.power_bands import Power
 from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.api.job_timeline import Course
 from hpcenergy.model.recording import CATCH_ALL, RegionTree
 from hpcenergy.render.report import style

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.render.text.cells import columns, number, paragraph, shorten
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
 

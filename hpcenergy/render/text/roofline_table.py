@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.render.text import grids
 from hpcenergy.render.text.cells import marked, number, paragraph, shorten
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines

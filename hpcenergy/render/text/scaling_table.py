@@ -7,7 +7,7 @@ from typing import Any
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.node.result import DOMAINS
-from hpcenergy.analysis.warnings import plural, some_of
+from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.render.text import grids
 from hpcenergy.render.text.cells import WIDTH, marked, paragraph, shorten, work_scale
 from hpcenergy.render.text.json_csv import as_csv

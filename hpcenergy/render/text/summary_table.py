@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.warnings import plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.render.text.cells import (
     MARKS,
     WIDTH,

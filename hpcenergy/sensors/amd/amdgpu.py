@@ -5,8 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.amd.cards import POLL_SECONDS, Card, survey
-from hpcenergy.sensors.base import Found, Problem
+from hpcenergy.sensors.base import Found
 from hpcenergy.sensors.hwmon import FileReader
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from functools import partial
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
+from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.amd.cards import POLL_SECONDS, Card, survey
-from hpcenergy.sensors.base import PID, Found, Problem, Reading
+from hpcenergy.sensors.base import PID, Found, Reading
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

@@ -9,8 +9,8 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from hpcenergy.model.sensor import Domain, Gpu, Sensor
 from hpcenergy.sensors import hwmon
-from hpcenergy.sensors.base import Domain, Gpu, Sensor
 from hpcenergy.sensors.sysfs import entries, read_int, read_text
 
 if TYPE_CHECKING:

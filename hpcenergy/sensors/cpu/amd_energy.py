@@ -6,7 +6,8 @@ import re
 import shlex
 from typing import TYPE_CHECKING
 
-from hpcenergy.sensors.base import Found, Problem, Sensor
+from hpcenergy.model.sensor import Problem, Sensor
+from hpcenergy.sensors.base import Found
 from hpcenergy.sensors.hwmon import FileReader, chips
 from hpcenergy.sensors.sysfs import entries, read_text
 

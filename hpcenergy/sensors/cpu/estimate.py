@@ -6,7 +6,8 @@ import math
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hpcenergy.sensors.base import Domain, Found, Reading, Sensor
+from hpcenergy.model.sensor import Domain, Sensor
+from hpcenergy.sensors.base import Found, Reading
 from hpcenergy.sensors.cpu import tdp
 from hpcenergy.sensors.cpu.load import Ticks, busy_fraction, read_ticks
 

@@ -10,7 +10,8 @@ import struct
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpcenergy.sensors.base import Domain, Found, Problem, Reading, Sensor
+from hpcenergy.model.sensor import Domain, Problem, Sensor
+from hpcenergy.sensors.base import Found, Reading
 from hpcenergy.sensors.sysfs import cpu_list, read_int, read_text
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpcenergy.sensors.base import PID, Found, Gpu, Problem, Reading, Sensor
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
+from hpcenergy.sensors.base import PID, Found, Reading
 from hpcenergy.sensors.nvidia.power import DRAIN_SECONDS, Getter, Power, Schedule, reading
 from hpcenergy.sensors.nvidia.superchip import module_sensors, polled_module_power
 

@@ -6,7 +6,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from hpcenergy.sensors.base import Reading, Sensor
+from hpcenergy.model.sensor import Sensor
+from hpcenergy.sensors.base import Reading
 from hpcenergy.sensors.nvidia.sample_buffer import Fetch, SampleBuffer
 
 DRAIN_SECONDS = 1.0

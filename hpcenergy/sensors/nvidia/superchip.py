@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hpcenergy.sensors.base import Sensor
+from hpcenergy.model.sensor import Sensor
 from hpcenergy.sensors.grace import nvidia_gpus
 from hpcenergy.sensors.nvidia.power import Getter
 from hpcenergy.sensors.sysfs import cpu_list, read_text

@@ -10,7 +10,8 @@ import math
 import os
 from typing import TYPE_CHECKING, Any
 
-from hpcenergy.sensors.base import Domain, Found, Gpu, Problem, Reading, Sensor
+from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
+from hpcenergy.sensors.base import Found, Reading
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

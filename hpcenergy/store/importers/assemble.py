@@ -10,7 +10,7 @@ import numpy as np
 import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
-from hpcenergy.sensors.base import Domain, Problem, Sensor
+from hpcenergy.model.sensor import Domain, Problem, Sensor
 from hpcenergy.store.importers import nesting, trace_v1_metadata
 from hpcenergy.store.importers.discover import Run
 from hpcenergy.store.importers.process import SOURCE, Process

@@ -24,7 +24,7 @@ from hpcenergy.model.recording import (
     SensorRecord,
     Trace,
 )
-from hpcenergy.sensors.base import Domain, Gpu, Problem, Sensor
+from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
 from hpcenergy.store.importers.nesting import NO_PARENT
 from hpcenergy.store.importers.process import DOMAINS, SOURCE, Process
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import DECLARED, Node, Rank, RegionTree, SensorRecord, Trace
-from hpcenergy.sensors.base import Gpu, Problem, Sensor
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.store.job_file import layout
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import hpcenergy
 from hpcenergy.model.recording import EVENT, TOTAL, Edge, Fencing, Node, RegionTree
-from hpcenergy.sensors.base import UNITS
+from hpcenergy.model.sensor import UNITS
 from hpcenergy.store.job_file import layout
 
 _EPOCH = "ns since 1970-01-01 UTC"

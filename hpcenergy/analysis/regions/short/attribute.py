@@ -10,12 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpcenergy.analysis.power.curve import VALUE, Curve, running_sum, share, sums_by
+from hpcenergy.analysis.arrays import places, running_sum, sums_by
+from hpcenergy.analysis.power.curve import VALUE, Curve, share
 from hpcenergy.analysis.power.response import Samples
 from hpcenergy.analysis.regions.attribute import DOWN, OWN, RESOLVED, UP, WHOLE, Attribution, attribute
 from hpcenergy.analysis.regions.short import schedule as schedules
 from hpcenergy.analysis.regions.short.fit import Fit, fit
-from hpcenergy.analysis.regions.short.schedule import LONG_PERIODS, Schedule, places
+from hpcenergy.analysis.regions.short.schedule import LONG_PERIODS, Schedule
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import Tree
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import places, ranges
 from hpcenergy.analysis.power.response import Response, Samples
-from hpcenergy.analysis.regions.short.schedule import Schedule, places, ranges
+from hpcenergy.analysis.regions.short.schedule import Schedule
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
 
 _SIGMAS = 1.96

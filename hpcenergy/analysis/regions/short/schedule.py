@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcenergy.analysis.power.curve import running_sum, sums_by
+from hpcenergy.analysis.arrays import places, ranges, running_sum, sums_by
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
 
@@ -100,17 +100,3 @@ def blocks(schedule: Schedule, bounds: Floats, usable: Mask, period: float) -> I
     run = np.repeat(np.arange(len(runs)), pieces)
     piece = ranges(np.zeros_like(pieces), pieces)[:, None] + np.array([0, 1])
     return np.asarray(runs[run, :1] + piece * rows[run, None] // pieces[run, None])
-
-
-def ranges(firsts: Ints, afters: Ints) -> Ints:
-    """The ranges, one after another."""
-    lengths = afters - firsts
-    return np.asarray(np.arange(lengths.sum()) + np.repeat(afters - np.cumsum(lengths), lengths))
-
-
-def places(bounds: Floats, seconds: Floats) -> Ints:
-    """How many bounds lie at or before each time. Of many sorted times, it is quicker to place the bounds."""
-    if len(seconds) < 2 * len(bounds) or (seconds[1:] < seconds[:-1]).any():
-        return np.searchsorted(bounds, seconds, "right")
-    counts = np.diff(np.searchsorted(seconds, bounds), prepend=0, append=len(seconds))
-    return np.repeat(np.arange(len(counts), dtype=np.int32), counts)

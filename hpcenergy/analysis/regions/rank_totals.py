@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import running_sum
 from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.power.curve import HIGH, LOW, Curve, running_sum
+from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
 from hpcenergy.analysis.regions.attribute import DOWN, OWN, UP, Attribution
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.model.recording import Floats, Ints, Rank
