@@ -203,7 +203,7 @@ def test_nobody_waits_for_samplers_that_are_known_to_be_dead(slurm, job, line, m
     assert "hpcenergy merge" in job.told()
     assert not (job.folder / "job.h5").exists()
     monkeypatch.setattr(spool_folder.time, "sleep", lambda _: pytest.fail("it waited"))
-    assert SpoolFolder(str(*spools(job))).settle()
+    assert SpoolFolder(str(*spools(job))).wait_for_samplers()
 
 
 def test_a_running_job_can_be_summarized_and_merged_and_still_ends_complete(shell, job):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from hpcenergy.analysis.downsample.call_bars import MOST_BARS, call_strip
+from hpcenergy.analysis.downsample.call_bars import MOST_BARS, call_bars
 from hpcenergy.analysis.downsample.power_bands import STEPS
 from hpcenergy.api.job import Job
-from hpcenergy.api.job_timeline import course
+from hpcenergy.api.job_timeline import job_timeline
 from hpcenergy.cli.main import run
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
@@ -77,7 +77,7 @@ def solver(path, gpus=2, seconds=20, names=("setup", "solve"), **job):
 
 def power_of(*paths):
     job = Job(paths)
-    return job.summary(), course(job, job.summary()).power
+    return job.summary(), job_timeline(job, job.summary()).power
 
 
 def plots_in(html):
@@ -121,7 +121,7 @@ def test_a_long_call_keeps_its_bar_among_merged_short_ones():
     recording = Recording()
     starts = np.arange(MOST_BARS + 1000) / 1000
     rank = recording.rank(0, 0, 20, [*(("step", t, t + 0.0005) for t in starts), ("save", 13, 20)])
-    bars = call_strip([rank], recording.regions, EPOCH_NS).bars
+    bars = call_bars([rank], recording.regions, EPOCH_NS).bars
     assert len(bars) <= MOST_BARS
     assert sum(bar.calls for bar in bars) == len(starts) + 1
     assert bars[-1] == (0, 13, 20, recording.region("save"), 1)
@@ -139,7 +139,7 @@ def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
     summary["ranks"] = [summary["ranks"][0] | {"rank": n, "node": "<" * 99} for n in range(20_000)]
     summary["ranks"][12_345]["seconds"] *= 2
     summary["warnings"] = [{"code": "", "message": "'" * 10**5}] * 1000
-    html = files.html(job_page(summary, course(job, summary)))
+    html = files.html(job_page(summary, job_timeline(job, summary)))
     assert len(html) < 10**7
     assert 12_345 in [row["rank"] for row in plots_in(html.decode())["ranks"]["ranks"]]
 

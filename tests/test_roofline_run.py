@@ -12,7 +12,7 @@ from hpcenergy.cli import main
 from hpcenergy.errors import Error
 from hpcenergy.experiments.roofline import arithmetic, gpu, host, plan
 from hpcenergy.experiments.roofline.cpu import Cpu
-from hpcenergy.experiments.roofline.ranks import Team, share_cpus, share_gpus
+from hpcenergy.experiments.roofline.ranks import RankGroup, share_cpus, share_gpus
 from support.jobs import BIN, ROOT, calls, need, need_program
 
 BRIEF = ("--seconds", "0.002", "--precision", "fp32")
@@ -95,7 +95,7 @@ def test_ranks_without_mpi4py_say_how_to_get_it(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
-    assert "pip install" in Team().problem
+    assert "pip install" in RankGroup().problem
 
 
 @pytest.mark.parametrize(

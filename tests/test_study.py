@@ -9,7 +9,7 @@ import pytest
 
 import hpcenergy
 from hpcenergy.errors import Error
-from hpcenergy.experiments.study.plan import Plan, Run
+from hpcenergy.experiments.study.plan import Plan, PlannedRun
 from hpcenergy.wrapper.options import Options
 from support.jobs import HPCENERGY, wait_until
 
@@ -42,7 +42,7 @@ def job(shell, name):
 )
 def test_the_rank_count_goes_in_its_placeholder_or_is_added(line, expected, monkeypatch):
     monkeypatch.delenv("SLURM_TASKS_PER_NODE", raising=False)
-    assert plan(line).launch_line(Run(None, 2, 1)) == expected.split()
+    assert plan(line).launch_line(PlannedRun(None, 2, 1)) == expected.split()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_rank_count_goes_in_its_placeholder_or_is_added(line, expected, monk
 )
 def test_srun_is_kept_to_the_fewest_nodes_that_hold_the_ranks(ranks, nodes, monkeypatch):
     monkeypatch.setenv("SLURM_TASKS_PER_NODE", "3,4(x2)")
-    run = Run(None, ranks, 1)
+    run = PlannedRun(None, ranks, 1)
     assert plan("srun ./a").launch_line(run)[3:-1] == nodes
     assert plan("srun -N3 ./a").launch_line(run)[3:-1] == ["-N3"]
 
@@ -58,7 +58,7 @@ def test_srun_is_kept_to_the_fewest_nodes_that_hold_the_ranks(ranks, nodes, monk
 @pytest.mark.parametrize("line", ["srun -n 4 ./a", "mpiexec -np 4 ./a", "./a", "srun ./a : ./b"])
 def test_a_rank_count_with_no_clear_place_is_refused(line):
     with pytest.raises(Error, match="rank count"):
-        plan(line).launch_line(Run(None, 2, 1))
+        plan(line).launch_line(PlannedRun(None, 2, 1))
 
 
 def test_each_round_is_shuffled_by_the_seed_and_more_repeats_keep_the_order():

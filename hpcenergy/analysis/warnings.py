@@ -5,7 +5,7 @@ from __future__ import annotations
 from hpcenergy.analysis.wording import some_of
 
 
-class Notices:
+class Warnings:
     def __init__(self) -> None:
         self._places: dict[tuple[str, str, str], dict[str, None]] = {}
 
@@ -13,14 +13,14 @@ class Notices:
         """``place`` is a host or a sensor; those that share a message are listed after it."""
         self._places.setdefault((code, message, advice), {})[place] = None
 
-    def absorb(self, other: Notices) -> None:
+    def absorb(self, other: Warnings) -> None:
         for notice, places in other._places.items():
             self._places.setdefault(notice, {}).update(places)
 
     def as_json(self) -> list[dict[str, str]]:
-        notices = []
+        warnings = []
         for (code, message, advice), places in self._places.items():
             where = some_of([place for place in places if place])
             text = f"{message} ({where})." if where else f"{message}."
-            notices.append({"code": code, "message": f"{text} {advice}".strip()})
-        return notices
+            warnings.append({"code": code, "message": f"{text} {advice}".strip()})
+        return warnings

@@ -31,5 +31,5 @@ def roofline(path: str | os.PathLike[str], place: str | os.PathLike[str] | None 
             units += NodePoints(node, ledger).units(job._whole.regions)
         skipped += [text for rank in node.ranks for text in rank.notes.get("roofline_skipped", [])]
         del node  # before the next is read
-    result = rooflines(units, summary["job"], skipped, job._remarks + ledger.notices.as_json())
+    result = rooflines(units, summary["job"], skipped, job._remarks + ledger.warnings.as_json())
     return result if place is None else with_job(result, Job([place]).summary())

@@ -6,13 +6,11 @@ import glob
 import os
 from collections.abc import Iterable
 
-from hpcenergy.analysis.comparison.repeats import Run
+from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.api.job import Job
 from hpcenergy.api.work import parse_work
 from hpcenergy.errors import Error
 from hpcenergy.spool.folder import SpoolFolder
-
-__all__ = ["Run", "load_groups", "load_runs"]
 
 Paths = Iterable[str | os.PathLike[str]]
 
@@ -26,16 +24,16 @@ def _files(path: str) -> list[str]:
     return files
 
 
-def _load(path: str, scope: str, work: float | None, work_unit: str | None) -> Run:
+def _load(path: str, scope: str, work: float | None, work_unit: str | None) -> RunSummary:
     summary = Job([path]).summary(scope=scope, work=work, work_unit=work_unit)
     job = summary["job"]
     job.update(work=work or job["work"], work_unit=work_unit or job["work_unit"])
-    return Run(path, summary)
+    return RunSummary(path, summary)
 
 
 def load_runs(
     paths: Paths, *, scope: str = "job", work: float | str | None = None, work_unit: str | None = None
-) -> list[Run]:
+) -> list[RunSummary]:
     """``work`` is that of each run. A file named twice is one run, or it would pass for a repeat."""
     amount = None if work is None else parse_work(work)
     files: dict[str, str] = {}
@@ -47,7 +45,7 @@ def load_runs(
 
 def load_groups(
     paths: Paths, *, scope: str = "job", work: float | str | None = None, work_unit: str | None = None
-) -> list[tuple[str, list[Run]]]:
+) -> list[tuple[str, list[RunSummary]]]:
     """One group a path, named by it."""
     return [
         (os.path.normpath(path), load_runs([path], scope=scope, work=work, work_unit=work_unit))

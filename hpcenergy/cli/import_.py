@@ -17,7 +17,7 @@ from hpcenergy.system import output_files
 
 if TYPE_CHECKING:
     from hpcenergy.api.job import Written
-    from hpcenergy.store.importers.discover import Run
+    from hpcenergy.store.importers.discover import ForeignTrace
 
 
 def _parse_response(text: str) -> tuple[float, float]:
@@ -30,7 +30,9 @@ def _parse_response(text: str) -> tuple[float, float]:
     return delay, tau
 
 
-def _import_run(run: Run, path: str, response: tuple[float, float] | None, facts: dict[str, Any]) -> Written:
+def _import_run(
+    run: ForeignTrace, path: str, response: tuple[float, float] | None, facts: dict[str, Any]
+) -> Written:
     from hpcenergy.api.job import write_job
     from hpcenergy.store.importers.assemble import Response, assemble
 
@@ -50,7 +52,7 @@ def _import_run(run: Run, path: str, response: tuple[float, float] | None, facts
 
 
 def _import_runs(
-    runs: list[Run], folder: str, response: tuple[float, float] | None, facts: dict[str, Any]
+    runs: list[ForeignTrace], folder: str, response: tuple[float, float] | None, facts: dict[str, Any]
 ) -> None:
     if not os.path.isdir(folder) and (os.path.exists(folder) or folder.endswith(".h5")):
         raise Error(f"there are {len(runs)} runs, and each gives a file; give -o a folder, not {folder}")

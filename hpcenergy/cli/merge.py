@@ -47,7 +47,7 @@ def merge_spool(spool: SpoolFolder, output: str, quiet: bool, keep: bool) -> Non
     from hpcenergy.render.text import cells, summary_table
     from hpcenergy.store.spool_reader import SpoolReader
 
-    finished = spool.settle()
+    finished = spool.wait_for_samplers()
     reader = SpoolReader(spool)
     with _marked_draft(spool, output) as draft:
         written = job.merge(reader, draft, iter if quiet else lambda hosts: progress(hosts, "merging nodes"))

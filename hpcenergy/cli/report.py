@@ -75,7 +75,7 @@ def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, 
     kind = given or _kind_of(paths)
     if kind is Kind.job:
         from hpcenergy.api.job import Job
-        from hpcenergy.api.job_timeline import course
+        from hpcenergy.api.job_timeline import job_timeline
         from hpcenergy.api.roofline import is_roofline
         from hpcenergy.render.report.job_page import job_page
 
@@ -83,7 +83,7 @@ def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, 
         summary = job.summary(scope=scope, region=region, work=work)
         if given is None and is_roofline(summary):
             return _roofline_page(paths, None)
-        return job_page(summary, course(job, summary))
+        return job_page(summary, job_timeline(job, summary))
     if kind is Kind.study:
         from hpcenergy.analysis.comparison.scaling import scaling
         from hpcenergy.api.runs import load_runs

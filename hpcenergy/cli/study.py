@@ -16,7 +16,7 @@ from hpcenergy.errors import Error
 from hpcenergy.wrapper import supervise
 
 if TYPE_CHECKING:
-    from hpcenergy.experiments.study.plan import Run
+    from hpcenergy.experiments.study.plan import PlannedRun
     from hpcenergy.experiments.study.runner import Runner
 
 #: The launch line's options are not ours, even without a -- before it.
@@ -72,7 +72,7 @@ def _bar(total: int) -> Iterator[Callable[[int, str], None]]:
             bar.stop()
 
 
-def _carry_out(runner: Runner, runs: list[Run], quiet: bool) -> int:
+def _carry_out(runner: Runner, runs: list[PlannedRun], quiet: bool) -> int:
     """Returns how many of the counted runs failed."""
     failures = 0
     on_terminal = bool(sys.stderr and sys.stderr.isatty())

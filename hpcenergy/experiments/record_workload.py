@@ -46,5 +46,5 @@ def recorded(launcher: list[str], program: list[str], options: Options) -> Itera
             prepared.command, stdin=subprocess.DEVNULL, env=own_environment(), check=False
         ).returncode
         prepared.spool.note_exit(exit_code=status)
-        prepared.spool.settle()
+        prepared.spool.wait_for_samplers()
         yield SpoolReader(prepared.spool), status

@@ -50,7 +50,7 @@ CATCH_ALL = "(other regions)"
 MAX_REGIONS = 100_000
 
 #: In SensorRecord.users: a process that is not one of the job's.
-STRANGER = -1
+FOREIGN_PROCESS = -1
 
 
 class Trace(NamedTuple):
@@ -101,7 +101,7 @@ class RegionTree:
 class SensorRecord:
     sensor: Sensor
     traces: dict[str, Trace] = field(default_factory=dict)
-    #: Who was seen in the GPU's process list: positions in Node.ranks, or STRANGER.
+    #: Who was seen in the GPU's process list: positions in Node.ranks, or FOREIGN_PROCESS.
     users: list[int] = field(default_factory=list)
 
 
@@ -125,7 +125,7 @@ class Rank:
     totals: Rows = field(default_factory=lambda: np.empty(0, TOTAL))
     declared: Rows = field(default_factory=lambda: np.empty(0, DECLARED))
     #: Which file it came from, when several are combined.
-    part: int = 0
+    input_index: int = 0
 
 
 @dataclass

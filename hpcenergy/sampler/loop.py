@@ -18,7 +18,7 @@ from typing import Any
 
 from hpcenergy.model import sensor_selection
 from hpcenergy.model.sensor import UNITS, Problem
-from hpcenergy.sampler.rank_tracker import Roster
+from hpcenergy.sampler.rank_tracker import RankTracker
 from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
 from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
@@ -52,7 +52,7 @@ class Sampler:
         self._poll = select.poll()
         self._poll.register(_ASKS, select.POLLIN)
         self._drain_fifo = self._listen_for_full_rings() if self._leader else -1
-        self._roster = Roster(folder, self._poll)
+        self._tracker = RankTracker(folder, self._poll)
         self._first_series: dict[int, int] = {}
         self._names: list[str] = []
         self._sent_views: set[str] = set()
@@ -80,7 +80,7 @@ class Sampler:
         self._sensors.wait_for_probes(_START_SECONDS)
         next_tick = time.monotonic()
         while self._leader or not self._sensors.idle:
-            pause = min(next_tick - time.monotonic(), _POLL_PIDS_SECONDS if self._roster.must_poll else 60)
+            pause = min(next_tick - time.monotonic(), _POLL_PIDS_SECONDS if self._tracker.must_poll else 60)
             readable = {fd for fd, _ in self._poll.poll(max(0, pause) * 1000 + 1)}
             due = time.monotonic() >= next_tick
             if self._drain_fifo in readable:
@@ -91,7 +91,7 @@ class Sampler:
 
             asks = _unread_bytes(_ASKS) if _ASKS in readable else 0
             self._look_at_ranks(readable)
-            if not self._roster.any_running and self._finish():
+            if not self._tracker.any_running and self._finish():
                 return
             if due or readable:
                 self._sensors.read(_READ_SECONDS)
@@ -102,7 +102,7 @@ class Sampler:
                 next_tick = max(next_tick + TICK_SECONDS, time.monotonic() + TICK_SECONDS / 2)
 
     def _drain_rings(self) -> None:
-        for rank in self._roster.ranks:
+        for rank in self._tracker.ranks:
             rank.send_events(self._spool)
         self._spool.flush()
 
@@ -114,7 +114,7 @@ class Sampler:
 
     def _look_at_ranks(self, readable: set[int]) -> None:
         self._names = self._listing()
-        for rank in self._roster.update(self._names, readable):
+        for rank in self._tracker.update(self._names, readable):
             if self._leader:
                 self._spool.add_record("rank", rank=rank.number, name=rank.name, facts=rank.facts())
 
@@ -131,7 +131,7 @@ class Sampler:
             stack.callback(os.close, folder)
             fcntl.flock(folder, fcntl.LOCK_EX)
             self._look_at_ranks(set())
-            if self._roster.ranks:
+            if self._tracker.ranks:
                 return False
             os.close(os.open("closing", os.O_CREAT, 0o600, dir_fd=folder))
         self._sensors.problems.extend(
@@ -150,7 +150,7 @@ class Sampler:
             self._write_problems()
         if self._leader:
             self._write_views()
-            ranks = [rank for rank in self._roster.ranks if room or rank.end_ns]
+            ranks = [rank for rank in self._tracker.ranks if room or rank.end_ns]
             for rank in ranks:
                 rank.send_all(self._spool)
             if rows := b"".join(rank.new_status() for rank in ranks):
@@ -158,7 +158,7 @@ class Sampler:
         if room:
             # Last, so that it vouches for what comes before it.
             self._spool.add(Frame.CLOCK, _CLOCK.pack(time.monotonic_ns(), time.time_ns()))
-        self._roster.forget_ended()
+        self._tracker.forget_ended()
         if self._leader or self._sensors.has_news:
             self._spool.flush()
 
@@ -183,7 +183,7 @@ class Sampler:
             if len(self._sent_pids) >= _REMEMBERED_PIDS:
                 self._sent_pids.clear()
             self._sent_pids.add((sensor, pid))
-            self._spool.add_record("gpu_process", sensor=sensor, rank=self._roster.rank_of(pid))
+            self._spool.add_record("gpu_process", sensor=sensor, rank=self._tracker.rank_of(pid))
 
     def _write_problems(self) -> None:
         if self._spool.overflow:

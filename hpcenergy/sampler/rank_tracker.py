@@ -17,7 +17,7 @@ def _parent_pid(pid: int) -> int:
         return 0
 
 
-class Roster:
+class RankTracker:
     """Registers a descriptor for each rank with ``poll``, so that a rank's death wakes the sampler."""
 
     def __init__(self, folder: str, poll: select.poll) -> None:

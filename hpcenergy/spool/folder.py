@@ -124,7 +124,7 @@ class SpoolFolder:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
 
-    def settle(self) -> bool:
+    def wait_for_samplers(self) -> bool:
         """Give the samplers a moment to end their files. False if some are still recording."""
         job, paths = self.job(), self.files()
         now = before = _unended(paths)

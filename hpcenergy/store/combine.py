@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from hpcenergy.model.recording import STRANGER, Node, RegionTree
+from hpcenergy.model.recording import FOREIGN_PROCESS, Node, RegionTree
 from hpcenergy.store.splice import splice_sensors
 
 
@@ -45,12 +45,12 @@ class Combined:
             node = self._parts[number].node(host)
             numbers = self.regions.adopt(self._parts[number].regions)
             for rank in node.ranks:
-                rank.part = number
+                rank.input_index = number
                 for rows in (rank.events, rank.totals, rank.declared):
                     rows["region"] = numbers[rows["region"]]
             for record in node.sensors:
                 record.users = [
-                    user if user == STRANGER else user + len(whole.ranks) for user in record.users
+                    user if user == FOREIGN_PROCESS else user + len(whole.ranks) for user in record.users
                 ]
             whole.ranks += node.ranks
             whole.sensors += node.sensors

@@ -12,8 +12,8 @@ import numpy as np
 from hpcenergy.model.recording import (
     DECLARED,
     EVENT,
+    FOREIGN_PROCESS,
     ROOT,
-    STRANGER,
     TOTAL,
     TOTAL_COUNTS,
     Floats,
@@ -219,5 +219,5 @@ def _sensors(file: SpoolFile, rank_positions: dict[str, int], offset_ns: int) ->
                 )
                 record.traces[quantity] = Trace(time_ns[order], values[order])
         seen = [process["rank"] for process in processes if process["sensor"] == record.sensor.id]
-        record.users = sorted({rank_positions.get(name, STRANGER) for name in seen})
+        record.users = sorted({rank_positions.get(name, FOREIGN_PROCESS) for name in seen})
         yield record

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hpcenergy.model.recording import STRANGER
+from hpcenergy.model.recording import FOREIGN_PROCESS
 from support.jobs import codes
 from support.synthetic import gpu, joules, one_rank, steady, visible
 
@@ -53,7 +53,7 @@ def test_an_empty_process_list_proves_nothing_while_the_gpu_is_busy():
 
 
 def test_another_process_on_our_gpu_gives_an_estimated_share():
-    summary = two_gpus({"users": [STRANGER, 0]}).summary()
+    summary = two_gpus({"users": [FOREIGN_PROCESS, 0]}).summary()
     assert joules(summary) == pytest.approx(3000)
     assert summary["job_share"]["gpu"]["basis"] == "estimated"
     assert "shared_gpu" in codes(summary)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hpcenergy.analysis.comparison import statistics
-from hpcenergy.analysis.comparison.statistics import Sample
+from hpcenergy.analysis.comparison.statistics import Repeats
 
 NOISES = {
     "normal": lambda rng, shape: rng.normal(1, 0.02, shape),
@@ -16,7 +16,7 @@ NOISES = {
 def test_identical_groups_are_told_apart_about_one_time_in_twenty_at_most(noise, n, m):
     trials = NOISES[noise](np.random.default_rng([n, m]), (400, n + m))
     verdicts = [
-        statistics.verdict(statistics.ratio(Sample(one[:n]), Sample(one[n:])), min(n, m)) for one in trials
+        statistics.verdict(statistics.ratio(Repeats(one[:n]), Repeats(one[n:])), min(n, m)) for one in trials
     ]
     assert 1 - verdicts.count("indistinguishable") / len(trials) <= 0.06
 
@@ -24,14 +24,14 @@ def test_identical_groups_are_told_apart_about_one_time_in_twenty_at_most(noise,
 @pytest.mark.parametrize("count", [3, 5, 10])
 def test_a_change_well_above_the_noise_is_found(count):
     trials = NOISES["normal"](np.random.default_rng(count), (100, 2, count))
-    verdicts = [statistics.verdict(statistics.ratio(Sample(1.15 * a), Sample(b)), count) for a, b in trials]
+    verdicts = [statistics.verdict(statistics.ratio(Repeats(1.15 * a), Repeats(b)), count) for a, b in trials]
     assert verdicts.count("higher") >= 95
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 6, 20])
 def test_the_range_of_a_median_covers_the_truth(count):
     trials = NOISES["normal"](np.random.default_rng(count), (400, count))
-    figures = [statistics.median(Sample(one)) for one in trials]
+    figures = [statistics.median(Repeats(one)) for one in trials]
     assert np.mean([one["low"] <= 1 <= one["high"] for one in figures]) >= 0.92
 
 

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from hpcenergy.analysis.comparison.repeats import Run
+from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.cli import main
 from support.synthetic import Recording, cpu, estimate, gpu, sensor
 
@@ -37,7 +37,7 @@ def run(name="run.h5", time=1.0, power=1.0, begin=0, job=(), **options):
     for part in [summary, *summary["regions"]]:
         for figure in filter(None, part["energy"].values()):
             figure |= {key: figure[key] * time * power for key in ("value", "low", "high")}
-    return Run(name, summary)
+    return RunSummary(name, summary)
 
 
 def command(capsys, *words, status=0):

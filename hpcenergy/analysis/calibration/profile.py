@@ -35,7 +35,7 @@ NAMES = {"power": "sample buffer", "power_instant": "instant field", "power_aver
 
 
 @dataclass
-class Run:
+class CalibrationData:
     """Times are in seconds, on one clock."""
 
     #: For each kernel, when it ran, as sorted (begin, end) rows.
@@ -100,7 +100,7 @@ def _between(rows: Floats, begin: float, end: float) -> Floats:
     return rows[(rows[:, 0] >= begin) & (rows[:, 0] < end)]
 
 
-def _from_best_stage(run: Run, quantity: str) -> dict[str, float] | None:
+def _from_best_stage(run: CalibrationData, quantity: str) -> dict[str, float] | None:
     for stage in _STAGES[quantity]:
         figures = describe(quantity, run.loads, _between(run.series[quantity], *run.stages[stage]))
         if figures and (stage == "steps" or figures["window_ms"] < _LONGEST_WINDOW_FOR_BURSTS_MS):
@@ -108,7 +108,7 @@ def _from_best_stage(run: Run, quantity: str) -> dict[str, float] | None:
     return None
 
 
-def idle_watts(run: Run) -> float | None:
+def idle_watts(run: CalibrationData) -> float | None:
     """From the second half of the stage, when even a 1 s mean has forgotten the warm-up."""
     begin, end = run.stages["idle"]
     for quantity in filter(run.series.__contains__, _STAGES):
@@ -117,7 +117,7 @@ def idle_watts(run: Run) -> float | None:
     return None
 
 
-def counter_ratio(run: Run) -> float | None:
+def counter_ratio(run: CalibrationData) -> float | None:
     """The buffer's energy over the counter's."""
     counter, samples = (run.series.get(quantity, np.zeros((0, 2))) for quantity in ("energy", "power"))
     if len(counter) < 2 or len(samples) < 2:
@@ -129,7 +129,7 @@ def counter_ratio(run: Run) -> float | None:
     return round(float(buffered / (last - first)), 4) if last > first else None
 
 
-def analyse(run: Run) -> dict[str, Any]:
+def analyse(run: CalibrationData) -> dict[str, Any]:
     """The measured part of a profile."""
     offered = [quantity for quantity in _STAGES if len(run.series.get(quantity, ()))]
     quantities, warnings = {}, []

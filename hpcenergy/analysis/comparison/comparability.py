@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hpcenergy.analysis.comparison.repeats import Run, flaw, unit_of, work_of
+from hpcenergy.analysis.comparison.repeats import RunSummary, flaw, unit_of, work_of
 from hpcenergy.analysis.node.result import DOMAINS
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
 
 #: Amounts of work within this factor are the same work.
@@ -26,64 +26,66 @@ _PASSED_ON = {
 }
 
 
-def _differ(notices: Notices, code: str, what: str, runs: Sequence[Run], trait: Callable[[Run], str]) -> None:
+def _differ(
+    warnings: Warnings, code: str, what: str, runs: Sequence[RunSummary], trait: Callable[[RunSummary], str]
+) -> None:
     examples: dict[str, str] = {}
     for run in runs:
         examples.setdefault(trait(run), run.name)
     if len(examples) > 1:
         kinds = [f"{kind} in {name}" for kind, name in examples.items()]
-        notices.add(code, f"Runs differ in {what}: {some_of(kinds)}")
+        warnings.add(code, f"Runs differ in {what}: {some_of(kinds)}")
 
 
-def _basis(run: Run) -> str:
+def _basis(run: RunSummary) -> str:
     return str((run.summary["energy"]["total"] or {"basis": "unknown"})["basis"])
 
 
-def _hardware(run: Run) -> str:
+def _hardware(run: RunSummary) -> str:
     return " + ".join(run.summary["job"]["hardware"]) or "unknown"
 
 
-def _parts(run: Run) -> str:
+def _parts(run: RunSummary) -> str:
     return " + ".join(part for part in DOMAINS if run.summary["energy"][part]) or "none"
 
 
-def _size(run: Run) -> str:
+def _size(run: RunSummary) -> str:
     return "/".join(str(run.summary["job"][key]) for key in ("nodes", "ranks", "gpus"))
 
 
-def _work(run: Run) -> str:
+def _work(run: RunSummary) -> str:
     return f"{work_of(run):.6g} {unit_of(run)}" if work_of(run) else "none given"
 
 
-def check_runs(notices: Notices, given: Sequence[Run], used: Sequence[Run]) -> None:
+def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[RunSummary]) -> None:
     kept = {id(run) for run in used}
     for run in given:
         if code := flaw(run):
             fate = "are shown for want of others, with no verdict" if id(run) in kept else "are left out"
-            notices.add(code, f"{_FLAWS[code]} {fate}", run.name)
+            warnings.add(code, f"{_FLAWS[code]} {fate}", run.name)
     for run in used:
         if _basis(run) == "unknown":
-            notices.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)
+            warnings.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)
         for warning in run.summary["warnings"]:
             if warning["code"] in _PASSED_ON:
-                notices.add(warning["code"], _PASSED_ON[warning["code"]], run.name)
+                warnings.add(warning["code"], _PASSED_ON[warning["code"]], run.name)
     if {"estimated", "mixed"} & set(map(_basis, used)):
         advice = "On the same hardware, the model is taken to err alike in every run."
-        notices.add("estimated", "Energy rests on a model, in whole or part", advice=advice)
-    _differ(notices, "different_scope", "scope", used, lambda run: run.summary["scope"])
-    _differ(notices, "different_basis", "whether energy is measured or estimated", used, _basis)
+        warnings.add("estimated", "Energy rests on a model, in whole or part", advice=advice)
+    _differ(warnings, "different_scope", "scope", used, lambda run: run.summary["scope"])
+    _differ(warnings, "different_basis", "whether energy is measured or estimated", used, _basis)
 
 
-def check_hardware(notices: Notices, runs: Sequence[Run]) -> None:
-    _differ(notices, "different_hardware", "hardware", runs, _hardware)
-    _differ(notices, "different_parts", "the parts that are counted", runs, _parts)
+def check_hardware(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
+    _differ(warnings, "different_hardware", "hardware", runs, _hardware)
+    _differ(warnings, "different_parts", "the parts that are counted", runs, _parts)
 
 
-def check_repeats(notices: Notices, runs: Sequence[Run]) -> None:
-    _differ(notices, "different_size", "nodes/ranks/GPUs, yet count as repeats", runs, _size)
+def check_repeats(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
+    _differ(warnings, "different_size", "nodes/ranks/GPUs, yet count as repeats", runs, _size)
 
 
-def same_work(runs: Sequence[Run]) -> bool:
+def same_work(runs: Sequence[RunSummary]) -> bool:
     """Also true where no run gives its work."""
     works = [work for run in runs if (work := work_of(run))]
     if len(works) < len(runs):
@@ -91,6 +93,6 @@ def same_work(runs: Sequence[Run]) -> bool:
     return len(set(map(unit_of, runs))) <= 1 and max(works, default=0) <= SAME_WORK * min(works, default=0)
 
 
-def check_work(notices: Notices, runs: Sequence[Run]) -> None:
+def check_work(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
     if not same_work(runs):
-        _differ(notices, "different_work", "work", runs, _work)
+        _differ(warnings, "different_work", "work", runs, _work)

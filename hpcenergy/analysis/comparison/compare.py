@@ -7,11 +7,11 @@ from pathlib import PurePath
 from typing import Any
 
 from hpcenergy.analysis.comparison import comparability, repeats, statistics
-from hpcenergy.analysis.comparison.repeats import Cost, Run
-from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Sample
+from hpcenergy.analysis.comparison.repeats import Cost, RunSummary
+from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.summary.build import SCHEMA
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
 from hpcenergy.errors import Error
 
@@ -33,7 +33,7 @@ _NO_VERDICT = {
 }
 
 
-def _samples(costs: Sequence[Cost]) -> dict[str, Sample | None]:
+def _samples(costs: Sequence[Cost]) -> dict[str, Repeats | None]:
     return {
         "seconds": repeats.seconds(costs) if costs else None,
         "joules": repeats.joules(costs),
@@ -41,7 +41,7 @@ def _samples(costs: Sequence[Cost]) -> dict[str, Sample | None]:
     }
 
 
-def _change(sample: Sample | None, base: Sample | None, flawed: bool) -> Figure | None:
+def _change(sample: Repeats | None, base: Repeats | None, flawed: bool) -> Figure | None:
     if not (sample and base and (quotient := statistics.ratio(sample, base))):
         return None
     verdict = "flawed" if flawed else statistics.verdict(quotient, min(len(sample.values), len(base.values)))
@@ -62,7 +62,7 @@ def _results(groups: Sequence[Sequence[Cost]]) -> list[dict[str, Any]]:
     return results
 
 
-def _outliers(runs: Sequence[Run]) -> list[Run]:
+def _outliers(runs: Sequence[RunSummary]) -> list[RunSummary]:
     """Judged on whole jobs, since a machine's state is not a region's."""
     if any(run.summary["job"]["begin_epoch_seconds"] is None for run in runs):
         return []
@@ -77,7 +77,7 @@ def _outliers(runs: Sequence[Run]) -> list[Run]:
     return [ordered[place] for place in sorted(places)] if 2 * len(places) < len(runs) else []
 
 
-def _by_region(groups: Sequence[Sequence[Run]]) -> dict[tuple[str, ...], list[list[Cost]]]:
+def _by_region(groups: Sequence[Sequence[RunSummary]]) -> dict[tuple[str, ...], list[list[Cost]]]:
     found: dict[tuple[str, ...], list[list[Cost]]] = {}
     for number, runs in enumerate(groups):
         for run in runs:
@@ -95,7 +95,7 @@ def _by_region(groups: Sequence[Sequence[Run]]) -> dict[tuple[str, ...], list[li
     return {path: found[path] for path in order}
 
 
-def _tables(groups: Sequence[Sequence[Run]], region: str | None) -> list[dict[str, Any]]:
+def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None) -> list[dict[str, Any]]:
     results = _results([[repeats.cost_of(run, region) for run in runs] for runs in groups])
     by_region = {path: _results(costs) for path, costs in _by_region(groups).items()}
     return [
@@ -104,24 +104,26 @@ def _tables(groups: Sequence[Sequence[Run]], region: str | None) -> list[dict[st
     ]
 
 
-def compare(groups: Sequence[tuple[str, Sequence[Run]]], *, region: str | None = None) -> dict[str, Any]:
+def compare(
+    groups: Sequence[tuple[str, Sequence[RunSummary]]], *, region: str | None = None
+) -> dict[str, Any]:
     if len(groups) < 2 or not all(runs for _, runs in groups):
         raise Error("a comparison takes two or more job files, or folders of repeats: compare old/ new/")
     used = [repeats.usable(runs) for _, runs in groups]
     outliers = [_outliers(runs) for runs in used]
 
-    notices, every = Notices(), [run for runs in used for run in runs]
-    comparability.check_runs(notices, [run for _, runs in groups for run in runs], every)
-    comparability.check_work(notices, every)
-    comparability.check_hardware(notices, every)
+    warnings, every = Warnings(), [run for runs in used for run in runs]
+    comparability.check_runs(warnings, [run for _, runs in groups for run in runs], every)
+    comparability.check_work(warnings, every)
+    comparability.check_hardware(warnings, every)
     for (name, _), runs, odd in zip(groups, used, outliers, strict=True):
-        comparability.check_repeats(notices, runs)
+        comparability.check_repeats(warnings, runs)
         if len(runs) < MIN_RUNS:
             advice = f"A verdict takes {MIN_RUNS} in each group, and 10 are better."
-            notices.add("too_few_runs", "Too few runs to tell a change from noise", name, advice)
+            warnings.add("too_few_runs", "Too few runs to tell a change from noise", name, advice)
         if odd:
             message = f"{len(odd)} of the {plural(len(runs), 'run')} of {name} lie apart from the rest"
-            notices.add("outliers", f"{message}, one after another, as in another machine state")
+            warnings.add("outliers", f"{message}, one after another, as in another machine state")
 
     odd_ones = {id(run) for odd in outliers for run in odd}
     rest = [[run for run in runs if id(run) not in odd_ones] for runs in used]
@@ -137,7 +139,7 @@ def compare(groups: Sequence[tuple[str, Sequence[Run]]], *, region: str | None =
                 groups, outliers, _tables(used, region), without, strict=True
             )
         ],
-        "warnings": notices.as_json(),
+        "warnings": warnings.as_json(),
     }
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis.comparison import statistics
-from hpcenergy.analysis.comparison.statistics import Sample
+from hpcenergy.analysis.comparison.statistics import Repeats
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.node.result import DOMAINS
 from hpcenergy.analysis.summary.breakdowns import Breakdown
@@ -18,7 +18,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model.recording import Floats
 
 
-class Run(NamedTuple):
+class RunSummary(NamedTuple):
     name: str
     summary: Summary
 
@@ -26,21 +26,21 @@ class Run(NamedTuple):
 class Cost(NamedTuple):
     """Of one run, or of a region in it."""
 
-    run: Run
+    run: RunSummary
     seconds: float
     energy: Breakdown
 
 
-def work_of(run: Run) -> float | None:
+def work_of(run: RunSummary) -> float | None:
     work: float | None = (run.summary["efficiency"] or run.summary["job"])["work"]
     return work if work and work > 0 else None
 
 
-def unit_of(run: Run) -> str:
+def unit_of(run: RunSummary) -> str:
     return str((run.summary["efficiency"] or {}).get("unit") or run.summary["job"]["work_unit"] or "CI")
 
 
-def flaw(run: Run) -> str | None:
+def flaw(run: RunSummary) -> str | None:
     """Why a run's time and energy are not those of the whole work."""
     job = run.summary["job"]
     if job["exit_code"]:
@@ -50,20 +50,20 @@ def flaw(run: Run) -> str | None:
     return "perturbed" if job["perturbed"] else None
 
 
-def usable(runs: Sequence[Run]) -> list[Run]:
+def usable(runs: Sequence[RunSummary]) -> list[RunSummary]:
     """A run that died early would look fast and frugal, so it counts only where there is no other."""
     return [run for run in runs if not flaw(run)] or list(runs)
 
 
-def cost_of(run: Run, region: str | None) -> Cost:
+def cost_of(run: RunSummary, region: str | None) -> Cost:
     try:
         return Cost(run, *cost(run.summary, region))
     except Error as error:
         raise Error(f"{run.name}: {error}") from None
 
 
-def seconds(costs: Sequence[Cost]) -> Sample:
-    return Sample(np.array([one.seconds for one in costs], float))
+def seconds(costs: Sequence[Cost]) -> Repeats:
+    return Repeats(np.array([one.seconds for one in costs], float))
 
 
 def metered(costs: Sequence[Cost], part: str = "total") -> list[Cost]:
@@ -75,7 +75,7 @@ def _reach(energy: Breakdown, parts: Sequence[str]) -> Floats:
     return np.array([sum(one[bound] - one["value"] for one in figures) for bound in ("low", "high")], float)
 
 
-def joules(costs: Sequence[Cost], part: str = "total", seconds_power: int = 0) -> Sample | None:
+def joules(costs: Sequence[Cost], part: str = "total", seconds_power: int = 0) -> Repeats | None:
     """Energy, times a power of the time: -1 gives watts, and 1 the energy-delay product."""
     costs = metered(costs, part)
     if not costs:
@@ -90,7 +90,7 @@ def joules(costs: Sequence[Cost], part: str = "total", seconds_power: int = 0) -
         errors.append(1 + np.array([whole - model, model]) / (value or 1))
         models.add((*modelled, *one.run.summary["job"]["hardware"]))
     sensor_error, model_error = np.maximum(np.median(errors, axis=0), statistics.TINY)
-    sample = Sample(values, sensor_error, model_error, frozenset(models), statistics.joint_marks(figures))
+    sample = Repeats(values, sensor_error, model_error, frozenset(models), statistics.joint_marks(figures))
     return sample.times(seconds(costs).values ** seconds_power)
 
 

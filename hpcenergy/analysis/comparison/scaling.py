@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from hpcenergy.analysis.comparison import comparability, repeats, statistics
-from hpcenergy.analysis.comparison.repeats import Cost, Run, unit_of, work_of
-from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Sample
+from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
+from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import Figure, figure, inverse, scaled
 from hpcenergy.analysis.summary.build import SCHEMA
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.errors import Error
 
 #: Meshes seldom divide evenly, so the work of a GPU or rank may vary by this factor in weak scaling.
@@ -34,14 +34,14 @@ class _Point:
         return self.gpus or self.ranks or 1
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunSummary]:
         return [one.run for one in self.costs]
 
     @property
     def flaw(self) -> str | None:
         return repeats.flaw(self.runs[0])
 
-    def price(self, by_work: bool, energy: bool = False) -> Sample | None:
+    def price(self, by_work: bool, energy: bool = False) -> Repeats | None:
         """Seconds or joules for a unit of work. Without work, for a job or its share in weak scaling."""
         costs = repeats.metered(self.costs) if energy else self.costs
         sample = repeats.joules(costs) if energy else repeats.seconds(costs)
@@ -57,8 +57,8 @@ def _has_work(points: Sequence[_Point]) -> bool:
     return all(map(work_of, runs)) and len(set(map(unit_of, runs))) == 1
 
 
-def _points(runs: Sequence[Run], region: str | None) -> list[_Point]:
-    found: dict[tuple[str | None, int, int], list[Run]] = {}
+def _points(runs: Sequence[RunSummary], region: str | None) -> list[_Point]:
+    found: dict[tuple[str | None, int, int], list[RunSummary]] = {}
     for run in runs:
         job = run.summary["job"]
         found.setdefault((job["label"] or None, job["gpus"], job["ranks"]), []).append(run)
@@ -77,24 +77,24 @@ def _points(runs: Sequence[Run], region: str | None) -> list[_Point]:
     return sorted(points, key=lambda one: (labels.index(one.label), not one.gpus, one.gpus, one.ranks))
 
 
-def _mode(series: Sequence[_Point], weak: bool | None, notices: Notices) -> str:
+def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> str:
     runs = [run for point in series for run in point.runs]
     if not _has_work(series) or len({point.size for point in series}) == 1:
-        comparability.check_work(notices, runs)
+        comparability.check_work(warnings, runs)
         return "weak" if weak else "strong"
     shares = [(work_of(run) or 0) / point.size for point in series for run in point.runs]
     mode = "weak" if max(shares) <= _WEAK_WITHIN * min(shares) else "mixed"
     mode = "strong" if comparability.same_work(runs) else mode
     if mode == "mixed":
-        comparability.check_work(notices, runs)
+        comparability.check_work(warnings, runs)
     if weak is not None and mode != ("weak" if weak else "strong"):
         message = f"The runs' work is not that of {'weak' if weak else 'strong'} scaling"
         advice = "The figures follow the work, which is that of a whole job."
-        notices.add("scaling_mode", message, series[0].label or "", advice)
+        warnings.add("scaling_mode", message, series[0].label or "", advice)
     return mode
 
 
-def _rate(amount: float, price: Sample | None) -> Figure | None:
+def _rate(amount: float, price: Repeats | None) -> Figure | None:
     if price is None:
         return None
     # The median of rates, which for an even count is not the inverse of the median price.
@@ -166,37 +166,39 @@ def _leader(points: Sequence[_Point], energy: bool) -> dict[str, Any] | None:
     return {"point": best, "verdict": doubts[0] if doubts else "clear", "tied_with": tied}
 
 
-def scaling(runs: Sequence[Run], *, region: str | None = None, weak: bool | None = None) -> dict[str, Any]:
+def scaling(
+    runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None
+) -> dict[str, Any]:
     """``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs."""
-    points, notices = _points(runs, region), Notices()
-    comparability.check_runs(notices, runs, [run for point in points for run in point.runs])
+    points, warnings = _points(runs, region), Warnings()
+    comparability.check_runs(warnings, runs, [run for point in points for run in point.runs])
 
     # A GPU and a core are no common measure, so a label's CPU-only rows have a baseline of their own.
     every_series: dict[tuple[str | None, bool], list[_Point]] = {}
     for point in points:
         every_series.setdefault((point.label, bool(point.gpus)), []).append(point)
-        comparability.check_repeats(notices, point.runs)
+        comparability.check_repeats(warnings, point.runs)
     rows, bases = [], []
     for series in every_series.values():
         sound = [point for point in series if not point.flaw] or series
-        mode = _mode(sound, weak, notices)
+        mode = _mode(sound, weak, warnings)
         bases.append(sound[0].runs[0])
         for point in series:
             point.mode = mode
             rows.append(_row(point, sound[0], _has_work(sound)))
-    comparability.check_work(notices, bases)
+    comparability.check_work(warnings, bases)
     for has_gpus in (True, False):
         comparability.check_hardware(
-            notices, [run for point in points if bool(point.gpus) == has_gpus for run in point.runs]
+            warnings, [run for point in points if bool(point.gpus) == has_gpus for run in point.runs]
         )
     if any(len(point.costs) < MIN_RUNS for point in points):
         message = f"With fewer than {MIN_RUNS} runs of a configuration, its run-to-run noise is unknown"
-        notices.add("too_few_runs", message, advice="The range of a single run covers only its measurement.")
+        warnings.add("too_few_runs", message, advice="The range of a single run covers only its measurement.")
     return {
         "schema": SCHEMA,
         "region": region,
         "points": rows,
         "fastest": _leader(points, energy=False),
         "most_frugal": _leader(points, energy=True),
-        "warnings": notices.as_json(),
+        "warnings": warnings.as_json(),
     }

@@ -33,7 +33,7 @@ _BLOCK, _FAR_DEVIATIONS, _FAR_FRACTION = 3, 4.0, 0.03
 
 
 @dataclass(frozen=True)
-class Sample:
+class Repeats:
     """One quantity in each repeat. Errors are the factors that lead from a value to its two bounds."""
 
     values: Floats
@@ -48,7 +48,7 @@ class Sample:
     def error(self) -> Floats:
         return np.maximum(self.sensor_error + self.model_error - 1, TINY)
 
-    def times(self, factors: Floats | float) -> Sample:
+    def times(self, factors: Floats | float) -> Repeats:
         return replace(self, values=self.values * factors)
 
 
@@ -67,13 +67,13 @@ def _scatter(values: Floats) -> tuple[float, float]:
     return ordered[skipped], ordered[-1 - skipped]
 
 
-def median(sample: Sample) -> Figure:
+def median(sample: Repeats) -> Figure:
     value = float(np.median(sample.values))
     down, up = np.hypot(np.array(_scatter(sample.values)) - value, value * (sample.error - 1))
     return figure((value, value - down, value + up)) | sample.marks
 
 
-def quartiles(sample: Sample) -> list[float]:
+def quartiles(sample: Repeats) -> list[float]:
     return [float(one) for one in np.quantile(sample.values, [0.25, 0.75])]
 
 
@@ -123,7 +123,7 @@ def _guard(values: Floats, base: Floats, centre: float) -> Floats:
     return np.array([centre - reach, centre + reach])
 
 
-def _measurement(sample: Sample, base: Sample) -> Floats:
+def _measurement(sample: Repeats, base: Repeats) -> Floats:
     """How far down and up, in logarithms, sensors and models may move the ratio."""
     if sample.model is None or sample.model != base.model:
         return np.hypot(np.log(sample.error), np.log(base.error[::-1]))
@@ -142,7 +142,7 @@ def joint_marks(marks: Sequence[dict[str, str]]) -> dict[str, str]:
     return joint
 
 
-def ratio(sample: Sample, base: Sample) -> Figure | None:
+def ratio(sample: Repeats, base: Repeats) -> Figure | None:
     """The one median over the other. None if a run has 0, which is too little to have been measured."""
     if min(sample.values.min(), base.values.min()) <= 0:
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis.regions.calls import calls
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import Floats, Ints, Rank, RegionTree
 
 MOST_BARS = 12_000
@@ -23,20 +23,20 @@ class Bar(NamedTuple):
     calls: int
 
 
-class Strip(NamedTuple):
+class CallBars(NamedTuple):
     rank: int
     bars: list[Bar]
     #: Rows beyond MOST_ROWS.
     left_out: int
 
 
-def call_strip(steps: list[Rank], regions: RegionTree, origin_ns: int) -> Strip:
+def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBars:
     """``steps`` is the rank in each job step. A row is one depth of one lane. Times are seconds from
     ``origin_ns``."""
     found = np.concatenate([calls(rank) for rank in steps])
     found = found[np.argsort(found["begin_ns"], kind="stable")]
     depths = np.zeros(len(regions), np.int64)
-    for depth, level in enumerate(Tree(regions).levels):
+    for depth, level in enumerate(TreeIndex(regions).levels):
         depths[level] = depth
     keys = found["lane"].astype(np.int64) << 32 | depths[found["region"]]
     rows, counts = np.unique(keys, return_counts=True)
@@ -47,7 +47,7 @@ def call_strip(steps: list[Rank], regions: RegionTree, origin_ns: int) -> Strip:
         own = found[keys == rows[row]]
         begins, ends = ((own[name] - origin_ns) / 1e9 for name in ("begin_ns", "end_ns"))
         bars += _bars(row, begins, ends, own["region"], (MOST_BARS - len(bars)) // (len(order) - done))
-    return Strip(steps[0].number, bars, len(rows) - len(order))
+    return CallBars(steps[0].number, bars, len(rows) - len(order))
 
 
 def _bars(row: int, begins: Floats, ends: Floats, regions: Ints, room: int) -> list[Bar]:

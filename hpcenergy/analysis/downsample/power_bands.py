@@ -21,7 +21,7 @@ _INSTANT = 1e-6
 
 
 @dataclass
-class Series:
+class PowerBand:
     """One domain, with an entry for each step. Watts are NaN where the job was on no node."""
 
     mean: Floats
@@ -36,7 +36,7 @@ class Series:
 class Power:
     #: The edges of the steps, in seconds from the job's start.
     edges: Floats
-    domains: dict[str, Series]
+    domains: dict[str, PowerBand]
 
 
 def _by_domain(node: Node, ledger: Ledger) -> dict[str, Curve]:
@@ -77,13 +77,13 @@ class _Steps:
             setattr(self, name, np.append(merged, np.zeros_like(merged)))
         self.least[~self.live] = 0
 
-    def series(self, edges: Floats) -> Series:
+    def series(self, edges: Floats) -> PowerBand:
         size = len(edges) - 1
         mean = self.joules[:size] / np.diff(edges)
         # A node that ran for part of a step drew nothing of the job's in the rest.
         rows = mean, np.minimum(self.least[:size], mean), self.most[:size]
         mean, least, most = (np.where(self.live[:size], row, np.nan) for row in rows)
-        return Series(mean, least, most, self.unread[:size])
+        return PowerBand(mean, least, most, self.unread[:size])
 
 
 class PowerSeries:

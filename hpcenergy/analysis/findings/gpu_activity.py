@@ -57,7 +57,9 @@ class Activity:
     celsius: float | None = None
 
 
-def observe(node: Node, uses: dict[str, Use], meters: list[Meter], running: Spans) -> list[Activity]:
+def summarize_activity(
+    node: Node, uses: dict[str, Use], meters: list[Meter], running: Spans
+) -> list[Activity]:
     """``meters`` come best first. Nothing is read between job steps, so the longest is judged."""
     origin_ns = running[0][0]
     begin_ns, end_ns = max(running, key=lambda span: span[1] - span[0])
@@ -72,7 +74,7 @@ def observe(node: Node, uses: dict[str, Use], meters: list[Meter], running: Span
         name = record.sensor.id
         dies = [uses[gpu] for gpu in gpu_use.gpus_of(record)]
         time_ns, percent = readings_of(record, "utilization", begin_ns, end_ns)
-        if name in found or not _long_enough(time_ns) or any(use.strangers for use in dies):
+        if name in found or not _long_enough(time_ns) or any(use.has_foreign_processes for use in dies):
             continue
         holders = [[node.ranks[n] for n in use.ranks] for use in dies if use.evidence != gpu_use.IN_DOUBT]
         available = any(use.ranks or use.evidence == "available but unused" for use in dies)

@@ -9,7 +9,7 @@ import numpy as np
 from hpcenergy.analysis.figures import Figure, figure
 from hpcenergy.analysis.findings.gpu_activity import LEAST_SECONDS, START_UP
 from hpcenergy.analysis.findings.gpu_findings import Finding, finding
-from hpcenergy.analysis.regions.rank_totals import RankAccount
+from hpcenergy.analysis.regions.rank_totals import RankTotals
 from hpcenergy.model.recording import ROOT, Floats, RegionTree
 
 #: An imbalance is worth naming when an even load would save this part of the time.
@@ -29,7 +29,7 @@ def separate_worlds(ranks: int) -> Iterator[Finding]:
 
 
 def imbalance(
-    ranks: list[RankAccount], times: dict[str, Floats], regions: RegionTree, seconds: float
+    ranks: list[RankTotals], times: dict[str, Floats], regions: RegionTree, seconds: float
 ) -> Iterator[Finding]:
     if seconds < LEAST_SECONDS:
         return
@@ -41,7 +41,7 @@ def imbalance(
         yield from _uneven_region(times, regions, steady_seconds)
 
 
-def _uneven_waits(ranks: list[RankAccount], steady_seconds: float) -> Iterator[Finding]:
+def _uneven_waits(ranks: list[RankTotals], steady_seconds: float) -> Iterator[Finding]:
     """What even the slowest rank waits is the cost of communication, and no imbalance."""
     waits = np.array([rank.steady_mpi_seconds for rank in ranks])
     mean, least, slowest = float(waits.mean()), float(waits.min()), ranks[waits.argmin()]
@@ -80,7 +80,7 @@ def _uneven_region(times: dict[str, Floats], regions: RegionTree, steady_seconds
         )
 
 
-def waiting(ranks: list[RankAccount], total: Figure | None) -> Iterator[Finding]:
+def waiting(ranks: list[RankTotals], total: Figure | None) -> Iterator[Finding]:
     ranks = [rank for rank in ranks if rank.mpi_seconds is not None]
     if not ranks:
         return

@@ -14,7 +14,7 @@ from hpcenergy.analysis.power import cross_check, gpu_use, job_share, match_acce
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.power.select_sensors import Meter
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import Floats, Node, Rank
 
 #: How long a rank may have run on after the last reading that was written.
@@ -22,7 +22,7 @@ TICK_SECONDS = 1.0
 
 
 def step_of(rank: Rank) -> tuple[int, str | None, str | None]:
-    return rank.part, rank.facts.get("SLURM_JOB_ID"), rank.facts.get("SLURM_STEP_ID")
+    return rank.input_index, rank.facts.get("SLURM_JOB_ID"), rank.facts.get("SLURM_STEP_ID")
 
 
 def running_spans(node: Node) -> spans.Spans:
@@ -37,17 +37,17 @@ def running_spans(node: Node) -> spans.Spans:
 
 class NodeAccount:
     def __init__(self, node: Node, ledger: Ledger) -> None:
-        node = match_accelerators.place(node)
-        self._node, self._ledger, self._notices = node, ledger, ledger.notices
+        node = match_accelerators.match_accelerators(node)
+        self._node, self._ledger, self._warnings = node, ledger, ledger.warnings
         self.spans = running_spans(node)
         self._origin_ns = self.spans[0][0]
-        self.uses = gpu_use.judge(node)
+        self.uses = gpu_use.infer_gpu_use(node)
         #: --gpus changes what is counted, and not what happened.
         self._seen_uses = dict(self.uses)
         if ledger.gpu_override is not None:
             ledger.override_matched |= gpu_use.override(self.uses, ledger.gpu_override, node)
-        self.meters = select_sensors.meters(node, self._origin_ns, self.spans[-1][1], self._notices)
-        self._ranked = select_sensors.ranked(self.meters, ledger.sensor_choice.for_domain)
+        self.meters = select_sensors.build_meters(node, self._origin_ns, self.spans[-1][1], self._warnings)
+        self._ranked = select_sensors.by_preference(self.meters, ledger.sensor_choice.for_domain)
         self._used = {gpu for gpu, use in self.uses.items() if use.ranks}
         self._wanted = {
             part for r in node.sensors for part in r.sensor.covers if part.startswith(("cpu:", "ram:"))
@@ -74,11 +74,11 @@ class NodeAccount:
         ledger.total_bases.update(*(meter.curve.bases for meter in chosen))
         return chosen
 
-    def enter(self, tree: Tree) -> None:
+    def enter(self, tree: TreeIndex) -> None:
         ledger, chosen = self._ledger, self.enter_sensors()
         self._list_sensors(chosen)
         enter_regions(self._node, self.shared, tree, self._origin_ns, ledger)
-        ledger.gpu_activity += gpu_activity.observe(
+        ledger.gpu_activity += gpu_activity.summarize_activity(
             self._node, self._seen_uses, chosen + self._ranked, self.spans
         )
         ledger.responses.update(
@@ -98,8 +98,8 @@ class NodeAccount:
     def _choose(self, ranked: list[Meter], wanted: set[str]) -> list[Meter]:
         during = self._seconds(self.spans)
         return [
-            cross_check.settle(meter, ranked, during, self._notices)
-            for meter in select_sensors.choose(ranked, wanted)
+            cross_check.reconcile(meter, ranked, during, self._warnings)
+            for meter in select_sensors.select_disjoint(ranked, wanted)
         ]
 
     def _seconds(self, of: spans.Spans) -> Floats:
@@ -132,13 +132,13 @@ class NodeAccount:
             during = spans.without(during, ledger.gpu_spans.get(name, []))
             ledger.gpu_spans[name] = spans.union(ledger.gpu_spans.get(name, []) + during)
             if during != self.spans:
-                self._notices.add("shared_gpu", "A GPU that several hosts report counts once", meter.id)
+                self._warnings.add("shared_gpu", "A GPU that several hosts report counts once", meter.id)
                 curve = curves.only_during(curve, self._seconds(during))
         joules = self._joules(curve, during)
         account = ledger.account(domain)
         account.joules += joules
         account.bases |= curve.bases
-        fraction = job_share.fraction(self._node, meter, self._uses_of(meter), self._notices)
+        fraction = job_share.fraction(self._node, meter, self._uses_of(meter), self._warnings)
         ledger.shared |= fraction is not None
         account.job_share += joules * (1.0 if fraction is None else fraction) * bool(self._ranks_of(meter))
         self.shared.setdefault((domain, self._ranks_of(meter)), []).append(curve)
@@ -151,7 +151,7 @@ class NodeAccount:
         if not parts or sum(self._joules(meter.curve, self.spans)[VALUE] for meter in parts) > total[VALUE]:
             if parts:
                 message = "The parts add up to more than the node's meter, so only the meter is counted"
-                self._notices.add("parts_exceed_node", message, self._node.host)
+                self._warnings.add("parts_exceed_node", message, self._node.host)
             self._enter_meter(whole, "combined")
             return [whole]
 

@@ -11,9 +11,9 @@ from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions.attribute import attribute
 from hpcenergy.analysis.regions.rank_totals import add_shares
-from hpcenergy.analysis.regions.short.attribute import sharpen
+from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Node, Rank
 
 #: The curves of each domain that each set of ranks shares.
@@ -30,16 +30,16 @@ def _own_seconds_after(start: float, timeline: Timeline, rank: Rank, origin_ns: 
     return own
 
 
-def enter_regions(node: Node, shared: Shared, tree: Tree, origin_ns: int, ledger: Ledger) -> None:
+def enter_regions(node: Node, shared: Shared, tree: TreeIndex, origin_ns: int, ledger: Ledger) -> None:
     """A timeline is large, so each is made when first needed and dropped after its rank's turn."""
     ranks, accounts = node.ranks, ledger.ranks.open(node.host, node.ranks)
-    lives = (np.array([(rank.begin_ns, rank.end_ns) for rank in ranks]) - origin_ns) / 1e9
+    lifetimes = (np.array([(rank.begin_ns, rank.end_ns) for rank in ranks]) - origin_ns) / 1e9
     active = [position for position, rank in enumerate(ranks) if len(rank.events)]
     timelines: dict[int, Timeline] = {}
     shares: dict[tuple[str, tuple[int, ...]], Curve | None] = {}
     seconds: dict[int, Floats] = {}
     steady: list[Floats] = []
-    steady_from = lives.max() * START_UP
+    steady_from = lifetimes.max() * START_UP
 
     def timeline(position: int) -> Timeline:
         if position not in timelines:
@@ -52,16 +52,16 @@ def enter_regions(node: Node, shared: Shared, tree: Tree, origin_ns: int, ledger
         for curve in shared[domain, sharers]:
             members = [n for n in active if n in sharers] if curve.samples else []
             together = [timeline(n) for n in members]
-            if result := together and sharpen(curve, together, lives[list(sharers)]):
+            if result := together and attribute_short_regions(curve, together, lifetimes[list(sharers)]):
                 ledger.ranks.add_waiting_energy([accounts[n] for n in members], together, result)
                 ledger.account(domain).regions.add(result)
             else:
                 plain.append(curve)
-        return curves.share(curves.add(plain), lives[list(sharers)]) if plain else None
+        return curves.share(curves.add(plain), lifetimes[list(sharers)]) if plain else None
 
     for (_, sharers), sensors in shared.items():
         if sharers:
-            add_shares([accounts[n] for n in sharers], lives[list(sharers)], sensors)
+            add_shares([accounts[n] for n in sharers], lifetimes[list(sharers)], sensors)
     for position in active:
         account = accounts[position]
         ledger.times.add(timeline(position))
@@ -73,7 +73,7 @@ def enter_regions(node: Node, shared: Shared, tree: Tree, origin_ns: int, ledger
                 shares[domain, sharers] = fit_or_share(domain, sharers)
             if share := shares[domain, sharers]:
                 result = attribute(
-                    timeline(position), share, lives[list(sharers)], domain in ("gpu", "combined")
+                    timeline(position), share, lifetimes[list(sharers)], domain in ("gpu", "combined")
                 )
                 ledger.ranks.add_waiting_energy([account], [timeline(position)], result)
                 ledger.account(domain).regions.add(result)

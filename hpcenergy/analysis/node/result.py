@@ -13,7 +13,7 @@ from hpcenergy.analysis.regions.attribute import Attribution
 from hpcenergy.analysis.regions.rank_totals import RankAccounts
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.spans import Spans, union
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model import sensor_selection
 from hpcenergy.model.gpu_selection import parse_gpus
 from hpcenergy.model.recording import Floats
@@ -105,7 +105,7 @@ class Ledger:
     hardware: set[str] = field(default_factory=set)
     #: Of the counted GPU sensors, how well each one's response is known.
     responses: set[str] = field(default_factory=set)
-    notices: Notices = field(default_factory=Notices)
+    warnings: Warnings = field(default_factory=Warnings)
 
     @classmethod
     def of(cls, job: dict[str, Any], scope: str, gpus: str | None = None) -> Ledger:
@@ -120,7 +120,7 @@ class Ledger:
         for domain, account in other.accounts.items():
             self.account(domain).absorb(account)
         self.times.absorb(other.times)
-        self.notices.absorb(other.notices)
+        self.warnings.absorb(other.warnings)
         self.spans = union(self.spans + other.spans)
         self.total_correction += other.total_correction
         self.ranks.all += other.ranks.all

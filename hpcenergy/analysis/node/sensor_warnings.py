@@ -5,7 +5,7 @@ from __future__ import annotations
 from hpcenergy.analysis.node.result import Ledger
 from hpcenergy.analysis.power.gpu_use import IN_DOUBT, Use
 from hpcenergy.analysis.power.select_sensors import Meter
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Node
 
 _NAMES = {"cpu": "CPU package", "ram": "RAM", "gpu": "GPU"}
@@ -13,12 +13,12 @@ _POLLED = {"power_instant": "polled", "power_average": "polled from a moving ave
 
 
 def explain(node: Node, chosen: list[Meter], wanted: set[str], uses: dict[str, Use], ledger: Ledger) -> None:
-    notices = ledger.notices
+    warnings = ledger.warnings
     for part in sorted(wanted.difference(*(meter.parts for meter in chosen))):
         message = f"A {_NAMES[part[:3]]} could not be measured, and is missing from the total"
-        notices.add("unmeasured", message, part[4:] if part.startswith("gpu:") else node.host)
+        warnings.add("unmeasured", message, part[4:] if part.startswith("gpu:") else node.host)
     for meter in chosen:
-        _explain_meter(meter, notices)
+        _explain_meter(meter, warnings)
 
     estimated = {meter.sensor.domain for meter in chosen if meter.sensor.model}
     measured = {part[:3] for meter in chosen for part in meter.parts} - estimated
@@ -26,26 +26,26 @@ def explain(node: Node, chosen: list[Meter], wanted: set[str], uses: dict[str, U
         # A refusal by one source is of no interest if another got through.
         if not (problem.fix and problem.domain in measured):
             advice = problem.fix and f"An administrator can run: {problem.fix}"
-            notices.add("sensor_problem", f"{problem.source}: {problem.reason}", node.host, advice)
+            warnings.add("sensor_problem", f"{problem.source}: {problem.reason}", node.host, advice)
     present = {(record.sensor.domain, record.sensor.source) for record in node.sensors}
     for source in ledger.sensor_choice.required:
         domains = [domain for domain, name in ledger.sensor_choice.for_domain.items() if name == source]
         if source not in {name for _, name in present} or any(
             (domain, source) not in present for domain in domains
         ):
-            notices.add("sensor_absent", f"--sensors asked for {source}, which was not there", node.host)
+            warnings.add("sensor_absent", f"--sensors asked for {source}, which was not there", node.host)
     for gpu, use in uses.items():
         if use.evidence == IN_DOUBT:
             message = "Nothing shows whether the job used a GPU, so it is counted"
-            notices.add("gpu_in_doubt", message, gpu, "--gpus chooses which ones count.")
+            warnings.add("gpu_in_doubt", message, gpu, "--gpus chooses which ones count.")
 
 
-def _explain_meter(meter: Meter, notices: Notices) -> None:
+def _explain_meter(meter: Meter, warnings: Warnings) -> None:
     sensor = meter.sensor
     if sensor.model:
-        notices.add("estimated", f"{_NAMES[sensor.domain]} is estimated: {sensor.model['method']}")
+        warnings.add("estimated", f"{_NAMES[sensor.domain]} is estimated: {sensor.model['method']}")
     elif sensor.source == "nvml" and meter.curve.quantity in _POLLED:
         message = f"GPU power was {_POLLED[meter.curve.quantity]}, as there was no sample buffer"
-        notices.add("polled_power", message, meter.id)
+        warnings.add("polled_power", message, meter.id)
     elif sensor.domain == "cpu" and any(part.startswith("ram:") for part in meter.parts):
-        notices.add("includes_ram", "One sensor covers a CPU package and its RAM, and counts as CPU package")
+        warnings.add("includes_ram", "One sensor covers a CPU package and its RAM, and counts as CPU package")

@@ -10,7 +10,7 @@ from hpcenergy.analysis.arrays import union
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.power.select_sensors import Meter
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats
 
 #: Two meters of one part may sit on either side of a regulator, and each has its tolerance.
@@ -36,7 +36,7 @@ def _is_flat(meter: Meter) -> bool:
     return meter.curve.seen_watts[1] - meter.curve.seen_watts[0] < 1e-3
 
 
-def _soundest(measured: list[Meter], spans: Floats, notices: Notices) -> Meter:
+def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
     """The first that most others agree with. One that never changes yields to one that does."""
     ratios = [[1.0 if other is one else _ratio(one, other, spans) for other in measured] for one in measured]
     best = min(
@@ -54,7 +54,7 @@ def _soundest(measured: list[Meter], spans: Floats, notices: Notices) -> Meter:
     for other, ratio in dissent:
         message = f"{other.sensor.source} gives {ratio:.0%} of the energy that {meter.sensor.source} does"
         verdict = f"{meter.sensor.source} is used" + ", and the range covers both" * open_question
-        notices.add("sensors_disagree", message, meter.id, verdict + ".")
+        warnings.add("sensors_disagree", message, meter.id, verdict + ".")
     if open_question:
         joules = np.broadcast_to(meter.curve.joules, (3, len(meter.curve.seconds))).copy()
         joules[LOW] *= min(ratios[best])
@@ -63,13 +63,13 @@ def _soundest(measured: list[Meter], spans: Floats, notices: Notices) -> Meter:
     return meter
 
 
-def settle(chosen: Meter, candidates: list[Meter], spans: Floats, notices: Notices) -> Meter:
+def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
     """The meter to count for the parts that ``chosen`` covers. ``candidates`` come best first."""
     if chosen.sensor.model:
         return chosen
     same = [meter for meter in candidates if meter.parts == chosen.parts]
     measured = [meter for meter in same if not meter.sensor.model]
-    meter = _soundest(measured, spans, notices) if len(measured) > 1 else chosen
+    meter = _soundest(measured, spans, warnings) if len(measured) > 1 else chosen
     seconds = float(np.diff(spans).sum())
     for other in (other for other in same if other.sensor is not meter.sensor):
         unread = meter.curve.unread_seconds(spans)
@@ -78,12 +78,12 @@ def settle(chosen: Meter, candidates: list[Meter], spans: Floats, notices: Notic
         patched = curves.patch(meter.curve, other.curve)
         if patched.unread_seconds(spans) < unread - meter.curve.period:
             message = f"Where {meter.sensor.source} gave no readings, {other.sensor.source} stands in"
-            notices.add("sensor_replaced", message, meter.id)
+            warnings.add("sensor_replaced", message, meter.id)
             meter = replace(meter, curve=patched)
 
     unread = meter.curve.unread_seconds(spans)
     if unread > 1.5 * meter.curve.period:
-        notices.add("gap", "Readings have gaps, which widen the range", meter.id)
+        warnings.add("gap", "Readings have gaps, which widen the range", meter.id)
         if unread > _GUESSED * seconds:
             meter = replace(meter, curve=replace(meter.curve, bases=meter.curve.bases | {"estimated"}))
     return meter

@@ -87,13 +87,13 @@ def add(curves: Sequence[Curve]) -> Curve:
     )
 
 
-def share(curve: Curve, lives: Floats) -> Curve:
-    """One rank's part, where the ranks alive at each moment have equal parts. ``lives`` has a row
+def share(curve: Curve, lifetimes: Floats) -> Curve:
+    """One rank's part, where the ranks alive at each moment have equal parts. ``lifetimes`` has a row
     of (begin, end) for each."""
-    if len(lives) == 1:
+    if len(lifetimes) == 1:
         return curve
-    knots = union(curve.seconds, np.sort(lives.ravel()))
-    begun, ended = (sums_by(np.searchsorted(knots, edges), None, len(knots)) for edges in lives.T)
+    knots = union(curve.seconds, np.sort(lifetimes.ravel()))
+    begun, ended = (sums_by(np.searchsorted(knots, edges), None, len(knots)) for edges in lifetimes.T)
     joules = running_sum(np.diff(curve.at(knots)) / np.maximum(np.cumsum(begun - ended)[:-1], 1))
     return replace(curve, seconds=knots, joules=joules, unread=curve.unread_at(knots))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hpcenergy.analysis.power import visible_devices
-from hpcenergy.model.recording import STRANGER, Node, Rank, SensorRecord
+from hpcenergy.model.recording import FOREIGN_PROCESS, Node, Rank, SensorRecord
 
 IN_DOUBT = "in doubt"
 
@@ -23,7 +23,7 @@ class Use:
 
     evidence: str
     ranks: list[int] = field(default_factory=list)  # positions in Node.ranks
-    strangers: bool = False
+    has_foreign_processes: bool = False
 
 
 @dataclass
@@ -86,12 +86,12 @@ def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[i
     """A card with two dies has one process list. A rank's variables say which die it was on."""
     dies = set(gpus_of(record))
     for user in record.users:
-        narrowed = set() if user == STRANGER else dies & (choices[user].taken or choices[user].allowed)
+        narrowed = set() if user == FOREIGN_PROCESS else dies & (choices[user].taken or choices[user].allowed)
         if gpu in (narrowed or dies):
             yield user
 
 
-def judge(node: Node) -> dict[str, Use]:
+def infer_gpu_use(node: Node) -> dict[str, Use]:
     records: dict[str, list[SensorRecord]] = {}
     for record in node.sensors:
         for gpu in gpus_of(record):
@@ -103,10 +103,10 @@ def judge(node: Node) -> dict[str, Use]:
     any_listed = any(rank.gpus for rank in node.ranks)
     choices = [_choice(rank, list(records), any_listed) for rank in node.ranks]
     users = {gpu: {u for r in found for u in _users(r, gpu, choices)} for gpu, found in records.items()}
-    seen = set().union(*users.values()) - {STRANGER}
+    seen = set().union(*users.values()) - {FOREIGN_PROCESS}
     uses = {}
     for gpu, found in records.items():
-        listed = users[gpu] - {STRANGER}
+        listed = users[gpu] - {FOREIGN_PROCESS}
         unseen = [n for n, choice in enumerate(choices) if gpu in choice.allowed and n not in seen]
         reported = {n for n in unseen if gpu in choices[n].taken}
         possible = {
@@ -122,7 +122,9 @@ def judge(node: Node) -> dict[str, Use]:
             evidence = "available but unused"
         else:
             evidence = "not available to the job"
-        uses[gpu] = Use(evidence, sorted(listed | reported | possible), STRANGER in users[gpu] and bool(seen))
+        uses[gpu] = Use(
+            evidence, sorted(listed | reported | possible), FOREIGN_PROCESS in users[gpu] and bool(seen)
+        )
     return uses
 
 
@@ -140,6 +142,6 @@ def override(uses: dict[str, Use], entries: list[str], node: Node) -> set[str]:
             e for e in entries if e in ("all", str(index)) or (e.startswith("GPU-") and gpu.startswith(e))
         }
         ranks = (uses[gpu].ranks or list(range(len(node.ranks)))) if naming else []
-        uses[gpu] = Use("--gpus", ranks, uses[gpu].strangers)
+        uses[gpu] = Use("--gpus", ranks, uses[gpu].has_foreign_processes)
         matched |= naming
     return matched

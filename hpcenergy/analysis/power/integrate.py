@@ -9,7 +9,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import running_sum, sums_by, union
 from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
 from hpcenergy.analysis.power.response import Response, Samples, fresh_samples
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Mask, SensorRecord
 from hpcenergy.model.sensor import Sensor
 
@@ -46,7 +46,7 @@ class _Context:
     record: SensorRecord
     origin_ns: int
     end_seconds: float
-    notices: Notices
+    warnings: Warnings
 
     @property
     def sensor(self) -> Sensor:
@@ -57,12 +57,12 @@ class _Context:
         return (time_ns - self.origin_ns) / 1e9, values
 
     def warn(self, code: str, message: str, advice: str = "") -> None:
-        self.notices.add(code, message, self.sensor.id, advice)
+        self.warnings.add(code, message, self.sensor.id, advice)
 
 
-def integrate(record: SensorRecord, origin_ns: int, end_ns: int, notices: Notices) -> Curve | None:
+def integrate(record: SensorRecord, origin_ns: int, end_ns: int, warnings: Warnings) -> Curve | None:
     """A curve that spans at least ``origin_ns`` to ``end_ns``, or None if the sensor gave nothing."""
-    context = _Context(record, origin_ns, (end_ns - origin_ns) / 1e9, notices)
+    context = _Context(record, origin_ns, (end_ns - origin_ns) / 1e9, warnings)
     if record.sensor.model:
         return _estimate(context, record.sensor.model)
     power, counter = _power_steps(context), _counter_steps(context)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.analysis.power.select_sensors import Meter
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Node
 
 
@@ -25,21 +25,21 @@ def held_cpus(node: Node) -> int | None:
     return count if 0 < count < 0.85 * cpus and count * threads != cpus else None
 
 
-def fraction(node: Node, meter: Meter, uses: list[Use], notices: Notices) -> Floats | None:
+def fraction(node: Node, meter: Meter, uses: list[Use], warnings: Warnings) -> Floats | None:
     """Value, low and high; None where nothing suggests that the hardware was shared."""
     if meter.sensor.domain != "gpu":
         held, cpus = held_cpus(node), node.machine.get("cpus", 0)
         if held is None:
             return None
         message = f"The job held {held} of {cpus} CPUs; the total counts the whole packages and RAM"
-        notices.add("shared_node", message, node.host)
+        warnings.add("shared_node", message, node.host)
         # The others may have been busier than the job, or idle.
         return np.array([held / cpus, held / cpus / 2, 1.0])
 
     used = [use for use in uses if use.ranks]
     if not used:
         return None
-    if any(use.strangers for use in used):
+    if any(use.has_foreign_processes for use in used):
         reason, part = "Other processes used a GPU", 0.5
     elif meter.sensor.details.get("mig"):
         reason, part = "The job had MIG slices of a GPU", _mig_part(node, meter, used[0])
@@ -47,8 +47,8 @@ def fraction(node: Node, meter: Meter, uses: list[Use], notices: Notices) -> Flo
         reason, part = "The job used only some of the dies behind one GPU sensor", len(used) / len(uses)
     else:
         return None
-    notices.add("shared_gpu", f"{reason}; the total counts it whole", meter.id)
-    return np.array([part, 0.0 if any(use.strangers for use in used) else part / 2, 1.0])
+    warnings.add("shared_gpu", f"{reason}; the total counts it whole", meter.id)
+    return np.array([part, 0.0 if any(use.has_foreign_processes for use in used) else part / 2, 1.0])
 
 
 def _mig_part(node: Node, meter: Meter, use: Use) -> float:

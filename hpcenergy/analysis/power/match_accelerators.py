@@ -17,7 +17,7 @@ def is_unplaced(sensor: Sensor) -> bool:
     return sensor.domain != "node" and any(part.startswith("accel:") for part in sensor.covers)
 
 
-def place(node: Node) -> Node:
+def match_accelerators(node: Node) -> Node:
     """Turn the parts ``accel:N`` into ``gpu:ID`` where that is sure."""
     if not any(is_unplaced(record.sensor) for record in node.sensors):
         return node

@@ -10,7 +10,7 @@ from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.power.integrate import integrate
 from hpcenergy.analysis.power.match_accelerators import is_unplaced
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Node
 from hpcenergy.model.sensor import Sensor
 from hpcenergy.model.sensor_selection import SOURCES
@@ -29,11 +29,11 @@ class Meter:
         return set(self.sensor.covers)
 
 
-def meters(node: Node, origin_ns: int, end_ns: int, notices: Notices) -> list[Meter]:
+def build_meters(node: Node, origin_ns: int, end_ns: int, warnings: Warnings) -> list[Meter]:
     """The dies of one package become one meter."""
     groups: dict[tuple[str, str], list[tuple[Sensor, Curve]]] = {}
     for record in node.sensors:
-        sensor, curve = record.sensor, integrate(record, origin_ns, end_ns, notices)
+        sensor, curve = record.sensor, integrate(record, origin_ns, end_ns, warnings)
         if curve:
             groups.setdefault((sensor.details.get("sum_with", sensor.id), sensor.source), []).append(
                 (sensor, curve)
@@ -63,7 +63,7 @@ def _mirrors(one: Floats | None, other: Floats | None) -> bool:
     return bool(np.mean(one[:length] == other[:length]) >= 0.5)
 
 
-def ranked(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter]:
+def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter]:
     """The meters that may count, best first.
 
     Measured comes before estimated. Then a meter that contains others comes before them, since it
@@ -91,7 +91,7 @@ def ranked(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter]:
     return sorted((meter for meter in usable if not is_overruled(meter)), key=merit)
 
 
-def choose(candidates: list[Meter], wanted: set[str]) -> list[Meter]:
+def select_disjoint(candidates: list[Meter], wanted: set[str]) -> list[Meter]:
     """Of ranked meters, those that cover as much of ``wanted`` as can be and share no part."""
 
     def greedy(first: list[Meter]) -> list[Meter]:

@@ -9,10 +9,10 @@ import numpy as np
 from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Mask
 
-OWN, WHOLE = range(2)
+EXCLUSIVE, INCLUSIVE = range(2)
 DOWN, UP = range(2)
 
 #: A region is unresolved when the sensor's slowness alone leaves more than this either way.
@@ -25,9 +25,9 @@ class Attribution:
 
     #: Own joules: value, low and high, as far as the sensor's curve goes. The root's are 0.
     joules: Floats
-    #: How far the sensor's slowness may have moved them: [OWN or WHOLE][DOWN or UP].
-    blur: Floats
-    #: The joules that rest on a fit: [OWN or WHOLE].
+    #: How far the sensor's slowness may have moved them: [EXCLUSIVE or INCLUSIVE][DOWN or UP].
+    lag_uncertainty: Floats
+    #: The joules that rest on a fit: [EXCLUSIVE or INCLUSIVE].
     fitted: Floats
 
     @classmethod
@@ -40,12 +40,12 @@ class Attribution:
 
 
 def attribute(
-    timeline: Timeline, share: Curve, lives: Floats, asynchronous: bool, unfitted: Floats | float = 1.0
+    timeline: Timeline, share: Curve, lifetimes: Floats, asynchronous: bool, unfitted: Floats | float = 1.0
 ) -> Attribution:
     """``share`` is this rank's part of a sensor that ranks with these ``lives`` share. With
     ``asynchronous`` the work of a region that was not fenced may have run outside it. ``unfitted``
     is, for each segment, the part of its edges that no fit accounts for."""
-    sharers = max(np.count_nonzero((lives[:, 0] < timeline.end) & (lives[:, 1] > timeline.begin)), 1)
+    sharers = max(np.count_nonzero((lifetimes[:, 0] < timeline.end) & (lifetimes[:, 1] > timeline.begin)), 1)
     rows = [timeline.divide(np.diff(np.interp(timeline.knots, share.seconds, row))) for row in share.joules]
     joules = np.broadcast_to(rows, (3, timeline.tree.size)).copy()
 
@@ -55,7 +55,7 @@ def attribute(
     times = timeline.own_seconds, timeline.seconds
     blurred_times = timeline.blurred_seconds(share.period + 2 * share.lag_error, unfitted)
 
-    blur = np.zeros((2, 2, timeline.tree.size))
+    lag_uncertainty = np.zeros((2, 2, timeline.tree.size))
     for which, (energy, seconds, blurred) in enumerate(zip(parts, times, blurred_times, strict=True)):
         watts = energy / np.maximum(seconds, 1e-12)
         # The edges of a long stretch lie between levels that the sensor has shown. A short one
@@ -68,21 +68,25 @@ def attribute(
         # The blurred time may have drawn other than it seems; and where the rest is sure, it may
         # seem other than it drew, having taken on its neighbours' power.
         mixed = np.minimum(blurred, seconds - blurred)
-        blur[which, DOWN] = np.maximum(blurred * below, mixed * above)
-        blur[which, UP] = np.maximum(blurred * above, mixed * below)
+        lag_uncertainty[which, DOWN] = np.maximum(blurred * below, mixed * above)
+        lag_uncertainty[which, UP] = np.maximum(blurred * above, mixed * below)
     if asynchronous:
-        blur_unfenced(blur, parts, timeline.mostly_unfenced, timeline.tree)
-    return Attribution(joules, blur, np.zeros((2, timeline.tree.size)))
+        widen_unfenced(lag_uncertainty, parts, timeline.mostly_unfenced, timeline.tree)
+    return Attribution(joules, lag_uncertainty, np.zeros((2, timeline.tree.size)))
 
 
-def blur_unfenced(blur: Floats, parts: tuple[Floats, Floats], unfenced: Mask, tree: Tree) -> None:
+def widen_unfenced(
+    lag_uncertainty: Floats, parts: tuple[Floats, Floats], unfenced: Mask, tree: TreeIndex
+) -> None:
     """An unfenced region may have caused anything from none to all of its fenced ancestor's energy."""
     if not unfenced.any():
         return
-    ceiling = parts[WHOLE].copy()
+    ceiling = parts[INCLUSIVE].copy()
     for level in tree.levels:
         ceiling[level] = np.where(unfenced[level], ceiling[tree.parents[level]], ceiling[level])
     unsure = unfenced | (tree.of_children(unfenced.astype(float)) > 0), unfenced
     for which, regions in enumerate(unsure):
-        blur[which, DOWN, regions] = parts[which][regions]
-        blur[which, UP, regions] = np.maximum(ceiling - parts[which], blur[which, UP])[regions]
+        lag_uncertainty[which, DOWN, regions] = parts[which][regions]
+        lag_uncertainty[which, UP, regions] = np.maximum(ceiling - parts[which], lag_uncertainty[which, UP])[
+            regions
+        ]

@@ -10,7 +10,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import running_sum
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
-from hpcenergy.analysis.regions.attribute import DOWN, OWN, UP, Attribution
+from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, UP, Attribution
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.model.recording import Floats, Ints, Rank
 
@@ -19,7 +19,7 @@ MPI = "mpi"
 
 
 @dataclass
-class RankAccount:
+class RankTotals:
     """Joules are value, low and high."""
 
     number: int
@@ -49,17 +49,17 @@ class RankAccount:
 
 class RankAccounts:
     def __init__(self) -> None:
-        self.all: list[RankAccount] = []
+        self.all: list[RankTotals] = []
         #: The numbers of the regions that are MPI calls.
         self.mpi_regions: Ints = np.zeros(0, np.intp)
 
-    def open(self, host: str, ranks: list[Rank]) -> list[RankAccount]:
+    def open(self, host: str, ranks: list[Rank]) -> list[RankTotals]:
         """One for each of a node's ranks. A rank of each of several job steps is still one rank."""
-        found: dict[int, RankAccount] = {}
+        found: dict[int, RankTotals] = {}
         accounts = []
         for position, rank in enumerate(ranks):
             key = rank.number if rank.number >= 0 else -1 - position
-            account = found.setdefault(key, RankAccount(rank.number, host, rank.facts.get("program", "")))
+            account = found.setdefault(key, RankTotals(rank.number, host, rank.facts.get("program", "")))
             account.seconds += (rank.end_ns - rank.begin_ns) / 1e9
             if "mpi_size" in rank.notes:
                 account.mpi_seconds = 0.0
@@ -67,7 +67,7 @@ class RankAccounts:
         self.all += found.values()
         return accounts
 
-    def add_waits(self, account: RankAccount, timeline: Timeline, steady_seconds: Floats) -> None:
+    def add_waits(self, account: RankTotals, timeline: Timeline, steady_seconds: Floats) -> None:
         if timeline.calls[self.mpi_regions].any():
             # Several threads may wait at once.
             seconds = min(timeline.own_seconds[self.mpi_regions].sum(), timeline.end - timeline.begin)
@@ -75,14 +75,14 @@ class RankAccounts:
             account.steady_mpi_seconds += float(min(steady_seconds[self.mpi_regions].sum(), seconds))
 
     def add_waiting_energy(
-        self, accounts: list[RankAccount], timelines: list[Timeline], result: Attribution
+        self, accounts: list[RankTotals], timelines: list[Timeline], result: Attribution
     ) -> None:
         """``result`` is for these ranks together. Each has a call's energy by its time in that call."""
         if not len(self.mpi_regions):
             return
         joules = result.joules[:, self.mpi_regions]
-        joules[LOW] -= result.blur[OWN, DOWN, self.mpi_regions]
-        joules[HIGH] += result.blur[OWN, UP, self.mpi_regions]
+        joules[LOW] -= result.lag_uncertainty[EXCLUSIVE, DOWN, self.mpi_regions]
+        joules[HIGH] += result.lag_uncertainty[EXCLUSIVE, UP, self.mpi_regions]
         seconds = np.array([timeline.own_seconds[self.mpi_regions] for timeline in timelines])
         parts = seconds / np.maximum(seconds.sum(axis=0), 1e-12)
         for account, part in zip(accounts, parts @ joules.clip(min=0).T, strict=True):
@@ -92,10 +92,10 @@ class RankAccounts:
         return [account.as_json() for account in sorted(self.all, key=lambda account: account.number)]
 
 
-def add_shares(accounts: list[RankAccount], lives: Floats, curves: list[Curve]) -> None:
+def add_shares(accounts: list[RankTotals], lifetimes: Floats, curves: list[Curve]) -> None:
     """The ranks alive at each moment have equal parts. ``lives`` has a row of (begin, end) for each."""
-    order = np.argsort(lives.ravel(), kind="stable")
-    knots = lives.ravel()[order]
+    order = np.argsort(lifetimes.ravel(), kind="stable")
+    knots = lifetimes.ravel()[order]
     alive = np.cumsum(1 - 2 * (order % 2))[:-1]
     joules = np.zeros((3, len(knots)))
     for curve in curves:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import running_sum, sums_by
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Edge, Fencing, Floats, Ints, Mask, Rank
 
 #: A region counts as unfenced when more than this part of its calls were.
@@ -16,7 +16,7 @@ class Timeline:
     """A segment runs from one event of a lane to its next, with one innermost region. The time of
     paused lanes is known only as totals in bins."""
 
-    def __init__(self, rank: Rank, tree: Tree, origin_ns: int) -> None:
+    def __init__(self, rank: Rank, tree: TreeIndex, origin_ns: int) -> None:
         self.tree = tree
         self.begin, self.end = (rank.begin_ns - origin_ns) / 1e9, (rank.end_ns - origin_ns) / 1e9
         events, totals = rank.events, rank.totals

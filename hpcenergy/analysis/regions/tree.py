@@ -8,7 +8,7 @@ from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.model.recording import ROOT, Floats, Mask, RegionTree
 
 
-class Tree:
+class TreeIndex:
     def __init__(self, regions: RegionTree) -> None:
         self.size = len(regions)
         self.parents = np.array(regions.parents, np.intp)

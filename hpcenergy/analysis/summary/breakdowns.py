@@ -9,8 +9,8 @@ import numpy as np
 from hpcenergy.analysis.figures import Figure, figure
 from hpcenergy.analysis.node.result import DOMAINS, Ledger
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
-from hpcenergy.analysis.regions.attribute import DOWN, OWN, RESOLVED, UP, WHOLE, Attribution
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, INCLUSIVE, RESOLVED, UP, Attribution
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, RegionTree
 
 Breakdown = dict[str, Figure | None]
@@ -41,7 +41,7 @@ def job_share(ledger: Ledger) -> Breakdown | None:
 
 class RegionFigures:
     def __init__(self, ledger: Ledger, regions: RegionTree) -> None:
-        tree = Tree(regions)
+        tree = TreeIndex(regions)
         self._bases = {domain: account.bases for domain, account in ledger.accounts.items()}
         self._columns: dict[str, list[Any]] = {}
         sums: dict[str, Attribution] = {}
@@ -57,7 +57,7 @@ class RegionFigures:
             self._bases["total"] = set().union(*self._bases.values())
         for name, attribution in sums.items():
             joules = np.array([attribution.joules, tree.with_descendants(attribution.joules)])
-            down, up = attribution.blur[:, DOWN], attribution.blur[:, UP]
+            down, up = attribution.lag_uncertainty[:, DOWN], attribution.lag_uncertainty[:, UP]
             unresolved = (down + up) / 2 > RESOLVED * joules[:, VALUE]
             resolution = np.where(unresolved, 2, attribution.fitted > 0.05 * joules[:, VALUE])
             columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution]
@@ -72,7 +72,7 @@ class RegionFigures:
         return _breakdown(figures)
 
     def own(self, region: int) -> Breakdown:
-        return self._of(OWN, region)
+        return self._of(EXCLUSIVE, region)
 
     def whole(self, region: int) -> Breakdown:
-        return self._of(WHOLE, region)
+        return self._of(INCLUSIVE, region)

@@ -12,9 +12,9 @@ from hpcenergy.analysis.findings import gpu_findings, rank_findings
 from hpcenergy.analysis.node.energy import NodeAccount
 from hpcenergy.analysis.node.result import Ledger
 from hpcenergy.analysis.regions.rank_totals import MPI
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.summary import breakdowns
-from hpcenergy.analysis.summary.completeness import RollCall
+from hpcenergy.analysis.summary.completeness import Completeness
 from hpcenergy.analysis.summary.programs import by_program
 from hpcenergy.analysis.summary.resolution_advice import advise
 from hpcenergy.analysis.wording import plural, some_of
@@ -35,8 +35,8 @@ class Summarizer:
         self._jobs, self._regions = jobs, regions
         self._settings = jobs[0], scope, gpus
         self._ledger = Ledger.of(*self._settings)
-        self._roll = RollCall(jobs, self._ledger.notices)
-        self._tree = Tree(regions)
+        self._roll = Completeness(jobs, self._ledger.warnings)
+        self._tree = TreeIndex(regions)
         self._find_mpi_regions()
 
     def _find_mpi_regions(self) -> None:
@@ -44,7 +44,7 @@ class Summarizer:
 
     def _follow_regions(self) -> None:
         if self._tree.size != len(self._regions):
-            self._tree = Tree(self._regions)
+            self._tree = TreeIndex(self._regions)
             self._find_mpi_regions()
 
     def add(self, node: Node) -> None:
@@ -66,12 +66,14 @@ class Summarizer:
 
     def result(self) -> Summary:
         ledger, roll = self._ledger, self._roll
-        complete = roll.close()
+        complete = roll.finish()
         times = ledger.times.table(len(self._regions))
         declared = np.zeros((3, len(self._regions)))
         for region, counts in roll.declared.items():
             declared[:, region] = *np.sum(counts, axis=0), 1
-        times["flops"], times["bytes"], times["declares"] = Tree(self._regions).with_descendants(declared)
+        times["flops"], times["bytes"], times["declares"] = TreeIndex(self._regions).with_descendants(
+            declared
+        )
         figures = breakdowns.RegionFigures(ledger, self._regions)
         regions = [self._region(number, times, figures) for number in self._depth_first(times)]
         self._add_hints(times)
@@ -111,7 +113,7 @@ class Summarizer:
             "programs": by_program(ledger.ranks.all),
             "regions": regions,
             "findings": self._findings(times),
-            "warnings": ledger.notices.as_json(),
+            "warnings": ledger.warnings.as_json(),
         }
 
     def _findings(self, times: dict[str, Floats]) -> list[gpu_findings.Finding]:
@@ -171,7 +173,7 @@ class Summarizer:
         return some_of([repr(self._regions.names[number][:40]) for number in counts.nonzero()[0]])
 
     def _add_hints(self, times: dict[str, Floats]) -> None:
-        ledger, roll, add = self._ledger, self._roll, self._ledger.notices.add
+        ledger, roll, add = self._ledger, self._roll, self._ledger.warnings.add
         has_regions = np.delete(times["calls"], ledger.ranks.mpi_regions).any()
         if self._first("mpi") and all(rank.mpi_seconds is None for rank in ledger.ranks.all):
             advice = "It cannot see into a program that has MPI, or a PMPI tool, linked statically."

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcenergy.analysis.warnings import Notices
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.hostlist import expand_hosts
 from hpcenergy.model.recording import CATCH_ALL, Node, Rank
@@ -38,10 +38,10 @@ class _Part:
     joined: bool = False
 
 
-class RollCall:
-    def __init__(self, jobs: list[dict[str, Any]], notices: Notices) -> None:
+class Completeness:
+    def __init__(self, jobs: list[dict[str, Any]], warnings: Warnings) -> None:
         self._parts = [_Part(job) for job in jobs]
-        self._notices = notices
+        self._warnings = warnings
         self._complete = True
         self.nodes = 0
         self.counts: Counter[str] = Counter()
@@ -58,13 +58,13 @@ class RollCall:
             and any(rank.counts.get("unseen_end") for rank in node.ranks)
         ):
             message = "The job ended before a last reading, so the range allows for one more second"
-            self._notices.add("short_tail", message, node.host)
+            self._warnings.add("short_tail", message, node.host)
         elif not node.complete:
             self._incomplete(
                 "lost_node", "A sampler did not finish, so its last readings may be missing", node.host
             )
         for rank in node.ranks:
-            part = self._parts[rank.part]
+            part = self._parts[rank.input_index]
             part.numbers.append(rank.number)
             part.size = max(part.size, int(rank.facts.get("size", 0)))
             part.hosts.add(node.host.partition(".")[0])
@@ -90,7 +90,7 @@ class RollCall:
     def _lacks_only_its_tail(self, rank: Rank) -> bool:
         """A container's runtime, a static program or dash runs no exit handler of ours, and Slurm
         then kills the sampler before it has seen the rank end."""
-        job = self._parts[rank.part].job
+        job = self._parts[rank.input_index].job
         ended_well = job.get("exit_code") == 0 and not job.get("interrupted")
         is_near = job.get("end_epoch_ns", 0) - rank.end_ns < _TAIL_NS
         return ended_well and not rank.counts.get("cut") and (is_near or not rank.counts.get("unseen_end"))
@@ -115,9 +115,9 @@ class RollCall:
 
     def _incomplete(self, code: str, message: str, place: str = "") -> None:
         self._complete = False
-        self._notices.add(code, message, place)
+        self._warnings.add(code, message, place)
 
-    def close(self) -> bool:
+    def finish(self) -> bool:
         """Give the warnings for the job as a whole. Returns whether it is complete."""
         for part in self._parts:
             missing = sorted(set(range(part.size)) - set(part.numbers))
@@ -131,14 +131,14 @@ class RollCall:
                         )
             if error := part.job.get("spool_error"):
                 message = f"The spool could not be written ({error}), so the job's last part may be missing"
-                self._notices.add("spool_error", message, advice="Give --spool a folder with room.")
+                self._warnings.add("spool_error", message, advice="Give --spool a folder with room.")
             if ending := _bad_ending(part):
                 self._incomplete("incomplete", ending)
         for key, (code, message) in _LIMITS.items():
             if self.counts[key]:
-                self._notices.add(code, message.format(plural(self.counts[key], "call")))
+                self._warnings.add(code, message.format(plural(self.counts[key], "call")))
         if len({bool(part.job.get("work") or part.work) for part in self._parts}) > 1:
-            self._notices.add("partial_work", "Only some of the files give an amount of work")
+            self._warnings.add("partial_work", "Only some of the files give an amount of work")
         return self._complete
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.regions.rank_totals import RankAccount
+from hpcenergy.analysis.regions.rank_totals import RankTotals
 
 
-def by_program(ranks: list[RankAccount]) -> list[dict[str, Any]]:
+def by_program(ranks: list[RankTotals]) -> list[dict[str, Any]]:
     """In the order of their first ranks. A program has its ranks' shares of the counted sensors."""
-    groups: dict[str, list[RankAccount]] = {}
+    groups: dict[str, list[RankTotals]] = {}
     for rank in sorted(ranks, key=lambda rank: rank.number):
         groups.setdefault(rank.program, []).append(rank)
     programs = []

@@ -36,7 +36,7 @@ def advise(regions: list[dict[str, Any]], ledger: Ledger, spaced: bool) -> None:
     """Also gives each such region its ``advice``."""
     if spaced:
         message = "This run was spaced out with pauses, so its time and its totals are not the real job's"
-        ledger.notices.add("perturbed", message, advice="Use only its kernels' figures.")
+        ledger.warnings.add("perturbed", message, advice="Use only its kernels' figures.")
     names: dict[str, list[str]] = {}
     figures = [(region, region["energy"]["gpu"] or region["energy"]["combined"]) for region in regions]
     for region, figure in sorted((pair for pair in figures if pair[1]), key=lambda pair: -pair[1]["value"]):
@@ -50,6 +50,6 @@ def advise(regions: list[dict[str, Any]], ledger: Ledger, spaced: bool) -> None:
             if not region["unfenced"]:
                 names.setdefault(remedy, []).append(repr(region["path"][-1][:40]))
     for remedy, some in names.items():
-        ledger.notices.add(
+        ledger.warnings.add(
             "unresolved", f"GPU energy is unresolved in {some_of(list(dict.fromkeys(some)))}", advice=remedy
         )

@@ -189,7 +189,7 @@ def profile_of(readings: Readings) -> gpu_profiles.Profile:
         for name, (begin_ns, end_ns) in readings["stages"].items()
     }
     spans = (np.array(readings["spans"]) - origin_ns) / 1e9
-    measured = calibration.analyse(calibration.Run([spans], stages, series))
+    measured = calibration.analyse(calibration.CalibrationData([spans], stages, series))
     if readings["processes"] > 1:
         measured["warnings"].append("Another process was on the GPU, which may have skewed these figures")
     if readings["throttle_reasons"] & (_SOFTWARE_POWER_CAP | _SLOWDOWNS):

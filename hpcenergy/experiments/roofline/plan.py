@@ -30,9 +30,9 @@ class Plan(NamedTuple):
 
     @classmethod
     def from_words(cls, words: list[str]) -> Plan:
-        on, precisions, memories, data, seconds, voice = words
+        on, precisions, memories, data, seconds, progress = words
         lists = tuple(precisions.split(",")), tuple(memories.split(","))
-        return cls(on, *lists, data, float(seconds), voice == "quiet")
+        return cls(on, *lists, data, float(seconds), progress == "quiet")
 
 
 class Point(NamedTuple):

@@ -19,7 +19,7 @@ def note(key: str, value: str) -> None:
         hook.hpcenergy_hook_note(key.encode(), value.encode(errors="replace"))
 
 
-class Voice:
+class Progress:
     def __init__(self, rank: int, quiet: bool) -> None:
         self._prefix = f"hpcenergy: rank {rank}: " if rank else "hpcenergy: "
         self._shows_progress = not rank and not quiet

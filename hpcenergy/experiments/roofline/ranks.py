@@ -33,7 +33,7 @@ def share_gpus(visible: list[list[str]]) -> list[str | None]:
     return shares
 
 
-class Team:
+class RankGroup:
     """Every rank must make the same calls in the same order, from its main thread."""
 
     def __init__(self) -> None:

@@ -19,8 +19,8 @@ from hpcenergy.experiments.roofline.arithmetic import Counts
 from hpcenergy.experiments.roofline.cpu import Cpu
 from hpcenergy.experiments.roofline.gpu import Gpu
 from hpcenergy.experiments.roofline.plan import Point
-from hpcenergy.experiments.roofline.progress import Voice
-from hpcenergy.experiments.roofline.ranks import Team
+from hpcenergy.experiments.roofline.progress import Progress
+from hpcenergy.experiments.roofline.ranks import RankGroup
 
 Device = Cpu | Gpu
 
@@ -44,9 +44,9 @@ def _within(series: str, name: str) -> Iterator[None]:
 
 class Sweep:
     def __init__(
-        self, team: Team, voice: Voice, devices: dict[str, Device], data: str, seconds: float
+        self, group: RankGroup, progress: Progress, devices: dict[str, Device], data: str, seconds: float
     ) -> None:
-        self._team, self._voice, self._devices = team, voice, devices
+        self._group, self._progress, self._devices = group, progress, devices
         self._data, self._seconds = data, seconds
         self._warm_up_seconds = max(min(seconds, _SETTLE_SECONDS), 0.4 * seconds)
         self._second_thread = ThreadPoolExecutor(1)
@@ -74,7 +74,7 @@ class Sweep:
             for kind, memory in memories.items():
                 if device := self._devices.get(kind):
                     stack.callback(device.release)
-                    with self._voice.skipping(names[kind]):
+                    with self._progress.skipping(names[kind]):
                         device.allocate(precision, memory, self._data)
                         ready.append(_Series(names[kind], device))
             yield ready
@@ -84,16 +84,16 @@ class Sweep:
             time.sleep(seconds)
             return Counts(0, 0)
 
-        self._voice.progress("references", "idle, and plain streaming")
-        self._team.wait()
+        self._progress.progress("references", "idle, and plain streaming")
+        self._group.wait()
         self._hold("reference", "idle", rest)
         for kind, memory in (("gpu", "device"), ("cpu", "system")):
             names = {device.name: device.reference_name for device in self._devices.values()}
-            self._team.wait()
+            self._group.wait()
             with self._allocated({kind: memory}, "fp64", names) as ready:
-                self._team.wait()
+                self._group.wait()
                 for series in ready:
-                    with self._voice.skipping(series.name):
+                    with self._progress.skipping(series.name):
                         self._hold("reference", series.name, series.device.run_reference)
 
     def series(self, memories: dict[str, str], precision: str, position: str) -> None:
@@ -103,17 +103,17 @@ class Sweep:
             kind: f"{kind} {precision} {memory} {self._data} {company}" for kind, memory in memories.items()
         }
         heading = f"[{position}] {next(iter(names.values()))}"
-        self._team.wait()
+        self._group.wait()
         with self._allocated(memories, precision, names) as ready:
-            running = {kind for kinds in self._team.gather([s.device.name for s in ready]) for kind in kinds}
+            running = {kind for kinds in self._group.gather([s.device.name for s in ready]) for kind in kinds}
             if running != set(memories):
                 for series in ready:
-                    self._voice.skip(series.name, "the other device could not run")
+                    self._progress.skip(series.name, "the other device could not run")
                 return
             points = plan.roof() if company == "together" else plan.roof_and_inside(self._ridge(ready))
             for number, point in enumerate(points):
                 left = (len(points) - number) * (self._warm_up_seconds + self._seconds)
-                self._voice.progress(heading, f"point {number + 1} of {len(points)}, {left:.0f} s left")
+                self._progress.progress(heading, f"point {number + 1} of {len(points)}, {left:.0f} s left")
                 self._point(ready, point)
 
     def _ridge(self, ready: list[_Series]) -> float:
@@ -129,30 +129,30 @@ class Sweep:
                     counts = series.device.run(intensity, min(_TRIAL_SECONDS, self._seconds))
                     rates.append(counts.bytes / (time.monotonic() - begin))
                 ridges.append(plan.COMPUTE * rates[1] / rates[0])
-        ridges = sorted(ridge for found in self._team.gather(ridges) for ridge in found)
+        ridges = sorted(ridge for found in self._group.gather(ridges) for ridge in found)
         return ridges[len(ridges) // 2] if ridges else 1.0
 
     def _point(self, ready: list[_Series], point: Point) -> None:
         sound = []
         for series in ready:
             # Checked first, so that a wrong kernel leaves no point behind.
-            with self._voice.skipping(f"{series.name}, {point}"), _within(series.name, "warm-up"):
+            with self._progress.skipping(f"{series.name}, {point}"), _within(series.name, "warm-up"):
                 if point.load < 1 and point.intensity not in series.rates:
                     raise Error("the full load failed")
                 series.device.tune(point.intensity)
                 series.device.check(point.intensity)
                 sound.append(series)
-        passed = {name for names in self._team.gather([series.name for series in sound]) for name in names}
+        passed = {name for names in self._group.gather([series.name for series in sound]) for name in names}
         if len(passed) < len(ready):
             for series in sound:
-                self._voice.skip(f"{series.name}, {point}", "the other device could not run")
+                self._progress.skip(f"{series.name}, {point}", "the other device could not run")
             return
         beside = [self._second_thread.submit(self._measure, series, point) for series in sound[1:]]
         self.measured += sum(self._measure(series, point) for series in sound[:1])
         self.measured += sum(future.result() for future in beside)
 
     def _measure(self, series: _Series, point: Point) -> bool:
-        with self._voice.skipping(f"{series.name}, {point}"):
+        with self._progress.skipping(f"{series.name}, {point}"):
             pace = point.load * series.rates[point.intensity] if point.load < 1 else None
             run = functools.partial(series.device.run, point.intensity, bytes_per_second=pace)
             rate = self._hold(series.name, str(point), run)

@@ -11,30 +11,30 @@ from hpcenergy.errors import Error
 from hpcenergy.experiments.roofline import gpu, host
 from hpcenergy.experiments.roofline.cpu import Cpu
 from hpcenergy.experiments.roofline.plan import MEMORIES, Plan
-from hpcenergy.experiments.roofline.progress import Voice, note
-from hpcenergy.experiments.roofline.ranks import Team, share_cpus, share_gpus
+from hpcenergy.experiments.roofline.progress import Progress, note
+from hpcenergy.experiments.roofline.ranks import RankGroup, share_cpus, share_gpus
 from hpcenergy.experiments.roofline.sweep import Device, Sweep
 
 
-def _open_devices(plan: Plan, team: Team, voice: Voice) -> dict[str, Device]:
+def _open_devices(plan: Plan, group: RankGroup, progress: Progress) -> dict[str, Device]:
     cupy, addresses = None, list[str]()
     if plan.on != "cpu":
-        with voice.skipping("gpu"):
+        with progress.skipping("gpu"):
             cupy, addresses = gpu.find()
-    near, me = team.gather_on_node((sorted(os.sched_getaffinity(0)), addresses, host.free_bytes()))
+    near, me = group.gather_on_node((sorted(os.sched_getaffinity(0)), addresses, host.free_bytes()))
     cpus, visible, free = map(list, zip(*near, strict=True))
     # Half of what is free, for all of a node's ranks, and for both devices when they run at once.
     host_bytes = min(free) // 2 // len(near) // (2 if plan.on == "together" else 1)
     devices: dict[str, Device] = {}
     if addresses:
-        with voice.skipping("gpu"):
+        with progress.skipping("gpu"):
             if (address := share_gpus(visible)[me]) is None:
                 raise Error("a node has more ranks than GPUs, so some ranks have none")
             devices["gpu"] = opened = gpu.Gpu(cupy, addresses.index(address), host_bytes)
             for precision, peak in opened.peaks.items():
                 note(f"roofline_peak_gpu_{precision}", repr(peak))
     if plan.on != "gpu":
-        with voice.skipping("cpu"):
+        with progress.skipping("cpu"):
             if not (mine := share_cpus(cpus)[me]):
                 raise Error("a node has more ranks than CPUs, so some ranks have none")
             devices["cpu"] = Cpu(mine, host_bytes)
@@ -52,41 +52,41 @@ def _schedule(plan: Plan, present: set[str]) -> list[tuple[dict[str, str], str]]
     return [(memories, precision) for memories in runs for precision in plan.precisions]
 
 
-def measure(plan: Plan, team: Team) -> bool:
+def measure(plan: Plan, group: RankGroup) -> bool:
     """Returns whether all went well enough to show something."""
-    voice = Voice(team.rank, plan.quiet)
-    if team.problem:
-        if team.rank:
+    progress = Progress(group.rank, plan.quiet)
+    if group.problem:
+        if group.rank:
             return True
-        voice.skip("every rank but the first", team.problem)
-    devices = _open_devices(plan, team, voice)
-    present = {kind for kinds in team.gather(list(devices)) for kind in kinds}
+        progress.skip("every rank but the first", group.problem)
+    devices = _open_devices(plan, group, progress)
+    present = {kind for kinds in group.gather(list(devices)) for kind in kinds}
     if not present:
         return False
-    if plan.on == "together" and len(present) < 2 and not team.rank:
-        voice.skip("together", "it needs both a GPU and a CPU")
+    if plan.on == "together" and len(present) < 2 and not group.rank:
+        progress.skip("together", "it needs both a GPU and a CPU")
     # A CPU's power may be known only once a second, and without a GPU there is time to spare.
     seconds = plan.seconds or (1.0 if "gpu" in present else 2.0)
-    whose = " on the first rank" * (team.size > 1)
-    voice.tell(f"measuring {' and '.join(map(str, devices.values()))}{whose}, {seconds:g} s a point")
-    sweep, schedule = Sweep(team, voice, devices, plan.data, seconds), _schedule(plan, present)
+    whose = " on the first rank" * (group.size > 1)
+    progress.tell(f"measuring {' and '.join(map(str, devices.values()))}{whose}, {seconds:g} s a point")
+    sweep, schedule = Sweep(group, progress, devices, plan.data, seconds), _schedule(plan, present)
     sweep.references()
     for number, (memories, precision) in enumerate(schedule):
         sweep.series(memories, precision, f"{number + 1}/{len(schedule)}")
-    voice.finish()
-    return any(team.gather(sweep.measured))
+    progress.finish()
+    return any(group.gather(sweep.measured))
 
 
 def main() -> int:
     # A point that Ctrl-C cuts short has no counts, and there is nothing to tidy.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    plan, team = Plan.from_words(sys.argv[1:]), Team()
+    plan, group = Plan.from_words(sys.argv[1:]), RankGroup()
     try:
-        return 0 if measure(plan, team) else 1
+        return 0 if measure(plan, group) else 1
     except Exception:
         traceback.print_exc()
-        team.abort()
+        group.abort()
         return 1
 
 

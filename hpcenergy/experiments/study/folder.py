@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.study.plan import Plan, Run
+from hpcenergy.experiments.study.plan import Plan, PlannedRun
 from hpcenergy.system import output_files
 
 _PLAN, _LOCK = "study.json", ".lock"
@@ -27,13 +27,13 @@ class StudyFolder:
     def has_results(self) -> bool:
         return bool(glob.glob(os.path.join(glob.escape(self.path), "*.h5")))
 
-    def is_done(self, run: Run) -> bool:
+    def is_done(self, run: PlannedRun) -> bool:
         return os.path.exists(self._at(f"{run.name}.h5"))
 
-    def log(self, run: Run) -> str:
+    def log(self, run: PlannedRun) -> str:
         return self._at(_LOGS, f"{run.name}.log")
 
-    def recording(self, run: Run) -> str:
+    def recording(self, run: PlannedRun) -> str:
         return self._at(_RUNNING, f"{run.name}.h5")
 
     def check(self, plan: Plan) -> None:
@@ -106,11 +106,11 @@ class StudyFolder:
         for name in os.listdir(self._at(_RUNNING)):
             self._move(self._at(_RUNNING, name), _FAILED)
 
-    def keep(self, run: Run) -> None:
+    def keep(self, run: PlannedRun) -> None:
         self._move(self.recording(run), *([_WARM_UP] if run.warm_up else []))
         self._clear_running()
 
-    def set_apart(self, run: Run) -> str:
+    def set_apart(self, run: PlannedRun) -> str:
         """Returns the new place of the run's log."""
         self._clear_running()
         return self._move(self.log(run), _FAILED)

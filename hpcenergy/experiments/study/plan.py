@@ -26,7 +26,7 @@ _SETS_NODES = re.compile(r"-[NwF].*|--(nodes|nodelist|nodefile|ntasks-per-node)(
 _INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table"}
 
 
-class Run(NamedTuple):
+class PlannedRun(NamedTuple):
     variant: str | None
     ranks: int | None
     repeat: int
@@ -96,12 +96,12 @@ class Plan:
         if any(self.variants.values()) and not any(VARIANT in word for word in self.command):
             raise Error(f"the variants' arguments have no place; put {VARIANT} in the launch line")
 
-    def configurations(self, repeat: int = 1) -> list[Run]:
+    def configurations(self, repeat: int = 1) -> list[PlannedRun]:
         names: list[str | None] = [*sorted(self.variants)] or [None]
         counts: list[int | None] = [*self.ranks] or [None]
-        return [Run(name, count, repeat) for name in names for count in counts]
+        return [PlannedRun(name, count, repeat) for name in names for count in counts]
 
-    def counted(self) -> list[Run]:
+    def counted(self) -> list[PlannedRun]:
         """Each round is shuffled by itself: a slow hour then hits every configuration alike, a study
         cut short is balanced, and more repeats leave the earlier order as it was."""
         runs = []
@@ -111,19 +111,19 @@ class Plan:
             runs += round_
         return runs
 
-    def warm_up(self, pending: list[Run]) -> list[Run]:
+    def warm_up(self, pending: list[PlannedRun]) -> list[PlannedRun]:
         """The widest run, since it reaches every node and GPU."""
         widest = max(pending, key=lambda run: run.ranks or 0)
         return [widest._replace(repeat=number, warm_up=True) for number in range(1, self.warm_ups + 1)]
 
-    def _with_variant(self, words: list[str], run: Run) -> list[str]:
+    def _with_variant(self, words: list[str], run: PlannedRun) -> list[str]:
         arguments = self.variants.get(run.variant or "", [])
         filled = (
             [word.replace(VARIANT, " ".join(arguments))] if word != VARIANT else arguments for word in words
         )
         return list(itertools.chain(*filled))
 
-    def launch_line(self, run: Run) -> list[str]:
+    def launch_line(self, run: PlannedRun) -> list[str]:
         words = self._with_variant(self.command, run)
         line = [word.replace(RANKS, str(run.ranks)) for word in words]
         if run.ranks is None or not line:
@@ -150,7 +150,7 @@ class Plan:
             added.append(f"--nodes={nodes}")
         return [line[0], *added, *line[1:]]
 
-    def recording(self, run: Run, output: str) -> Options:
+    def recording(self, run: PlannedRun, output: str) -> Options:
         work = None
         if self.work is not None:
             work = parse_work(" ".join(self._with_variant([self.work], run)).replace(RANKS, str(run.ranks)))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.folder import StudyFolder
-from hpcenergy.experiments.study.plan import Plan, Run
+from hpcenergy.experiments.study.plan import Plan, PlannedRun
 from hpcenergy.wrapper import launch, supervise
 
 #: SIGUSR1 is the usual warning of a time limit.
@@ -93,7 +93,7 @@ class Runner:
         code = os.waitstatus_to_exitcode(ended[1])
         return code if code >= 0 else 128 - code
 
-    def _record(self, run: Run, log: int, tick: Callable[[], None]) -> str | None:
+    def _record(self, run: PlannedRun, log: int, tick: Callable[[], None]) -> str | None:
         from hpcenergy.api import job
         from hpcenergy.store.spool_reader import SpoolReader
 
@@ -108,7 +108,7 @@ class Runner:
             if _ALLOCATION_ENDED.search(os.pread(log, 1 << 20, 0)):
                 self._stop = self._stop or signal.SIGTERM
             return problem or "nothing was recorded"
-        finished = spool.settle()
+        finished = spool.wait_for_samplers()
         reader = SpoolReader(spool)
         job.merge(reader, path)
         if reader.damaged_files:
@@ -118,7 +118,7 @@ class Runner:
         spool.remove()
         return problem
 
-    def run(self, run: Run, tick: Callable[[], None]) -> Result:
+    def run(self, run: PlannedRun, tick: Callable[[], None]) -> Result:
         """``tick`` is called about once a second."""
         begin, path = time.monotonic(), self._folder.log(run)
         try:

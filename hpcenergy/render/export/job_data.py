@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 @dataclass
-class Series:
+class MeterSeries:
     """A meter's energy while the job held its node, as the analysis sees it."""
 
     meter: Meter
@@ -73,7 +73,7 @@ def numbered(names: Iterable[str]) -> list[int]:
     return numbers
 
 
-def _series(meter: Meter, counted: bool, whole_node: bool, begin_ns: int, end_ns: int) -> Series:
+def _series(meter: Meter, counted: bool, whole_node: bool, begin_ns: int, end_ns: int) -> MeterSeries:
     curve = meter.curve
     knots = np.round(curve.seconds * 1e9).astype(np.int64)
     knots = np.unique(np.append(knots, [0, end_ns - begin_ns]).clip(0, end_ns - begin_ns))
@@ -85,10 +85,10 @@ def _series(meter: Meter, counted: bool, whole_node: bool, begin_ns: int, end_ns
     spread = (low / value, high / value) if value > 0 else (1.0, 1.0)
     # Rounding may have put a knot just before its stretch.
     unread = curve.unread_at((knots + 0.5) / 1e9)
-    return Series(meter, counted, whole_node, knots + begin_ns, rising, unread, spread)
+    return MeterSeries(meter, counted, whole_node, knots + begin_ns, rising, unread, spread)
 
 
-def power(node: Node, job: dict[str, Any]) -> tuple[list[Series], dict[str, gpu_use.Use]]:
+def power(node: Node, job: dict[str, Any]) -> tuple[list[MeterSeries], dict[str, gpu_use.Use]]:
     """Every sensor that the summary lists, and which ranks used each GPU."""
     if not node.ranks:
         return [], {}

@@ -12,7 +12,7 @@ import numpy as np
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.recording import Edge, Floats, Ints, Node, Rank
 from hpcenergy.model.sensor import UNITS
-from hpcenergy.render.export.job_data import Series, Source, numbered, power, rows
+from hpcenergy.render.export.job_data import MeterSeries, Source, numbered, power, rows
 from hpcenergy.render.export.slices import Slice, slices
 from hpcenergy.render.text.cells import printable
 
@@ -46,7 +46,7 @@ class _Events:
         for at, value in rows(time_ns[read], values[read]):
             yield f'{start}{self._at(at)},"args":{{"({unit})":{value:.9g}}}}}'
 
-    def _power(self, pid: int, label: str, series: Series) -> Iterator[str]:
+    def _power(self, pid: int, label: str, series: MeterSeries) -> Iterator[str]:
         name = f"{label} {_BASES[series.basis]}, {series.meter.sensor.source}"
         name += "" if series.counted else ", not counted"
         # A counter holds its value until the next, so the last is repeated to end its stretch.

@@ -17,7 +17,7 @@ from hpcenergy.analysis.node.energy import running_spans
 from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
-from hpcenergy.render.export.job_data import Series, Source, numbered, power, rows
+from hpcenergy.render.export.job_data import MeterSeries, Source, numbered, power, rows
 from hpcenergy.render.export.slices import slices
 from hpcenergy.render.text.json_csv import spreadsheet_text
 from hpcenergy.store.importers import trace_v1_metadata
@@ -95,7 +95,7 @@ class _Writer:
                 self.lost.add("placeholder")
         return [dict(facts, ids=ranges) for facts, ranges in ids.items()]
 
-    def _samples(self, found: list[Series], path: Path) -> list[dict[str, Any]]:
+    def _samples(self, found: list[MeterSeries], path: Path) -> list[dict[str, Any]]:
         """Returns what is known of each series."""
         described = []
         domains = [_DOMAINS[series.meter.sensor.domain] for series in found]
@@ -112,7 +112,7 @@ class _Writer:
                 described.append({"domain": domain, "device_id": number, **self._describe(series)})
         return described
 
-    def _describe(self, series: Series) -> dict[str, Any]:
+    def _describe(self, series: MeterSeries) -> dict[str, Any]:
         sensor, curve = series.meter.sensor, series.meter.curve
         facts: dict[str, Any] = {"id": series.meter.id, "measures": sensor.domain, "covers": sensor.covers}
         facts |= {"name": sensor.name, "period_seconds": curve.period, "basis": series.basis}
@@ -176,7 +176,7 @@ def _rank_facts(rank: Rank, position: int, uses: dict[str, Use]) -> dict[str, An
         **{key: getattr(rank, key) for key in ("number", "begin_ns", "end_ns", "exited", "counts")},
         "facts": {key: value for key, value in rank.facts.items() if key.startswith(("SLURM_", "size"))},
         "gpus": [gpu for gpu, use in uses.items() if position in use.ranks],
-        "gpus_shared_with_others": [gpu for gpu, use in uses.items() if use.strangers],
+        "gpus_shared_with_others": [gpu for gpu, use in uses.items() if use.has_foreign_processes],
     }
 
 

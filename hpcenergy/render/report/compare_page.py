@@ -9,7 +9,7 @@ from typing import Any
 import altair as alt
 
 from hpcenergy.analysis.comparison import repeats
-from hpcenergy.analysis.comparison.repeats import Run
+from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.render.report import style
@@ -53,7 +53,7 @@ def _row_axis(is_first: bool) -> Any:
     return y.axis(labels=is_first, ticks=False, domain=False, grid=True, labelPadding=8, labelColor=style.INK)
 
 
-def _runs(groups: list[Group], runs: Sequence[Sequence[Run]], region: str | None) -> list[Plot]:
+def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str | None) -> list[Plot]:
     panels: list[Any] = []
     data: dict[str, Records] = {}
     width = _panel_width([group["label"] for group in groups])
@@ -195,7 +195,7 @@ def _regions(base: Group, group: Group) -> list[Table]:
     return [Table(f"Regions of {group['label']}", header, rows, note)] if rows else []
 
 
-def compare_page(result: dict[str, Any], runs: Sequence[Sequence[Run]]) -> Page:
+def compare_page(result: dict[str, Any], runs: Sequence[Sequence[RunSummary]]) -> Page:
     """``result`` is that of ``analysis.compare``, and ``runs`` are each of its groups'."""
     shown = result["groups"][:_MOST_GROUPS]
     labels = style.distinct((group["name"] for group in shown), 28)

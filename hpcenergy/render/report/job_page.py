@@ -6,7 +6,7 @@ from collections import Counter
 
 from hpcenergy.analysis.summary.build import Summary
 from hpcenergy.analysis.wording import plural, some_of
-from hpcenergy.api.job_timeline import Course
+from hpcenergy.api.job_timeline import JobTimeline
 from hpcenergy.render.report import style
 from hpcenergy.render.report.flame_plot import flame
 from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, headline, messages, ranged
@@ -103,7 +103,7 @@ def _regions(summary: Summary) -> list[Section]:
     return [Table("Regions", header, rows, note, [*(len(region["path"]) - 1 for region in shown), 0])]
 
 
-def job_page(summary: Summary, course: Course) -> Page:
+def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
     job, colours = summary["job"], _colours(summary)
     return Page(
         shorten(job["label"] or job["command"] or "A job", 200),
@@ -112,7 +112,7 @@ def job_page(summary: Summary, course: Course) -> Page:
         [
             *messages("Findings", summary["findings"]),
             *messages("Warnings", summary["warnings"], is_warning=True),
-            *timeline(summary, course, colours),
+            *timeline(summary, job_timeline, colours),
             *flame(summary, colours),
             *ranks(summary),
             *_domains(summary),

@@ -9,11 +9,11 @@ from typing import Any
 import altair as alt
 import numpy as np
 
-from hpcenergy.analysis.downsample.call_bars import Strip
+from hpcenergy.analysis.downsample.call_bars import CallBars
 from hpcenergy.analysis.downsample.power_bands import Power
 from hpcenergy.analysis.summary.build import Summary
 from hpcenergy.analysis.wording import plural
-from hpcenergy.api.job_timeline import Course
+from hpcenergy.api.job_timeline import JobTimeline
 from hpcenergy.model.recording import CATCH_ALL, RegionTree
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records
@@ -73,10 +73,10 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
 
 
 def _regions(
-    strip: Strip, regions: RegionTree, colours: dict[str, str], x: Any, per: float, whole: float
+    call_bars: CallBars, regions: RegionTree, colours: dict[str, str], x: Any, per: float, whole: float
 ) -> tuple[Any, dict[str, Records]]:
     spent: Counter[int] = Counter()
-    for bar in strip.bars:
+    for bar in call_bars.bars:
         spent[bar.region] += round((bar.end - bar.begin) * 1e9)
     named = {region for region, _ in spent.most_common(_MOST_NAMES)}
     names = {region: style.region_label(regions.names[region]) for region in named} | {-1: CATCH_ALL}
@@ -98,11 +98,11 @@ def _regions(
                 "id": bar.region if bar.region in named else -1,
                 "calls": bar.calls,
             }
-            for bar in strip.bars
+            for bar in call_bars.bars
         ],
     }
     lookup = alt.LookupData(alt.NamedData(name="names"), "id", ["region", "key", "colour"])
-    title = f"Rank {strip.rank}" if strip.rank >= 0 else "Regions"
+    title = f"Rank {call_bars.rank}" if call_bars.rank >= 0 else "Regions"
     y = alt.Y("row:O").title(title).axis(labels=False, ticks=False, domain=False, minExtent=44)
     base = source("bars").transform_lookup("id", lookup).encode(x=x, y=y.scale(paddingInner=0.08))
     colour = alt.Color("key:N").scale(range={"field": "colour"})
@@ -117,17 +117,17 @@ def _regions(
         .add_params(style.zoom("zoom"))
     )
     labels = style.bar_labels(base, "time", "end", "zoom", whole)
-    height = _ROW_HEIGHT * (max(bar.row for bar in strip.bars) + 1)
+    height = _ROW_HEIGHT * (max(bar.row for bar in call_bars.bars) + 1)
     return alt.layer(bars, labels.encode(text="region:N"), width=style.WIDTH, height=height), data
 
 
-def timeline(summary: Summary, course: Course, colours: dict[str, str]) -> list[Plot]:
-    power, strip = course.power, course.strip
+def timeline(summary: Summary, job_timeline: JobTimeline, colours: dict[str, str]) -> list[Plot]:
+    power, call_bars = job_timeline.power, job_timeline.bars
     unit, per = style.time_unit(power.edges[-1])
     x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=[0, power.edges[-1] / per], nice=False)
     x = x.axis(tickCount=10)
     parts, notes = [], ["Scroll to zoom, drag to move, double-click to reset."]
-    has_bars = bool(strip and strip.bars)
+    has_bars = bool(call_bars and call_bars.bars)
     if power.domains:
         parts.append(_power(power, summary, x.title(None) if has_bars else x, per))
         notes.append(
@@ -135,12 +135,12 @@ def timeline(summary: Summary, course: Course, colours: dict[str, str]) -> list[
             "from the least to the most within a step"
             + (", each summed over nodes." if summary["job"]["nodes"] > 1 else ".")
         )
-    if strip and has_bars:
-        parts.append(_regions(strip, course.regions, colours, x, per, power.edges[-1] / per))
-        if any(bar.calls > 1 for bar in strip.bars):
+    if call_bars and has_bars:
+        parts.append(_regions(call_bars, job_timeline.regions, colours, x, per, power.edges[-1] / per))
+        if any(bar.calls > 1 for bar in call_bars.bars):
             notes.append("Short calls are merged, under the name that took the most time.")
-        if strip.left_out:
-            notes.append(f"{plural(strip.left_out, 'row')} of deeper regions or other threads left out.")
+        if call_bars.left_out:
+            notes.append(f"{plural(call_bars.left_out, 'row')} of deeper regions or other threads left out.")
         if any(warning["code"] == "binned" for warning in summary["warnings"]):
             notes.append("Calls that were kept only as totals have no bars.")
     if not parts:

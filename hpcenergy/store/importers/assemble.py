@@ -12,7 +12,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import Domain, Problem, Sensor
 from hpcenergy.store.importers import nesting, trace_v1_metadata
-from hpcenergy.store.importers.discover import Run
+from hpcenergy.store.importers.discover import ForeignTrace
 from hpcenergy.store.importers.process import SOURCE, Process
 from hpcenergy.store.splice import splice_sensors
 
@@ -120,7 +120,7 @@ def _identity(regions: RegionTree, nodes: list[Node]) -> str:
     return digest.hexdigest()[:12]
 
 
-def assemble(run: Run, response: Response | None = None) -> Imported:
+def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
     processes = run.read()
     hosts: dict[str, list[Process]] = {}
     for process in processes:

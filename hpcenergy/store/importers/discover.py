@@ -16,7 +16,7 @@ from hpcenergy.store.importers.process import Process
 _EXPECTED = f"PREFIX-nvml-power.csv or {trace_v1.POWER}"
 
 
-class Run(NamedTuple):
+class ForeignTrace(NamedTuple):
     #: Its own name, after those of the folders between it and the path that was given.
     name: str
     path: Path
@@ -38,7 +38,7 @@ def _is_v1(folder: Path) -> bool:
     return any(entry.name.lower() in (trace_v1.POWER, trace_v1.EVENTS) for entry in _entries(folder))
 
 
-def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[Run]:
+def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[ForeignTrace]:
     # A link such as "latest" must not give a run twice, or lead in a circle.
     if os.path.realpath(folder) in seen:
         return
@@ -50,15 +50,15 @@ def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[Run]:
         ranks = [one for one in inner if trace_v1.rank_of(one) is not None]
         ranks = ranks if any(map(_is_v1, ranks)) else []
     except Error as error:
-        yield Run(name, folder, partial(_fail, error))
+        yield ForeignTrace(name, folder, partial(_fail, error))
         return
     if _is_v1(folder):
-        yield Run(name, folder, partial(_read_v1, [folder]))
+        yield ForeignTrace(name, folder, partial(_read_v1, [folder]))
     if ranks:
-        yield Run(name, folder, partial(_read_v1, ranks))
+        yield ForeignTrace(name, folder, partial(_read_v1, ranks))
     for prefix, files in kokkos_connector.runs_among(entries).items():
         path = folder / prefix
-        yield Run("_".join([*above, prefix]), path, partial(kokkos_connector.read, path, files))
+        yield ForeignTrace("_".join([*above, prefix]), path, partial(kokkos_connector.read, path, files))
     for one in sorted(set(inner) - set(ranks), key=lambda one: (os.path.islink(one), one)):
         yield from _runs_in(one, [*above, one.name], seen)
 
@@ -68,7 +68,7 @@ def _fail(error: Error) -> list[Process]:
     raise error
 
 
-def find(trace: str) -> list[Run]:
+def find(trace: str) -> list[ForeignTrace]:
     """At least one."""
     path = Path(trace)
     folder = path.parent
@@ -84,7 +84,9 @@ def find(trace: str) -> list[Run]:
     beside = kokkos_connector.runs_among(_entries(folder)) if os.path.isdir(folder) else {}
     for name in (path.name, prefix):
         if name in beside:
-            return [Run(name, folder / name, partial(kokkos_connector.read, folder / name, beside[name]))]
+            return [
+                ForeignTrace(name, folder / name, partial(kokkos_connector.read, folder / name, beside[name]))
+            ]
     if is_folder:
         raise Error(f"{trace} holds no trace: no file in or below it is named {_EXPECTED}")
     if os.path.exists(path):

@@ -12,8 +12,8 @@ import numpy as np
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import (
     EVENT,
+    FOREIGN_PROCESS,
     ROOT,
-    STRANGER,
     TOTAL,
     Edge,
     Fencing,
@@ -168,7 +168,7 @@ def node(host: str, processes: list[Process], regions: RegionTree) -> Node:
             gpus = {part[4:] for part in record.sensor.covers if part.startswith("gpu:")}
             if record.sensor.domain != "node":
                 users = [n for n, rank in enumerate(found.ranks) if gpus & {g.id for g in rank.gpus or []}]
-                record.users = [STRANGER] * bool(gpus & with_others) + users
+                record.users = [FOREIGN_PROCESS] * bool(gpus & with_others) + users
             found.sensors.append(record)
             if series["basis"] == "measured" and series["high"] - series["low"] > NEGLIGIBLE_RANGE:
                 reason = (

@@ -13,12 +13,20 @@ import numpy as np
 from hpcenergy.analysis.arrays import places, running_sum, sums_by
 from hpcenergy.analysis.power.curve import VALUE, Curve, share
 from hpcenergy.analysis.power.response import Samples
-from hpcenergy.analysis.regions.attribute import DOWN, OWN, RESOLVED, UP, WHOLE, Attribution, attribute
+from hpcenergy.analysis.regions.attribute import (
+    DOWN,
+    EXCLUSIVE,
+    INCLUSIVE,
+    RESOLVED,
+    UP,
+    Attribution,
+    attribute,
+)
 from hpcenergy.analysis.regions.short import schedule as schedules
 from hpcenergy.analysis.regions.short.fit import Fit, fit
 from hpcenergy.analysis.regions.short.schedule import LONG_PERIODS, Schedule
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.tree import Tree
+from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
 
 #: A first fit takes about this many blocks, which is usually plenty; a second, the larger number.
@@ -29,12 +37,12 @@ _MOST_EDGES = 150_000
 _BLOCKS_AT_ONCE = 8192
 
 
-def sharpen(curve: Curve, timelines: list[Timeline], lives: Floats) -> Attribution | None:
+def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: Floats) -> Attribution | None:
     """For all the ranks that share the curve, which have these ``lives``. None if nothing is short."""
     samples = curve.samples
     if samples is None or len(samples.seconds) < 3:
         return None
-    schedule, modelled = schedules.build(timelines, len(lives))
+    schedule, modelled = schedules.build(timelines, len(lifetimes))
     bounds = samples.seconds - samples.response.delay
     usable = (np.diff(bounds) > curve.period / 4) & (np.diff(bounds) < 2.5 * curve.period)
     usable &= np.diff(curve.unread_up_to(bounds)) == 0
@@ -54,7 +62,7 @@ def sharpen(curve: Curve, timelines: list[Timeline], lives: Floats) -> Attributi
     anchors = ~_within(spans, curve.seconds)
     knots = np.sort(np.concatenate([curve.seconds[anchors], spans.ravel()]), kind="stable")
     coarse = replace(curve, seconds=knots, joules=curve.at(knots), unread=curve.unread_at(knots))
-    rank_share = share(coarse, lives)
+    rank_share = share(coarse, lifetimes)
 
     result, moved, held = Attribution.empty(tree.size), np.zeros(tree.size), np.zeros(tree.size)
     # A parent shares its column with any child that has none.
@@ -63,16 +71,16 @@ def sharpen(curve: Curve, timelines: list[Timeline], lives: Floats) -> Attributi
         # A segment's end is the next one's start, but for a lane's last, which no fit needs.
         starts = _within(spans, timeline.starts).view(np.int8)
         unfitted = 1 - (starts + np.append(starts[1:], np.int8(0))) * pure[timeline.regions] / 2
-        result.add(attribute(timeline, rank_share, lives, True, unfitted))
+        result.add(attribute(timeline, rank_share, lifetimes, True, unfitted))
         steps = np.diff(sum(piece.moved(timeline.knots) for piece in pieces))
-        sharers = 1.0 if len(lives) == 1 else _alive(lives, timeline.knots[:-1])
+        sharers = 1.0 if len(lifetimes) == 1 else _alive(lifetimes, timeline.knots[:-1])
         moved += timeline.divide(steps / sharers)
         held += timeline.divide(np.diff(timeline.knots) / sharers)
     moved[ROOT] = -moved.sum()
 
-    during = np.array([lives[:, 0].min(), lives[:, 1].max()])
+    during = np.array([lifetimes[:, 0].min(), lifetimes[:, 1].max()])
     held[ROOT] = max(during[1] - during[0] - held.sum(), 0)
-    _settle(result, moved, held, pieces, tree, curve.during(during)[VALUE], curve)
+    _apply_fit(result, moved, held, pieces, tree, curve.during(during)[VALUE], curve)
     _mark_fitted(result, timelines, modelled, curve.period)
     return result
 
@@ -85,15 +93,17 @@ def _within(spans: Floats, seconds: Floats) -> Mask:
     return np.asarray(places(spans.ravel(), seconds) & 1, bool)
 
 
-def _alive(lives: Floats, seconds: Floats) -> Floats:
-    begun, ended = (np.searchsorted(np.sort(edges), seconds, "right") for edges in lives.T)
+def _alive(lifetimes: Floats, seconds: Floats) -> Floats:
+    begun, ended = (np.searchsorted(np.sort(edges), seconds, "right") for edges in lifetimes.T)
     return np.asarray(np.maximum(begun - ended, 1.0))
 
 
 class _Piece:
     """A fit over some blocks, and what it means for each region's energy."""
 
-    def __init__(self, schedule: Schedule, samples: Samples, curve: Curve, blocks: Ints, tree: Tree) -> None:
+    def __init__(
+        self, schedule: Schedule, samples: Samples, curve: Curve, blocks: Ints, tree: TreeIndex
+    ) -> None:
         self._spans = (samples.seconds - samples.response.delay)[blocks]
         self._lengths = np.diff(self._spans)[:, 0]
         self._occupancy = schedule.occupancy(self._spans)
@@ -126,8 +136,8 @@ class _Piece:
         #: By region: its seconds in the blocks, and the 95% half-widths of its own and whole joules.
         self.seconds, self.errors = np.zeros(tree.size), np.zeros((2, tree.size))
         self.seconds[schedule.regions] = np.maximum(seconds, 0)
-        self.errors[OWN, schedule.regions] = own
-        self.errors[WHOLE, regions] = self._error(found, transfer, members)
+        self.errors[EXCLUSIVE, schedule.regions] = own
+        self.errors[INCLUSIVE, regions] = self._error(found, transfer, members)
 
         inside = schedule.subset(slice(*np.searchsorted(schedule.seconds, self._spans.ravel()[[0, -1]])))
         self._knots = np.concatenate([self._spans[0, :1], inside.seconds, self._spans[-1, 1:]])
@@ -166,7 +176,7 @@ class _Piece:
         )
 
 
-def _members(columns: Ints, tree: Tree) -> tuple[Ints, Floats]:
+def _members(columns: Ints, tree: TreeIndex) -> tuple[Ints, Floats]:
     """The columns' regions and their ancestors, and which columns each of those contains."""
     chain = [columns]
     while chain[-1].any():
@@ -192,12 +202,12 @@ def _meetings(schedule: Schedule, spans: Floats) -> Floats:
     return np.asarray(held[:, :-1] @ held[:, :-1].T * elapsed[-1] / len(moments))
 
 
-def _settle(
+def _apply_fit(
     result: Attribution,
     moved: Floats,
     held: Floats,
     pieces: list[_Piece],
-    tree: Tree,
+    tree: TreeIndex,
     total: float,
     curve: Curve,
 ) -> None:
@@ -207,12 +217,12 @@ def _settle(
     by_time = result.joules[VALUE].copy()
     by_time[ROOT] = max(total - by_time.sum(), 0)
     fitted = np.array([by_time + moved, tree.with_descendants(by_time + moved)])
-    unresolved = errors + result.blur.mean(axis=1) > RESOLVED * fitted
+    unresolved = errors + result.lag_uncertainty.mean(axis=1) > RESOLVED * fitted
 
     group = np.arange(tree.size)
     for level in tree.levels:
-        group[level] = np.where(unresolved[WHOLE, level], group[tree.parents[level]], level)
-    pooled = unresolved[OWN] & (seconds > 0)
+        group[level] = np.where(unresolved[INCLUSIVE, level], group[tree.parents[level]], level)
+    pooled = unresolved[EXCLUSIVE] & (seconds > 0)
     watts = sums_by(group, moved * pooled, tree.size) / np.maximum(
         sums_by(group, seconds * pooled, tree.size), 1e-12
     )
@@ -224,11 +234,11 @@ def _settle(
     times = np.array([held, tree.with_descendants(held)])
     room_down = np.maximum(shown - times * curve.possible_watts[0], 0)
     room_up = np.maximum(times * curve.possible_watts[1] - shown, 0)
-    result.blur[:, DOWN] += np.minimum(np.maximum(shown - fitted + errors, 0), room_down)
-    result.blur[:, UP] += np.minimum(np.maximum(fitted - shown + errors, 0), room_up)
+    result.lag_uncertainty[:, DOWN] += np.minimum(np.maximum(shown - fitted + errors, 0), room_down)
+    result.lag_uncertainty[:, UP] += np.minimum(np.maximum(fitted - shown + errors, 0), room_up)
     # A value that is only a share must not pass for a fit, however narrow the bounds have made it.
-    lacking = 2.01 * RESOLVED * shown - result.blur.sum(axis=1)
-    result.blur[:, UP] += np.maximum(lacking, 0) * (unresolved & pooled)
+    lacking = 2.01 * RESOLVED * shown - result.lag_uncertainty.sum(axis=1)
+    result.lag_uncertainty[:, UP] += np.maximum(lacking, 0) * (unresolved & pooled)
     own -= by_time
     own[ROOT] = 0
     result.joules += own
@@ -241,5 +251,5 @@ def _mark_fitted(result: Attribution, timelines: list[Timeline], modelled: Mask,
     )
     long = LONG_PERIODS * period
     joules = result.joules[VALUE]
-    result.fitted[OWN] = joules * (modelled & (own_seconds < long * (calls + tree.of_children(calls))))
-    result.fitted[WHOLE] = tree.with_descendants(joules) * (seconds < long * calls)
+    result.fitted[EXCLUSIVE] = joules * (modelled & (own_seconds < long * (calls + tree.of_children(calls))))
+    result.fitted[INCLUSIVE] = tree.with_descendants(joules) * (seconds < long * calls)
