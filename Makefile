@@ -11,7 +11,7 @@ BUILT_FROM := pyproject.toml $(shell find launch slurm 2>/dev/null)
 SHELL_SCRIPTS = $(shell find $(wildcard .ci benchmarks examples launch slurm tests) -type f \
 	-exec awk '/^.!.*[\/ ](ba)?sh( |$$)/ { print FILENAME } { nextfile }' {} +)
 
-.PHONY: demo install test lint
+.PHONY: demo install test unit lint
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -26,8 +26,12 @@ install: $(VENV)/.demo-installed
 test: $(VENV)/.dev-installed $(VENV)/.peclet-installed
 	@# The tests start hpcenergy thousands of times, also where Python is told to keep no bytecode.
 	@"$(BIN)/python" -m compileall -q hpcenergy
-	"$(BIN)/python" -m pytest -n 3 --ignore=tests/mpi
-	"$(BIN)/mpiexec" -n 2 "$(BIN)/python" -m pytest -q -p no:cacheprovider --with-mpi tests/mpi
+	"$(BIN)/python" -m pytest -n 3 --ignore=tests/integration/mpi
+	"$(BIN)/mpiexec" -n 2 "$(BIN)/python" -m pytest -q -p no:cacheprovider --with-mpi tests/integration/mpi
+
+# The tests of single parts, which need no Slurm, MPI or browser.
+unit: $(VENV)/.dev-installed
+	"$(BIN)/python" -m pytest -q -n 3 tests/unit
 
 lint: export PATH := $(BIN):$(PATH)
 lint: $(VENV)/.dev-installed

@@ -19,7 +19,8 @@ from support.variorum import FakeVariorum
 HOST = os.uname().nodename
 SAMPLER = """
 import json, sys
-from hpcenergy.sensors import machine, variorum
+from hpcenergy.sensors import machine
+from hpcenergy.sensors.variorum import source as variorum
 found = variorum.probe(machine.Machine())
 print(json.dumps([len(found.readers), found.problems, "subprocess" in sys.modules]), flush=True)
 for line in sys.stdin:

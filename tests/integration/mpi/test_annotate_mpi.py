@@ -1,4 +1,4 @@
-"""Annotated mpi4py programs: mpiexec -n 2 python -m pytest --with-mpi tests/mpi
+"""Annotated mpi4py programs: mpiexec -n 2 python -m pytest --with-mpi tests/integration/mpi
 
 Each test finishes its collective calls before it asserts, so a failure leaves no rank waiting.
 """

@@ -1,4 +1,4 @@
-"""The Euler example's communication: mpiexec -n 2 python -m pytest --with-mpi tests/mpi
+"""The Euler example's communication: mpiexec -n 2 python -m pytest --with-mpi tests/integration/mpi
 
 Each test finishes its collective calls before it asserts, so a failure leaves no rank waiting.
 """
@@ -12,7 +12,7 @@ import pytest
 
 pytestmark = pytest.mark.mpi(min_size=2)
 
-euler = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "euler.py")))
+euler = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "examples" / "euler.py")))
 
 CELLS = 13  # A prime, so that the slabs are uneven.
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "examples" / "euler.py"
+SCRIPT = Path(__file__).parents[2] / "examples" / "euler.py"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 WITHOUT_MPI4PY = (
     "import runpy, sys; sys.modules['mpi4py'] = None; sys.argv.pop(0);"

@@ -17,7 +17,8 @@ from support.hardware import FakeGpu, FakeNvml, Fault
 # A step sleeps and then reads. The report has the probe's findings and the first GPU's readings.
 PROGRAM = """
 import dataclasses, json, sys, time
-from hpcenergy.sensors import machine, nvml
+from hpcenergy.sensors import machine
+from hpcenergy.sensors.nvidia import nvml
 found = nvml.probe(machine.Machine())
 reads = []
 for seconds, last in json.loads(sys.argv[1]):

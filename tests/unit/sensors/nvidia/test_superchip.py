@@ -12,7 +12,8 @@ from support.machines import FakeNode
 
 PROGRAM = """
 import json, sys
-from hpcenergy.sensors import machine, nvml
+from hpcenergy.sensors import machine
+from hpcenergy.sensors.nvidia import nvml
 report = []
 for reader in nvml.probe(machine.Machine(sys.argv[1])).readers:
     readings = [*reader.read(False), *reader.read(True)]
