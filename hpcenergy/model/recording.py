@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 
 Floats = NDArray[np.float64]
@@ -133,7 +134,7 @@ class Node:
     host: str
     sensors: list[SensorRecord] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
-    machine: dict[str, Any] = field(default_factory=dict)
+    machine: MachineFacts = field(default_factory=lambda: MachineFacts())
     problems: list[Problem] = field(default_factory=list)
     #: Whether each of its samplers ended its own file.
     complete: bool = True

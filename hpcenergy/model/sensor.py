@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, NewType, TypedDict
+
+from hpcenergy.model.profile import ResponseFigures
 
 Domain = Literal["gpu", "cpu", "ram", "combined", "node"]
 #: Every quantity that a sensor can report, with its unit. The names are stored in job files.
@@ -23,6 +25,89 @@ UNITS = {
     "pcie_tx_rate": "B/s",  # spot checks over 20 ms, which do not wrap
     "pcie_rx_rate": "B/s",
 }
+
+
+#: Names one sensor, or one GPU, in the whole job. See ``job_key``.
+SensorKey = NewType("SensorKey", str)
+
+#: The part of a node that no other name stands for: fans, disks, the network and so on.
+REST = "rest"
+
+
+def is_uuid(name: str) -> bool:
+    """Tell whether a GPU's name is a UUID, which is the same under any host name."""
+    return name.startswith("GPU-")
+
+
+def job_key(host: str, name: str) -> SensorKey:
+    """Return the job-wide key of a sensor or a GPU that a host knows by this name.
+
+    A PCI address is found on every node, so it gets its host's name in front.
+    """
+    return SensorKey(name if is_uuid(name) or name.startswith(f"{host}:") else f"{host}:{name}")
+
+
+class Part(NamedTuple):
+    """An entry of ``Sensor.covers``, which is stored as ``KIND:NAME``."""
+
+    #: "cpu", "ram", "gpu", "rest", or "accel" for a GPU that is known only by its position.
+    kind: str
+    #: A socket's number, a GPU's ID or position, or "" for the rest.
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> Part:
+        kind, _, name = text.partition(":")
+        return cls(kind, name)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}" if self.name else self.kind
+
+
+class PowerModel(TypedDict):
+    """An estimate: watts against load, as straight lines between points."""
+
+    #: The busy fractions at the points, from 0 to 1.
+    load: list[float]
+    #: The likeliest watts at each.
+    value: list[float]
+    #: The lower end of the range at each.
+    low: list[float]
+    #: The upper end of the range at each.
+    high: list[float]
+    #: What it rests on, in a few words.
+    method: str
+
+
+class SensorDetails(TypedDict, total=False):
+    """What only some sources know of a sensor."""
+
+    #: A GPU's PCI address.
+    pci_bus_id: str | None
+    #: The version of a GPU's driver.
+    driver: str | None
+    #: NVML's number for a GPU.
+    index: int
+    #: Whether a GPU is split by MIG.
+    mig: bool
+    #: The range of a GPU's PCIe counters.
+    pcie_wrap_bytes: int
+    #: For a sensor that knows a GPU only by its position: how many the node has.
+    accelerators: int
+    #: Which die of a package it reads.
+    die: int
+    #: The ID of the package whose dies are added up.
+    sum_with: str
+    #: How old the energy counter's value may be.
+    counter_refresh_seconds: float
+    #: The version of Variorum's interface.
+    variorum_api: str
+    #: Where the response is from: "calibrated", "default" or "prior".
+    profile: str
+    #: How each quantity follows true power.
+    response: dict[str, ResponseFigures]
+    #: A GPU's power with a program holding it and doing nothing.
+    idle_watts: float | None
 
 
 @dataclass
@@ -47,11 +132,18 @@ class Sensor:
     counts_from_open: bool = False
     #: The most that the part can draw, if known. It bounds what happened between readings.
     limit_watts: float = 0.0
-    #: Makes the sensor an estimate: watts against ``load`` as straight lines between points,
-    #: ``{"load": [...], "value": [...], "low": [...], "high": [...], "method": "short text"}``.
-    model: dict[str, Any] | None = None
-    #: Facts for the record, such as a driver version. Plain JSON.
-    details: dict[str, Any] = field(default_factory=dict)
+    #: Makes the sensor an estimate.
+    model: PowerModel | None = None
+    details: SensorDetails = field(default_factory=lambda: SensorDetails())
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part.parse(text) for text in self.covers]
+
+    @property
+    def gpus(self) -> list[str]:
+        """The IDs of the GPUs that it covers."""
+        return [part.name for part in self.parts if part.kind == "gpu"]
 
 
 class Gpu(NamedTuple):

@@ -1,0 +1,89 @@
+"""What is recorded about a job and its machines. Any key may be missing, as after a kill or an import."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from hpcenergy.model.profile import Profile
+
+
+class JobMetadata(TypedDict, total=False):
+    """A job file's ``/job``, and the two JSON files of a spool. It never holds the environment."""
+
+    #: Tells this run from every other, so that a copy of a file is not counted twice.
+    run: str
+    #: The launch line.
+    command: list[str]
+    #: "srun", "mpirun", "exec", "import", or "none" for a plain program.
+    launcher: str
+    #: The full path of the job file that the spool is to become.
+    output: str
+    #: When the wrapper started.
+    begin_epoch_ns: int
+    #: Of hpcenergy and Python.
+    versions: dict[str, str]
+    #: The calibrations that were installed, by GPU model.
+    profiles: dict[str, Profile]
+    #: Whether it came from another tool's trace.
+    imported: bool
+
+    #: The value of --label.
+    label: str | None
+    #: The value of --work.
+    work: float | None
+    #: The value of --work-unit.
+    work_unit: str | None
+    #: The value of --gpus.
+    gpus: str | None
+    #: The value of --sensors.
+    sensors: str | None
+    #: Whether --kernels was given.
+    kernels: bool
+    #: Whether --spaced was given.
+    spaced: bool
+    #: Whether --mpi was given.
+    mpi: bool
+    #: Whether --roctx was given.
+    roctx: bool
+    #: Whether --sync was given.
+    sync: bool
+    #: The value of --fence.
+    fence: str
+    #: The value of --max-events.
+    max_events: int
+    #: Whether --old-kokkos was given.
+    old_kokkos: bool
+
+    #: The launcher's exit status, as a shell gives it.
+    exit_code: int
+    #: Whether a signal ended the job.
+    interrupted: bool
+    #: When the launcher ended.
+    end_epoch_ns: int
+    #: Why the end could not be written to the spool.
+    spool_error: str | None
+    #: The spool's files that are in a job file already, noted before they are removed.
+    merged_files: list[str]
+
+
+class MachineFacts(TypedDict, total=False):
+    """A node's processor and memory."""
+
+    #: The processor's name.
+    cpu_model: str
+    #: How many packages it has.
+    sockets: int
+    #: How many hardware threads are online.
+    cpus: int
+    #: How many of those share a core.
+    threads_per_core: int
+    #: How many of them the job may use.
+    allowed_cpus: int
+    #: The memory that the kernel manages, or 0 if unknown.
+    ram_bytes: int
+    #: Whether it is a virtual machine.
+    virtual: bool
+    #: The version of Linux.
+    kernel: str
+    #: Such as "x86_64".
+    arch: str

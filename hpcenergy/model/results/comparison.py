@@ -1,0 +1,116 @@
+"""What ``hpcenergy compare --format json`` prints."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from hpcenergy.model.results.figure import Figure, Message
+
+Quantity = Literal["seconds", "joules", "watts"]
+QUANTITIES: list[Quantity] = ["seconds", "joules", "watts"]
+Verdict = Literal["lower", "higher", "indistinguishable", "too_few_runs", "unresolved", "flawed"]
+#: The verdicts that the range supports. With any other, showing the range would mislead.
+JUDGED: set[Verdict] = {"lower", "higher", "indistinguishable"}
+Outcome = Literal["pass", "undecided", "regression"]
+
+
+class Median(Figure):
+    """The median over repeats."""
+
+    #: The first and the third quartile of the runs.
+    quartiles: list[float]
+
+
+class Change(Figure):
+    """A median against the first group's, where -0.25 is 25% less."""
+
+    #: What the change shows. Read it before the range.
+    verdict: Verdict
+
+
+class Changes(TypedDict):
+    """A change is None where a side is unknown or 0."""
+
+    #: In time.
+    seconds: Change | None
+    #: In energy.
+    joules: Change | None
+    #: In mean power.
+    watts: Change | None
+
+
+class Medians(TypedDict):
+    """What a job or a region cost in one group of runs."""
+
+    #: How many runs had it.
+    runs: int
+    #: Its time.
+    seconds: Median | None
+    #: Its energy.
+    joules: Median | None
+    #: Its mean power.
+    watts: Median | None
+    #: None in the first group.
+    change: Changes | None
+
+
+class RegionMedians(Medians):
+    """What one region cost in one group of runs."""
+
+    #: The region's name, after those of the regions that enclose it.
+    path: list[str]
+
+
+class GroupTable(Medians):
+    """What the job and each of its regions cost in one group of runs."""
+
+    #: The same paths, in the same order, in every group.
+    regions: list[RegionMedians]
+
+
+class Group(GroupTable):
+    """One file, or one folder of repeats."""
+
+    #: The path that was given.
+    name: str
+    #: The names of the files that lie apart from the rest.
+    outliers: list[str]
+    #: The same table without them, or None if no group has any.
+    without_outliers: GroupTable | None
+
+
+class GroupCheck(TypedDict):
+    """One group against the limit."""
+
+    #: The group's name.
+    name: str
+    #: Whether its energy stayed within the limit.
+    outcome: Outcome
+    #: Why, in words.
+    reason: str
+
+
+class Check(TypedDict):
+    """The result of --fail-above."""
+
+    #: The rise in energy that is allowed.
+    limit_percent: float
+    #: The worst of the groups' outcomes.
+    outcome: Outcome
+    #: Every group but the first.
+    groups: list[GroupCheck]
+
+
+class Comparison(TypedDict):
+    """Groups of repeats against the first."""
+
+    #: The version of this layout.
+    schema: int
+    #: The region that stands in for the whole job, if one was given.
+    region: str | None
+    #: In the order given.
+    groups: list[Group]
+    #: What limits the figures.
+    warnings: list[Message]
+    #: None without --fail-above.
+    check: Check | None

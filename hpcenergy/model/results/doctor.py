@@ -1,0 +1,97 @@
+"""What ``hpcenergy doctor --format json`` prints."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from hpcenergy.model.metadata import MachineFacts
+from hpcenergy.model.results.figure import Basis, Message
+from hpcenergy.model.sensor import Domain
+
+
+class SensorCheck(TypedDict):
+    """One sensor, as a brief trial job saw it."""
+
+    #: A GPU's UUID or PCI address, or a name such as HOST:cpu0.
+    id: str
+    #: What kind of hardware it measures.
+    domain: Domain
+    #: What it was read through.
+    source: str
+    #: The hardware's model.
+    name: str
+    #: The parts of the node that it includes.
+    covers: list[str]
+    #: Whether a job's total would have it.
+    counted: bool
+    #: Changes that are quicker than this do not show in its readings.
+    period_seconds: float
+    #: Whether it is a measurement.
+    basis: Basis
+    #: Its mean power during the trial.
+    watts: float
+    #: For an estimate: what that rests on.
+    method: str | None
+
+
+class Estimated(TypedDict):
+    """Why a kind of hardware is estimated."""
+
+    #: Which kind.
+    domain: Domain
+    #: A short clause.
+    reason: str
+    #: One shell line for an administrator, if any would help.
+    fix: str | None
+
+
+class ProblemEntry(TypedDict):
+    """Why something that is there cannot be read."""
+
+    #: The source that failed.
+    source: str
+    #: What it would have measured.
+    domain: Domain
+    #: A short clause.
+    reason: str
+    #: One shell line for an administrator, or "".
+    fix: str
+
+
+class HookCheck(TypedDict):
+    """The library that goes into the profiled program."""
+
+    #: Whether the trial's region arrived.
+    loads: bool
+
+
+class NodeCheck(TypedDict):
+    """What one node can measure."""
+
+    #: Its name.
+    host: str
+    #: Its processor and memory.
+    machine: MachineFacts
+    #: The versions of its GPU drivers.
+    drivers: list[str]
+    #: Every sensor that gave readings.
+    sensors: list[SensorCheck]
+    #: What is not measured.
+    estimated: list[Estimated]
+    #: What could not be read.
+    problems: list[ProblemEntry]
+    #: The trial's warnings that would hold for any job.
+    warnings: list[Message]
+    #: Whether regions can be recorded.
+    hook: HookCheck
+
+
+class DoctorReport(TypedDict):
+    """What can be measured on each node."""
+
+    #: The version of this layout.
+    schema: int
+    #: Of hpcenergy and what it needs, by name. None is not installed.
+    versions: dict[str, str | None]
+    #: One for each node that the trial reached.
+    nodes: list[NodeCheck]

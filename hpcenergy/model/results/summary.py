@@ -1,0 +1,255 @@
+"""What ``hpcenergy summarize --format json`` prints, and ``Job.summary`` returns."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from hpcenergy.model.results.figure import Breakdown, Figure, Message, Rate
+from hpcenergy.model.sensor import Domain
+
+#: "job" is the used GPUs and the nodes' CPUs and RAM. "node" adds unused GPUs and the rest of each node.
+Scope = Literal["job", "node"]
+SCOPES: list[Scope] = ["job", "node"]
+
+
+class JobFacts(TypedDict):
+    """The job as a whole."""
+
+    #: The launch line, quoted for a shell. Those of several files are joined by "; ".
+    command: str
+    #: What --label gave.
+    label: str | None
+    #: The launcher's exit status, or None if the end was not recorded.
+    exit_code: int | None
+    #: Whether every rank was recorded from its start to its end.
+    complete: bool
+    #: Whether we slowed the run on purpose, so that its totals are not the real job's.
+    perturbed: bool
+    #: How many nodes were recorded.
+    nodes: int
+    #: How many ranks the widest job step had.
+    ranks: int
+    #: How many GPUs the job used.
+    gpus: int
+    #: How long the job ran on any node. The time between job steps is left out.
+    seconds: float
+    #: The first rank's start, in seconds since 1970.
+    begin_epoch_seconds: float | None
+    #: The names of the GPU and CPU models.
+    hardware: list[str]
+    #: The work given when recording, or else the sum of what the ranks declared.
+    work: float | None
+    #: The unit given when recording.
+    work_unit: str | None
+    #: How many kernels Kokkos launched, summed over ranks.
+    kernels: int
+    #: How often we waited for a GPU, summed over ranks.
+    fences: int
+    #: The mean time that a rank spent in those waits.
+    fence_seconds: float
+
+
+class Efficiency(TypedDict):
+    """Work against time and energy."""
+
+    #: The amount of work.
+    work: float
+    #: Its unit; "CI" is cell iterations.
+    unit: str
+    #: The region whose time and energy are used, or None for the whole job's.
+    region: str | None
+    #: Units of work per second.
+    per_second: Figure
+    #: Units of work per kilojoule.
+    per_kilojoule: Rate
+
+
+class _GpuSensorKeys(TypedDict, total=False):
+    #: For a sensor that covers a GPU: what shows whether the job used that GPU.
+    evidence: str
+
+
+class SensorEntry(_GpuSensorKeys):
+    """One sensor on one node."""
+
+    #: A GPU's UUID or PCI address, or a name such as HOST:cpu0.
+    id: str
+    #: The host that read it.
+    node: str
+    #: What kind of hardware it measures.
+    domain: Domain
+    #: What it was read through, such as "nvml" or "rapl".
+    source: str
+    #: Its energy while the job held the node.
+    joules: Figure
+    #: Whether it is part of the total.
+    counted: bool
+    #: The ranks that share it.
+    ranks: list[int]
+    #: The hardware's model.
+    name: str
+    #: The kind of reading that the energy mainly rests on.
+    quantity: str
+    #: The parts of the node that it includes, such as "cpu:0".
+    covers: list[str]
+    #: Changes that are quicker than this do not show in its readings.
+    period_seconds: float
+
+
+class RankEntry(TypedDict):
+    """One rank, over all the job steps in which it ran on one node."""
+
+    #: Its number, or -1 if no launcher gave one.
+    rank: int
+    #: Its host.
+    node: str
+    #: The name of its program.
+    program: str
+    #: How long it lived.
+    seconds: float
+    #: Its share of the counted sensors.
+    joules: Figure | None
+    #: With --mpi: its time in blocking calls.
+    mpi_seconds: float | None
+    #: With --mpi: its energy in blocking calls.
+    mpi_joules: Figure | None
+
+
+class ProgramEntry(TypedDict):
+    """The ranks that ran one program."""
+
+    #: The program's name.
+    name: str
+    #: How many ranks ran it.
+    ranks: int
+    #: Their mean lifetime.
+    seconds: float
+    #: The sum of their energies.
+    joules: Figure | None
+
+
+class _UnresolvedRegionKeys(TypedDict, total=False):
+    #: Where the GPU energy is unresolved: what would resolve it.
+    advice: str
+
+
+class RegionEntry(_UnresolvedRegionKeys):
+    """One call path."""
+
+    #: Its name, after those of the regions that enclose it.
+    path: list[str]
+    #: "region", "section", "mpi", "pause", "deep_copy", or a Kokkos pattern such as "parallel_for".
+    kind: str
+    #: Its calls, summed over ranks.
+    calls: int
+    #: Its time with its children: summed over threads, and the mean over the ranks that entered it.
+    seconds: float
+    #: The least of those ranks' times.
+    seconds_min: float
+    #: The most of those ranks' times.
+    seconds_max: float
+    #: Like ``seconds``, without its children.
+    self_seconds: float
+    #: How many ranks entered it.
+    ranks: int
+    #: Calls that were still open when their thread or rank ended.
+    unclosed: int
+    #: Calls whose fence was skipped to keep the cost low.
+    unfenced: int
+    #: The flops that it and its children declared.
+    flops: float | None
+    #: The bytes that it and its children declared.
+    bytes: float | None
+    #: Joules with its children, summed over ranks.
+    energy: Breakdown
+    #: Joules without its children. Those of all regions and ``outside_regions`` sum to the total.
+    self_energy: Breakdown
+
+
+class Evidence(TypedDict, total=False):
+    """The numbers behind a finding, for its worst case. Each finding has only the keys that it needs."""
+
+    #: How many GPUs the finding holds for.
+    gpus: int
+    #: The worst GPU.
+    gpu: str
+    #: Its host.
+    node: str
+    #: The ranks that shared the GPU, or how many ranks ran alone.
+    ranks: list[int] | int
+    #: The GPUs that stood idle beside it.
+    idle_gpus: list[str]
+    #: The length of the time that was judged.
+    seconds: float
+    #: The energy that idle GPUs drew, or as a figure, that waiting in MPI took.
+    joules: Figure | float | None
+    #: Which way the PCIe traffic went.
+    direction: Literal["to_gpu", "from_gpu"]
+    #: The rate of that traffic.
+    bytes_per_second: float
+    #: Whether the true rate may be higher, as the counters wrap.
+    lower_bound: bool
+    #: The GPU's mean utilisation.
+    busy_percent: float | None
+    #: The GPU's mean power.
+    watts: float | None
+    #: The GPU's power limit.
+    limit_watts: float | None
+    #: The GPU's mean clock.
+    clock_mhz: float | None
+    #: The GPU's mean temperature.
+    celsius: float | None
+    #: The part of the time for which the finding holds.
+    fraction: float
+    #: The size of each rank's MPI world.
+    world_size: int
+    #: What shows an imbalance.
+    source: Literal["mpi", "regions"]
+    #: The path of the uneven region.
+    region: list[str]
+    #: The mean over ranks of the time in MPI or in that region.
+    mean_seconds: float
+    #: The least over ranks of that time.
+    min_seconds: float
+    #: The most over ranks of that time.
+    max_seconds: float
+    #: The rank that waited least.
+    busiest_rank: int
+
+
+class Finding(Message):
+    """Something that may have wasted energy."""
+
+    #: The numbers behind it.
+    evidence: Evidence
+
+
+class Summary(TypedDict):
+    """A job's energy, and where it went."""
+
+    #: The version of this layout.
+    schema: int
+    #: What is counted.
+    scope: Scope
+    #: The job as a whole.
+    job: JobFacts
+    #: The job's joules.
+    energy: Breakdown
+    #: The joules that belong to no region.
+    outside_regions: Breakdown
+    #: The job's estimated part of ``energy`` if others shared the hardware, else None.
+    job_share: Breakdown | None
+    #: None if no work is known, or the run was perturbed.
+    efficiency: Efficiency | None
+    #: Every sensor that gave readings, counted or not.
+    sensors: list[SensorEntry]
+    #: In the order of their numbers.
+    ranks: list[RankEntry]
+    #: In the order of their first ranks.
+    programs: list[ProgramEntry]
+    #: Depth first, so a parent comes before its children.
+    regions: list[RegionEntry]
+    #: What may have wasted energy.
+    findings: list[Finding]
+    #: What limits the figures.
+    warnings: list[Message]
