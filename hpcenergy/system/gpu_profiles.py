@@ -20,7 +20,8 @@ Profile = dict[str, Any]
 HEADER = {"format": "hpcenergy-profile", "format_version": 1}
 
 _RESPONSE = ("delay_ms", "tau_ms", "delay_error_ms", "tau_error_ms")
-_SET_ASIDE = re.compile(r"\.[0-9a-f]+\.json$")
+#: The names that ``output_files.move_aside`` gives to STEM.json: a number, and for a moment 12 hex digits.
+_NUMBERED = re.compile(r"(?P<stem>[a-z0-9-]+)\.([1-9][0-9]*|[0-9a-f]{12})\.json")
 
 
 def _shipped(*response: float, idle_watts: float | None = None) -> Profile:
@@ -80,12 +81,33 @@ def read(path: str) -> Profile:
     return profile
 
 
+def _file_stem(profile: Profile) -> str:
+    """Make the name, without ".json", under which ``save`` keeps the profile of this model."""
+    return re.sub(r"[^a-z0-9]+", "-", profile["model"].lower()).strip("-") or "gpu"
+
+
+def _was_set_aside(path: str) -> bool:
+    """Tell whether a file is an older profile that ``save`` renamed.
+
+    The name alone does not tell, since a user may call a profile rtx.4090.json.
+    """
+    folder, name = os.path.split(path)
+    numbered = _NUMBERED.fullmatch(name)
+    if not numbered:
+        return False
+    try:
+        return _file_stem(read(path)) == numbered["stem"]
+    except Error:
+        # Its model is unknown, so go by the file that replaced it. Or a save has just renamed it again.
+        return os.path.exists(os.path.join(folder, f"{numbered['stem']}.json")) or not os.path.lexists(path)
+
+
 def load(skip_damaged: bool = False) -> dict[str, Profile]:
     """By GPU model. The user's outrank the installation's, which outrank the machine's."""
     found = {}
     for folder in ("/etc/hpcenergy/profiles", f"{sys.prefix}/etc/hpcenergy/profiles", _user_folder()):
         paths = glob.glob(os.path.join(glob.escape(folder), "*.json"))
-        for path in sorted(path for path in paths if not _SET_ASIDE.search(path)):
+        for path in sorted(path for path in paths if not _was_set_aside(path)):
             try:
                 profile = read(path)
             except Error:
@@ -110,8 +132,7 @@ def check_writable() -> None:
 
 def save(profile: Profile) -> tuple[str, str | None]:
     """Returns the path, and the new name of an older profile of this model, if there was one."""
-    name = re.sub(r"[^a-z0-9]+", "-", profile["model"].lower()).strip("-") or "gpu"
-    path = os.path.join(_user_folder(), f"{name}.json")
+    path = os.path.join(_user_folder(), f"{_file_stem(profile)}.json")
     try:
         os.makedirs(_user_folder(), exist_ok=True)
         with output_files.draft_of(path) as draft:
