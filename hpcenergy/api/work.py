@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 
 from hpcenergy.errors import Error
+from hpcenergy.system import text_files
 
 _OPERATORS: dict[type[ast.AST], Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -87,7 +88,7 @@ def works_in_log(path: str, pattern: str) -> list[float]:
     try:
         # Opened once, since it may be a pipe.
         with open(path, "rb") as raw:
-            encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            encoding = text_files.encoding_of(raw.peek(4))
             with io.TextIOWrapper(raw, encoding, errors="replace") as log:
                 works = [
                     _work_in_match(match, f"{path}, line {number}")

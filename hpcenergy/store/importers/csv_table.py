@@ -18,6 +18,7 @@ import numpy as np
 
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Floats, Ints, Mask
+from hpcenergy.system import text_files
 
 _DELIMITERS = ",;\t|"
 #: How far down the header may be, below titles and comments.
@@ -36,18 +37,13 @@ def read_text(path: Path) -> str:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise Error(f"{path} is a workbook or is compressed; save it as plain text")
-    encoding = "utf-8"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[:4].count(0) == 2:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    encoding = text_files.encoding_of(data, unmarked_utf16=True)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        if encoding != "utf-8":
+        if encoding != text_files.UTF8:
             raise Error(f"{path} is not whole {encoding.upper()} text; copy it again") from None
+        # Spreadsheets on Windows save CSV as Windows-1252, and earlier releases read such files.
         text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
     # Files that were joined have a mark at the start of each, and DOS ends a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a")

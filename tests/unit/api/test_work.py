@@ -1,5 +1,7 @@
 """Reading an amount of work from an expression or a log."""
 
+import os
+
 import pytest
 
 from hpcenergy import Error
@@ -35,11 +37,24 @@ def test_anything_else_is_not_work(text):
         (b"\xff caf\xe9\ncells: 12\n", r"cells: (\d+)", [12]),
         ("cells: 12\n".encode("utf-8-sig"), r"^cells: (\d+)", [12]),
         ("cells: 12\n".encode("utf-16"), r"^cells: (\d+)", [12]),
+        ("\ufeffcells: 12\n".encode("utf-16-be"), r"^cells: (\d+)", [12]),
+        ("cells: 12\n".encode("utf-32"), r"^cells: (\d+)", [12]),
+        (b"\0\0\0\0\0cells: 12\n", r"cells: (\d+)", [12]),
+        (b"a\0b\0\ncells: 12\n", r"cells: (\d+)", [12]),
     ],
 )
 def test_logs_are_read_as_programs_and_editors_write_them(tmp_path, log, pattern, works):
     (tmp_path / "log").write_bytes(log)
     assert works_in_log(str(tmp_path / "log"), pattern) == works
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_pipe_is_read_line_by_line_before_it_ends(encoding):
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as pipe:
+        pipe.write("cells: 12\ncells: many\n".encode(encoding))
+        with pytest.raises(Error, match="line 2: --work-pattern caught 'many'"):
+            works_in_log(f"/dev/fd/{reading}", r"cells: (\S+)")
 
 
 @pytest.mark.parametrize("number", ["1,048,576", "1.5e9", "2e+09"])
