@@ -14,7 +14,6 @@ import select
 import sys
 import termios
 import time
-from typing import Any
 
 from hpcenergy.model import sensor_selection
 from hpcenergy.model.sensor import UNITS, Problem
@@ -24,6 +23,7 @@ from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
 from hpcenergy.spool.format import Frame, row_struct
 from hpcenergy.spool.writer import SpoolWriter
+from hpcenergy.system.sampler_settings import SamplerSettings
 
 _READING = row_struct(Frame.READINGS)
 _CLOCK = row_struct(Frame.CLOCK)
@@ -44,7 +44,7 @@ def _unread_bytes(fifo: int) -> int:
 
 
 class Sampler:
-    def __init__(self, settings: dict[str, Any], folder: str, fifo_name: str, view: str) -> None:
+    def __init__(self, settings: SamplerSettings, folder: str, fifo_name: str, view: str) -> None:
         self._folder = folder
         self._leader = fifo_name == "ask-leader"
         machine = Machine(settings["sysfs"], settings["options"])

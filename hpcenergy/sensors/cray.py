@@ -110,9 +110,10 @@ def _sensors(machine: Machine, parts: set[str]) -> Iterator[tuple[str, Sensor]]:
     sockets = sorted({*machine.sockets, *cpus})
 
     def sensor(suffix: str, domain: Domain, covers: list[str], name: str) -> Sensor:
-        by_position = any(part.startswith("accel:") for part in covers)
-        details = {"accelerators": max(accelerators) + 1} if by_position else {}
-        return Sensor(f"{machine.host}:{suffix}", domain, SOURCE, covers, name, details=details)
+        made = Sensor(f"{machine.host}:{suffix}", domain, SOURCE, covers, name)
+        if any(part.kind == "accel" for part in made.parts):
+            made.details["accelerators"] = max(accelerators) + 1
+        return made
 
     everything = _parts(["cpu", "ram"], sockets) + _parts(["accel"], sorted(accelerators))
     yield "node", sensor("node", "node", [*everything, "rest"], "Cray node")

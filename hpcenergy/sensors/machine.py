@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
-from typing import Any
 
+from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.sensors.cpu import rapl_zones
 from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text
+from hpcenergy.system.sampler_settings import MachineOptions
 
 # On Arm, /proc/cpuinfo has no model name, only the core's implementer and part.
 _ARM_CORES = {
@@ -33,12 +34,12 @@ class Machine:
     """
 
     def __init__(
-        self, sysfs: str = ROOT, options: dict[str, Any] | None = None, *, procfs: str = "/proc"
+        self, sysfs: str = ROOT, options: MachineOptions | None = None, *, procfs: str = "/proc"
     ) -> None:
         self.host = os.uname().nodename
         self.sysfs = os.path.abspath(sysfs)
         self.procfs = procfs
-        self.options = options or {}
+        self.options: MachineOptions = options or {}
 
     def part_id(self, domain: str, socket: int) -> str:
         """The sensor ID that every source gives to a socket's package or memory."""
@@ -109,7 +110,7 @@ class Machine:
             return "metal" not in product
         return any(name in f"{vendor} {product}".lower() for name in _HYPERVISORS)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> MachineFacts:
         system = os.uname()
         return {
             "cpu_model": self.cpu_model,

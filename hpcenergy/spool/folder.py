@@ -7,11 +7,15 @@ import glob
 import json
 import os
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.spool.format import SUFFIX, Frame
 from hpcenergy.spool.writer import frame_bytes
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _BEGIN, _END = "hpcenergy-job.json", "hpcenergy-exit.json"
 
@@ -58,7 +62,7 @@ def _unended(paths: list[str]) -> dict[str, _Unended]:
     return found
 
 
-def _surely_dead(path: str, file: _Unended, job: dict[str, Any]) -> bool:
+def _surely_dead(path: str, file: _Unended, job: JobMetadata) -> bool:
     """Some file systems keep a lock to its own node, so a free one is not enough. But no rank
     outlives srun, and Slurm kills the samplers with the step."""
     if file.locked is not False or "exit_code" not in job:
@@ -69,7 +73,7 @@ def _surely_dead(path: str, file: _Unended, job: dict[str, Any]) -> bool:
 class SpoolFolder:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._unwritten: dict[str, Any] = {}
+        self._unwritten: JobMetadata = {}
 
     def files(self) -> list[str]:
         return sorted(glob.glob(os.path.join(glob.escape(self.path), "*" + SUFFIX)))
@@ -80,7 +84,7 @@ class SpoolFolder:
     def exists(self) -> bool:
         return self.has_job() or bool(self.files())
 
-    def create(self, job: dict[str, Any]) -> None:
+    def create(self, job: JobMetadata) -> None:
         try:
             os.makedirs(self.path, exist_ok=True)
             self._write(_BEGIN, job)
@@ -99,21 +103,21 @@ class SpoolFolder:
             raise Error(f"cannot write {path}: {error.strerror}; give --spool a writable folder") from None
         return path
 
-    def note_exit(self, **fields: Any) -> None:
+    def note_exit(self, **fields: Unpack[JobMetadata]) -> None:
         try:
             self._write(_END, fields)
         except OSError as error:
             self._unwritten = fields | {"spool_error": error.strerror}
 
-    def job(self) -> dict[str, Any]:
+    def job(self) -> JobMetadata:
         """What is known of the job. A kill or a full disk may have left either file out."""
-        job: dict[str, Any] = {}
+        job: JobMetadata = {}
         for name in (_BEGIN, _END):
             with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self.path}/{name}") as file:
                 job.update(json.load(file))
         return job | self._unwritten
 
-    def _write(self, name: str, fields: dict[str, Any]) -> None:
+    def _write(self, name: str, fields: JobMetadata) -> None:
         path = os.path.join(self.path, name)
         draft = f"{path}.{os.urandom(6).hex()}.tmp"
         try:

@@ -7,7 +7,6 @@ import json
 import os
 import time
 import zlib
-from typing import Any
 
 from hpcenergy.spool.format import FRAME, MAGIC, SUFFIX, VERSION, Frame
 
@@ -18,7 +17,7 @@ def frame_bytes(frame: Frame, payload: bytes = b"") -> bytes:
     return FRAME.pack(len(payload), zlib.crc32(payload, frame), frame) + payload
 
 
-def record_bytes(record: dict[str, Any]) -> bytes:
+def record_bytes(record: dict[str, object]) -> bytes:
     return frame_bytes(Frame.RECORD, json.dumps(record, separators=(",", ":")).encode())
 
 
@@ -44,7 +43,7 @@ class SpoolWriter:
     def add(self, frame: Frame, payload: bytes = b"") -> None:
         self._pending += frame_bytes(frame, payload)
 
-    def add_record(self, kind: str, **fields: Any) -> None:
+    def add_record(self, kind: str, **fields: object) -> None:
         self._pending += record_bytes({"type": kind, **fields})
 
     def flush(self) -> None:

@@ -10,22 +10,31 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from hpcenergy.errors import Error
+from hpcenergy.model.profile import Profile, QuantityFigures, ResponseFigures
 from hpcenergy.system import output_files, site_config
 
 if TYPE_CHECKING:
     from hpcenergy.model.sensor import Sensor
 
-Profile = dict[str, Any]
 
-HEADER = {"format": "hpcenergy-profile", "format_version": 1}
+HEADER: Profile = {"format": "hpcenergy-profile", "format_version": 1}
 
 _RESPONSE = ("delay_ms", "tau_ms", "delay_error_ms", "tau_error_ms")
 #: The names that ``output_files.move_aside`` gives to STEM.json: a number, and for a moment 12 hex digits.
 _NUMBERED = re.compile(r"(?P<stem>[a-z0-9-]+)\.([1-9][0-9]*|[0-9a-f]{12})\.json")
 
 
-def _shipped(*response: float, idle_watts: float | None = None) -> Profile:
-    return {"idle_watts": idle_watts, "quantities": {"power": dict(zip(_RESPONSE, response, strict=True))}}
+def _shipped(
+    delay_ms: float,
+    tau_ms: float,
+    delay_error_ms: float,
+    tau_error_ms: float,
+    idle_watts: float | None = None,
+) -> Profile:
+    power = QuantityFigures(
+        delay_ms=delay_ms, tau_ms=tau_ms, delay_error_ms=delay_error_ms, tau_error_ms=tau_error_ms
+    )
+    return {"idle_watts": idle_watts, "quantities": {"power": power}}
 
 
 #: Measured with driver 580.178.04. Other boards of the same chip may well filter differently.
@@ -45,7 +54,7 @@ def _is_amount(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < 1e5
 
 
-def _fault(profile: Any) -> str | None:
+def _fault(profile: object) -> str | None:
     """What is wrong with the parts that jobs use, if anything."""
     if not isinstance(profile, dict) or profile.get("format") != HEADER["format"]:
         return "is no hpcenergy profile"
@@ -143,8 +152,14 @@ def save(profile: Profile) -> tuple[str, str | None]:
         raise _unwritable() from None
 
 
-def _response(quantity: str, figures: dict[str, float]) -> dict[str, float]:
-    response = {key: figures[key] for key in _RESPONSE}
+def _response(quantity: str, figures: QuantityFigures) -> ResponseFigures:
+    """Take from a profile's figures the response that a job's readings have."""
+    response: ResponseFigures = {
+        "delay_ms": figures["delay_ms"],
+        "tau_ms": figures["tau_ms"],
+        "delay_error_ms": figures["delay_error_ms"],
+        "tau_error_ms": figures["tau_error_ms"],
+    }
     if quantity == "power_instant":
         # The delay was measured to the moment of an update. A job's poll comes up to a period later.
         for key in ("delay_ms", "delay_error_ms"):
@@ -152,7 +167,7 @@ def _response(quantity: str, figures: dict[str, float]) -> dict[str, float]:
     return response
 
 
-def apply(sensor: Sensor, calibrated: Any) -> None:
+def apply(sensor: Sensor, calibrated: object) -> None:
     """Describe an NVIDIA GPU's sensor by the best profile. ``calibrated`` is what a job kept of ``load``."""
     if (sensor.source, sensor.domain) != ("nvml", "gpu"):
         return

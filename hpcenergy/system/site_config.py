@@ -13,9 +13,10 @@ from hpcenergy.errors import Error
 @dataclass
 class SiteConfig:
     #: Recording options by their long names.
-    defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, object] = field(default_factory=dict)
     #: Watts a package, by a part of the processor's name.
     tdp: dict[str, float] = field(default_factory=dict)
+    #: The files that were read, in order.
     files: list[str] = field(default_factory=list)
 
 

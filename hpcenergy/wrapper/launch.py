@@ -8,10 +8,11 @@ import os
 import shutil
 import sys
 import time
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import hpcenergy
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system import gpu_profiles, output_files
@@ -51,23 +52,8 @@ def _check_output(path: str, spool: SpoolFolder, command: list[str]) -> None:
         raise Error(f"the job itself names {path}, which would be moved aside; give -o another name")
 
 
-def _description(command: list[str], options: Options, run: str, launcher: str) -> dict[str, Any]:
+def _description(command: list[str], options: Options, run: str, launcher: str) -> JobMetadata:
     """What the job file says of the job. It never holds the environment, where secrets live."""
-    recorded = (
-        "label",
-        "work",
-        "work_unit",
-        "gpus",
-        "sensors",
-        "kernels",
-        "spaced",
-        "mpi",
-        "roctx",
-        "sync",
-        "fence",
-        "max_events",
-        "old_kokkos",
-    )
     return {
         "run": run,
         "command": command,
@@ -77,7 +63,19 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "versions": {"hpcenergy": hpcenergy.__version__, "python": sys.version.split()[0]},
         # Under exec the other ranks are already running, so it is too late to refuse.
         "profiles": gpu_profiles.load(skip_damaged=launcher == "exec"),
-        **{name: getattr(options, name) for name in recorded},
+        "label": options.label,
+        "work": options.work,
+        "work_unit": options.work_unit,
+        "gpus": options.gpus,
+        "sensors": options.sensors,
+        "kernels": options.kernels,
+        "spaced": options.spaced,
+        "mpi": options.mpi,
+        "roctx": options.roctx,
+        "sync": options.sync,
+        "fence": options.fence,
+        "max_events": options.max_events,
+        "old_kokkos": options.old_kokkos,
     }
 
 

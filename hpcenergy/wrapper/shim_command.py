@@ -13,10 +13,22 @@ import zlib
 from collections.abc import Sequence
 
 from hpcenergy.system.native_paths import native_path
+from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
 from hpcenergy.wrapper.options import FENCE_MODES, Options
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SEPARATORS = set(" :;$")
+
+
+def _machine_options(options: Options) -> MachineOptions:
+    given: MachineOptions = {}
+    if options.tdp_watts:
+        given["tdp_watts"] = options.tdp_watts
+    if options.ram_watts:
+        given["ram_watts"] = options.ram_watts
+    if options.tdp_table:
+        given["tdp_table"] = options.tdp_table
+    return given
 
 
 def _sampler_words(options: Options, spool: str) -> list[str]:
@@ -24,15 +36,10 @@ def _sampler_words(options: Options, spool: str) -> list[str]:
     import_path = [os.path.abspath(folder) for folder in sys.path if os.path.exists(folder)]
     if package_root not in import_path:
         import_path.append(package_root)
-    overrides = {
-        "tdp_watts": options.tdp_watts,
-        "ram_watts": options.ram_watts,
-        "tdp_table": options.tdp_table,
-    }
-    settings = {
+    settings: SamplerSettings = {
         "spool": spool,
         "sysfs": os.path.abspath(options.sysfs),
-        "options": {name: value for name, value in overrides.items() if value},
+        "options": _machine_options(options),
         "sensors": options.sensors,
     }
     # -I would also ignore a PYTHONHOME that this very interpreter needs.

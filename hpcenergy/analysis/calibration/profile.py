@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from hpcenergy.analysis.calibration import fit as fits
 from hpcenergy.errors import Error
+from hpcenergy.model.profile import Profile, QuantityFigures
 from hpcenergy.model.recording import Floats
 
 # One kernel on one afternoon cannot vouch for more: other kernels ramp up and tail off differently.
@@ -62,7 +63,7 @@ def update_period(times: Floats) -> float:
     return float(np.median(spans / np.maximum(np.round(spans / np.median(np.diff(times))), 1)))
 
 
-def shortest_regions(quantity: str, figures: dict[str, float]) -> dict[str, float]:
+def shortest_regions(quantity: str, figures: QuantityFigures) -> tuple[float, float]:
     """Once: the reading settles, then gives two values. Repeated: the error in an edge's time is small."""
     period = figures["period_ms"]
     window = figures["window_ms"] if quantity == "power_average" else 0.0
@@ -70,10 +71,10 @@ def shortest_regions(quantity: str, figures: dict[str, float]) -> dict[str, floa
     # A job polls too seldom to know how old a field's value is.
     age = 0.0 if quantity == "power" else period / 2
     repeated = math.hypot(figures["delay_error_ms"], figures["tau_error_ms"], age, window) / _TOLERANCE
-    return {"shortest_once_ms": once, "shortest_repeated_ms": min(repeated, once)}
+    return once, min(repeated, once)
 
 
-def describe(quantity: str, loads: Sequence[Floats], readings: Floats) -> dict[str, float] | None:
+def describe(quantity: str, loads: Sequence[Floats], readings: Floats) -> QuantityFigures | None:
     """One quantity's entry in a profile, or None if the readings do not follow the load."""
     if len(readings) < _LEAST_READINGS:
         return None
@@ -84,7 +85,7 @@ def describe(quantity: str, loads: Sequence[Floats], readings: Floats) -> dict[s
         return None
     # The parts of a run agree with each other even on the wrong shape, so that needs a term of its own.
     misfit = response.scale / 2 if mean.residual_watts < 0.8 * response.residual_watts else 0.0
-    figures = {
+    figures: QuantityFigures = {
         "period_ms": 1000 * update_period(readings[:, 0]),
         "window_ms": 1000 * mean.scale,
         "delay_ms": 1000 * response.delay,
@@ -93,14 +94,15 @@ def describe(quantity: str, loads: Sequence[Floats], readings: Floats) -> dict[s
         "tau_error_ms": max(1000 * math.hypot(2 * response.scale_spread, misfit), LEAST_TAU_ERROR_MS),
         "residual_watts": response.residual_watts,
     }
-    return {name: round(value, 2) for name, value in (figures | shortest_regions(quantity, figures)).items()}
+    figures["shortest_once_ms"], figures["shortest_repeated_ms"] = shortest_regions(quantity, figures)
+    return cast(QuantityFigures, {name: round(cast(float, value), 2) for name, value in figures.items()})
 
 
 def _between(rows: Floats, begin: float, end: float) -> Floats:
     return rows[(rows[:, 0] >= begin) & (rows[:, 0] < end)]
 
 
-def _from_best_stage(run: CalibrationData, quantity: str) -> dict[str, float] | None:
+def _from_best_stage(run: CalibrationData, quantity: str) -> QuantityFigures | None:
     for stage in _STAGES[quantity]:
         figures = describe(quantity, run.loads, _between(run.series[quantity], *run.stages[stage]))
         if figures and (stage == "steps" or figures["window_ms"] < _LONGEST_WINDOW_FOR_BURSTS_MS):
@@ -129,7 +131,7 @@ def counter_ratio(run: CalibrationData) -> float | None:
     return round(float(buffered / (last - first)), 4) if last > first else None
 
 
-def analyse(run: CalibrationData) -> dict[str, Any]:
+def analyse(run: CalibrationData) -> Profile:
     """The measured part of a profile."""
     offered = [quantity for quantity in _STAGES if len(run.series.get(quantity, ()))]
     quantities, warnings = {}, []

@@ -7,26 +7,54 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 
 from hpcenergy.analysis.calibration import profile as calibration
 from hpcenergy.errors import Error
 from hpcenergy.experiments.calibration import gpu_load
+from hpcenergy.model.profile import Profile
 from hpcenergy.sensors.nvidia.sample_buffer import SampleBuffer
 from hpcenergy.system import gpu_profiles
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.nvidia.device import Device
 
-#: The raw record of a run, as plain JSON. Times are monotonic nanoseconds.
-Readings = dict[str, Any]
-
 _POLL_SECONDS, _DRAIN_SECONDS = 0.002, 0.5
 # The counter is up to 0.1 s old, which matters least once the GPU is idle.
 _SETTLE_SECONDS = 0.3
 _SOFTWARE_POWER_CAP, _SLOWDOWNS = 0x4, 0xE8
+
+
+class GpuIdentity(TypedDict):
+    """The GPU that was calibrated."""
+
+    #: Its name, by which jobs find the profile.
+    model: str
+    #: Its UUID.
+    uuid: str
+    #: Its driver's version.
+    driver: str | None
+
+
+class Readings(TypedDict):
+    """The raw record of a calibration, which can be saved as JSON. Times are monotonic nanoseconds."""
+
+    #: The GPU that was read.
+    gpu: GpuIdentity
+    #: When the run ended, in UTC.
+    date: str
+    #: The most processes that held the GPU at once, ours included.
+    processes: int
+    #: Every bit of NVML's throttle reasons that was seen.
+    throttle_reasons: int
+    #: The begin and end of each stage, by its name.
+    stages: dict[str, tuple[int, int]]
+    #: The begin and end of each launch of the kernel.
+    spans: list[tuple[int, int]]
+    #: For each quantity, its (time, watts) pairs. "energy" is the counter, in joules.
+    series: dict[str, list[tuple[int, float]]]
 
 
 class Stage(NamedTuple):
@@ -178,7 +206,7 @@ def measure(index: int | None, force: bool, tell: Callable[[str], None], speed: 
     }
 
 
-def profile_of(readings: Readings) -> gpu_profiles.Profile:
+def profile_of(readings: Readings) -> Profile:
     origin_ns = readings["spans"][0][0]
     series = {}
     for quantity, pairs in readings["series"].items():

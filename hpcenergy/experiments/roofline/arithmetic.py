@@ -22,7 +22,7 @@ from hpcenergy.errors import Error
 
 #: Its mantissa is full, as a real operand's would be.
 SHEAR = 0.7390851332151607
-TYPES: dict[str, Any] = {"fp64": np.float64, "fp32": np.float32}
+TYPES: dict[str, type[np.floating[Any]]] = {"fp64": np.float64, "fp32": np.float32}
 
 
 class Counts(NamedTuple):

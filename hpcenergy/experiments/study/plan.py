@@ -7,8 +7,8 @@ import os
 import random
 import re
 import shlex
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypedDict
 
 from hpcenergy.api.work import parse_work
 from hpcenergy.errors import Error
@@ -22,8 +22,54 @@ _NAME = re.compile(r"\w[\w.+-]{0,49}")
 _MISSPELT = re.compile(r"(?<!\$)\{(rank|variants|RANKS?|VARIANTS?)\}")
 _SETS_RANKS = re.compile(r"-n\d+|(--?np?|--ntasks)(=.*)?")
 _SETS_NODES = re.compile(r"-[NwF].*|--(nodes|nodelist|nodefile|ntasks-per-node)(=.*)?")
-#: Recording options that change no figure, or that the study sets for each run.
-_INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table"}
+
+
+class StudyIdentity(TypedDict):
+    """What must be the same for two runs to belong in one table. It is stored as study.json.
+
+    It has every recording option, except those that change no figure or that the study sets for each run.
+    """
+
+    #: The launch line, with its placeholders.
+    command: list[str]
+    #: The rank counts.
+    ranks: list[int]
+    #: The arguments of each variant, by its name.
+    variants: dict[str, list[str]]
+    #: The value of --work, with its placeholders.
+    work: str | None
+    #: The value of --label.
+    label: str | None
+    #: The value of --work-unit.
+    work_unit: str | None
+    #: The value of --gpus.
+    gpus: str | None
+    #: The value of --sensors.
+    sensors: str | None
+    #: Whether --kernels was given.
+    kernels: bool
+    #: Whether --spaced was given.
+    spaced: bool
+    #: Whether --mpi was given.
+    mpi: bool
+    #: Whether --roctx was given.
+    roctx: bool
+    #: Whether --sync was given.
+    sync: bool
+    #: The value of --fence.
+    fence: str
+    #: The value of --max-events.
+    max_events: int
+    #: Whether the hook is preloaded into the ranks.
+    preload: bool
+    #: Whether --old-kokkos was given.
+    old_kokkos: bool
+    #: The TDP of each package, if it was given.
+    tdp_watts: float | None
+    #: The power of a node's memory, if it was given.
+    ram_watts: float | None
+    #: The folder that stands for /sys.
+    sysfs: str
 
 
 class PlannedRun(NamedTuple):
@@ -157,13 +203,28 @@ class Plan:
         label = " ".join(filter(None, [self.options.label, run.variant])) or None
         return replace(self.options, output=output, spool=None, label=label, work=work)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> StudyIdentity:
         """What must be the same for two runs to belong in one table."""
-        recording = {name: value for name, value in asdict(self.options).items() if name not in _INCIDENTAL}
+        options = self.options
         return {
             "command": self.command,
             "ranks": self.ranks,
             "variants": self.variants,
             "work": self.work,
-            **recording,
+            "label": options.label,
+            "work_unit": options.work_unit,
+            "gpus": options.gpus,
+            "sensors": options.sensors,
+            "kernels": options.kernels,
+            "spaced": options.spaced,
+            "mpi": options.mpi,
+            "roctx": options.roctx,
+            "sync": options.sync,
+            "fence": options.fence,
+            "max_events": options.max_events,
+            "preload": options.preload,
+            "old_kokkos": options.old_kokkos,
+            "tdp_watts": options.tdp_watts,
+            "ram_watts": options.ram_watts,
+            "sysfs": options.sysfs,
         }

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from hpcenergy.analysis.calibration.profile import NAMES
+from hpcenergy.model.profile import Profile
 from hpcenergy.render.text.cells import columns, number, paragraph
-from hpcenergy.system.gpu_profiles import Profile
 
 
 def text(profile: Profile) -> str:
     rows = [["In ms", "Every", "Window", "Delay", "Time constant"]]
     for quantity, figures in profile["quantities"].items():
-        times = [f"{figures[key]:.0f}" for key in ("period_ms", "window_ms")]
-        response = [f"{figures[f'{k}_ms']:.1f} +- {figures[f'{k}_error_ms']:.1f}" for k in ("delay", "tau")]
-        rows.append([NAMES[quantity], *times, *response])
+        period, window = f"{figures['period_ms']:.0f}", f"{figures['window_ms']:.0f}"
+        delay = f"{figures['delay_ms']:.1f} +- {figures['delay_error_ms']:.1f}"
+        tau = f"{figures['tau_ms']:.1f} +- {figures['tau_error_ms']:.1f}"
+        rows.append([NAMES[quantity], period, window, delay, tau])
     lines = paragraph(f"{profile['model']}, driver {profile['driver'] or 'unknown'}")
     lines += ["  " + line for line in columns(rows)]
     if profile["idle_watts"] is not None:
         lines.append(f"Idle, with a program holding the GPU: {number(profile['idle_watts'])} W")
     quantity, best = next(iter(profile["quantities"].items()))
-    once, repeated = (number(best[f"shortest_{kind}_ms"], 2) for kind in ("once", "repeated"))
+    once, repeated = number(best["shortest_once_ms"], 2), number(best["shortest_repeated_ms"], 2)
     lines += paragraph(
         f"Shortest region to trust, from the {NAMES[quantity]}: {once} ms if it runs once, "
         f"and {repeated} ms if it is repeated many times."

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hpcenergy.model.sensor import Domain, Sensor
+from hpcenergy.model.sensor import Domain, PowerModel, Sensor
 from hpcenergy.sensors.base import Found, Reading
 from hpcenergy.sensors.cpu import tdp
 from hpcenergy.sensors.cpu.load import Ticks, busy_fraction, read_ticks
@@ -87,7 +87,7 @@ class LoadReader:
 
 
 def _sensors(machine: Machine, socket: int) -> list[Sensor]:
-    parts: list[tuple[Domain, str, dict[str, Any] | None]] = [
+    parts: list[tuple[Domain, str, PowerModel | None]] = [
         ("cpu", machine.cpu_model, _cpu_model(machine, socket)),
         ("ram", "DRAM", _ram_model(machine)),
     ]
@@ -106,7 +106,7 @@ def _sensors(machine: Machine, socket: int) -> list[Sensor]:
     ]
 
 
-def _cpu_model(machine: Machine, socket: int) -> dict[str, Any]:
+def _cpu_model(machine: Machine, socket: int) -> PowerModel:
     watts, method = _rating(machine, len(machine.socket_cpus[socket]) or machine.cpus)
     # The scheduler fills idle cores before second threads, so every core is busy well before load 1.
     curve = {cores / machine.threads_per_core: share for cores, share in _CPU_CURVE.items()}
@@ -148,7 +148,7 @@ def _virtual_rating(chip: tdp.Chip | None, vcpus: int, threads_per_core: int) ->
     return watts, f"{vcpus}/{chip.threads} of {'' if chip.exact else '~'}{chip.watts:g} W ({chip.name})"
 
 
-def _ram_model(machine: Machine) -> dict[str, Any] | None:
+def _ram_model(machine: Machine) -> PowerModel | None:
     sockets = len(machine.sockets)
     if given := machine.options.get("ram_watts"):
         return _model(dict.fromkeys([0.0, 1.0], _GIVEN_RAM.scaled(given / sockets)), f"{given:g} W (given)")
@@ -163,9 +163,14 @@ def _ram_model(machine: Machine) -> dict[str, Any] | None:
     return _model(curve, f"size ({node_gib:.{int(node_gib < 10)}f} GiB) and load")
 
 
-def _model(curve: dict[float, Range], method: str) -> dict[str, Any]:
-    columns = {name: [round(watts[i], 4) for watts in curve.values()] for i, name in enumerate(Range._fields)}
-    return {"load": list(curve), **columns, "method": method}
+def _model(curve: dict[float, Range], method: str) -> PowerModel:
+    return {
+        "load": list(curve),
+        "value": [round(watts.value, 4) for watts in curve.values()],
+        "low": [round(watts.low, 4) for watts in curve.values()],
+        "high": [round(watts.high, 4) for watts in curve.values()],
+        "method": method,
+    }
 
 
 def _count(number: int, noun: str) -> str:

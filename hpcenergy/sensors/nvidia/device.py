@@ -12,6 +12,8 @@ from typing import Any
 
 import pynvml
 
+from hpcenergy.model.sensor import SensorDetails
+
 # Numbers from nvml.h. Older releases of pynvml lack some of the names.
 _NO_PERMISSION, _NOT_FOUND, _DRIVER_NOT_LOADED = 4, 6, 9
 _POWER_SAMPLES, _MODULE_POWER_SAMPLES, _CLOCK_SM, _TEMPERATURE_GPU = 0, 7, 1, 0
@@ -68,7 +70,7 @@ class Device:
         self._get_samples = getattr(library, "nvmlDeviceGetSamples", None)
         self._ring = ctypes.create_string_buffer(_MOST_SAMPLES * _SAMPLE_BYTES)
 
-    def details(self) -> dict[str, Any]:
+    def details(self) -> SensorDetails:
         pci = self._get("nvmlDeviceGetPciInfo")
         return {
             "driver": _call("nvmlSystemGetDriverVersion"),

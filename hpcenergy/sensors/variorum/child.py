@@ -21,7 +21,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
+
+if TYPE_CHECKING:
+    from hpcenergy.model.sensor import SensorDetails
 
 _POWER_CALLS = {"0.8": "variorum_get_power_json", "0.7": "variorum_get_node_power_json"}
 # The JSON does not say who measured, but a build exports one set_NAME_func_ptrs a platform.
@@ -30,6 +33,56 @@ _KEY = re.compile(r"power_(cpu|io|mem|gpu)_watts(?:_socket_(\d+))?")
 _SOCKET = re.compile(r"[Ss]ocket_(\d+)")
 # A Neoverse N1 gives its package as cores and I/O. A single number for "gpu" is a socket's sum.
 _KINDS = {"cpu": "cpu", "io": "cpu", "mem": "ram", "gpu": "socket_gpus"}
+
+
+class NvidiaGpu(TypedDict):
+    """What NVML says of a GPU, which Variorum knows only by its index."""
+
+    #: NVML's number for it.
+    index: int
+    #: Its UUID.
+    uuid: str
+    #: Its model's name.
+    name: str
+    #: The UUIDs of its MIG devices.
+    aliases: list[str]
+    #: Whether NVML gives its power.
+    has_power: bool
+    #: Whether that power is a mean over 1 s.
+    averages: bool
+    #: Its power limit, or 0 if unknown.
+    limit_watts: float
+    #: What goes into its sensor's details.
+    details: SensorDetails
+
+
+class LibraryFacts(TypedDict):
+    """The first line, if the library loads."""
+
+    #: The version of Variorum's interface: "0.7" or "0.8".
+    api: str
+    #: The platforms that it was built for, such as "intel" and "nvidia".
+    platforms: list[str]
+    #: The NVIDIA GPUs that this process may use, if the library can read such GPUs.
+    gpus: list[NvidiaGpu]
+
+
+class LoadFailure(TypedDict):
+    """The only line, if the library does not load."""
+
+    #: Why it does not.
+    error: str
+
+
+class PowerAnswer(TypedDict):
+    """The line that answers a request."""
+
+    #: The power by the channels of ``parse``. It is empty if the call failed.
+    watts: dict[str, float]
+    #: When the call returned, on the monotonic clock.
+    time_ns: int
+    #: The CPU time that the call took.
+    cpu_seconds: float
 
 
 class Library:
@@ -59,7 +112,7 @@ class Library:
             self._libc.free(text)
 
 
-def parse(document: Any) -> dict[str, float]:
+def parse(document: object) -> dict[str, float]:
     """Watts by "node:0", "cpu:SOCKET", "ram:SOCKET", "gpu:INDEX" and "socket_gpus:SOCKET"."""
     watts: dict[str, float] = {}
     for channel, value in _walk(document, 0):
@@ -69,7 +122,7 @@ def parse(document: Any) -> dict[str, float]:
     return watts
 
 
-def _walk(level: Any, socket_number: int) -> Iterator[tuple[str, Any]]:
+def _walk(level: object, socket_number: int) -> Iterator[tuple[str, object]]:
     """0.7 is flat, and 0.8 nests the same names under the host and the socket."""
     for key, value in level.items() if isinstance(level, dict) else ():
         if isinstance(value, dict):
@@ -91,7 +144,7 @@ def _load_nvml() -> ctypes.CDLL | None:
         return None
 
 
-def _nvidia_gpus(nvml: ctypes.CDLL) -> list[dict[str, Any]]:
+def _nvidia_gpus(nvml: ctypes.CDLL) -> list[NvidiaGpu]:
     """This leaves NVML open, so that Variorum's init and shutdown in each call only count."""
     from hpcenergy.sensors.nvidia.device import open_devices
 
@@ -118,7 +171,7 @@ def _exit_on_hangup() -> None:
     os._exit(0)
 
 
-def _answers(name: str, channel: socket.socket) -> Iterator[dict[str, Any]]:
+def _answers(name: str, channel: socket.socket) -> Iterator[LoadFailure | LibraryFacts | PowerAnswer]:
     nvml = _load_nvml()
     try:
         library = Library(name)

@@ -12,7 +12,10 @@ import sys
 import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+if TYPE_CHECKING:
+    from hpcenergy.sensors.variorum.child import LibraryFacts
 
 #: Without persistence mode, NVML takes seconds a GPU to start.
 START_SECONDS = 30.0
@@ -50,10 +53,11 @@ class Child:
             except OSError as error:
                 self._socket.close()
                 raise VariorumError(f"no process for Variorum could start: {error}") from error
-        self.facts = self._exchange(b"", START_SECONDS)
-        if "error" in self.facts:
+        first = self._exchange(b"", START_SECONDS)
+        if "error" in first:
             self.stop()
-            raise VariorumError(f"Variorum does not load: {self.facts['error']}")
+            raise VariorumError(f"Variorum does not load: {first['error']}")
+        self.facts = cast("LibraryFacts", first)
         if "intel" in self.facts["platforms"]:
             time.sleep(0.05)  # RAPL moves once a millisecond, so a shorter first window is noise.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
 from hpcenergy.sensors.base import Found, Reading
@@ -86,8 +86,8 @@ class _Survey:
     def __init__(self, machine: Machine, feed: Feed) -> None:
         self._machine = machine
         self._feed = feed
-        self._platforms: list[str] = feed.facts["platforms"]
-        self._nvidia: list[dict[str, Any]] = feed.facts["gpus"]
+        self._platforms = feed.facts["platforms"]
+        self._nvidia = feed.facts["gpus"]
         affordable = (s for s in _INTERVALS_SECONDS if feed.newest.cpu_seconds <= s * _CORE_SHARE)
         self._interval = next(affordable, _INTERVALS_SECONDS[-1])
 

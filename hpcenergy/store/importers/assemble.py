@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 import hpcenergy
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import Domain, Problem, Sensor
 from hpcenergy.store.importers import nesting, trace_v1_metadata
@@ -30,7 +31,7 @@ class Response(NamedTuple):
 
 
 class Imported(NamedTuple):
-    job: dict[str, Any]
+    job: JobMetadata
     regions: RegionTree
     nodes: list[Node]
 
@@ -97,7 +98,7 @@ def _node(
         if sensor.domain == "node":
             sensor.covers = [*parts, "rest"]
         if sensor.domain == "gpu" and response:
-            sensor.details["response"] = {"power": response._asdict()}
+            sensor.details["response"] = {"power": {"delay_ms": response.delay_ms, "tau_ms": response.tau_ms}}
     node = Node(host, records, ranks)
     if len(processes) > 1 and not processes[0].host:
         reason = "ranks with no hostname in metadata.json are taken to share one host and its devices"
@@ -137,7 +138,7 @@ def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
         else _node(host, group, regions, response, size)
         for host, group in hosts.items()
     ]
-    job = {
+    job: JobMetadata = {
         "run": _identity(regions, nodes),
         "command": [processes[0].program or run.name],
         "launcher": "import",
@@ -145,4 +146,6 @@ def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
         "begin_epoch_ns": min(rank.begin_ns for node in nodes for rank in node.ranks),
         "versions": {"hpcenergy": hpcenergy.__version__},
     }
-    return Imported(job | (trace_v1_metadata.job(processes[0]) if is_export else {}), regions, nodes)
+    if is_export:
+        job |= trace_v1_metadata.job(processes[0])
+    return Imported(job, regions, nodes)

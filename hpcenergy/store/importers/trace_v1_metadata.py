@@ -5,11 +5,12 @@ from __future__ import annotations
 import bisect
 import contextlib
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata, MachineFacts
 from hpcenergy.model.recording import (
     EVENT,
     FOREIGN_PROCESS,
@@ -57,12 +58,12 @@ def _reading(process: Process) -> Iterator[dict[str, Any]]:
         raise Error(f"{path}: {cause}; export the job again") from None
 
 
-def job(process: Process) -> dict[str, Any]:
+def job(process: Process) -> JobMetadata:
     with _reading(process) as extra:
         found = {key: extra["job"][key] for key in JOB_KEYS if key in extra["job"]}
         if not all(isinstance(value, JOB_KEYS[key]) for key, value in found.items()):
             raise TypeError
-        return found
+        return cast(JobMetadata, found)
 
 
 def _marks(process: Process, marks: list[dict[str, Any]]) -> dict[str, dict[int, Any]]:
@@ -147,9 +148,13 @@ def _record(process: Process, series: dict[str, Any]) -> SensorRecord:
     # The analysis knows an estimate by its model. This one is a straight line, with power as the load.
     watts = np.append(0.0, np.diff(joules) / np.maximum(np.diff(time_ns), 1) * 1e9)
     most = float(watts.max()) or 1.0
-    scales = {"value": 1.0, "low": float(series["low"]), "high": float(series["high"])}
-    sensor.model = {"load": [0, 1], "method": str(series["method"])}
-    sensor.model |= {row: [0, most * scale] for row, scale in scales.items()}
+    sensor.model = {
+        "load": [0, 1],
+        "method": str(series["method"]),
+        "value": [0, most],
+        "low": [0, most * float(series["low"])],
+        "high": [0, most * float(series["high"])],
+    }
     sensor.period_seconds = {"load": period}
     return SensorRecord(sensor, {"load": Trace(time_ns, watts / most)})
 
@@ -162,7 +167,8 @@ def node(host: str, processes: list[Process], regions: RegionTree) -> Node:
             with_others.update(extra["rank"]["gpus_shared_with_others"])
     # Every rank has the same samples.
     with _reading(processes[0]) as extra:
-        found.complete, found.machine = bool(extra["node"]["complete"]), dict(extra["node"]["machine"])
+        found.complete = bool(extra["node"]["complete"])
+        found.machine = cast(MachineFacts, dict(extra["node"]["machine"]))
         for series in extra["series"]:
             record = _record(processes[0], series)
             gpus = {part[4:] for part in record.sensor.covers if part.startswith("gpu:")}
