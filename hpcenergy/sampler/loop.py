@@ -15,7 +15,7 @@ import sys
 import termios
 import time
 
-from hpcenergy.model import sensor_selection
+from hpcenergy.model import codec, sensor_selection
 from hpcenergy.model.sensor import UNITS, Problem
 from hpcenergy.sampler.rank_tracker import RankTracker
 from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
@@ -166,7 +166,7 @@ class Sampler:
         for reader in self._sensors.new_readers():
             for sensor in reader.sensors:
                 first = self._first_series[id(sensor)] = len(self._first_series) * len(UNITS)
-                self._spool.add_record("sensor", first_series=first, sensor=vars(sensor))
+                self._spool.add_record("sensor", first_series=first, sensor=codec.encode_sensor(sensor))
         rows = []
         for sensor, quantity, time_ns, value in self._sensors.take_readings():
             if quantity == PID:
@@ -191,7 +191,7 @@ class Sampler:
             self._sensors.problems.append(Problem("spool", "node", reason))
             self._spool.overflow = None
         while self._sensors.problems:
-            self._spool.add_record("problem", problem=self._sensors.problems.popleft()._asdict())
+            self._spool.add_record("problem", problem=codec.encode_problem(self._sensors.problems.popleft()))
 
     def _write_views(self) -> None:
         for name in self._names:

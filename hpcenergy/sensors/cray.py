@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.sensor import Domain, Problem, Sensor
+from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.sensors.base import Found, Reading
 from hpcenergy.sensors.hwmon import Channel, FileReader, readable
 from hpcenergy.sensors.sysfs import entries, read_int, read_text
@@ -116,7 +116,7 @@ def _sensors(machine: Machine, parts: set[str]) -> Iterator[tuple[str, Sensor]]:
         return made
 
     everything = _parts(["cpu", "ram"], sockets) + _parts(["accel"], sorted(accelerators))
-    yield "node", sensor("node", "node", [*everything, "rest"], "Cray node")
+    yield "node", sensor("node", "node", [*everything, REST], "Cray node")
 
     if "MI300A" in machine.cpu_model and accelerators:
         # Each APU holds a socket's cores, its GPU and the memory of both.

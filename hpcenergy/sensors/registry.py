@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.sensor import Domain, Problem
+from hpcenergy.model.sensor import REST, Domain, Problem
 from hpcenergy.sensors.base import Found, Reader
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def left_over(found: Found, others: Iterable[Found]) -> Found:
     """Only the readers that measure something which no other source does."""
     sensors = [s for other in others for reader in other.readers for s in reader.sensors]
     measured = [s for s in sensors if s.period_seconds and not s.model]
-    covered = {part for s in measured for part in (["rest"] if s.domain == "node" else s.covers)}
+    covered = {part for s in measured for part in ([REST] if s.domain == "node" else s.covers)}
     kept = []
     for reader in found.readers:
         if any(set(sensor.covers) - covered for sensor in reader.sensors):

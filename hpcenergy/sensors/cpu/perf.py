@@ -10,7 +10,7 @@ import struct
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpcenergy.model.sensor import Domain, Problem, Sensor
+from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.sensors.base import Found, Reading
 from hpcenergy.sensors.sysfs import cpu_list, read_int, read_text
 
@@ -116,7 +116,7 @@ def _sensors(machine: Machine, domain: Domain, cpus: list[int]) -> dict[int, Sen
     """By the CPU to open each on. The kernel offers one CPU of each package, or of each die."""
     if domain == "node":
         covers = [f"{part}:{socket}" for part in ("cpu", "ram") for socket in machine.sockets]
-        return {cpu: _sensor(f"{machine.host}:node", domain, [*covers, "rest"], "psys") for cpu in cpus[:1]}
+        return {cpu: _sensor(f"{machine.host}:node", domain, [*covers, REST], "psys") for cpu in cpus[:1]}
     sensors = {}
     name = machine.cpu_model if domain == "cpu" else "DRAM"
     for socket, members in machine.socket_cpus.items():

@@ -10,7 +10,7 @@ import math
 import os
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
+from hpcenergy.model.sensor import REST, Domain, Gpu, Problem, Sensor
 from hpcenergy.sensors.base import Found, Reading
 
 if TYPE_CHECKING:
@@ -176,4 +176,4 @@ class _Survey:
         parts = [f"{domain}:{socket}" for domain in ("cpu", "ram") for socket in self._machine.sockets]
         parts += [f"gpu:{gpu['uuid']}" for gpu in self._nvidia]
         parts += [part for gpu in gpus for part in gpu.covers if part not in parts]
-        return self._sensor(f"{self._machine.host}:node", "node", [*parts, "rest"], "Node")
+        return self._sensor(f"{self._machine.host}:node", "node", [*parts, REST], "Node")

@@ -11,7 +11,7 @@ import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
-from hpcenergy.model.sensor import Domain, Problem, Sensor
+from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.store.importers import nesting, trace_v1_metadata
 from hpcenergy.store.importers.discover import ForeignTrace
 from hpcenergy.store.importers.process import SOURCE, Process
@@ -74,7 +74,7 @@ def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
     records = []
     for (domain, number), traces in process.devices.items():
         name = f"{host}:{domain}{number}"
-        covers = {"gpu": f"gpu:{name}", "node": "rest"}.get(domain, f"{domain}:{number}")
+        covers = {"gpu": f"gpu:{name}", "node": REST}.get(domain, f"{domain}:{number}")
         sensor = Sensor(name, cast(Domain, domain), SOURCE, [covers])
         records.append(SensorRecord(sensor, traces, [position] if domain == "gpu" else []))
     return records
@@ -88,7 +88,7 @@ def _node(
         rank.facts = {"size": str(size)}
     # Every rank records all of its host's devices.
     records = splice_sensors([r for at, one in enumerate(processes) for r in _records(one, host, at)])
-    parts = [part for record in records for part in record.sensor.covers if part != "rest"]
+    parts = [part for record in records for part in record.sensor.covers if part != REST]
     for record in records:
         sensor = record.sensor
         periods = {quantity: update_period(trace) for quantity, trace in record.traces.items()}
@@ -96,7 +96,7 @@ def _node(
         if "energy" in sensor.period_seconds:
             sensor.details["counter_refresh_seconds"] = sensor.period_seconds["energy"]
         if sensor.domain == "node":
-            sensor.covers = [*parts, "rest"]
+            sensor.covers = [*parts, REST]
         if sensor.domain == "gpu" and response:
             sensor.details["response"] = {"power": {"delay_ms": response.delay_ms, "tau_ms": response.tau_ms}}
     node = Node(host, records, ranks)

@@ -171,7 +171,7 @@ def node(host: str, processes: list[Process], regions: RegionTree) -> Node:
         found.machine = cast(MachineFacts, dict(extra["node"]["machine"]))
         for series in extra["series"]:
             record = _record(processes[0], series)
-            gpus = {part[4:] for part in record.sensor.covers if part.startswith("gpu:")}
+            gpus = set(record.sensor.gpus)
             if record.sensor.domain != "node":
                 users = [n for n, rank in enumerate(found.ranks) if gpus & {g.id for g in rank.gpus or []}]
                 record.users = [FOREIGN_PROCESS] * bool(gpus & with_others) + users
