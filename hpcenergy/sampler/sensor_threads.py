@@ -139,8 +139,9 @@ class SensorThreads:
             found = registry.probe(name, machine)
             self._crashes.leave(slot)
         if name in self._waits and (found.readers or found.problems):
-            for other in set(self._names) - self._waits:
-                self._probes[other].join(_HUNG_SECONDS)
+            for other, probe in self._probes.items():
+                if other not in self._waits:
+                    probe.join(_HUNG_SECONDS)
             found = registry.left_over(found, list(self._found.values()))
         self.problems.extend(found.problems)
         for reader in found.readers:

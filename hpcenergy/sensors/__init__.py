@@ -1,1 +1,1 @@
-"""Sources of readings, one a file, behind the interface in base."""
+"""Sources of readings, each behind the interface in base.py."""

@@ -27,7 +27,7 @@ _TABLE: dict[str, tuple[str, Domain]] = {
     "estimate": ("cpu.estimate", "cpu"),
 }
 
-#: Dear to read, so unless it is asked for it waits for the others and takes what they leave.
+#: Slow to read, so unless it is asked for it waits for the others and takes what they leave.
 LAST_RESORT = "variorum"
 
 

@@ -66,7 +66,8 @@ class Cpu:
 
     def __str__(self) -> str:
         count = len(self._threads)
-        return f"{count} CPU thread{'s' * (count > 1)} with {_INSTRUCTIONS[self.instructions][0]}"
+        threads = "threads" if count > 1 else "thread"
+        return f"{count} CPU {threads} with {_INSTRUCTIONS[self.instructions][0]}"
 
     def _on_each(self, function: Callable[[int], _Result]) -> list[_Result]:
         futures = [thread.submit(function, number) for number, thread in enumerate(self._threads)]

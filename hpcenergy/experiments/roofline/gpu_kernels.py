@@ -1,4 +1,4 @@
-"""The GPU's kernels, and what its architecture allows. rotation.py explains the arithmetic."""
+"""The GPU's kernels, and what its architecture allows. arithmetic.py explains the arithmetic."""
 
 from __future__ import annotations
 

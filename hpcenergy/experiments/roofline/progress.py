@@ -27,8 +27,10 @@ class Progress:
         self._heading, self._due = "", 0.0
 
     def _write(self, text: str) -> None:
+        if self._on_terminal:
+            text = _CLEAR_LINE + text
         with contextlib.suppress(OSError):
-            os.write(2, (_CLEAR_LINE * self._on_terminal + text).encode(errors="replace"))
+            os.write(2, text.encode(errors="replace"))
 
     def tell(self, text: str) -> None:
         if self._shows_progress:

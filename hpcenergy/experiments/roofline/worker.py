@@ -67,7 +67,7 @@ def measure(plan: Plan, group: RankGroup) -> bool:
         progress.skip("together", "it needs both a GPU and a CPU")
     # A CPU's power may be known only once a second, and without a GPU there is time to spare.
     seconds = plan.seconds or (1.0 if "gpu" in present else 2.0)
-    whose = " on the first rank" * (group.size > 1)
+    whose = " on the first rank" if group.size > 1 else ""
     progress.tell(f"measuring {' and '.join(map(str, devices.values()))}{whose}, {seconds:g} s a point")
     sweep, schedule = Sweep(group, progress, devices, plan.data, seconds), _schedule(plan, present)
     sweep.references()

@@ -22,8 +22,8 @@ PCIE_WRAP_BYTES = 2**32
 
 # A program that ends between two ticks still needs its process list, but not once for each rank.
 _LAST_TELEMETRY_SECONDS = 0.05
-# The process list is dear, and seldom changes once the ranks are in it, or while the GPU is at rest.
-_SETTLED_SECONDS = 5.0
+# The process list is slow to get, and seldom changes once the ranks are in it, or while the GPU is at rest.
+_STEADY_PIDS_SECONDS = 5.0
 # Heavy traffic can wrap to look like none. It is worth a check only on a GPU that is partly used.
 _SPOT_CHECK_SECONDS = 3.0
 _FULLY_USED_PERCENT = 98
@@ -69,7 +69,7 @@ class NvmlReader:
         self._spot_direction = 1
         self._has_pids = device.pids() is not None
         self._pids: list[int] | None = None
-        self._pids_settled = False
+        self._pids_unchanged = False
 
         self._sensor = self._describe()
         joules = None if device.joules() is None else device.joules
@@ -120,10 +120,10 @@ class NvmlReader:
         awaited, self._started = last or not self._started, True
         gauges = {quantity: self._reading(quantity, get()) for quantity, get in self._gauges.items()}
         at_rest = "utilization" in gauges and gauges["utilization"].value == 0
-        settled = self._pids_settled and (bool(self._pids) or at_rest)
-        if self._has_pids and (last or not settled or self._schedule.due("pids", _SETTLED_SECONDS)):
+        steady = self._pids_unchanged and (bool(self._pids) or at_rest)
+        if self._has_pids and (last or not steady or self._schedule.due("pids", _STEADY_PIDS_SECONDS)):
             pids = self._device.pids()
-            self._pids, self._pids_settled = pids, pids is not None and pids == self._pids
+            self._pids, self._pids_unchanged = pids, pids is not None and pids == self._pids
             count = self._reading("processes", None if pids is None else float(len(pids)))
             yield count
             yield from (count._replace(quantity=PID, value=float(pid)) for pid in pids or [])

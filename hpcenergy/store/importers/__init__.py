@@ -1,1 +1,1 @@
-"""Traces that other tools wrote, read into the arrays of ``model.py``."""
+"""Traces that other tools wrote, read into the arrays of ``model/recording.py``."""

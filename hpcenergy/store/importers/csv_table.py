@@ -129,7 +129,7 @@ class Table:
             return False
         if extra := max(len(row) - width, 0):
             if not free_text:
-                hint = "; with decimal commas, separate the cells by semicolons" * (delimiter == ",")
+                hint = "; with decimal commas, separate the cells by semicolons" if delimiter == "," else ""
                 raise self._error_at(line, f"it has {len(row)} cells and the header has {width}{hint}")
             at = keys.index(_key(free_text))
             row[at : at + extra + 1] = [delimiter.join(row[at : at + extra + 1])]

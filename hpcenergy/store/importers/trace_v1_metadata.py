@@ -174,7 +174,7 @@ def node(host: str, processes: list[Process], regions: RegionTree) -> Node:
             gpus = set(record.sensor.gpus)
             if record.sensor.domain != "node":
                 users = [n for n, rank in enumerate(found.ranks) if gpus & {g.id for g in rank.gpus or []}]
-                record.users = [FOREIGN_PROCESS] * bool(gpus & with_others) + users
+                record.users = [FOREIGN_PROCESS, *users] if gpus & with_others else users
             found.sensors.append(record)
             if series["basis"] == "measured" and series["high"] - series["low"] > NEGLIGIBLE_RANGE:
                 reason = (

@@ -15,13 +15,16 @@ def destination(program: str, given: str, run: str) -> str:
     name = os.path.basename(program)
     if not given:
         return f"/tmp/slurm_bcast_{os.environ['SLURM_JOB_ID']}.{run}_{name}"
-    return os.path.abspath(given + f"slurm_bcast_{os.environ['SLURM_JOB_ID']}_{name}" * given.endswith("/"))
+    if given.endswith("/"):
+        given += f"slurm_bcast_{os.environ['SLURM_JOB_ID']}_{name}"
+    return os.path.abspath(given)
 
 
 def ship(srun: str, program: str, place: str, compress: bool) -> None:
     source = shutil.which(program) or program
     sbcast = shutil.which("sbcast", path=os.path.dirname(shutil.which(srun) or "")) or "sbcast"
-    command = [sbcast, "--force", *["--compress"] * compress, source, place]
+    options = ["--force", "--compress"] if compress else ["--force"]
+    command = [sbcast, *options, source, place]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=caller_state.environment()

@@ -25,7 +25,7 @@ _PICKS_NODES = (
 )
 _NODE_LOCAL = re.compile(r"/(tmp|var/tmp|dev/shm|mnt|nvme|raid|ssd|[\w-]*(local|scratch))[\w-]*/")
 
-_Status = Literal["runnable", "unsure", "missing", "not executable"]
+_Status = Literal["runnable", "unsure", "missing", "not_executable"]
 
 
 def launcher_kind(word: str) -> str | None:
@@ -102,7 +102,7 @@ class LaunchLine:
         while rest is not None:
             rest = self._read_segment(rest)
         for segment in self._segments:
-            self._settle_doubts(segment)
+            self._resolve_doubts(segment)
         self.programs = [segment.command for segment in self._segments if segment.command]
         if not self.programs:
             raise self._no_program()
@@ -126,8 +126,12 @@ class LaunchLine:
     def with_program(self, words: list[str]) -> list[str]:
         """The line to execute, with these words in place of its one program. Its arguments stay."""
         (segment,) = self._segments
-        name = self._step_name(segment)
-        line = [self.launcher, *[f"--job-name={name}"] * bool(name), *segment.words, *["--"] * segment.dashes]
+        line = [self.launcher]
+        if name := self._step_name(segment):
+            line.append(f"--job-name={name}")
+        line += segment.words
+        if segment.dashes:
+            line.append("--")
         return [*line, *words, *segment.command[1:]]
 
     def wrapped(self, shim: list[str], names: Sequence[str] = ()) -> list[str]:
@@ -154,7 +158,7 @@ class LaunchLine:
                 continue
             program = segment.command[0]
             status = self._status(program, segment)
-            if status == "not executable":
+            if status == "not_executable":
                 raise Error(f"{program!r} is not an executable file; check the name, or run chmod +x on it")
             if status == "missing":
                 where = "" if "/" in program else " on PATH"
@@ -237,7 +241,7 @@ class LaunchLine:
     def _no_program(self) -> Error:
         return Error(f"this line starts no program; use: hpcenergy {self._name} OPTIONS PROGRAM ARGS")
 
-    def _settle_doubts(self, segment: _Segment) -> None:
+    def _resolve_doubts(self, segment: _Segment) -> None:
         """Accept the words after unknown options as their values, or raise.
 
         `--new VALUE -- PROGRAM` and `--new PROGRAM -- ARGUMENT` have the same shape, so the `--` settles
@@ -270,7 +274,7 @@ class LaunchLine:
         if not trust_path and (self._has(*_STAGES_FILES) or (bare and self._sets_path())):
             return "unsure"
         if any(map(os.path.isfile if bare else os.path.exists, files)):
-            return "not executable"
+            return "not_executable"
         if bare:
             # Only the ranks' own folder and -path can be node-local here; PATH is the same everywhere.
             roots = [

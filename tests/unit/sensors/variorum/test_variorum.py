@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.model.sensor import Gpu
-from hpcenergy.sensors.variorum import child as variorum_child
-from hpcenergy.sensors.variorum import process as variorum_process
+from hpcenergy.sensors.variorum import child as child_script
+from hpcenergy.sensors.variorum import process
 from hpcenergy.sensors.variorum import source as variorum
 from support.hardware import FakeGpu, FakeNvml
 from support.variorum import FakeVariorum
@@ -180,7 +180,7 @@ def test_readers_share_each_call_and_the_child_goes_with_the_last(tmp_path, prob
 
 def test_each_string_is_freed(tmp_path):
     library = FakeVariorum(tmp_path, cpu="amd")
-    child = variorum_process.Child(str(library.path))
+    child = process.Child(str(library.path))
     for _ in range(100):
         child.sample()
     child.stop()
@@ -198,7 +198,7 @@ def test_each_string_is_freed(tmp_path):
 )
 def test_a_library_that_never_answers_is_a_problem(tmp_path, probe, monkeypatch, fault, reason):
     if fault == "hang":
-        monkeypatch.setattr(variorum_process, "CALL_SECONDS", 0.1)
+        monkeypatch.setattr(process, "CALL_SECONDS", 0.1)
     library = FakeVariorum(tmp_path, fault=fault, after_calls=int(fault == "hang"))
     found = probe(library)
     assert not found.readers
@@ -221,12 +221,12 @@ def test_after_a_crash_readings_are_unknown_until_a_restart_and_restarts_run_out
     assert next_value(reader) == 100  # not the 0 that a new process reads first
 
     library.set_fault("crash")
-    for _ in range(variorum_process.RESTARTS):
+    for _ in range(process.RESTARTS):
         assert math.isnan(next_value(reader))
-    with pytest.raises(variorum_process.VariorumError, match="crashed"):
+    with pytest.raises(process.VariorumError, match="crashed"):
         next_value(reader)
     assert math.isnan(next_value(reader))
-    assert len(library.pids()) == 1 + variorum_process.RESTARTS
+    assert len(library.pids()) == 1 + process.RESTARTS
 
 
 def test_the_child_is_silent_holds_nothing_of_the_sampler_and_dies_with_it_even_when_hung(tmp_path):
@@ -260,4 +260,4 @@ def test_the_child_is_silent_holds_nothing_of_the_sampler_and_dies_with_it_even_
     [None, [], {"h": {"timestamp": 1}}, {"power_cpu_watts": "9"}, {"GPU_0": math.nan, "GPU_1": math.inf}],
 )
 def test_json_without_usable_numbers_gives_no_power(document):
-    assert variorum_child.parse(document) == {}
+    assert child_script.parse(document) == {}
