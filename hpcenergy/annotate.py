@@ -30,6 +30,7 @@ _mpi_noted = False
 
 @functools.cache
 def _hook() -> ctypes.PyDLL | None:
+    """Load the hook library. Return None if this process is not profiled."""
     path = os.environ.get("HPCENERGY_HOOK")
     if not path:
         return None
@@ -46,7 +47,10 @@ def _hook() -> ctypes.PyDLL | None:
 
 
 def _note_mpi_world(hook: ctypes.PyDLL) -> None:
-    """Tried at every call until it succeeds, since a program may start and end MPI at any point."""
+    """Record this process's rank and the number of ranks, if mpi4py is running.
+
+    It is tried at every call until it succeeds, since a program may start and end MPI at any point.
+    """
     global _mpi_noted
     # Importing mpi4py.MPI would initialise MPI, so only look at what the program has loaded.
     mpi = sys.modules.get("mpi4py.MPI")
@@ -68,6 +72,7 @@ def _synchronize() -> None:
 
 
 def _cupy_can_wait(cupy: Any) -> bool:
+    """Tell whether CuPy has a GPU open and can safely wait for it."""
     try:
         has_context = cupy.cuda.runtime.is_hip or cupy.cuda.driver.ctxGetCurrent()
         # Waiting would break a graph that is being captured.

@@ -25,6 +25,7 @@ _NUMBER = re.compile(r"\d+(,\d{3}(?!\d))*(\.\d+)?([eEdD][-+]?\d+)?")
 
 
 def _evaluate(node: ast.AST) -> float:
+    """Evaluate plain arithmetic. Raise ValueError for anything else."""
     if isinstance(node, ast.Constant) and type(node.value) in (int, float):
         return float(node.value)  # type: ignore[arg-type]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
@@ -35,7 +36,7 @@ def _evaluate(node: ast.AST) -> float:
 
 
 def parse_work(text: str | float, option: str = "--work") -> float:
-    """A positive number, which may be written as arithmetic such as ``1024^2*500``."""
+    """Read a positive number, which may be written as arithmetic such as ``1024^2*500``."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python's parser has remarks of its own on text like "5in".
@@ -48,6 +49,7 @@ def parse_work(text: str | float, option: str = "--work") -> float:
 
 
 def _logged_number(text: str, where: str) -> float:
+    """Read a number as programs print it, with thousands separators or a Fortran exponent."""
     plain = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
     try:
         # Fortran writes double precision as 1.0D+08.
@@ -60,7 +62,10 @@ def _logged_number(text: str, where: str) -> float:
 
 
 def _refuse_part_of_number(match: re.Match[str], group: int, where: str) -> None:
-    """``(\\d+)`` takes 1 from 1,048,576 or 1.5e9. A pattern that spells out what is beside it is believed."""
+    """Raise Error if a group caught only part of a number, as ``(\\d+)`` takes 1 from 1,048,576.
+
+    A pattern that spells out what is beside the group is accepted.
+    """
     begin, end = match.span(group)
     for number in _NUMBER.finditer(match.string):
         if number.start() < begin == match.start() < number.end() or (
@@ -80,7 +85,7 @@ def _work_in_match(match: re.Match[str], where: str) -> float:
 
 
 def works_in_log(path: str, pattern: str) -> list[float]:
-    """For each match of the pattern, the product of the numbers that its groups catch."""
+    """Read an amount of work from each match in a log: the product of the numbers that its groups catch."""
     try:
         regex = re.compile(pattern, re.MULTILINE)
     except re.error as error:

@@ -17,18 +17,19 @@ from hpcenergy.wrapper.options import Options
 
 
 def python_module(module: str, *words: str) -> list[str]:
+    """Make the command that runs a module with this interpreter."""
     return [sys.executable, "-m", module, *words]
 
 
 def own_environment() -> dict[str, str]:
-    """For a Python process that must find the packages that this one does."""
+    """Make the environment for a Python process that must find the same packages as this one."""
     ours = {name: value for name, value in os.environ.items() if not name.startswith("HPCENERGY_CALLER_")}
     return ours | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
 @contextlib.contextmanager
 def recorded(launcher: list[str], program: list[str], options: Options) -> Iterator[tuple[SpoolReader, int]]:
-    """Gives the spool, which is gone afterwards, and the exit status."""
+    """Record a program, and yield its spool and its exit status. The spool is removed afterwards."""
     try:
         # Other nodes must see it too, which /tmp would not do.
         folder = tempfile.TemporaryDirectory(

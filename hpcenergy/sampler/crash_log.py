@@ -13,7 +13,10 @@ _VENDOR_LIBRARIES = {"nvml", "amdsmi", "variorum"}
 
 
 class CrashLog:
-    """A mapped file: a count for each source, then a byte for each thread that names the source it is in."""
+    """Counts each source's crashes, in a mapped file that outlives the sampler.
+
+    The file has a count for each source, then a byte for each thread that names the source it is in.
+    """
 
     def __init__(self, path: str, names: list[str]) -> None:
         self._names = names
@@ -30,16 +33,21 @@ class CrashLog:
         self._bytes[len(names) :] = bytes(_BYTES - len(names))
 
     def count(self, name: str) -> int:
+        """Return how many crashes a source has been blamed for."""
         return self._bytes[self._names.index(name)]
 
     def forgive(self, name: str) -> None:
+        """Set a source's count back to 0."""
         self._bytes[self._names.index(name)] = 0
 
     def new_slot(self) -> int:
+        """Reserve the byte that one thread uses in ``enter`` and ``leave``."""
         return next(self._slots)
 
     def enter(self, name: str, slot: int) -> None:
+        """Note that a thread is about to call a source."""
         self._bytes[slot] = self._names.index(name) + 1
 
     def leave(self, slot: int) -> None:
+        """Note that the thread's call has returned."""
         self._bytes[slot] = 0

@@ -44,6 +44,8 @@ def _unread_bytes(fifo: int) -> int:
 
 
 class Sampler:
+    """One sampler process, with its sensors, the node's ranks and its spool file."""
+
     def __init__(self, settings: SamplerSettings, folder: str, fifo_name: str, view: str) -> None:
         self._folder = folder
         self._leader = fifo_name == "ask-leader"
@@ -77,6 +79,7 @@ class Sampler:
         return fifo
 
     def run(self) -> None:
+        """Sample until the node's last rank has ended, or until it is clear that there is nothing to do."""
         self._sensors.wait_for_probes(_START_SECONDS)
         next_tick = time.monotonic()
         while self._leader or not self._sensors.idle:
@@ -143,7 +146,10 @@ class Sampler:
         return True
 
     def _write(self, last: bool = False) -> None:
-        """Without room, only what has no later chance is added to the backlog."""
+        """Write what is new to the spool.
+
+        If the backlog is full, it adds only what would have no later chance.
+        """
         room = self._spool.has_room or last
         if room:
             self._write_readings()
@@ -194,6 +200,7 @@ class Sampler:
             self._spool.add_record("problem", problem=codec.encode_problem(self._sensors.problems.popleft()))
 
     def _write_views(self) -> None:
+        """Write each list of visible GPUs that a sampler has left in the node's folder."""
         for name in self._names:
             if name.startswith("view-") and name not in self._sent_views:
                 # The file is empty until its sampler has looked.
@@ -203,4 +210,5 @@ class Sampler:
 
 
 def main(settings: str, folder: str, fifo_name: str, view: str) -> None:
+    """Run a sampler. ``settings`` is a ``SamplerSettings`` as JSON."""
     Sampler(json.loads(settings), folder, fifo_name, view).run()

@@ -58,6 +58,8 @@ def _text(address: int | None, length: int) -> str:
 
 
 class RankReader:
+    """Moves one rank's events, totals and status from its mapped file to the spool."""
+
     def __init__(self, path: str, number: int) -> None:
         self.name = os.path.basename(path)
         self.number = number
@@ -75,17 +77,19 @@ class RankReader:
         self.pid: int = self._status.pid
 
     def facts(self) -> dict[str, str]:
+        """Read what the shim noted about the rank when it started."""
         text = c_void_p()
         length = self._drain.drain_facts(self._handle, byref(text))
         return dict(line.partition("=")[::2] for line in _text(text.value, length).splitlines())
 
     def refresh(self, check_alive: bool) -> None:
+        """Read the rank's status again, and notice if it has ended."""
         self._drain.drain_status(self._handle, check_alive, byref(self._status))
         if not self.end_ns:
             self.end_ns = self._status.end_ns or (0 if self._status.alive else time.monotonic_ns())
 
     def new_status(self) -> bytes:
-        """A STATUS row, if anything in it has changed."""
+        """Return a STATUS row, or no bytes if nothing has changed since the previous call."""
         status = self._status
         row = _STATUS.pack(
             status.begin_ns,
@@ -100,7 +104,10 @@ class RankReader:
         return row if changed else b""
 
     def send_events(self, spool: SpoolWriter) -> None:
-        """What the spool has no room for stays in the ring, and the hook turns to totals."""
+        """Move the rank's new paths and events to the spool.
+
+        What the spool has no room for stays in the ring, and the hook turns to totals.
+        """
         last = self.end_ns != 0
         self._send_paths(spool, last)
         room = len(_buffer) // _EVENT_BYTES
@@ -117,6 +124,7 @@ class RankReader:
             spool.flush()
 
     def send_all(self, spool: SpoolWriter) -> None:
+        """Move the rank's new events, counts and totals to the spool."""
         self._drain.drain_reap(self._handle)
         self.send_events(spool)
         self._send_counts(spool)

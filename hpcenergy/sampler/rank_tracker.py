@@ -18,7 +18,10 @@ def _parent_pid(pid: int) -> int:
 
 
 class RankTracker:
-    """Registers a descriptor for each rank with ``poll``, so that a rank's death wakes the sampler."""
+    """Follows the ranks on this node from their start to their end.
+
+    It registers a descriptor for each rank with ``poll``, so that a rank's death wakes the sampler.
+    """
 
     def __init__(self, folder: str, poll: select.poll) -> None:
         self._folder = folder
@@ -35,11 +38,11 @@ class RankTracker:
 
     @property
     def must_poll(self) -> bool:
-        """Linux before 5.3 has no pidfd."""
+        """Whether some rank's death would not wake the sampler, as before Linux 5.3, which has no pidfd."""
         return len(self._pidfds) < len(self.ranks)
 
     def update(self, names: list[str], readable: set[int]) -> list[RankReader]:
-        """Look at every rank, given the folder's listing. Returns the new ones."""
+        """Look at every rank, given the folder's listing, and return the new ones."""
         for rank in self.ranks:
             rank.refresh(check_alive=rank not in self._pidfds or self._pidfds[rank] in readable)
         new = []
@@ -60,6 +63,7 @@ class RankTracker:
         return rank
 
     def forget_ended(self) -> None:
+        """Close the ranks that have ended, and drop them from ``ranks``."""
         for rank in [rank for rank in self.ranks if rank.end_ns]:
             self.ranks.remove(rank)
             rank.close()
@@ -68,7 +72,7 @@ class RankTracker:
                 os.close(self._pidfds.pop(rank))
 
     def rank_of(self, pid: int) -> str | None:
-        """The name of the rank that this process is, or descends from."""
+        """Name the rank that this process is, or descends from. Return None if there is none."""
         while pid > 1 and pid not in self._name_of_pid:
             pid = _parent_pid(pid)
         return self._name_of_pid[pid] if pid > 1 else None

@@ -32,7 +32,10 @@ _HEALTHY_SECONDS = 60.0
 
 
 class _Worker:
-    """Requests are numbered, and each queue only rings a bell. A Condition costs more CPU time."""
+    """The thread that calls one reader, on its own schedule and on request.
+
+    Requests are numbered, and the queues only wake the other side. A Condition costs more CPU time.
+    """
 
     def __init__(self, source: str, reader: Reader, problems: deque[Problem], crashes: CrashLog) -> None:
         self.source, self.reader = source, reader
@@ -69,6 +72,7 @@ class _Worker:
             self._problems.append(Problem(sensor.source, sensor.domain, reason))
 
     def ask(self, last: bool) -> None:
+        """Request a read, unless the reader is slow and is not due yet."""
         now, interval = time.monotonic(), self.reader.interval_seconds
         if last:
             self._last_request = self._asked + 1
@@ -83,6 +87,7 @@ class _Worker:
         return bool(since) and time.monotonic() - since > _HUNG_SECONDS
 
     def wait(self, deadline: float, last: bool) -> None:
+        """Wait until the latest request is answered or the deadline comes, and report a call that hangs."""
         while self._answered != self._asked:
             if self._hung() or not _hear(self._answers, max(deadline - time.monotonic(), 0)):
                 if last or self._hung():
@@ -91,11 +96,13 @@ class _Worker:
 
 
 def _ring(bell: SimpleQueue[None]) -> None:
+    """Wake the thread that waits on this queue."""
     if bell.empty():
         bell.put(None)
 
 
 def _hear(bell: SimpleQueue[None], seconds: float | None) -> bool:
+    """Wait to be woken, and tell whether that happened in time."""
     try:
         bell.get(timeout=seconds)
     except Empty:
@@ -104,6 +111,8 @@ def _hear(bell: SimpleQueue[None], seconds: float | None) -> bool:
 
 
 class SensorThreads:
+    """Probes the chosen sources, and collects the readings of those that this sampler gets to read."""
+
     def __init__(self, machine: Machine, choice: Choice, folder: str, view: str) -> None:
         names = choice.probed
         self._waits = {registry.LAST_RESORT} - set(choice.required)
@@ -125,6 +134,7 @@ class SensorThreads:
             self._probes[name].start()
 
     def _probe(self, machine: Machine, name: str) -> None:
+        """Probe one source, and start a worker for each of its readers that no other sampler has."""
         found, crashes = Found(), self._crashes.count(name)
         if crashes >= _CRASHES_ALLOWED:
             reason = "its library crashed again and was given up, so its later readings are missing"
@@ -155,7 +165,10 @@ class SensorThreads:
                 self._publish_view()
 
     def _claim(self, key: str) -> bool:
-        """One reader a sensor. The lock is held until this process ends."""
+        """Try to become the one sampler that reads this hardware.
+
+        The lock is held until this process ends.
+        """
         fd = os.open(
             os.path.join(self._folder, "lock-" + key.replace("/", "_")), os.O_CREAT | os.O_RDWR, 0o600
         )
@@ -180,7 +193,7 @@ class SensorThreads:
 
     @property
     def idle(self) -> bool:
-        """Whether it is settled that this sampler has nothing to read, and no crash to report."""
+        """Whether it is certain that this sampler has nothing to read, and no crash to report."""
         probing = any(probe.is_alive() for probe in self._probes.values())
         return not (probing or self._workers or self._has_crashed)
 
@@ -190,13 +203,14 @@ class SensorThreads:
         return bool(self._announced) or self._has_crashed
 
     def wait_for_probes(self, seconds: float) -> list[str]:
-        """Returns the sources that have not answered."""
+        """Wait up to this long for the probes, and return the sources that have not answered."""
         deadline = time.monotonic() + seconds
         for probe in self._probes.values():
             probe.join(deadline - time.monotonic())
         return [name for name, probe in self._probes.items() if probe.is_alive()]
 
     def read(self, seconds: float, last: bool = False) -> None:
+        """Ask every reader for fresh readings, and wait up to this long for them."""
         deadline = time.monotonic() + seconds
         workers = list(self._workers)
         for worker in workers:
@@ -210,11 +224,13 @@ class SensorThreads:
                 self._crashes.forgive(worker.source)
 
     def new_readers(self) -> list[Reader]:
+        """Return the readers that have started since the previous call."""
         new = self._workers[self._announced :]
         self._announced += len(new)
         return [worker.reader for worker in new]
 
     def take_readings(self) -> Iterator[Reading]:
+        """Yield and forget the readings so far, of the readers that ``new_readers`` has returned."""
         for worker in self._workers[: self._announced]:
             while worker.batches:
                 yield from worker.batches.popleft()

@@ -17,6 +17,8 @@ PID = "pid"
 
 
 class Reading(NamedTuple):
+    """One value of one of a sensor's quantities."""
+
     sensor: Sensor
     quantity: str
     time_ns: int  # CLOCK_MONOTONIC
@@ -32,10 +34,10 @@ class Reader(Protocol):
     interval_seconds: float
 
     def read(self, last: bool) -> Iterable[Reading]:
-        """What is new since the previous call, which may have been only a moment ago.
+        """Return what is new since the previous call, which may have been only a moment ago.
 
-        The first call comes before the program starts. With ``last``, the program has just
-        ended: cover the time up to now, waiting up to about 0.15 s for the sensor if needed.
+        The first call comes before the program starts. With ``last``, the program has just ended: cover the
+        time up to now, waiting up to about 0.15 s for the sensor if needed.
         """
 
 

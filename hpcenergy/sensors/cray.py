@@ -27,7 +27,10 @@ _STAMP = re.compile(r"(\d+) us$")
 
 
 class CrayReader:
-    """Records each update once. Polling at the controller's own rate would beat against it."""
+    """Reads the counters, and records each update once.
+
+    It polls at twice the controller's rate, since polling at the same rate would miss some updates.
+    """
 
     key = SOURCE
 
@@ -52,6 +55,7 @@ class CrayReader:
         return readings
 
     def _poll(self) -> list[Reading]:
+        """Read the counters if they have been updated, or have been stuck for a while."""
         since_ns, self._polled_ns = self._polled_ns, time.monotonic_ns()
         freshness = read_int(self._freshness_path)
         updated = freshness != self._freshness
@@ -70,7 +74,10 @@ class CrayReader:
         return [reading._replace(time_ns=time_ns) for reading in readings]
 
     def _time_of_update(self, since_ns: int, stamp_ns: int | None) -> int:
-        """It came after the previous poll. The stamps' clock is not ours, but their spacing holds."""
+        """Estimate when the latest update came, on our clock.
+
+        It came after the previous poll. The stamps are from another clock, but their spacing is right.
+        """
         now_ns = time.monotonic_ns()
         if stamp_ns is None or self._stamp_ns is None:
             # At the first poll, the values are half a period old on average.
@@ -81,6 +88,7 @@ class CrayReader:
 
 
 def probe(machine: Machine) -> Found:
+    """Find the node's pm_counters."""
     folder = f"{machine.sysfs}/cray/pm_counters"
     matches = list(filter(None, map(_FILE.fullmatch, entries(folder))))
     if not matches:
@@ -103,7 +111,7 @@ def probe(machine: Machine) -> Found:
 
 
 def _sensors(machine: Machine, parts: set[str]) -> Iterator[tuple[str, Sensor]]:
-    """The sensors that the node may have, each with the prefix of its files."""
+    """Yield the sensors that the node may have, each with the prefix of its files."""
     # An XC node has one accelerator, with no number.
     accelerators = _numbered(parts, "accel") or ({0: "accel"} if "accel" in parts else {})
     cpus = _numbered(parts, "cpu")

@@ -34,6 +34,7 @@ class Meter(NamedTuple):
 
 
 def probe(machine: Machine) -> Found:
+    """Find the power meters of each Grace socket and superchip module."""
     meters = _meters(machine.sysfs)
     if not meters:
         if not machine.is_grace or machine.virtual:
@@ -66,7 +67,10 @@ def probe(machine: Machine) -> Found:
 
 
 def nvidia_gpus(sysfs: str) -> list[str] | None:
-    """The PCI addresses of all the node's GPUs, whoever may use them. None if the bus is hidden."""
+    """List the PCI addresses of all the node's GPUs, whoever may use them.
+
+    Return None if the bus is hidden.
+    """
     root = f"{sysfs}/bus/pci/devices"
     addresses = entries(root)
     gpus = [
@@ -79,7 +83,7 @@ def nvidia_gpus(sysfs: str) -> list[str] | None:
 
 
 def _module_positions(gpus: list[str] | None, socket: int, sockets: int) -> list[int]:
-    """Which of the GPUs are on a socket's module: one on GH200, two on GB200."""
+    """Find which of the GPUs are on a socket's module: one on GH200, two on GB200."""
     if gpus is None:
         return [socket]
     # A module's own GPUs are in its PCI domains 8 and 9, which tells them from cards in slots.

@@ -15,7 +15,7 @@ Channel = tuple[Sensor, str, str, float]
 
 
 def chips(sysfs: str, name: str) -> list[str]:
-    """The folders of the chips of that name, by number. The numbers change from boot to boot."""
+    """List the folders of the chips with this name, by number. The numbers change from boot to boot."""
     root = f"{sysfs}/class/hwmon"
     folders = (f"{root}/{entry}" for entry in sorted(entries(root), key=len))
     # Drivers that use the older interface keep their files in the parent device.
@@ -23,11 +23,12 @@ def chips(sysfs: str, name: str) -> list[str]:
 
 
 def pci_address(chip: str) -> str:
-    """The address of the device that a chip belongs to, such as ``0000:3a:00.0``."""
+    """Find the address of the device that a chip belongs to, such as ``0000:3a:00.0``."""
     return os.path.basename(os.path.realpath(f"{chip}/device"))
 
 
 def readable(path: str) -> bool:
+    """Tell whether a file can be read, by trying it."""
     try:
         NumberFile(path).close()
     except OSError:
@@ -36,7 +37,7 @@ def readable(path: str) -> bool:
 
 
 class FileReader:
-    """Creating one raises OSError if any of the files cannot be read."""
+    """Reads a number from each of some files. Creating one raises OSError if any cannot be read."""
 
     def __init__(self, key: str, interval_seconds: float, channels: Iterable[Channel]) -> None:
         self.key = key

@@ -23,6 +23,7 @@ _COUNTERS = ("energy1_input", "energy2_input")
 
 
 def probe(machine: Machine) -> Found:
+    """Find Intel's discrete GPUs and their energy counters."""
     cards = {pci_address(chip): chip for driver in ("i915", "xe") for chip in chips(machine.sysfs, driver)}
     cards.pop(_INTEGRATED, None)
     found, channels = Found(), []
@@ -40,7 +41,7 @@ def probe(machine: Machine) -> Found:
 
 
 def _count_tiles(device: str) -> int:
-    """xe gives each tile a folder, and i915 a chip, whose counter is part of the card's."""
+    """Count a card's tiles. xe gives each a folder, and i915 a chip whose counter is part of the card's."""
     names = entries(device) + [read_text(f"{device}/hwmon/{n}/name") for n in entries(f"{device}/hwmon")]
     return sum(bool(re.fullmatch(r"(tile|i915_gt)\d+", name)) for name in names)
 

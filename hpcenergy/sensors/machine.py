@@ -28,9 +28,9 @@ _HYPERVISORS = ("qemu", "kvm", "vmware", "virtual", "xen", "google compute engin
 
 
 class Machine:
-    """Each fact is read when first asked for, since most samplers need only the host name.
+    """The node that this process runs on.
 
-    ``options`` may hold ``tdp_watts``, for each package, and ``ram_watts``, for the node.
+    Each fact is read when first asked for, since most samplers need only the host name.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Machine:
         self.options: MachineOptions = options or {}
 
     def part_id(self, domain: str, socket: int) -> str:
-        """The sensor ID that every source gives to a socket's package or memory."""
+        """Make the sensor ID that every source gives to a socket's package or memory."""
         return f"{self.host}:{domain}{socket}"
 
     @cached_property
@@ -68,7 +68,7 @@ class Machine:
 
     @cached_property
     def allowed_cpus(self) -> int:
-        """How many of them the whole job may use, whatever this rank is bound to."""
+        """How many hardware threads the whole job may use, whatever this rank is bound to."""
         return len(self._packages.keys() & _job_cpus(f"{self.sysfs}/fs/cgroup", self.procfs)) or self.cpus
 
     @cached_property
@@ -111,6 +111,7 @@ class Machine:
         return any(name in f"{vendor} {product}".lower() for name in _HYPERVISORS)
 
     def describe(self) -> MachineFacts:
+        """Collect the facts that a job file keeps about the node."""
         system = os.uname()
         return {
             "cpu_model": self.cpu_model,
@@ -150,7 +151,7 @@ class Machine:
         return _first_block(self._description("cpuinfo"))
 
     def _description(self, name: str) -> str:
-        """A file of /proc. A tree that stands for another machine may bring its own."""
+        """Return the path of a file of /proc. A tree that stands for another machine may bring its own."""
         own = f"{self.sysfs}/proc/{name}"
         return own if os.path.exists(own) else f"{self.procfs}/{name}"
 
@@ -159,7 +160,7 @@ class Machine:
 
 
 def _first_block(path: str) -> dict[str, str]:
-    """The ``key: value`` lines up to the first blank one. All of cpuinfo is slow on a large node."""
+    """Read the ``key: value`` lines up to the first blank one. All of cpuinfo is slow on a large node."""
     block = {}
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
@@ -174,7 +175,7 @@ def _first_block(path: str) -> dict[str, str]:
 
 
 def _job_cpus(root: str, procfs: str) -> list[int]:
-    """The cpuset of the job that this process is in, or none if there is no cpuset."""
+    """List the CPUs in the cpuset of this process's job. The list is empty if there is no cpuset."""
     paths: dict[str, str] = {}
     for line in read_text(f"{procfs}/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")

@@ -32,6 +32,7 @@ LAST_RESORT = "variorum"
 
 
 def probe(name: str, machine: Machine) -> Found:
+    """Import a source and probe it. Any failure becomes a Problem."""
     module, domain = _TABLE[name]
     try:
         found: Found = import_module(f"hpcenergy.sensors.{module}").probe(machine)
@@ -42,12 +43,12 @@ def probe(name: str, machine: Machine) -> Found:
 
 
 def release(reader: Reader) -> None:
-    """For a reader that will not be read. One that runs a process has a ``close``."""
+    """Close a reader that will not be read. Only one that runs a process has a ``close``."""
     getattr(reader, "close", lambda: None)()
 
 
 def left_over(found: Found, others: Iterable[Found]) -> Found:
-    """Only the readers that measure something which no other source does."""
+    """Keep only the readers that measure something which no other source does, and release the rest."""
     sensors = [s for other in others for reader in other.readers for s in reader.sensors]
     measured = [s for s in sensors if s.period_seconds and not s.model]
     covered = {part for s in measured for part in ([REST] if s.domain == "node" else s.covers)}

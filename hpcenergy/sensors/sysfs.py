@@ -10,7 +10,7 @@ ROOT = "/sys"
 
 
 def read_text(path: str) -> str:
-    """The file's text without surrounding space, or "" if it cannot be read."""
+    """Read a file's text without surrounding space. Return "" if it cannot be read."""
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             return file.read().strip()
@@ -26,7 +26,7 @@ def read_int(path: str) -> int | None:
 
 
 def entries(folder: str) -> list[str]:
-    """The sorted names in a folder, or none if it cannot be listed."""
+    """List the names in a folder, sorted. The list is empty if the folder cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -34,7 +34,7 @@ def entries(folder: str) -> list[str]:
 
 
 def cpu_list(text: str) -> list[int]:
-    """The CPUs that a list such as ``0-3,64`` names, or none if it is not one."""
+    """Expand a list of CPUs such as ``0-3,64``. Any other text gives an empty list."""
     try:
         spans = [[int(end) for end in span.split("-")] for span in text.split(",")]
     except ValueError:
@@ -58,7 +58,7 @@ class NumberFile:
         self._bytes()
 
     def read(self) -> float:
-        """The number, or NaN if the read failed or gave none."""
+        """Read the number. Return NaN if the read failed or gave none."""
         try:
             return float(int(self._bytes().split()[0]))
         except (OSError, ValueError, IndexError):

@@ -24,11 +24,12 @@ _QUIET_SECONDS = 2.5
 
 
 def default_path(output: str, run: str) -> str:
+    """Name the spool of a run that was given no --spool."""
     return f"{output}.{run}.spool"
 
 
 def waiting_for(output: str) -> list[SpoolFolder]:
-    """The spools beside an output that have not been merged, oldest first."""
+    """Find the spools beside an output that have not been merged, oldest first."""
     spools = [SpoolFolder(path) for path in glob.glob(default_path(glob.escape(output), "*"))]
     return sorted(filter(SpoolFolder.exists, spools), key=lambda spool: spool.job().get("begin_epoch_ns", 0))
 
@@ -43,6 +44,7 @@ class _Unended(NamedTuple):
 
 
 def _is_locked(fd: int) -> bool | None:
+    """Tell whether another process has locked the file. Return None where there are no locks."""
     try:
         os.lockf(fd, os.F_TEST, 0)
     except OSError as error:
@@ -51,6 +53,7 @@ def _is_locked(fd: int) -> bool | None:
 
 
 def _unended(paths: list[str]) -> dict[str, _Unended]:
+    """Find the files that do not end in an END frame."""
     end = frame_bytes(Frame.END)
     found = {}
     for path in paths:
@@ -63,28 +66,37 @@ def _unended(paths: list[str]) -> dict[str, _Unended]:
 
 
 def _surely_dead(path: str, file: _Unended, job: JobMetadata) -> bool:
-    """Some file systems keep a lock to its own node, so a free one is not enough. But no rank
-    outlives srun, and Slurm kills the samplers with the step."""
+    """Tell whether it is certain that a file's sampler is gone.
+
+    Some file systems keep a lock to its own node, so a free one is not enough. But no rank outlives srun,
+    and Slurm kills the samplers with the step.
+    """
     if file.locked is not False or "exit_code" not in job:
         return False
     return job.get("launcher") == "srun" or os.path.basename(path).rsplit(".", 3)[0] == os.uname().nodename
 
 
 class SpoolFolder:
+    """The folder in which one run is recorded until it is merged."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._unwritten: JobMetadata = {}
 
     def files(self) -> list[str]:
+        """List the samplers' files."""
         return sorted(glob.glob(os.path.join(glob.escape(self.path), "*" + SUFFIX)))
 
     def has_job(self) -> bool:
+        """Tell whether the job's metadata has been written."""
         return os.path.exists(os.path.join(self.path, _BEGIN))
 
     def exists(self) -> bool:
+        """Tell whether the folder holds any part of a run."""
         return self.has_job() or bool(self.files())
 
     def create(self, job: JobMetadata) -> None:
+        """Make the folder, and write what is known of the job at its start."""
         try:
             os.makedirs(self.path, exist_ok=True)
             self._write(_BEGIN, job)
@@ -94,7 +106,7 @@ class SpoolFolder:
             ) from None
 
     def add_launch_file(self, name: str, text: str) -> str:
-        """For what a launcher must read from a file. Returns its path."""
+        """Write a file that the launcher must read, and return its path."""
         path = os.path.abspath(os.path.join(self.path, f"hpcenergy-{name}.launch"))
         try:
             with open(path, "wb") as file:
@@ -104,13 +116,14 @@ class SpoolFolder:
         return path
 
     def note_exit(self, **fields: Unpack[JobMetadata]) -> None:
+        """Write how the job ended. If that fails, keep it in memory for ``job``."""
         try:
             self._write(_END, fields)
         except OSError as error:
             self._unwritten = fields | {"spool_error": error.strerror}
 
     def job(self) -> JobMetadata:
-        """What is known of the job. A kill or a full disk may have left either file out."""
+        """Read what is known of the job. A kill or a full disk may have left either file out."""
         job: JobMetadata = {}
         for name in (_BEGIN, _END):
             with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self.path}/{name}") as file:
@@ -129,7 +142,7 @@ class SpoolFolder:
                 os.unlink(draft)
 
     def wait_for_samplers(self) -> bool:
-        """Give the samplers a moment to end their files. False if some are still recording."""
+        """Give the samplers a moment to end their files. Return False if some are still recording."""
         job, paths = self.job(), self.files()
         now = before = _unended(paths)
         deadline = time.monotonic() + _QUIET_SECONDS
@@ -145,7 +158,7 @@ class SpoolFolder:
         return all(not file.locked and before.get(path, ())[:2] == file[:2] for path, file in now.items())
 
     def is_half_removed(self) -> bool:
-        """Whether all that is here was merged, by a merge that was killed while it removed the spool."""
+        """Tell whether all that is here was merged, by a merge that was killed while it removed the spool."""
         merged = self.job().get("merged_files")
         return merged is not None and set(map(os.path.basename, self.files())) <= set(merged)
 

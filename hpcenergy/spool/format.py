@@ -15,6 +15,8 @@ FRAME = struct.Struct("<IIB")
 
 
 class Frame(IntEnum):
+    """The type of a frame, which says what its payload holds."""
+
     RECORD = 1  # one JSON object with a "type"
     READINGS = 2
     EVENTS = 3
@@ -50,4 +52,5 @@ COUNTS_KIND, NOTE_KIND = 254, 255
 
 
 def row_struct(frame: Frame) -> struct.Struct:
+    """Make the struct that packs one row of this type of frame."""
     return struct.Struct("<" + "".join(ROWS[frame].values()))

@@ -14,17 +14,20 @@ _BACKLOG_BYTES = 4 << 20
 
 
 def frame_bytes(frame: Frame, payload: bytes = b"") -> bytes:
+    """Encode one frame, with its header and checksum."""
     return FRAME.pack(len(payload), zlib.crc32(payload, frame), frame) + payload
 
 
 def record_bytes(record: dict[str, object]) -> bytes:
+    """Encode a JSON object as a RECORD frame."""
     return frame_bytes(Frame.RECORD, json.dumps(record, separators=(",", ":")).encode())
 
 
 class SpoolWriter:
-    """What a full disk refuses is kept, and tried again at the next flush.
+    """Collects frames, and appends them to a new spool file at each flush.
 
-    The file is locked for as long as this process lives, where the file system has locks.
+    What a full disk refuses is kept, and tried again at the next flush. The file is locked for as long as
+    this process lives, where the file system has locks.
     """
 
     def __init__(self, folder: str, host: str) -> None:
@@ -37,7 +40,7 @@ class SpoolWriter:
 
     @property
     def has_room(self) -> bool:
-        """False when writes have failed for so long that bulk data must wait or go."""
+        """Whether bulk data may be added. It may not once failed writes have filled the backlog."""
         return len(self._pending) < _BACKLOG_BYTES
 
     def add(self, frame: Frame, payload: bytes = b"") -> None:
@@ -47,6 +50,7 @@ class SpoolWriter:
         self._pending += record_bytes({"type": kind, **fields})
 
     def flush(self) -> None:
+        """Write as much of the backlog as the disk takes. A failure raises nothing."""
         try:
             if self._fd is None:
                 self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)

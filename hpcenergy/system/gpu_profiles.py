@@ -55,7 +55,7 @@ def _is_amount(value: Any) -> bool:
 
 
 def _fault(profile: object) -> str | None:
-    """What is wrong with the parts that jobs use, if anything."""
+    """Say what is wrong with the parts of a profile that jobs use, or return None."""
     if not isinstance(profile, dict) or profile.get("format") != HEADER["format"]:
         return "is no hpcenergy profile"
     if profile.get("format_version") != HEADER["format_version"]:
@@ -74,6 +74,7 @@ def _fault(profile: object) -> str | None:
 
 
 def read(path: str) -> Profile:
+    """Read a profile. Raise Error if it is damaged."""
     fault: str | None
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -112,7 +113,10 @@ def _was_set_aside(path: str) -> bool:
 
 
 def load(skip_damaged: bool = False) -> dict[str, Profile]:
-    """By GPU model. The user's outrank the installation's, which outrank the machine's."""
+    """Read the installed profiles, by GPU model.
+
+    The user's outrank the installation's, which outrank the machine's.
+    """
     found = {}
     for folder in ("/etc/hpcenergy/profiles", f"{sys.prefix}/etc/hpcenergy/profiles", _user_folder()):
         paths = glob.glob(os.path.join(glob.escape(folder), "*.json"))
@@ -132,6 +136,7 @@ def _unwritable() -> Error:
 
 
 def check_writable() -> None:
+    """Raise Error unless a profile can be saved."""
     try:
         os.makedirs(_user_folder(), exist_ok=True)
         output_files.check_writable(os.path.join(_user_folder(), "trial"))
@@ -140,7 +145,7 @@ def check_writable() -> None:
 
 
 def save(profile: Profile) -> tuple[str, str | None]:
-    """Returns the path, and the new name of an older profile of this model, if there was one."""
+    """Save a profile among the user's. Return its path, and the new name of an older one that it replaced."""
     path = os.path.join(_user_folder(), f"{_file_stem(profile)}.json")
     try:
         os.makedirs(_user_folder(), exist_ok=True)

@@ -35,7 +35,10 @@ def expand(pattern: str) -> str:
 
 
 def check_writable(path: str) -> None:
-    """Permissions alone do not tell: the file system may be read-only, full or over quota."""
+    """Raise Error unless a file can be written at this path, by trying one beside it.
+
+    Permissions alone do not tell: the file system may be read-only, full or over quota.
+    """
     if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
         raise Error(f"cannot write {path!r}: it is not a regular file; give -o a file name")
     with draft_of(path) as draft, open(draft, "wb") as file:
@@ -44,7 +47,7 @@ def check_writable(path: str) -> None:
 
 @contextlib.contextmanager
 def draft_of(path: str) -> Iterator[str]:
-    """A name beside ``path`` to write to. Whatever is left under it is removed."""
+    """Yield a temporary name beside ``path`` to write to. Whatever is left under that name is removed."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
     try:
@@ -58,6 +61,7 @@ def draft_of(path: str) -> Iterator[str]:
 
 
 def _rename_if_free(old: str, new: str) -> bool:
+    """Rename a file unless the new name is taken, and tell whether it was renamed."""
     try:
         # Unlike rename, link never replaces a file that another job has just put there.
         os.link(old, new, follow_symlinks=False)
@@ -86,7 +90,7 @@ def move_aside(path: str) -> str | None:
 
 
 def put_in_place(draft: str, path: str) -> str | None:
-    """Returns the new name of the file that was in the way, if any."""
+    """Give a finished draft its name. Return the new name of the file that was in the way, if any."""
     with open(draft, "rb") as file:
         os.fsync(file.fileno())
     moved = None

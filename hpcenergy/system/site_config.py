@@ -12,6 +12,8 @@ from hpcenergy.errors import Error
 
 @dataclass
 class SiteConfig:
+    """The settings of all the files together."""
+
     #: Recording options by their long names.
     defaults: dict[str, object] = field(default_factory=dict)
     #: Watts a package, by a part of the processor's name.
@@ -21,6 +23,7 @@ class SiteConfig:
 
 
 def user_folder() -> str:
+    """Return the folder of this user's settings and profiles."""
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "hpcenergy")
 
 
@@ -39,7 +42,10 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def load(options: set[str]) -> SiteConfig:
-    """Later files outrank earlier ones. ``options`` are the names that [defaults] may hold."""
+    """Read the settings files, of which later ones outrank earlier ones.
+
+    ``options`` are the names that [defaults] may hold.
+    """
     places = ["/etc/hpcenergy.toml", f"{sys.prefix}/etc/hpcenergy.toml", f"{user_folder()}/config.toml"]
     named = os.environ.get("HPCENERGY_CONFIG")
     config = SiteConfig(files=[*filter(os.path.exists, places), *filter(None, [named])])

@@ -27,6 +27,7 @@ def _entries() -> list[bytes]:
 
 
 def environment() -> dict[bytes, bytes]:
+    """Return the environment as it was before Python started."""
     return {name: value for name, _, value in (entry.partition(b"=") for entry in _entries()) if name}
 
 
@@ -36,7 +37,10 @@ def _noted_signals(state: int) -> set[int]:
 
 
 def restore_signals(mask: set[int]) -> None:
-    """``mask`` is this process's own from before it blocked any."""
+    """Put the signals' handlers and mask back as they were before Python started.
+
+    ``mask`` is this process's own from before it blocked any.
+    """
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if callable(signal.getsignal(signal.SIGINT)):

@@ -24,6 +24,8 @@ from hpcenergy.wrapper.shim_command import shim_command
 
 
 class Prepared(NamedTuple):
+    """A job that is ready to start."""
+
     command: list[str]
     spool: SpoolFolder
     #: The new name of an earlier output.
@@ -53,7 +55,7 @@ def _check_output(path: str, spool: SpoolFolder, command: list[str]) -> None:
 
 
 def _description(command: list[str], options: Options, run: str, launcher: str) -> JobMetadata:
-    """What the job file says of the job. It never holds the environment, where secrets live."""
+    """Collect the job's metadata at its start. It never holds the environment, where secrets live."""
     return {
         "run": run,
         "command": command,
@@ -80,6 +82,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
 
 
 def _wrapped(line: launch_line.LaunchLine, options: Options, run: str, spool: SpoolFolder) -> list[str]:
+    """Rewrite a launch line so that every rank starts through the shim."""
     shim = shim_command(options, run, spool.path, line.kind, line.search_path, line.search_first)
     program = line.programs[0][0]
     if line.is_multi_prog:
@@ -109,6 +112,7 @@ def _wrapped(line: launch_line.LaunchLine, options: Options, run: str, spool: Sp
 
 
 def prepare(command: list[str], options: Options) -> Prepared:
+    """Check a launch line, create its spool, wrap it, and move an earlier output aside."""
     run = os.urandom(6).hex()
     spool = SpoolFolder(options.spool or spool_folder.default_path(options.output, run))
     launcher = launch_line.launcher_kind(command[0]) if command else None
@@ -140,6 +144,7 @@ def prepare(command: list[str], options: Options) -> Prepared:
 
 
 def record(prepared: Prepared) -> supervise.Outcome:
+    """Run a prepared job, and write to its spool how it ended."""
     outcome = supervise.run(prepared.command)
     prepared.spool.note_exit(
         exit_code=outcome.code if outcome.code >= 0 else 128 - outcome.code,
@@ -150,7 +155,10 @@ def record(prepared: Prepared) -> supervise.Outcome:
 
 
 def become_rank(command: list[str], options: Options) -> NoReturn:
-    """For a launcher that starts us once a rank. The ranks find each other by the spool's path."""
+    """Replace this process with one recorded rank, for a launcher that starts us once per rank.
+
+    The ranks find each other by the spool's path.
+    """
     if not options.spool:
         raise Error("exec needs --spool DIR, a folder that every node sees; merge that folder afterwards")
     _check_runnable(command, "the program")

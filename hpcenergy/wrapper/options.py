@@ -11,6 +11,8 @@ DEFAULT_MAX_EVENTS = 2_000_000
 
 @dataclass(frozen=True)
 class Options:
+    """The recording options, as the command line and the site's settings give them."""
+
     output: str = "job.h5"
     spool: str | None = None
     label: str | None = None

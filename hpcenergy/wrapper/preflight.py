@@ -18,7 +18,7 @@ _HOST_OPTIONS = {"h", "host", "hosts", "hostfile", "machinefile", "f"}
 
 
 def runs_here(command: list[str], launcher: str | None) -> bool:
-    """Whether this machine is one of the job's. A login node says nothing of the compute nodes."""
+    """Tell whether this machine is one of the job's. A login node says nothing of the compute nodes."""
     if launcher is None or "SLURMD_NODENAME" in os.environ:
         return True
     names_hosts = any(
@@ -28,6 +28,7 @@ def runs_here(command: list[str], launcher: str | None) -> bool:
 
 
 def check_sensors(options: Options) -> None:
+    """Raise Error if a source that --sensors names cannot be read on this machine."""
     asked = sensor_selection.parse(options.sensors)
     for source in asked.required:
         # In a process of its own, since a vendor's library may crash or hang.

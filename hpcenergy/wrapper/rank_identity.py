@@ -15,7 +15,7 @@ class Place(NamedTuple):
 
 
 def place() -> Place:
-    """The shim knows each launcher's variables."""
+    """Find this process's rank and the number of ranks, by asking the shim, which knows each launcher."""
     answer = subprocess.run([native_path("hpcenergy-shim"), "--place"], capture_output=True, check=True)
     rank, size, local_rank = map(int, answer.stdout.split())
     return Place(max(rank, 0), max(size, 1), max(local_rank, 0))

@@ -32,6 +32,7 @@ def _machine_options(options: Options) -> MachineOptions:
 
 
 def _sampler_words(options: Options, spool: str) -> list[str]:
+    """Make the command with which the shim starts a sampler."""
     package_root = os.path.dirname(_PACKAGE)
     import_path = [os.path.abspath(folder) for folder in sys.path if os.path.exists(folder)]
     if package_root not in import_path:
@@ -50,8 +51,11 @@ def _sampler_words(options: Options, spool: str) -> list[str]:
 
 
 def _library(name: str) -> tuple[str, bool]:
-    """Its path, and whether that can be preloaded. LD_PRELOAD has no way to quote its separators,
-    so such a path gets a link in the user's cache, where no other user can replace it."""
+    """Find one of our libraries. Return its path, and whether that can be preloaded.
+
+    LD_PRELOAD has no way to quote its separators, so a path that has one gets a link in the user's cache,
+    where no other user can replace it.
+    """
     path = native_path(name)
     if not _SEPARATORS & set(path):
         return path, True
@@ -72,7 +76,10 @@ def shim_command(
     search: Sequence[str] = (),
     search_first: bool = False,
 ) -> list[str]:
-    """``launcher`` says whose rank variables count: "srun", "none", or any other word to detect them."""
+    """Make the shim's command, up to the -- before the program.
+
+    ``launcher`` says whose rank variables count: "srun", "none", or any other word to detect them.
+    """
     spool = os.path.abspath(spool)
     needed = [
         f"{name}={os.environ[name]}" for name in ("PYTHONHOME", "LD_LIBRARY_PATH") if os.environ.get(name)

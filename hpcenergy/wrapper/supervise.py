@@ -32,6 +32,8 @@ _REPEAT_SECONDS = 2.0
 
 
 class Outcome(NamedTuple):
+    """How the launcher ended."""
+
     #: The launcher's exit code, or minus the signal that killed it.
     code: int
     #: Whether the job was told to stop.
@@ -75,6 +77,7 @@ class _Witness:
             os.close(answers)
 
     def _sender(self, number: int) -> int:
+        """Ask the witness for the pid that sent it this signal. Return -1 if that is unknown."""
         if self._pid:
             os.write(self._questions, bytes([number]))
             # Not select, which fails if the job was given a thousand descriptors.
@@ -86,6 +89,7 @@ class _Witness:
         return -1
 
     def also_got(self, received: signal.struct_siginfo) -> bool:
+        """Tell whether the witness got this signal too, from the same sender."""
         number = received.si_signo
         if self._sender(number) != received.si_pid:
             return False
@@ -102,13 +106,18 @@ class _Witness:
 
 
 def _left_its_own_group(child: int) -> bool:
-    """As `timeout` does. In our place it would have led this group, and still be in it."""
+    """Tell whether the child has moved from our process group to another, as ``timeout`` does.
+
+    Started in our place, it would have led this group, and would still be in it.
+    """
     return os.getpid() == os.getpgrp() != os.getpgid(child)
 
 
 def run(command: list[str]) -> Outcome:
-    """Signals reach the command once each. They stay blocked afterwards, so that the job's data
-    can be saved."""
+    """Run the command to its end, and see that each signal reaches it once.
+
+    Signals stay blocked afterwards, so that the job's data can be saved.
+    """
     mask = _block(_AWAITED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     child = os.fork()
@@ -136,7 +145,7 @@ def run(command: list[str]) -> Outcome:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Lets a new Ctrl-C stop what we do after the job."""
+    """Let a new Ctrl-C stop what we do after the job."""
     earliest = time.monotonic() + _REPEAT_SECONDS
 
     def interrupt(*_: object) -> None:

@@ -26,6 +26,8 @@ Shape = Callable[[Floats, Floats, float], Floats]
 
 
 class Fit(NamedTuple):
+    """The response that matches a sensor's readings best, and how well it does."""
+
     delay: float
     #: The time constant or the window, as the shape has it.
     scale: float
@@ -38,13 +40,17 @@ class Fit(NamedTuple):
 
 
 def _busy_seconds(spans: Floats, times: Floats) -> Floats:
+    """Compute how long the load has run in all, up to each time."""
     totals = np.append(0.0, np.cumsum(spans[:, 1] - spans[:, 0]))
     busy: Floats = np.interp(times, spans.ravel(), np.repeat(totals, 2)[1:-1])
     return busy
 
 
 def _steps(edges: Floats, times: Floats, tau: float) -> Floats:
-    """The sum of a rising exponential from each edge. In logarithms, since exp(edge / tau) overflows."""
+    """Sum, at each time, a rising exponential from every earlier edge.
+
+    It works in logarithms, since exp(edge / tau) overflows.
+    """
     passed = np.searchsorted(edges, times)
     sums = np.append(-np.inf, np.logaddexp.accumulate(edges / tau))
     rising: Floats = passed - np.exp(sums[passed] - times / tau)
@@ -52,14 +58,18 @@ def _steps(edges: Floats, times: Floats, tau: float) -> Floats:
 
 
 def exponential(spans: Floats, times: Floats, tau: float) -> Floats:
+    """Compute what a sensor with time constant ``tau`` shows of one watt drawn during the spans."""
     return _steps(spans[:, 0], times, tau) - _steps(spans[:, 1], times, tau)
 
 
 def trailing_mean(spans: Floats, times: Floats, window: float) -> Floats:
+    """Compute what a mean over the last ``window`` seconds shows of one watt drawn during the spans."""
     return (_busy_seconds(spans, times) - _busy_seconds(spans, times - window)) / window
 
 
 def averaged_exponential(window: float) -> Shape:
+    """Make the shape of a sensor that takes a trailing mean of an exponential response."""
+
     def shape(spans: Floats, times: Floats, tau: float) -> Floats:
         rise = exponential(spans, times, tau) - exponential(spans, times - window, tau)
         return trailing_mean(spans, times, window) - tau * rise / window
@@ -68,6 +78,11 @@ def averaged_exponential(window: float) -> Shape:
 
 
 def _residuals(shape: Shape, loads: Sequence[Floats], parts: Sequence[Floats], point: Floats) -> Floats:
+    """Compute what is left of the readings after the best fit at ``point``, which is (delay, scale).
+
+    In each part of the run, watts(t) = idle + the sum over kernels of power * shape(t - delay, scale). The
+    idle power and the kernels' powers are found by least squares.
+    """
     residuals = []
     for part in parts:
         times, watts = part.T
@@ -78,7 +93,7 @@ def _residuals(shape: Shape, loads: Sequence[Floats], parts: Sequence[Floats], p
 
 
 def _descend(residuals: Callable[[Floats], Floats], point: Floats) -> Floats:
-    """Gauss-Newton within the bounds, halving a step until it helps."""
+    """Minimise the squared residuals by Gauss-Newton within the bounds, halving a step until it helps."""
     now = residuals(point)
     for _ in range(30):
         slopes = np.column_stack([(residuals(point + nudge) - now) / _NUDGE for nudge in _NUDGE * np.eye(2)])
@@ -99,7 +114,10 @@ def _descend(residuals: Callable[[Floats], Floats], point: Floats) -> Floats:
 
 
 def fit(shape: Shape, loads: Sequence[Floats], readings: Floats) -> Fit:
-    """``loads`` has the sorted (begin, end) rows of each kernel, and ``readings`` has (time, watts) rows."""
+    """Find the delay and the scale at which a shape matches the readings best.
+
+    ``loads`` has the sorted (begin, end) rows of each kernel, and ``readings`` has (time, watts) rows.
+    """
     parts = np.array_split(readings, PARTS)
 
     def over(chosen: Sequence[Floats]) -> Callable[[Floats], Floats]:

@@ -37,7 +37,7 @@ NAMES = {"power": "sample buffer", "power_instant": "instant field", "power_aver
 
 @dataclass
 class CalibrationData:
-    """Times are in seconds, on one clock."""
+    """A known load and a GPU's readings of it. Times are in seconds, on one clock."""
 
     #: For each kernel, when it ran, as sorted (begin, end) rows.
     loads: list[Floats]
@@ -48,7 +48,7 @@ class CalibrationData:
 
 
 def fresh_values(polls: Floats) -> Floats:
-    """Each change of a polled field, timed midway between the two polls around it."""
+    """Find each change of a polled field, and time it midway between the two polls around it."""
     if len(polls) < 2:
         return polls[:0]
     gaps = np.diff(polls[:, 0])
@@ -58,13 +58,20 @@ def fresh_values(polls: Floats) -> Floats:
 
 
 def update_period(times: Floats) -> float:
-    """Over spans of five values, to thin out jitter. A value that repeats hides an update in its span."""
+    """Estimate the time between two updates of a sensor.
+
+    It uses spans of five values, to reduce jitter. A value that repeats hides an update in its span.
+    """
     spans = times[5:] - times[:-5]
     return float(np.median(spans / np.maximum(np.round(spans / np.median(np.diff(times))), 1)))
 
 
 def shortest_regions(quantity: str, figures: QuantityFigures) -> tuple[float, float]:
-    """Once: the reading settles, then gives two values. Repeated: the error in an edge's time is small."""
+    """Compute the shortest region to trust, in ms: if it runs once, and if it is repeated.
+
+    In a single region the reading must settle and then give two values. In a repeated one, the error in an
+    edge's time must be small beside the region's length.
+    """
     period = figures["period_ms"]
     window = figures["window_ms"] if quantity == "power_average" else 0.0
     once = figures["delay_ms"] + window + 3 * figures["tau_ms"] + 2 * period
@@ -75,7 +82,7 @@ def shortest_regions(quantity: str, figures: QuantityFigures) -> tuple[float, fl
 
 
 def describe(quantity: str, loads: Sequence[Floats], readings: Floats) -> QuantityFigures | None:
-    """One quantity's entry in a profile, or None if the readings do not follow the load."""
+    """Fit one quantity's entry in a profile. Return None if the readings do not follow the load."""
     if len(readings) < _LEAST_READINGS:
         return None
     mean = fits.fit(fits.trailing_mean, loads, readings)
@@ -103,6 +110,7 @@ def _between(rows: Floats, begin: float, end: float) -> Floats:
 
 
 def _from_best_stage(run: CalibrationData, quantity: str) -> QuantityFigures | None:
+    """Describe a quantity from the first stage of the run that shows its response."""
     for stage in _STAGES[quantity]:
         figures = describe(quantity, run.loads, _between(run.series[quantity], *run.stages[stage]))
         if figures and (stage == "steps" or figures["window_ms"] < _LONGEST_WINDOW_FOR_BURSTS_MS):
@@ -111,7 +119,10 @@ def _from_best_stage(run: CalibrationData, quantity: str) -> QuantityFigures | N
 
 
 def idle_watts(run: CalibrationData) -> float | None:
-    """From the second half of the stage, when even a 1 s mean has forgotten the warm-up."""
+    """Find the GPU's idle power.
+
+    It uses the second half of the idle stage, when even a 1 s mean no longer includes the warm-up.
+    """
     begin, end = run.stages["idle"]
     for quantity in filter(run.series.__contains__, _STAGES):
         if len(settled := _between(run.series[quantity], (begin + end) / 2, end)):
@@ -120,7 +131,7 @@ def idle_watts(run: CalibrationData) -> float | None:
 
 
 def counter_ratio(run: CalibrationData) -> float | None:
-    """The buffer's energy over the counter's."""
+    """Divide the sample buffer's energy by the counter's. Return None if either is missing."""
     counter, samples = (run.series.get(quantity, np.zeros((0, 2))) for quantity in ("energy", "power"))
     if len(counter) < 2 or len(samples) < 2:
         return None
@@ -132,7 +143,7 @@ def counter_ratio(run: CalibrationData) -> float | None:
 
 
 def analyse(run: CalibrationData) -> Profile:
-    """The measured part of a profile."""
+    """Work out the measured part of a profile. Raise Error if the power did not follow the load."""
     offered = [quantity for quantity in _STAGES if len(run.series.get(quantity, ()))]
     quantities, warnings = {}, []
     for quantity in offered:

@@ -35,7 +35,10 @@ _WARM_UP_LAUNCHES, _WARM_UP_LAUNCH_SECONDS = 20, 0.01
 
 @contextlib.contextmanager
 def _cuda(doing: str) -> Iterator[None]:
-    """CuPy's errors, from the driver, the runtime and the compiler, share no base class."""
+    """Turn any failure of CuPy into an Error that says what it was doing.
+
+    CuPy's errors, from the driver, the runtime and the compiler, share no base class.
+    """
     try:
         yield
     except Exception as error:
@@ -46,19 +49,22 @@ def _cuda(doing: str) -> Iterator[None]:
 
 
 def import_cupy() -> Any:
+    """Import CuPy, or raise an Error that says how to install it."""
     with _cuda("start"), contextlib.suppress(ModuleNotFoundError):
         return importlib.import_module("cupy")
     raise Error("calibrate needs CuPy; run pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13")
 
 
 def pci_addresses(cupy: Any) -> list[str]:
-    """Of the GPUs that CUDA sees, in its order, as sysfs spells them."""
+    """List the PCI addresses of the GPUs that CUDA sees, in its order, as sysfs spells them."""
     with _cuda("find a GPU"):
         count = cupy.cuda.runtime.getDeviceCount()
         return [str(cupy.cuda.Device(index).pci_bus_id).lower()[-12:] for index in range(count)]
 
 
 class GpuLoad:
+    """A kernel that keeps one GPU busy, and the record of when it ran."""
+
     def __init__(self, cupy: Any, cuda_index: int) -> None:
         #: When the kernel ran, in monotonic nanoseconds.
         self.spans: list[tuple[int, int]] = []
@@ -76,6 +82,7 @@ class GpuLoad:
                 self._rounds_per_second = rounds / self._launch(rounds)
 
     def run(self, seconds: float) -> None:
+        """Keep the GPU busy for about this long."""
         launches = int(seconds / _LONGEST_LAUNCH_SECONDS) + 1
         with _cuda("run the kernel"):
             for _ in range(launches):
@@ -85,6 +92,7 @@ class GpuLoad:
         return min(max(int(seconds * self._rounds_per_second), 1), 2**31 - 1)
 
     def _launch(self, rounds: int) -> float:
+        """Run the kernel once, and return the seconds that it took."""
         arguments = (self._out, np.int32(rounds))
         begin_ns = time.monotonic_ns()
         self._kernel((self._blocks,), (_THREADS,), arguments)

@@ -58,6 +58,8 @@ class Readings(TypedDict):
 
 
 class Stage(NamedTuple):
+    """One part of the calibration's schedule."""
+
     name: str
     title: str
     seconds: float
@@ -76,7 +78,7 @@ STAGES = [
 
 
 class _Watcher(threading.Thread):
-    """Reads while the main thread waits for the GPU."""
+    """A thread that reads the GPU's power while the main thread waits for the GPU."""
 
     def __init__(self, device: Device) -> None:
         super().__init__(daemon=True)
@@ -126,7 +128,7 @@ def _devices() -> list[Device]:
 
 
 def _choose(devices: list[Device], addresses: list[str], index: int | None) -> tuple[Device, int]:
-    """The GPU and CUDA's number for it, which need not be NVML's."""
+    """Choose the GPU to calibrate. Return it with CUDA's number for it, which need not be NVML's."""
     if len(devices) == len(addresses) == 1:
         return devices[0], 0
     for cuda_index, address in enumerate(addresses):
@@ -138,7 +140,7 @@ def _choose(devices: list[Device], addresses: list[str], index: int | None) -> t
 
 
 def _open(index: int | None, force: bool) -> tuple[Device, gpu_load.GpuLoad, list[int]]:
-    """Also gives the pids of others on the GPU."""
+    """Open a GPU that can be calibrated. Return it, its load, and the pids of other processes on it."""
     devices = _devices()
     if index is not None and index not in [device.index for device in devices]:
         numbers = ", ".join(str(device.index) for device in devices)
@@ -158,6 +160,7 @@ def _open(index: int | None, force: bool) -> tuple[Device, gpu_load.GpuLoad, lis
 
 
 def _drive(load: gpu_load.GpuLoad, stage: Stage, speed: float) -> None:
+    """Switch the load on and off at random for the length of a stage."""
     if stage.lengths is None:
         time.sleep(stage.seconds / speed)
         return
@@ -168,7 +171,10 @@ def _drive(load: gpu_load.GpuLoad, stage: Stage, speed: float) -> None:
 
 
 def measure(index: int | None, force: bool, tell: Callable[[str], None], speed: float = 1.0) -> Readings:
-    """``index`` is NVML's, or None for the first GPU that CUDA sees. ``speed`` shortens the schedule."""
+    """Run the known load on a GPU and record its readings.
+
+    ``index`` is NVML's, or None for the first GPU that CUDA sees. ``speed`` shortens the schedule.
+    """
     device, load, others = _open(index, force)
     tell(f"calibrating GPU {device.index}, {device.name}")
     watcher = _Watcher(device)
@@ -207,6 +213,7 @@ def measure(index: int | None, force: bool, tell: Callable[[str], None], speed: 
 
 
 def profile_of(readings: Readings) -> Profile:
+    """Work out a GPU's profile from the readings of a calibration."""
     origin_ns = readings["spans"][0][0]
     series = {}
     for quantity, pairs in readings["series"].items():

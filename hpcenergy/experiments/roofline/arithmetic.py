@@ -26,18 +26,23 @@ TYPES: dict[str, type[np.floating[Any]]] = {"fp64": np.float64, "fp32": np.float
 
 
 class Counts(NamedTuple):
+    """The work that a kernel did."""
+
     flops: float
     #: Read plus written.
     bytes: float
 
 
 def rounds_for(intensity: float, precision: str) -> int:
-    """A number is read once and written once, and gets two flops a round."""
+    """Compute how many rounds give this many flops per byte.
+
+    A number is read once and written once, and gets two flops per round.
+    """
     return round(intensity * int(np.dtype(TYPES[precision]).itemsize))
 
 
 def check(before: NDArray[Any], after: NDArray[Any], rounds: int, data: str) -> None:
-    """Each row of the arrays is a pair."""
+    """Raise Error unless a kernel's result agrees with NumPy's. Each row of the arrays is a pair."""
     shear = float(before.dtype.type(SHEAR))
     turn = np.linalg.matrix_power(np.array([[1, shear], [-shear, 1 - shear * shear]]), rounds)
     with np.errstate(all="ignore"):

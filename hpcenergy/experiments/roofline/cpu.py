@@ -35,11 +35,13 @@ def _bind(cpu: int) -> None:
 
 
 class Cpu:
+    """The CPUs of one rank, as a device that runs the roofline's kernels."""
+
     name = "cpu"
     reference_name = "cpu triad"
 
     def __init__(self, cpus: list[int], host_bytes: int) -> None:
-        """``host_bytes`` is the most that it may allocate."""
+        """Load the kernels and choose the arrays' size. ``host_bytes`` is the most that it may allocate."""
         self._library = ctypes.CDLL(native_path("libhpcenergy-roofline.so"))
         whole, large, real = ctypes.c_int, ctypes.c_int64, ctypes.c_double
         self._library.roofline_run.argtypes = [
@@ -70,10 +72,13 @@ class Cpu:
         return f"{count} CPU {threads} with {_INSTRUCTIONS[self.instructions][0]}"
 
     def _on_each(self, function: Callable[[int], _Result]) -> list[_Result]:
+        """Call a function on every thread at once, with the thread's number."""
         futures = [thread.submit(function, number) for number, thread in enumerate(self._threads)]
         return [future.result() for future in futures]
 
     def allocate(self, precision: str, memory: str, data: str) -> None:
+        """Give each thread an array, which it fills itself so that the memory is near it."""
+
         def first_touch(number: int) -> NDArray[Any]:
             size = self._blocks * _BLOCK_BYTES
             raw = np.empty(size + _PAGE_BYTES, np.uint8)
@@ -94,6 +99,7 @@ class Cpu:
         self._arrays = []
 
     def _work(self, number: int, kernel: str, rounds: int, end: float, interval: float = 0.0) -> int:
+        """Run a kernel on one thread's array until ``end``, and return how many blocks it did."""
         place = self._arrays[number].ctypes.data, self._blocks, self._positions[number]
         done: int = self._library.roofline_run(
             self.instructions, _KERNELS[kernel], *place, rounds, arithmetic.SHEAR, end, interval
@@ -102,9 +108,10 @@ class Cpu:
         return done
 
     def tune(self, intensity: float) -> None:
-        """There is only one shape."""
+        """Do nothing, since the CPU's kernel has only one shape."""
 
     def run(self, intensity: float, seconds: float, bytes_per_second: float | None = None) -> Counts:
+        """Run the kernel at this intensity, at full speed or at the given rate."""
         rounds, end = arithmetic.rounds_for(intensity, self._precision), time.monotonic() + seconds
         interval = 2 * _BLOCK_BYTES * len(self._threads) / bytes_per_second if bytes_per_second else 0.0
         blocks = sum(self._on_each(lambda number: self._work(number, self._precision, rounds, end, interval)))
@@ -112,11 +119,13 @@ class Cpu:
         return Counts(2 * rounds * size // self._arrays[0].itemsize, 2 * size)
 
     def run_reference(self, seconds: float) -> Counts:
+        """Run a plain streaming triad."""
         end = time.monotonic() + seconds
         size = sum(self._on_each(lambda number: self._work(number, "triad", 0, end))) * _BLOCK_BYTES
         return Counts(2 * size // 8, 3 * size)
 
     def check(self, intensity: float) -> None:
+        """Raise Error unless the kernel gives the right result on every thread."""
         rounds = arithmetic.rounds_for(intensity, self._precision)
 
         def check_a_block(number: int) -> None:

@@ -32,7 +32,7 @@ _ANY_DIRECTION, _MAPPED = 4, 3
 
 
 def find() -> tuple[Any, list[str]]:
-    """CuPy, and the PCI addresses of the GPUs that it sees, in its order."""
+    """Import CuPy. Return it with the PCI addresses of the GPUs that it sees, in its order."""
     try:
         cupy = importlib.import_module("cupy")
     except ModuleNotFoundError:
@@ -56,11 +56,13 @@ class _Launch(NamedTuple):
 
 
 class Gpu:
+    """One GPU, as a device that runs the roofline's kernels."""
+
     name = "gpu"
     reference_name = "gpu copy"
 
     def __init__(self, cupy: Any, index: int, host_bytes: int) -> None:
-        """``host_bytes`` is the most host memory that it may allocate."""
+        """Open the GPU and build its kernels. ``host_bytes`` is the most host memory that it may allocate."""
         self._cuda, self._runtime, self._host_bytes = cupy.cuda, cupy.cuda.runtime, host_bytes
         self._device = cupy.cuda.Device(index)
         self._device.use()
@@ -88,6 +90,7 @@ class Gpu:
         return f"the GPU at {self._device.pci_bus_id}"
 
     def allocate(self, precision: str, memory: str, data: str) -> None:
+        """Allocate and fill a buffer in this kind of memory, larger than the cache."""
         if memory == "system" and not self._attributes.get("PageableMemoryAccess"):
             raise Error("this GPU cannot address system memory; --memory pinned is the nearest")
         limits = [_MOST_BYTES[memory]]
@@ -126,7 +129,10 @@ class Gpu:
         self._free = self._system_memory = None
 
     def _next_part(self, size: int) -> int:
-        """Launches go round the buffer, so that none finds its data in the cache."""
+        """Return the address for the next launch.
+
+        Launches go round the buffer, so that none finds its data in the cache.
+        """
         start = self._position if self._position + size <= self._size else 0
         self._position = start + size
         return self._address + start
@@ -140,6 +146,7 @@ class Gpu:
         )
 
     def _seconds(self, launch: _Launch, repeats: int = 3) -> float:
+        """Measure how long a launch takes."""
         begin, end = self._cuda.Event(), self._cuda.Event()
         self._launch(launch)  # Keeps the GPU busy while the timed ones are queued.
         begin.record()
@@ -150,7 +157,7 @@ class Gpu:
         return max(float(self._cuda.get_elapsed_time(begin, end)) / 1e3 / repeats, 1e-6)
 
     def tune(self, intensity: float) -> None:
-        """Finds the size of a launch, and then its fastest shape."""
+        """Find the size of a launch at this intensity, and then its fastest shape."""
         if intensity in self._launches:
             return
         launch = _Launch(arithmetic.rounds_for(intensity, self._precision), self._granule, *SHAPES[0])
@@ -161,7 +168,10 @@ class Gpu:
         self._launches[intensity] = min(shaped, key=self._seconds)
 
     def _repeat(self, enqueue: Callable[[], object], seconds: float, interval: float = 0.0) -> int:
-        """Starts one every ``interval`` seconds on average, or back to back. Returns how many."""
+        """Queue work again and again for some seconds, and return how many times.
+
+        One starts every ``interval`` seconds on average, or back to back if that is 0.
+        """
         begin = time.monotonic()
         end, count = begin + seconds, 0
         for event in itertools.cycle(self._events):
@@ -180,6 +190,7 @@ class Gpu:
         return count
 
     def run(self, intensity: float, seconds: float, bytes_per_second: float | None = None) -> Counts:
+        """Run the kernel at an intensity that was tuned, at full speed or at the given rate."""
         launch = self._launches[intensity]
         interval = 2 * launch.size / bytes_per_second if bytes_per_second else 0.0
         size = self._repeat(lambda: self._launch(launch), seconds, interval) * launch.size
@@ -188,12 +199,13 @@ class Gpu:
         )
 
     def run_reference(self, seconds: float) -> Counts:
+        """Run a plain copy from one half of the buffer to the other."""
         half = self._size // 2
         copy = self._address + half, self._address, half, _ANY_DIRECTION, self._cuda.get_current_stream().ptr
         return Counts(0, 2 * half * self._repeat(lambda: self._runtime.memcpyAsync(*copy), seconds))
 
     def _sample(self, address: int, size: int) -> NDArray[Any]:
-        """The pairs of some tiles, from the first to the last."""
+        """Copy to the host the pairs of some tiles, spread from the first tile to the last."""
         self._device.synchronize()
         tiles = np.empty((8, _TILE_BYTES), np.uint8)
         for number, tile in enumerate(tiles):
@@ -204,6 +216,7 @@ class Gpu:
         return numbers.reshape(-1, 2)
 
     def check(self, intensity: float) -> None:
+        """Raise Error unless the kernel gives the right result."""
         launch = self._launches[intensity]
         address = self._next_part(launch.size)
         before = self._sample(address, launch.size)

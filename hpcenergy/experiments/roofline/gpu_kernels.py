@@ -71,7 +71,10 @@ _LANES = {
 
 
 def peaks(capability: str, multiprocessors: int, hertz: float) -> dict[str, float]:
-    """Flops a second without tensor cores, for each precision; empty where that is not known."""
+    """Compute the peak flops per second without tensor cores, by precision.
+
+    It is empty for an unknown GPU.
+    """
     if capability not in _LANES or not hertz:
         return {}
     each = zip(("fp64", "fp32"), _LANES[capability], strict=True)

@@ -21,7 +21,10 @@ def _text(path: Path) -> str:
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """A batch job's cgroup may allow far less than the node has free."""
+    """Find how much memory this process may still take.
+
+    A batch job's cgroup may allow far less than the node has free.
+    """
     available = re.search(r"MemAvailable:\s*(\d+)", _text(root / "proc/meminfo"))
     free = int(available[1]) << 10 if available else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     for controller, group in re.findall(r"(?m)^\d+:(memory|):/(.*)$", _text(root / "proc/self/cgroup")):
@@ -36,7 +39,7 @@ def free_bytes(root: Path = Path("/")) -> int:
 
 
 def cache_bytes(cpus: list[int]) -> int:
-    """Of all the caches that these CPUs reach; 0 if unknown."""
+    """Add up the sizes of all the caches that these CPUs reach. Return 0 if they are unknown."""
     caches = {}
     for cpu in cpus:
         for folder in Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):

@@ -15,6 +15,8 @@ MEMORIES = ["device", "pinned", "managed", "system"]
 
 
 class Plan(NamedTuple):
+    """The options of hpcenergy roofline that the worker needs."""
+
     on: str = "both"
     precisions: tuple[str, ...] = ("fp64", "fp32")
     #: The GPU's. It uses the first when it runs together with the CPU.
@@ -25,6 +27,7 @@ class Plan(NamedTuple):
     quiet: bool = False
 
     def words(self) -> list[str]:
+        """Write the plan as the worker's arguments, which ``from_words`` reads."""
         lists = [",".join(self.precisions), ",".join(self.memories)]
         return [self.on, *lists, self.data, repr(self.seconds), "quiet" if self.quiet else "progress"]
 
@@ -36,6 +39,8 @@ class Plan(NamedTuple):
 
 
 class Point(NamedTuple):
+    """One measurement: an intensity in flops per byte, at a fraction of full speed."""
+
     intensity: float
     load: float = 1.0
 
@@ -44,11 +49,14 @@ class Point(NamedTuple):
 
 
 def roof() -> list[Point]:
+    """List the points at full load, from streaming to compute."""
     return [Point(intensity) for intensity in _INTENSITIES]
 
 
 def roof_and_inside(ridge: float) -> list[Point]:
-    """``ridge`` is the intensity at which memory and arithmetic are both at their limit.
+    """List the points at full load, and some at partial load.
+
+    ``ridge`` is the intensity at which memory and arithmetic are both at their limit.
 
     On the plane of compute load against memory load, an intensity is a ray from the origin. Those of the
     two ends and three around the ridge fan out evenly. Each full load precedes its fractions.

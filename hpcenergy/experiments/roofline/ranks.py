@@ -13,7 +13,7 @@ _Value = TypeVar("_Value")
 
 
 def share_cpus(allowed: list[list[int]]) -> list[list[int]]:
-    """Gives each CPU to one of the ranks that may use it, in runs of neighbours."""
+    """Give each CPU to one of the ranks that may use it, keeping neighbours together."""
     wanted: dict[tuple[int, ...], list[int]] = {}
     sets = [set(cpus) for cpus in allowed]
     for cpu in sorted(set().union(*sets)):
@@ -26,7 +26,7 @@ def share_cpus(allowed: list[list[int]]) -> list[list[int]]:
 
 
 def share_gpus(visible: list[list[str]]) -> list[str | None]:
-    """Gives no GPU to two ranks. Those with the least choice choose first."""
+    """Give each rank a GPU of its own, or None. The ranks with the least choice choose first."""
     shares: list[str | None] = [None] * len(visible)
     for rank in sorted(range(len(visible)), key=lambda rank: len(visible[rank])):
         shares[rank] = next((gpu for gpu in visible[rank] if gpu not in shares), None)
@@ -34,7 +34,10 @@ def share_gpus(visible: list[list[str]]) -> list[str | None]:
 
 
 class RankGroup:
-    """Every rank must make the same calls in the same order, from its main thread."""
+    """All the ranks of a run, kept in step through mpi4py.
+
+    Every rank must make the same calls in the same order, from its main thread.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size, _ = place()
@@ -55,6 +58,7 @@ class RankGroup:
             self.problem = f"mpi4py sees {world.Get_size()} of {self.size} ranks; {way_out}"
 
     def wait(self) -> None:
+        """Wait until every rank has come this far."""
         if self._world is not None:
             request = self._world.Ibarrier()
             # MPI's own wait spins, on a CPU that another rank may be measuring.
@@ -62,16 +66,17 @@ class RankGroup:
                 time.sleep(0.002)
 
     def gather(self, value: _Value) -> list[_Value]:
+        """Collect a value from every rank, in the ranks' order."""
         self.wait()
         return [value] if self._world is None else list(self._world.allgather(value))
 
     def gather_on_node(self, value: _Value) -> tuple[list[_Value], int]:
-        """Also gives this rank's position among them."""
+        """Collect a value from every rank on this node. Also return this rank's position among them."""
         here = socket.gethostname()
         near = [entry for entry in self.gather((here, self.rank, value)) if entry[0] == here]
         return [entry[2] for entry in near], [entry[1] for entry in near].index(self.rank)
 
     def abort(self) -> None:
-        """The others would wait for this rank for ever."""
+        """End all the ranks, which would otherwise wait for this one for ever."""
         if self._world is not None:
             self._world.Abort(1)

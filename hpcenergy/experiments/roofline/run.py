@@ -16,6 +16,7 @@ from hpcenergy.wrapper.options import Options
 
 
 def prepare(launcher: list[str], plan: Plan, options: Options) -> launch.Prepared:
+    """Prepare the launch of the worker as a recorded job."""
     if plan.on == "gpu" and importlib.util.find_spec("cupy") is None:
         raise Error(NO_CUPY)
     worker = python_module("hpcenergy.experiments.roofline.worker", *plan.words())
@@ -23,7 +24,7 @@ def prepare(launcher: list[str], plan: Plan, options: Options) -> launch.Prepare
 
 
 def record(prepared: launch.Prepared) -> int:
-    """Returns the exit status, as a shell gives it."""
+    """Run the worker, and return its exit status as a shell gives it."""
     process = subprocess.Popen(prepared.command, stdin=subprocess.DEVNULL, env=own_environment())
     while process.returncode is None:
         # The terminal sends Ctrl-C to the job too. What it has measured by then is worth keeping.

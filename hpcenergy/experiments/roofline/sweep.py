@@ -43,6 +43,8 @@ def _within(series: str, name: str) -> Iterator[None]:
 
 
 class Sweep:
+    """One rank's part in measuring the references and the series of points."""
+
     def __init__(
         self, group: RankGroup, progress: Progress, devices: dict[str, Device], data: str, seconds: float
     ) -> None:
@@ -54,7 +56,7 @@ class Sweep:
         self.measured = 0
 
     def _hold(self, series: str, name: str, run: Callable[[float], Counts]) -> float:
-        """Returns bytes a second."""
+        """Warm up, then run a load inside its region. Return the bytes that it moved per second."""
         with _within(series, "warm-up"):
             run(self._warm_up_seconds)
         with _within(series, name):
@@ -68,7 +70,7 @@ class Sweep:
     def _allocated(
         self, memories: dict[str, str], precision: str, names: dict[str, str]
     ) -> Iterator[list[_Series]]:
-        """Gives a series for each of the devices in ``memories`` that got its memory."""
+        """Allocate memory on the devices in ``memories``, and yield a series for each one that got it."""
         ready = []
         with contextlib.ExitStack() as stack:
             for kind, memory in memories.items():
@@ -80,6 +82,8 @@ class Sweep:
             yield ready
 
     def references(self) -> None:
+        """Measure the idle machine, and plain streaming on each device."""
+
         def rest(seconds: float) -> Counts:
             time.sleep(seconds)
             return Counts(0, 0)
@@ -97,7 +101,10 @@ class Sweep:
                         self._hold("reference", series.name, series.device.run_reference)
 
     def series(self, memories: dict[str, str], precision: str, position: str) -> None:
-        """``memories`` has an entry for each device that is to run, with the GPU's first."""
+        """Measure every point of one series, on one device or on both at once.
+
+        ``memories`` has an entry for each device that is to run, with the GPU's first.
+        """
         company = "together" if len(memories) > 1 else "alone"
         names = {
             kind: f"{kind} {precision} {memory} {self._data} {company}" for kind, memory in memories.items()
@@ -117,7 +124,10 @@ class Sweep:
                 self._point(ready, point)
 
     def _ridge(self, ready: list[_Series]) -> float:
-        """The median over the ranks, since all must run the same points."""
+        """Estimate the intensity at which memory and arithmetic are both at their limit.
+
+        It takes the median over the ranks, since all must run the same points.
+        """
         ridges = []
         for series in ready:
             # A failure here comes again at the points, which report it.
@@ -133,6 +143,7 @@ class Sweep:
         return ridges[len(ridges) // 2] if ridges else 1.0
 
     def _point(self, ready: list[_Series], point: Point) -> None:
+        """Check the kernels for one point, and then measure it on all of the ready devices at once."""
         sound = []
         for series in ready:
             # Checked first, so that a wrong kernel leaves no point behind.
@@ -152,6 +163,7 @@ class Sweep:
         self.measured += sum(future.result() for future in beside)
 
     def _measure(self, series: _Series, point: Point) -> bool:
+        """Measure one point on one device, and tell whether that worked."""
         with self._progress.skipping(f"{series.name}, {point}"):
             pace = point.load * series.rates[point.intensity] if point.load < 1 else None
             run = functools.partial(series.device.run, point.intensity, bytes_per_second=pace)

@@ -17,6 +17,7 @@ from hpcenergy.experiments.roofline.sweep import Device, Sweep
 
 
 def _open_devices(plan: Plan, group: RankGroup, progress: Progress) -> dict[str, Device]:
+    """Open this rank's share of the node's GPUs and CPUs."""
     cupy, addresses = None, list[str]()
     if plan.on != "cpu":
         with progress.skipping("gpu"):
@@ -42,7 +43,7 @@ def _open_devices(plan: Plan, group: RankGroup, progress: Progress) -> dict[str,
 
 
 def _schedule(plan: Plan, present: set[str]) -> list[tuple[dict[str, str], str]]:
-    """The memory of each device that runs, and the precision."""
+    """List the series to run, each as the memory of every device in it and the precision."""
     runs = [{"cpu": "system"}] if "cpu" in present else []
     for memory in MEMORIES:
         if "gpu" in present and memory in plan.memories:
@@ -53,7 +54,7 @@ def _schedule(plan: Plan, present: set[str]) -> list[tuple[dict[str, str], str]]
 
 
 def measure(plan: Plan, group: RankGroup) -> bool:
-    """Returns whether all went well enough to show something."""
+    """Run the whole plan on this rank, and tell whether there is anything to show."""
     progress = Progress(group.rank, plan.quiet)
     if group.problem:
         if group.rank:

@@ -18,6 +18,8 @@ _LOGS, _RUNNING, _FAILED, _WARM_UP = "logs", "running", "failed", "warm-up"
 
 
 class StudyFolder:
+    """The folder that holds a study's plan, logs and job files."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -31,13 +33,18 @@ class StudyFolder:
         return os.path.exists(self._at(f"{run.name}.h5"))
 
     def log(self, run: PlannedRun) -> str:
+        """Return the path of a run's log."""
         return self._at(_LOGS, f"{run.name}.log")
 
     def recording(self, run: PlannedRun) -> str:
+        """Return the path of a run's job file while the run does not count yet."""
         return self._at(_RUNNING, f"{run.name}.h5")
 
     def check(self, plan: Plan) -> None:
-        """Until a run has counted, the plan may change: the first try often has a typo."""
+        """Raise Error if the folder holds the results of another study.
+
+        Until a run has counted, the plan may change: the first try often has a typo.
+        """
         if not self.has_results():
             return
         try:
@@ -63,6 +70,7 @@ class StudyFolder:
             ) from None
 
     def write(self, name: str, text: str) -> str:
+        """Write a whole file into the folder, and return its path."""
         self._make()
         with output_files.draft_of(self._at(name)) as draft:
             with open(draft, "w") as file:
@@ -72,7 +80,7 @@ class StudyFolder:
 
     @contextlib.contextmanager
     def taken(self, plan: Plan) -> Iterator[None]:
-        """The folder, ready for this plan's runs and closed to other studies."""
+        """Make the folder ready for this plan's runs, and lock it against other studies."""
         self.check(plan)
         self._make()
         output_files.check_writable(self._at(_LOCK))
@@ -107,10 +115,11 @@ class StudyFolder:
             self._move(self._at(_RUNNING, name), _FAILED)
 
     def keep(self, run: PlannedRun) -> None:
+        """Move a run's job file to where it counts as done, or to the warm-ups."""
         self._move(self.recording(run), *([_WARM_UP] if run.warm_up else []))
         self._clear_running()
 
     def set_apart(self, run: PlannedRun) -> str:
-        """Returns the new place of the run's log."""
+        """Move a failed run's files out of the results, and return the new path of its log."""
         self._clear_running()
         return self._move(self.log(run), _FAILED)

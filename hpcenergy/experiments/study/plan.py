@@ -73,6 +73,8 @@ class StudyIdentity(TypedDict):
 
 
 class PlannedRun(NamedTuple):
+    """One run of a study."""
+
     variant: str | None
     ranks: int | None
     repeat: int
@@ -85,6 +87,7 @@ class PlannedRun(NamedTuple):
 
 
 def parse_ranks(text: str | None) -> list[int]:
+    """Read the value of --ranks, and sort its counts."""
     if text is None:
         return []
     if not re.fullmatch(r" *[1-9][0-9]{0,8}( *, *[1-9][0-9]{0,8})* *", text):
@@ -93,6 +96,7 @@ def parse_ranks(text: str | None) -> list[int]:
 
 
 def parse_variants(texts: list[str]) -> dict[str, list[str]]:
+    """Read the values of --variant into each variant's arguments, by its name."""
     variants: dict[str, list[str]] = {}
     for text in texts:
         name, equals, arguments = text.partition("=")
@@ -111,7 +115,10 @@ def parse_variants(texts: list[str]) -> dict[str, list[str]]:
 
 
 def _fewest_nodes(ranks: int) -> int | None:
-    """Of this allocation, if there is one and it has room. Slurm writes its tasks like 4(x2),3."""
+    """Find the fewest nodes of this allocation that hold the ranks.
+
+    Return None if there is no allocation or it is too small. Slurm writes its tasks like 4(x2),3.
+    """
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", ""))
     tasks = sorted((int(each) for each, nodes in groups for _ in range(int(nodes or 1))), reverse=True)
     return next((nodes for nodes, room in enumerate(itertools.accumulate(tasks), 1) if room >= ranks), None)
@@ -119,6 +126,8 @@ def _fewest_nodes(ranks: int) -> int | None:
 
 @dataclass(frozen=True)
 class Plan:
+    """A study as the user gave it. Creating one raises Error if its placeholders do not fit its options."""
+
     command: list[str]
     ranks: list[int]
     variants: dict[str, list[str]]
@@ -143,13 +152,17 @@ class Plan:
             raise Error(f"the variants' arguments have no place; put {VARIANT} in the launch line")
 
     def configurations(self, repeat: int = 1) -> list[PlannedRun]:
+        """List one run for each variant at each rank count."""
         names: list[str | None] = [*sorted(self.variants)] or [None]
         counts: list[int | None] = [*self.ranks] or [None]
         return [PlannedRun(name, count, repeat) for name in names for count in counts]
 
     def counted(self) -> list[PlannedRun]:
-        """Each round is shuffled by itself: a slow hour then hits every configuration alike, a study
-        cut short is balanced, and more repeats leave the earlier order as it was."""
+        """List the runs that count, in the order in which to run them.
+
+        Each round is shuffled by itself: a slow hour then hits every configuration alike, a study cut short
+        is balanced, and more repeats leave the earlier order as it was.
+        """
         runs = []
         for repeat in range(1, self.repeats + 1):
             round_ = self.configurations(repeat)
@@ -158,7 +171,10 @@ class Plan:
         return runs
 
     def warm_up(self, pending: list[PlannedRun]) -> list[PlannedRun]:
-        """The widest run, since it reaches every node and GPU."""
+        """List the warm-up runs.
+
+        They repeat the run with the most ranks, which reaches every node and GPU.
+        """
         widest = max(pending, key=lambda run: run.ranks or 0)
         return [widest._replace(repeat=number, warm_up=True) for number in range(1, self.warm_ups + 1)]
 
@@ -170,6 +186,7 @@ class Plan:
         return list(itertools.chain(*filled))
 
     def launch_line(self, run: PlannedRun) -> list[str]:
+        """Fill in the launch line for a run, adding the rank count if no placeholder gives it."""
         words = self._with_variant(self.command, run)
         line = [word.replace(RANKS, str(run.ranks)) for word in words]
         if run.ranks is None or not line:
@@ -197,6 +214,7 @@ class Plan:
         return [line[0], *added, *line[1:]]
 
     def recording(self, run: PlannedRun, output: str) -> Options:
+        """Make the recording options for a run, with its own label and work."""
         work = None
         if self.work is not None:
             work = parse_work(" ".join(self._with_variant([self.work], run)).replace(RANKS, str(run.ranks)))
@@ -204,7 +222,7 @@ class Plan:
         return replace(self.options, output=output, spool=None, label=label, work=work)
 
     def identity(self) -> StudyIdentity:
-        """What must be the same for two runs to belong in one table."""
+        """Describe what must be the same for two runs to belong in one table."""
         options = self.options
         return {
             "command": self.command,

@@ -27,6 +27,8 @@ _ALLOCATION_ENDED = re.compile(rb"srun: error: .*(already completing or complete
 
 
 class Result(NamedTuple):
+    """How one run ended."""
+
     #: Why the run does not count, or None.
     problem: str | None
     log: str
@@ -34,7 +36,10 @@ class Result(NamedTuple):
 
 
 def rehearse(plan: Plan, here: bool) -> None:
-    """Refuses now what a later run would be refused for. ``here`` is false if they run elsewhere."""
+    """Raise now any Error that a later run would be refused with.
+
+    ``here`` is false if the runs will be on other machines, whose sensors cannot be checked.
+    """
     with tempfile.TemporaryDirectory(prefix="hpcenergy-") as folder:
         for number, run in enumerate(plan.configurations()):
             options = plan.recording(run, os.path.join(folder, "job.h5"))
@@ -44,7 +49,10 @@ def rehearse(plan: Plan, here: bool) -> None:
 
 
 class Runner:
-    """Until it is closed, signals are held for it to collect, so that none can split a step."""
+    """Carries out runs, and notices a signal to stop.
+
+    Until it is closed, signals are blocked and it collects them itself, so that none can split a step.
+    """
 
     def __init__(self, plan: Plan, folder: StudyFolder) -> None:
         self._plan, self._folder = plan, folder
@@ -56,12 +64,13 @@ class Runner:
         self._stop = 0
 
     def stop_signal(self) -> int:
-        """The signal that told the study to stop, or 0."""
+        """Return the signal that told the study to stop, or 0."""
         if not self._stop and (received := signal.sigtimedwait(self._stopping, 0)):
             self._stop = received.si_signo
         return self._stop
 
     def close(self) -> None:
+        """Unblock the signals."""
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def _start(self, command: list[str], log: int) -> int:
@@ -79,6 +88,10 @@ class Runner:
         return child
 
     def _wait(self, child: int, tick: Callable[[], None]) -> int:
+        """Wait for the launcher, ending it if the study is told to stop.
+
+        Return its status as a shell would.
+        """
         deadline = None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             received = signal.sigtimedwait({*self._stopping, signal.SIGCHLD}, 1)
@@ -94,6 +107,7 @@ class Runner:
         return code if code >= 0 else 128 - code
 
     def _record(self, run: PlannedRun, log: int, tick: Callable[[], None]) -> str | None:
+        """Record and merge one run. Return why it does not count, or None."""
         from hpcenergy.api import job
         from hpcenergy.store.spool_reader import SpoolReader
 
@@ -119,7 +133,7 @@ class Runner:
         return problem
 
     def run(self, run: PlannedRun, tick: Callable[[], None]) -> Result:
-        """``tick`` is called about once a second."""
+        """Carry out one run, and file it as done or as failed. ``tick`` is called about once a second."""
         begin, path = time.monotonic(), self._folder.log(run)
         try:
             with open(path, "w+b") as log:

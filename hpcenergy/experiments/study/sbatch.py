@@ -11,6 +11,7 @@ from hpcenergy.errors import Error
 
 
 def sbatch_command(options: str) -> list[str]:
+    """Make the sbatch command from the value of --sbatch."""
     try:
         words = shlex.split(options)
     except ValueError as error:
@@ -23,7 +24,10 @@ def sbatch_command(options: str) -> list[str]:
 
 
 def _quoted(word: str) -> str:
-    """On one line, since sbatch looks for directives at the start of lines, even inside quotes."""
+    """Quote a word for bash, on one line.
+
+    sbatch looks for directives at the start of lines, even inside quotes.
+    """
     if word.isascii() and word.isprintable():
         return shlex.quote(word)
     plain = set(range(32, 127)) - set(b"'\\")
@@ -38,7 +42,7 @@ def _this_installation() -> list[str]:
 
 
 def script(words: list[str]) -> str:
-    """A batch script that runs hpcenergy with these words, in this folder."""
+    """Write a batch script that runs hpcenergy with these words, in this folder."""
     return (
         "#!/bin/bash\n"
         "#SBATCH --job-name=study\n"

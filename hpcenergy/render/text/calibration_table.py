@@ -8,6 +8,7 @@ from hpcenergy.render.text.cells import columns, number, paragraph
 
 
 def text(profile: Profile) -> str:
+    """Lay out a profile as a table, with its advice and warnings below."""
     rows = [["In ms", "Every", "Window", "Delay", "Time constant"]]
     for quantity, figures in profile["quantities"].items():
         period, window = f"{figures['period_ms']:.0f}", f"{figures['window_ms']:.0f}"

@@ -20,6 +20,7 @@ _FILES = {"power1_input": "power_instant", "power1_average": "power_average"}
 
 
 def probe(machine: Machine) -> Found:
+    """Find the AMD GPUs whose power the driver's files give."""
     cards, gpus = survey(machine)
     found = Found(gpus=gpus)
     for card in cards:

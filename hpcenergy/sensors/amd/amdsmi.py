@@ -32,6 +32,7 @@ _MISSING = {2**16 - 1, 2**32 - 1, 2**64 - 1}
 
 
 def probe(machine: Machine) -> Found:
+    """Find the AMD GPUs that amdsmi can read."""
     cards, gpus = survey(machine)
     # A consumer APU has no counter, so the library adds nothing to hwmon.
     cards = [card for card in cards if not card.primary.consumer_apu]
@@ -60,7 +61,7 @@ def probe(machine: Machine) -> Found:
 
 
 def _load() -> Any:
-    """The first copy of the package that loads, or None if there is no copy."""
+    """Import the first copy of the package that loads. Return None if there is no copy."""
     if "amdsmi" in sys.modules:
         return sys.modules["amdsmi"]
     roots = filter(None, [os.environ.get("ROCM_PATH"), DEFAULT_ROCM])
@@ -86,6 +87,7 @@ def _load() -> Any:
 
 
 def _open_dies(library: Any) -> dict[str, _Die]:
+    """Start the library, and return its GPUs by PCI address."""
     library.amdsmi_init()
     dies: dict[str, _Die] = {}
     for handle in library.amdsmi_get_processor_handles():
@@ -101,7 +103,7 @@ def _number(value: object) -> float | None:
 
 
 def _field(answer: dict[str, Any] | None, *names: str) -> float | None:
-    """The first of these fields that holds a reading."""
+    """Return the first of these fields that holds a reading."""
     numbers = (_number((answer or {}).get(name)) for name in names)
     return next((number for number in numbers if number is not None), None)
 
@@ -114,12 +116,14 @@ class _Die:
         self._handle = handle
 
     def call(self, name: str, *arguments: object) -> Any:
+        """Call a function of the library for this GPU. Return None if it fails."""
         try:
             return getattr(self._library, name)(self._handle, *arguments)
         except Exception:  # Besides its own errors, a package that mismatches its library has any.
             return None
 
     def best_quantity(self) -> tuple[str, Callable[[], float | None]] | None:
+        """Choose the best quantity that this GPU gives, and return it with the function that reads it."""
         getters: list[tuple[str, Callable[[], float | None]]] = [
             ("energy", self._joules),
             ("power_instant", partial(self._watts, "current_socket_power")),
@@ -145,7 +149,7 @@ class _Die:
         return _field(answer, "clk", "cur_clk")  # "cur_clk" in the earlier releases
 
     def celsius(self) -> float | None:
-        """At the junction, since the MI300 has no edge sensor."""
+        """Read the temperature at the junction, since the MI300 has no edge sensor."""
         place, metric = self._library.AmdSmiTemperatureType, self._library.AmdSmiTemperatureMetric
         return _number(self.call("amdsmi_get_temp_metric", place.JUNCTION, metric.CURRENT))
 
@@ -158,6 +162,8 @@ class _Die:
 
 
 class AmdSmiReader:
+    """Reads one card's energy or power, and its telemetry."""
+
     interval_seconds = POLL_SECONDS
 
     def __init__(

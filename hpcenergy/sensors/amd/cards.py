@@ -40,21 +40,25 @@ class Device:
     model: str
 
     def hwmon_int(self, name: str) -> int:
+        """Read a number from one of its hwmon files. Return 0 if there is none."""
         return (read_int(f"{self.chip}/{name}") or 0) if self.chip else 0
 
     @property
     def consumer_apu(self) -> bool:
-        """Of all amdgpu devices, only these have a north bridge voltage."""
+        """Whether it is a consumer APU. Of all amdgpu devices, only these have a north bridge voltage."""
         return bool(self.chip) and read_text(f"{self.chip}/in1_label") == "vddnb"
 
     @property
     def has_power(self) -> bool:
-        """On the second die of a card, the driver gives 0 or an error for both."""
+        """Whether it has the card's power sensor. On the second die, both files give 0 or an error."""
         return any(map(self.hwmon_int, ("power1_cap", "power1_average")))
 
     @property
     def gpu_ids(self) -> list[str]:
-        """Partitions have no PCI function, but the driver numbers them as if they did."""
+        """The IDs of its GPUs, one for each partition.
+
+        Partitions have no PCI function, but the driver numbers them as if they did.
+        """
         mode = read_text(f"{self.folder}/current_compute_partition")
         count = _PARTITIONS.get(mode, 1)
         if mode == "CPX":
@@ -75,6 +79,7 @@ class Card:
         return "combined" if self.host_parts else "gpu"
 
     def sensor(self, source: str, quantity: str) -> Sensor:
+        """Describe the card's sensor, as a source reads this quantity from it."""
         device = self.primary
         return Sensor(
             id=device.address,
@@ -91,7 +96,7 @@ class Card:
 
 
 def survey(machine: Machine) -> tuple[list[Card], list[Gpu]]:
-    """The cards that the job may draw on, and its GPUs in the order of ROCr's indices."""
+    """Find the cards that the job may draw on, and its GPUs in the order of ROCr's indices."""
     devices = _devices(machine.sysfs)
     if not devices:
         return [], []
@@ -119,7 +124,7 @@ def _devices(sysfs: str) -> list[Device]:
 
 
 def _group_dies(devices: list[Device]) -> list[list[Device]]:
-    """No file names a die's partner, but the two are neighbours on the bus."""
+    """Group the devices by card. No file names a die's partner, but the two are neighbours on the bus."""
     groups: list[list[Device]] = []
     for device in devices:
         last = groups[-1] if groups else []
@@ -135,6 +140,7 @@ def _group_dies(devices: list[Device]) -> list[list[Device]]:
 
 
 def _host_parts(machine: Machine, devices: list[Device]) -> dict[str, list[str]]:
+    """Find the CPU and memory in each APU's package, by the APU's address."""
     apus = [device for device in devices if device.model == _MI300A or device.consumer_apu]
     sockets = [_nearest_socket(machine, apu) for apu in apus]
     if len(set(sockets)) < len(apus):  # The firmware gives no locality.
@@ -152,7 +158,10 @@ def _nearest_socket(machine: Machine, device: Device) -> int:
 
 
 def _usable_gpus(sysfs: str, devices: list[Device]) -> list[Gpu]:
-    """Cgroups do not confine sysfs. ROCr skips each GPU whose render node it cannot open."""
+    """List the GPUs that this process may use.
+
+    Cgroups do not confine sysfs. ROCr skips each GPU whose render node it cannot open.
+    """
     listed = _kfd_gpus(sysfs) or [_pci_gpu(device) for device in devices]
     dri = os.path.join(os.path.dirname(sysfs), "dev/dri")
     if not any(name.startswith("renderD") for name in entries(dri)):
@@ -162,7 +171,7 @@ def _usable_gpus(sysfs: str, devices: list[Device]) -> list[Gpu]:
 
 
 def _kfd_gpus(sysfs: str) -> list[tuple[Gpu, str]]:
-    """The compute driver's list, which ROCr and amdsmi's enumeration both follow."""
+    """List the compute driver's GPUs with their render nodes. ROCr and amdsmi both follow this order."""
     root = f"{sysfs}/class/kfd/kfd/topology/nodes"
     listed = []
     for name in sorted(entries(root), key=len):

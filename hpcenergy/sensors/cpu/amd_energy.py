@@ -22,6 +22,7 @@ _SOCKET = re.compile(r"Esocket(\d+)")
 
 
 def probe(machine: Machine) -> Found:
+    """Find the driver's energy counter for each socket."""
     counters = {
         int(label[1]): f"{chip}/{name.removesuffix('_label')}_input"
         for chip in chips(machine.sysfs, "amd_energy")

@@ -21,6 +21,8 @@ _STUCK_NS = 500_000_000
 
 
 class Range(NamedTuple):
+    """A likeliest value, with the lowest and highest that are plausible."""
+
     value: float
     low: float
     high: float
@@ -52,10 +54,13 @@ _GIVEN_RAM = Range(1.0, 0.8, 1.2)
 
 
 def probe(machine: Machine) -> Found:
+    """Offer an estimate for each socket's package and memory. It needs no hardware."""
     return Found(readers=[LoadReader(machine)])
 
 
 class LoadReader:
+    """Reads how busy each socket is, for the sensors that estimate power from that."""
+
     key = SOURCE
     interval_seconds = INTERVAL_SECONDS
 
@@ -107,6 +112,7 @@ def _sensors(machine: Machine, socket: int) -> list[Sensor]:
 
 
 def _cpu_model(machine: Machine, socket: int) -> PowerModel:
+    """Build the curve of a package's power against its load."""
     watts, method = _rating(machine, len(machine.socket_cpus[socket]) or machine.cpus)
     # The scheduler fills idle cores before second threads, so every core is busy well before load 1.
     curve = {cores / machine.threads_per_core: share for cores, share in _CPU_CURVE.items()}
@@ -115,7 +121,7 @@ def _cpu_model(machine: Machine, socket: int) -> PowerModel:
 
 
 def _rating(machine: Machine, threads: int) -> tuple[Range, str]:
-    """The TDP of as much of a package as this node has, and a phrase for where it is from."""
+    """Find the TDP of as much of a package as this node has, and a phrase that says where it is from."""
     if given := machine.options.get("tdp_watts"):
         return _EXACT.scaled(given), f"{given:g} W TDP (given)"
     # Of a site's names that fit, the longest is the most exact.
@@ -139,6 +145,7 @@ def _rating(machine: Machine, threads: int) -> tuple[Range, str]:
 
 
 def _virtual_rating(chip: tdp.Chip | None, vcpus: int, threads_per_core: int) -> tuple[Range, str]:
+    """Estimate a virtual machine's share of a package's TDP, with a phrase that says how."""
     if chip is None or not chip.threads:
         return _WATTS_PER_VCPU.scaled(vcpus), f"~{_WATTS_PER_VCPU.value} W x {_count(vcpus, 'vCPU')} (guess)"
     share = vcpus / chip.threads
@@ -149,6 +156,7 @@ def _virtual_rating(chip: tdp.Chip | None, vcpus: int, threads_per_core: int) ->
 
 
 def _ram_model(machine: Machine) -> PowerModel | None:
+    """Build the curve of the power of a socket's memory. Return None if its size is unknown."""
     sockets = len(machine.sockets)
     if given := machine.options.get("ram_watts"):
         return _model(dict.fromkeys([0.0, 1.0], _GIVEN_RAM.scaled(given / sockets)), f"{given:g} W (given)")

@@ -12,6 +12,7 @@ _FEWEST_TICKS = 2
 
 
 def read_ticks(procfs: str) -> Ticks:
+    """Read every CPU's tick counts. The result is empty if they cannot be read."""
     ticks = {}
     try:
         with open(f"{procfs}/stat", "rb") as file:
@@ -30,7 +31,10 @@ def read_ticks(procfs: str) -> Ticks:
 
 
 def busy_fraction(before: Ticks, after: Ticks, cpus: list[int]) -> float:
-    """The load on these CPUs, or on all if none of them is listed. NaN if too few ticks passed."""
+    """Compute the load on these CPUs, or on all if none of them is listed.
+
+    It is NaN if too few ticks passed.
+    """
     both = before.keys() & after.keys()
     chosen = both.intersection(cpus) or both
     busy = sum(after[cpu][0] - before[cpu][0] for cpu in chosen)

@@ -44,6 +44,8 @@ class Counter(NamedTuple):
 
 
 class PerfReader:
+    """Reads the open counters, and slows down if they all stay at 0."""
+
     key = SOURCE
 
     def __init__(self, counters: list[Counter]) -> None:
@@ -62,6 +64,7 @@ class PerfReader:
 
 
 def probe(machine: Machine) -> Found:
+    """Open the RAPL events that the kernel offers."""
     pmu = f"{machine.sysfs}/bus/event_source/devices/power"
     pmu_type = read_int(f"{pmu}/type")
     if pmu_type is None:
@@ -90,7 +93,7 @@ def probe(machine: Machine) -> Found:
 
 
 def open_event(pmu_type: int, config: int, cpu: int) -> int:
-    """A descriptor that counts for all processes, from now on."""
+    """Open a perf event that counts for all processes from now on, and return its descriptor."""
     import ctypes  # only now, so that a node without these events does not pay for it
 
     number = _PERF_EVENT_OPEN.get(os.uname().machine)
@@ -113,7 +116,10 @@ def _problem(domain: Domain, error: OSError) -> Problem:
 
 
 def _sensors(machine: Machine, domain: Domain, cpus: list[int]) -> dict[int, Sensor]:
-    """By the CPU to open each on. The kernel offers one CPU of each package, or of each die."""
+    """Describe a domain's sensors, by the CPU to open each on.
+
+    The kernel offers one CPU of each package, or of each die.
+    """
     if domain == "node":
         covers = [f"{part}:{socket}" for part in ("cpu", "ram") for socket in machine.sockets]
         return {cpu: _sensor(f"{machine.host}:node", domain, [*covers, REST], "psys") for cpu in cpus[:1]}

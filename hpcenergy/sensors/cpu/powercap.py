@@ -19,6 +19,7 @@ INTERVAL_SECONDS = 0.1
 
 
 def probe(machine: Machine) -> Found:
+    """Find the RAPL counters that this user can read."""
     present = zones(machine.sysfs)
     refused = [zone for zone in present if not readable(zone.counter)]
     # Some of a socket's dies would pass for the whole socket.

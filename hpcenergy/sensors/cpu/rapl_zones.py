@@ -25,7 +25,7 @@ class Zone(NamedTuple):
 
 
 def zones(sysfs: str) -> list[Zone]:
-    """The package and DRAM zones, readable or not. A folder's number says nothing of its socket."""
+    """List the package and DRAM zones, readable or not. A folder's number says nothing of its socket."""
     root = f"{sysfs}/class/powercap"
     names = entries(root)
     found: dict[tuple[int, int, str], Zone] = {}

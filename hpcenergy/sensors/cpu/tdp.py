@@ -12,6 +12,8 @@ _XEON = re.compile(r"\bXeon\b.*? (E5-\d{4}|\d{4})([A-Z]*\+?(?: v\d)?)(?![\w.])",
 
 
 class Chip(NamedTuple):
+    """A processor in the table of ratings."""
+
     name: str
     watts: float
     cores: int  # 0 if unknown, as is threads
@@ -21,6 +23,7 @@ class Chip(NamedTuple):
 
 
 def look_up(cpu_model: str) -> Chip | None:
+    """Find a processor, or a close relative of it, in the table."""
     chips = _chips()
     for family, pattern in (("EPYC", _EPYC), ("Xeon", _XEON)):
         if match := pattern.search(cpu_model):

@@ -31,7 +31,7 @@ _GA100_BOARDS = re.compile(r"\bA(100|800|30)X?\b")
 
 
 def _call(*names: str, args: tuple[Any, ...] = ()) -> Any:
-    """The result of the first function that works. NVML renames them from release to release."""
+    """Call the first of these functions that works. NVML renames them from release to release."""
     for name in names:
         try:
             return getattr(pynvml, name)(*args)
@@ -41,7 +41,7 @@ def _call(*names: str, args: tuple[Any, ...] = ()) -> Any:
 
 
 def open_devices(library: ctypes.CDLL) -> tuple[list[Device], list[str]]:
-    """The GPUs that this process may use, in NVML's order, and why any others cannot be read."""
+    """Open the GPUs that this process may use, in NVML's order. Also say why any others cannot be read."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -61,6 +61,8 @@ def open_devices(library: ctypes.CDLL) -> tuple[list[Device], list[str]]:
 
 
 class Device:
+    """One GPU, as NVML sees it. A reading that NVML cannot give is None."""
+
     def __init__(self, library: ctypes.CDLL, index: int) -> None:
         self.index = index
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -80,11 +82,12 @@ class Device:
         }
 
     def pci_address(self) -> str:
-        """As sysfs spells it, or "" if unknown."""
+        """Return the PCI address as sysfs spells it, or "" if it is unknown."""
         pci = self._get("nvmlDeviceGetPciInfo")
         return "" if pci is None else f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
     def near_cpus(self) -> list[int]:
+        """List the CPUs that NVML names as nearest to the GPU."""
         words = self._get("nvmlDeviceGetCpuAffinity", args=(_CPU_MASK_WORDS,)) or []
         return [64 * n + bit for n, word in enumerate(words) for bit in range(64) if word >> bit & 1]
 
@@ -98,16 +101,16 @@ class Device:
         return [uuid for uuid in uuids if uuid]
 
     def averages_power(self) -> bool:
-        """Whether plain_watts is a 1 s mean. If unknown, say so: that claims less resolution."""
+        """Tell whether ``plain_watts`` is a 1 s mean. If unknown, say yes, which claims less resolution."""
         architecture = self._get("nvmlDeviceGetArchitecture")
         if architecture is not None and architecture < _AMPERE:
             return False
         return not (architecture == _AMPERE and _GA100_BOARDS.search(self.name))
 
     def power_samples(self, after_us: int, kind: int = _POWER_SAMPLES) -> list[tuple[int, float]] | None:
-        """(epoch microseconds, watts) from the driver's ring.
+        """Read the samples after a time from the driver's ring, as (epoch microseconds, watts).
 
-        This goes past pynvml, which asks the driver twice and builds a slow object a sample.
+        This bypasses pynvml, which asks the driver twice and builds a slow object for each sample.
         """
         if self._get_samples is None:
             return None
@@ -140,12 +143,16 @@ class Device:
         return None if values is None else values[0] / 1000
 
     def has_module_field(self, average: bool) -> bool:
-        """A driver that ignored the scope would give the GPU's own power, which is no module's."""
+        """Tell whether NVML gives the power of the GPU's whole module.
+
+        A driver that ignored the scope would give the GPU's own power, so an equal value does not count.
+        """
         field = _FIELD_POWER_AVERAGE if average else _FIELD_POWER_INSTANT
         values = self._fields((field, _SCOPE_MODULE), (field, _SCOPE_GPU))
         return values is not None and values[0] not in (0, values[1])
 
     def plain_watts(self) -> float | None:
+        """Read NVML's usual power figure, which may be a mean: see ``averages_power``."""
         return self._thousandths("nvmlDeviceGetPowerUsage")
 
     def limit_watts(self) -> float | None:
@@ -170,11 +177,11 @@ class Device:
         )
 
     def pcie_counters(self) -> list[int] | None:
-        """Bytes sent and received."""
+        """Read the counters of bytes sent and received."""
         return self._fields(_FIELD_PCIE_TX, _FIELD_PCIE_RX)
 
     def pcie_bytes_per_second(self, direction: int) -> float | None:
-        """Sent for 0, received for 1. The call sleeps through the 20 ms that it measures."""
+        """Measure the PCIe rate: sent for direction 0, received for 1. The call sleeps for 20 ms."""
         kilobytes = self._number("nvmlDeviceGetPcieThroughput", args=(direction,))
         return None if kilobytes is None else kilobytes * 1000
 

@@ -30,6 +30,7 @@ _FULLY_USED_PERCENT = 98
 
 
 def probe(machine: Machine) -> Found:
+    """Find the NVIDIA GPUs that this process may use."""
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -51,6 +52,8 @@ def probe(machine: Machine) -> Found:
 
 
 class NvmlReader:
+    """Reads one GPU's power and telemetry, and its module's power if it is on one."""
+
     def __init__(self, device: Device, module: Sensor | None = None) -> None:
         self.key = f"{SOURCE}:{device.uuid}"
         self._device = device
@@ -135,13 +138,14 @@ class NvmlReader:
             yield from self._pcie_spot_check()
 
     def _pcie_spot_check(self) -> Iterator[Reading]:
-        """The two directions take turns."""
+        """Measure the PCIe rate in one direction. The two directions take turns."""
         rate = self._device.pcie_bytes_per_second(self._spot_direction)
         if rate is not None:
             yield self._reading(["pcie_tx_rate", "pcie_rx_rate"][self._spot_direction], rate)
         self._spot_direction ^= 1
 
     def _pcie_bytes(self) -> Iterator[Reading]:
+        """Read the bytes sent and received since the previous call."""
         counters = self._device.pcie_counters()
         for i, quantity in enumerate(["pcie_tx", "pcie_rx"]):
             if counters is None:

@@ -25,11 +25,13 @@ Getter = Callable[[], float | None]
 
 
 class Schedule:
+    """Remembers when each of some repeated tasks was last done."""
+
     def __init__(self) -> None:
         self._done_ns: dict[str, int] = {}
 
     def due(self, task: str, seconds: float) -> bool:
-        """Whether it is time for a task, which then counts as done. A tick may come a little early."""
+        """Tell whether it is time for a task, which then counts as done. A tick may come a little early."""
         now_ns = time.monotonic_ns()
         done_ns = self._done_ns.get(task)
         if done_ns is not None and (now_ns - done_ns) / 1e9 < seconds - min(seconds, 1.0) / 20:
@@ -38,17 +40,20 @@ class Schedule:
         return True
 
     def bring_forward(self, task: str) -> None:
+        """Make a task due at once."""
         self._done_ns.pop(task, None)
 
 
 def reading(sensor: Sensor, quantity: str, value: float | None) -> Reading:
+    """Make a reading with the present time. None becomes NaN."""
     return Reading(sensor, quantity, time.monotonic_ns(), math.nan if value is None else value)
 
 
 class Power:
-    """Polls only while the buffer is silent, and goes back to the buffer if it returns.
+    """Reads the power and energy of a GPU or a module.
 
-    It fills in the sensor's periods. ``polled`` is a quantity and its getter.
+    It polls only while the buffer is silent, and goes back to the buffer if that returns. It fills in the
+    sensor's periods. ``polled`` is a quantity and its getter.
     """
 
     def __init__(
@@ -79,7 +84,10 @@ class Power:
         return COUNTER_SECONDS if self._buffered else DRAIN_SECONDS
 
     def read(self, last: bool, seldom: bool) -> Iterator[Reading]:
-        """``seldom`` says that calls come no faster than the buffer is to be drained."""
+        """Yield the readings that are due.
+
+        ``seldom`` says that calls come no faster than the buffer is to be drained.
+        """
         now_ns = time.monotonic_ns()
         buffer = self._buffer
         if buffer and (last or seldom or self._schedule.due("drain", DRAIN_SECONDS)):

@@ -16,7 +16,7 @@ _STALL_NS = 500_000_000
 
 
 def wall_offset_ns() -> int:
-    """The wall clock minus the monotonic one. NTP slews both alike, so only a step changes it."""
+    """Measure the wall clock minus the monotonic one. NTP slews both alike, so only a step changes it."""
     tries = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
     # Being preempted between the clocks would look like a step.
     before, wall, after = min(tries, key=lambda times: times[2] - times[0])
@@ -27,7 +27,7 @@ class SampleBuffer:
     """Hands out each sample once, in order, whatever the driver makes of "last seen"."""
 
     def __init__(self, fetch: Fetch, present: list[tuple[int, float]]) -> None:
-        """``present`` is what the ring holds now, and only tells its spacing."""
+        """Start following the ring. ``present`` is what it holds now, and only tells the samples' spacing."""
         spacings = sorted(b - a for a, b in pairwise(sorted({stamp for stamp, _ in present})))
         self.period_ns = spacings[len(spacings) // 2] * 1000 if len(spacings) > 2 else USUAL_PERIOD_NS
         self.newest_ns: int | None = None
@@ -38,7 +38,7 @@ class SampleBuffer:
         self._floor_ns = time.monotonic_ns() - _REACH_NS
 
     def drain(self) -> list[tuple[int, float]]:
-        """The new samples, as (monotonic nanoseconds, watts)."""
+        """Fetch the new samples, as (monotonic nanoseconds, watts)."""
         offsets = self._follow_wall_clock()
         last_seen_us = (self._floor_ns + self._offset_ns) // 1000 if len(offsets) == 1 else 0
         fetched = self._fetch(max(last_seen_us, 0)) or []
@@ -57,10 +57,14 @@ class SampleBuffer:
         return samples
 
     def is_live(self, now_ns: int) -> bool:
+        """Tell whether the driver is still adding samples."""
         return self.newest_ns is not None and now_ns - self.newest_ns < max(_STALL_NS, 3 * self.period_ns)
 
     def _follow_wall_clock(self) -> list[int]:
-        """The offsets that the ring's stamps may have: just after a step it holds both kinds."""
+        """Return the offsets that the ring's stamps may have.
+
+        Just after a step of the clock there are two.
+        """
         old, new = self._offset_ns, wall_offset_ns()
         step_ns = new - old
         if abs(step_ns) < _SMALLEST_STEP_NS:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def polled_module_power(device: Device) -> tuple[str, Getter] | None:
+    """Choose the best polled quantity of a GPU's module, and its getter. Return None if it has none."""
     for quantity, average in (("power_instant", False), ("power_average", True)):
         if device.has_module_field(average):
             return quantity, partial(device.module_watts, average)
@@ -23,10 +24,10 @@ def polled_module_power(device: Device) -> tuple[str, Getter] | None:
 
 
 def module_sensors(machine: Machine, devices: list[Device], source: str) -> dict[Device, Sensor]:
-    """A sensor for each GPU that is on a module.
+    """Describe the module's sensor for each GPU that is on a module.
 
-    Both GPUs of a GB200 get one, with equal IDs: another sampler may be the one to read either,
-    and may see only that one.
+    Both GPUs of a GB200 get one, with equal IDs: another sampler may be the one to read either, and may see
+    only that one.
     """
     members = [
         device
@@ -51,6 +52,7 @@ def module_sensors(machine: Machine, devices: list[Device], source: str) -> dict
 
 
 def _socket(machine: Machine, device: Device, visible: list[Device]) -> int:
+    """Find the socket whose module holds this GPU."""
     # nvmlDeviceGetNumaNodeId will not do: it names the node of the GPU's own memory.
     address = device.pci_address()
     local_cpus = cpu_list(read_text(f"{machine.sysfs}/bus/pci/devices/{address}/local_cpulist"))

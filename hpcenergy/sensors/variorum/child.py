@@ -86,6 +86,8 @@ class PowerAnswer(TypedDict):
 
 
 class Library:
+    """Variorum, loaded into this process. Creating one raises OSError if it does not load."""
+
     def __init__(self, name: str) -> None:
         self._libc = ctypes.CDLL(None)
         dlopen, dlerror = self._libc.dlopen, self._libc.dlerror
@@ -102,6 +104,7 @@ class Library:
         self._call = getattr(library, _POWER_CALLS[self.api])
 
     def watts(self) -> dict[str, float]:
+        """Read the power, by the channels of ``parse``. The result is empty if the call failed."""
         text = ctypes.c_char_p()
         status = self._call(ctypes.byref(text))
         try:
@@ -113,7 +116,10 @@ class Library:
 
 
 def parse(document: object) -> dict[str, float]:
-    """Watts by "node:0", "cpu:SOCKET", "ram:SOCKET", "gpu:INDEX" and "socket_gpus:SOCKET"."""
+    """Turn Variorum's JSON into watts by channel.
+
+    The channels are "node:0", "cpu:SOCKET", "ram:SOCKET", "gpu:INDEX" and "socket_gpus:SOCKET".
+    """
     watts: dict[str, float] = {}
     for channel, value in _walk(document, 0):
         # Variorum gives -1 for what it does not support, and 0 for what it could not read.
@@ -123,7 +129,10 @@ def parse(document: object) -> dict[str, float]:
 
 
 def _walk(level: object, socket_number: int) -> Iterator[tuple[str, object]]:
-    """0.7 is flat, and 0.8 nests the same names under the host and the socket."""
+    """Yield each channel and its value in Variorum's JSON.
+
+    0.7 is flat, and 0.8 nests the same names under the host and the socket.
+    """
     for key, value in level.items() if isinstance(level, dict) else ():
         if isinstance(value, dict):
             inner = _SOCKET.fullmatch(key)
@@ -145,7 +154,10 @@ def _load_nvml() -> ctypes.CDLL | None:
 
 
 def _nvidia_gpus(nvml: ctypes.CDLL) -> list[NvidiaGpu]:
-    """This leaves NVML open, so that Variorum's init and shutdown in each call only count."""
+    """Describe the NVIDIA GPUs that this process may use.
+
+    This leaves NVML open, so that Variorum's init and shutdown in each call only count.
+    """
     from hpcenergy.sensors.nvidia.device import open_devices
 
     return [
@@ -164,7 +176,10 @@ def _nvidia_gpus(nvml: ctypes.CDLL) -> list[NvidiaGpu]:
 
 
 def _exit_on_hangup() -> None:
-    """PR_SET_PDEATHSIG would fire when the thread that started us ends, not the sampler."""
+    """End this process when the sampler closes the socket.
+
+    PR_SET_PDEATHSIG would fire when the thread that started us ends, not the sampler.
+    """
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     poller.poll()
@@ -172,6 +187,7 @@ def _exit_on_hangup() -> None:
 
 
 def _answers(name: str, channel: socket.socket) -> Iterator[LoadFailure | LibraryFacts | PowerAnswer]:
+    """Load the library, and yield each line that is to be sent."""
     nvml = _load_nvml()
     try:
         library = Library(name)

@@ -25,17 +25,19 @@ _BACKLOG_SAMPLES = 100
 
 
 class VariorumError(Exception):
-    """Its text is a clause for a Problem."""
+    """A failure of Variorum or its process. The text is a clause for a Problem."""
 
 
 class Sample(NamedTuple):
+    """What one call to Variorum gave."""
+
     time_ns: int
     watts: dict[str, float]  # by the channels of child.parse; empty if the call failed
     cpu_seconds: float = 0.0
 
 
 class Child:
-    """One life of the process. After a VariorumError it is gone."""
+    """One process that has loaded Variorum. After a VariorumError it is gone."""
 
     def __init__(self, library: str) -> None:
         script = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child.py")
@@ -72,6 +74,10 @@ class Child:
             self._process.wait(1.0)
 
     def _exchange(self, request: bytes, seconds: float) -> dict[str, Any]:
+        """Send a request and read one line of JSON.
+
+        If none comes, stop the process and raise VariorumError.
+        """
         self._socket.settimeout(seconds)
         line = b""
         try:
@@ -109,9 +115,11 @@ class Feed:
         self.newest = child.sample()
 
     def open(self, key: str) -> None:
+        """Give a reader an inbox, which starts with the newest sample."""
         self._inboxes[key] = deque([self.newest], _BACKLOG_SAMPLES)
 
     def close(self, key: str) -> None:
+        """Remove a reader's inbox, and stop the child if that was the last."""
         self._inboxes.pop(key, None)
         self.stop_if_unused()
 
@@ -123,9 +131,10 @@ class Feed:
                 self._child, self._restarts_left = None, 0
 
     def take(self, key: str, gap_seconds: float, last: bool) -> list[Sample]:
-        """The samples that ``key`` has not had. Calls are at least ``gap_seconds`` apart.
+        """Return the samples that ``key`` has not had, taking a new one if it is time.
 
-        Raises once, when the child has failed for good.
+        Calls to Variorum are at least ``gap_seconds`` apart. It raises VariorumError once, when the child
+        has failed for good.
         """
         asked_ns = time.monotonic_ns()
         with self._lock:
@@ -144,6 +153,7 @@ class Feed:
             return [inbox.popleft() for _ in range(len(inbox))]
 
     def _sample(self, may_restart: bool) -> Sample:
+        """Take a sample, restarting the child if that is allowed. A failure gives an empty sample."""
         try:
             if self._child is None and may_restart and self._restarts_left:
                 self._restarts_left -= 1

@@ -30,6 +30,7 @@ _NEEDS = {
 
 
 def probe(machine: Machine) -> Found:
+    """Start Variorum in a child process, if it is installed, and find what it can read."""
     named = machine.options.get("variorum_library")
     if not named and not _on_loader_path():
         return Found()
@@ -47,7 +48,10 @@ def probe(machine: Machine) -> Found:
 
 
 def _on_loader_path() -> bool:
-    """With RTLD_NOLOAD the loader searches but runs nothing, and names only what it did not find."""
+    """Tell whether the loader can find Variorum, without loading it.
+
+    With RTLD_NOLOAD the loader searches but runs nothing, and names only what it did not find.
+    """
     try:
         ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD)
     except OSError as error:
@@ -56,10 +60,12 @@ def _on_loader_path() -> bool:
 
 
 class VariorumReader:
+    """Reads some sensors from the samples that all Variorum readers share."""
+
     def __init__(
         self, key: str, feed: Feed, interval_seconds: float, channels: list[tuple[Sensor, list[str]]]
     ) -> None:
-        """Each sensor is the sum of its channels."""
+        """Open an inbox on the feed. Each sensor is the sum of its channels."""
         self.key = key
         self.sensors = [sensor for sensor, _ in channels]
         self.interval_seconds = interval_seconds
@@ -138,7 +144,7 @@ class _Survey:
         ]
 
     def _socket(self, number: int) -> int:
-        """The kernel's number for Variorum's. A Power9 has sockets 0 and 8."""
+        """Turn Variorum's number for a socket into the kernel's. A Power9 has sockets 0 and 8."""
         sockets = self._machine.sockets
         if number < len(sockets):
             return sockets[number]
@@ -146,7 +152,10 @@ class _Survey:
         return sockets[-1] if "arm" in self._platforms else number
 
     def _nvidia_gpus(self) -> list[tuple[Sensor, list[str]]]:
-        """Variorum uses NVML's indices, but drops the GPUs that do not divide among the sockets."""
+        """Describe the NVIDIA GPUs that Variorum reads, each with its channel.
+
+        Variorum uses NVML's indices, but drops the GPUs that do not divide among the sockets.
+        """
         numbers = self._numbers("gpu")
         channels = []
         for gpu in self._nvidia:
@@ -160,6 +169,7 @@ class _Survey:
         return channels
 
     def _accelerators(self) -> list[tuple[Sensor, list[str]]]:
+        """Describe the GPUs that are known only by their position, each with its channel."""
         # A socket's sum cannot be matched with NVML's GPUs, and would count them a second time.
         kind = "gpu" if self._numbers("gpu") or self._nvidia else "socket_gpus"
         numbers = self._numbers(kind)

@@ -31,13 +31,18 @@ class Response(NamedTuple):
 
 
 class Imported(NamedTuple):
+    """A trace in the form that a job file stores."""
+
     job: JobMetadata
     regions: RegionTree
     nodes: list[Node]
 
 
 def update_period(trace: Trace) -> float | None:
-    """Seconds between fresh values, which polling faster does not shorten. None for a single time."""
+    """Estimate the seconds between fresh values, which polling faster does not shorten.
+
+    Return None if all the readings have the same time.
+    """
     spacings = np.diff(trace.time_ns)
     if not spacings.any():
         return None
@@ -50,7 +55,10 @@ def update_period(trace: Trace) -> float | None:
 
 
 def _rank(process: Process, regions: RegionTree) -> Rank:
-    """It lasts while anything was traced, so the total is the integral of the whole trace."""
+    """Make a rank from a process.
+
+    It lasts while anything was traced, so the total is the integral of the whole trace.
+    """
     events = nesting.events(process.calls, process.parents, regions, str(process.path.parent))
     powers = [traces["power"] for traces in process.devices.values()]
     begin, end = min(int(p.time_ns[0]) for p in powers), max(int(p.time_ns[-1]) for p in powers)
@@ -71,6 +79,7 @@ def _rank(process: Process, regions: RegionTree) -> Rank:
 
 
 def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
+    """Make a sensor for each device that a process traced."""
     records = []
     for (domain, number), traces in process.devices.items():
         name = f"{host}:{domain}{number}"
@@ -83,6 +92,7 @@ def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
 def _node(
     host: str, processes: list[Process], regions: RegionTree, response: Response | None, size: int
 ) -> Node:
+    """Make a node from the processes of one host."""
     ranks = [_rank(process, regions) for process in processes]
     for rank in ranks:
         rank.facts = {"size": str(size)}
@@ -110,7 +120,10 @@ def _node(
 
 
 def _identity(regions: RegionTree, nodes: list[Node]) -> str:
-    """The same for a run however its files were named or saved, so that it never counts twice."""
+    """Make a run's ID from its data.
+
+    It is the same however the files were named or saved, so that the run never counts twice.
+    """
     digest = hashlib.sha256(ascii((regions.parents, regions.names)).encode())
     for node in nodes:
         for rank in node.ranks:
@@ -122,6 +135,7 @@ def _identity(regions: RegionTree, nodes: list[Node]) -> str:
 
 
 def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
+    """Read a trace, and build its job's metadata, regions and nodes."""
     processes = run.read()
     hosts: dict[str, list[Process]] = {}
     for process in processes:

@@ -31,6 +31,7 @@ _YEAR_NS = 365 * 86_400 * 10**9
 
 
 def read_text(path: Path) -> str:
+    """Read a text file in any usual encoding. Raise Error if it is damaged or is not text."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -54,7 +55,7 @@ def read_text(path: Path) -> str:
 
 
 def _key(text: str) -> str:
-    """Letter case, spaces and punctuation do not tell two headings or keywords apart."""
+    """Reduce a heading or keyword to what tells it apart, dropping letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", text).casefold()
 
 
@@ -67,6 +68,7 @@ class _Header(NamedTuple):
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> _Header:
+    """Find the first line that names all the required columns, and its delimiter."""
     nearest = _Header(0, "", [], False), list(required)
     for number, line in enumerate(itertools.islice(io.StringIO(text, newline=""), _TITLE_LINES), 1):
         for delimiter in _DELIMITERS:
@@ -83,7 +85,10 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> _Header:
 
 
 class Table:
-    """Columns by name. ``free_text`` is the one that may hold delimiters without quotes."""
+    """A CSV file, whose columns are read by name.
+
+    ``free_text`` names the column that may hold delimiters without quotes.
+    """
 
     def __init__(self, path: Path, required: Sequence[str], free_text: str = "") -> None:
         self.path = path
@@ -119,7 +124,7 @@ class Table:
             raise self._error_at(line, "a quote is opened and is not closed at the end of its cell") from None
 
     def _mend(self, row: list[str], width: int, free_text: str, line: int) -> bool:
-        """Bring a row to the header's width. Returns whether it holds data."""
+        """Bring a row to the header's width, and tell whether it holds data."""
         keys, delimiter = self._header.keys, self._header.delimiter
         while row and not row[-1].strip():
             row.pop()
@@ -140,9 +145,11 @@ class Table:
         return Error(f"{self.path}, line {line}: {cause}")
 
     def error(self, row: int, cause: str) -> Error:
+        """Make an Error that names the file and this row's line."""
         return self._error_at(self._lines[row], cause)
 
     def refuse(self, rows: Mask, cause: str) -> None:
+        """Raise an Error for the first of the marked rows, if there is one."""
         if rows.any():
             raise self.error(int(rows.argmax()), cause)
 
@@ -153,12 +160,14 @@ class Table:
         )
 
     def texts(self, name: str) -> list[str]:
+        """Read a column as text, without surrounding space."""
         if self._header.keys.count(_key(name)) > 1:
             raise self._error_at(self._header.line, f"two columns are named {name}; remove one")
         at = self._header.keys.index(_key(name))
         return [row[at].strip() for row in self._rows]
 
     def keywords(self, name: str, meanings: Mapping[str, str]) -> list[str]:
+        """Read a column of keywords, and return what each one means."""
         cells, known = self.texts(name), {_key(word): meaning for word, meaning in meanings.items()}
         found = {cell: known.get(_key(cell), "") for cell in dict.fromkeys(cells)}
         for cell, meaning in found.items():
@@ -167,7 +176,10 @@ class Table:
         return [found[cell] for cell in cells]
 
     def integers(self, name: str, if_empty: int | None = None) -> Ints:
-        """Never through floats, which hold only 16 of a time's 19 digits."""
+        """Read a column of whole numbers that are not negative.
+
+        They never pass through floats, which hold only 16 of a time's 19 digits.
+        """
         cells = self.texts(name)
         try:
             numbers = np.array([*map(int, cells)], np.int64)
@@ -197,6 +209,7 @@ class Table:
         return int(number)
 
     def times(self, name: str) -> Ints:
+        """Read a column of nanoseconds, and refuse a time that is far from the others."""
         times = self.integers(name)
         if len(times):
             middle = np.partition(times, len(times) // 2)[len(times) // 2]
@@ -206,7 +219,7 @@ class Table:
         return times
 
     def numbers(self, name: str, unit: str) -> Floats:
-        """An empty cell is NaN."""
+        """Read a column of numbers, which may have the unit after them. An empty cell is NaN."""
         cells = self.texts(name)
         try:
             numbers = np.array([float(cell) if cell else math.nan for cell in cells])
@@ -219,7 +232,7 @@ class Table:
         return numbers
 
     def _decimal_mark(self, name: str, plain: dict[str, str]) -> str:
-        """One for the column, since 97,638 alone could be either of two numbers."""
+        """Find the decimal mark of a whole column, since 97,638 alone could be either of two numbers."""
         for text in plain.values():
             marks = re.findall(r"(?<=\d)[.,]", text)
             if marks and not _THOUSANDS[marks[-1]].fullmatch(text):

@@ -17,6 +17,8 @@ _EXPECTED = f"PREFIX-nvml-power.csv or {trace_v1.POWER}"
 
 
 class ForeignTrace(NamedTuple):
+    """One run that another tool traced, found but not yet read."""
+
     #: Its own name, after those of the folders between it and the path that was given.
     name: str
     path: Path
@@ -39,6 +41,7 @@ def _is_v1(folder: Path) -> bool:
 
 
 def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[ForeignTrace]:
+    """Yield the runs in a folder and in the folders below it."""
     # A link such as "latest" must not give a run twice, or lead in a circle.
     if os.path.realpath(folder) in seen:
         return
@@ -64,12 +67,12 @@ def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[Foreign
 
 
 def _fail(error: Error) -> list[Process]:
-    """A folder that cannot be listed fails as a run would, and does not stop the others."""
+    """Raise the error of a folder that cannot be listed, so that it fails as one run and stops no others."""
     raise error
 
 
 def find(trace: str) -> list[ForeignTrace]:
-    """At least one."""
+    """Find the runs that a path stands for. Raise Error if there is none."""
     path = Path(trace)
     folder = path.parent
     prefix = kokkos_connector.prefix_of(path.name) or re.sub(r"-(nvml-?)?$", "", path.name)

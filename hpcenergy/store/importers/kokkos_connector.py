@@ -17,12 +17,13 @@ _SPREADSHEET_NS = 10_000
 
 
 def prefix_of(file_name: str) -> str | None:
+    """Return the PREFIX in the name of one of the connector's files, or None for any other name."""
     match = _FILE.fullmatch(file_name)
     return match[1] if match else None
 
 
 def runs_among(files: list[Path]) -> dict[str, dict[str, Path]]:
-    """For each prefix, its files by what they hold."""
+    """Group the connector's files by their prefix, and then by what they hold."""
     runs: dict[str, dict[str, Path]] = {}
     for file in files:
         if match := _FILE.fullmatch(file.name):
@@ -43,6 +44,7 @@ def _calls(path: Path) -> list[Call]:
 
 
 def read(prefix: Path, files: dict[str, Path]) -> list[Process]:
+    """Read one run's files, which always describe one process and one GPU."""
     if "power" not in files:
         raise Error(f"{prefix}-nvml-power.csv is missing, so there is no energy to import")
     table = Table(files["power"], ["time_epoch_ns", "power_w"])

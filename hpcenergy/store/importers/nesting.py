@@ -19,6 +19,8 @@ _KINDS = {"user_region": "region", "region": "region", "unknown": "region"} | {k
 
 
 class Call(NamedTuple):
+    """One execution of a region or a kernel."""
+
     name: str
     kind: str
     start_ns: int
@@ -26,7 +28,7 @@ class Call(NamedTuple):
 
 
 def read_calls(table: Table, kind: str, start: str, end: str) -> list[Call]:
-    """The arguments name the columns."""
+    """Read a call from each row of a table. The other arguments name the columns."""
     kinds, starts, ends = table.keywords(kind, _KINDS), table.times(start), table.times(end)
     table.refuse(ends < starts, f"{end} is before {start}")
     names = [name or "(unnamed)" for name in table.texts("name")]
@@ -34,8 +36,11 @@ def read_calls(table: Table, kind: str, start: str, end: str) -> list[Call]:
 
 
 def parents_by_containment(calls: list[Call]) -> list[int]:
-    """Of calls with equal times a region holds a kernel, and otherwise the later row holds the
-    earlier, since a row is written when its call ends."""
+    """Find the position of each call's parent: the innermost call whose times contain it.
+
+    Of calls with equal times a region holds a kernel, and otherwise the later row holds the earlier, since
+    a row is written when its call ends.
+    """
     starts = np.array([call.start_ns for call in calls], np.int64)
     ends = np.array([call.end_ns for call in calls], np.int64)
     is_kernel = np.array([call.kind != "region" for call in calls], bool)
@@ -57,8 +62,11 @@ def parents_by_containment(calls: list[Call]) -> list[int]:
 
 
 def _children(calls: list[Call], parents: list[int]) -> dict[int, list[int]]:
-    """In order of time. A lane is a stack, so a call that overlaps a sibling or outlasts its
-    parent goes to the top level, as another thread's would."""
+    """List each call's children in order of time.
+
+    A lane is a stack, so a call that overlaps a sibling or outlasts its parent goes to the top level, as
+    another thread's would.
+    """
     children: dict[int, list[int]] = {NO_PARENT: []}
     for number in sorted(range(len(calls)), key=lambda number: calls[number][2:]):
         parent, call = parents[number], calls[number]
@@ -71,7 +79,7 @@ def _children(calls: list[Call], parents: list[int]) -> dict[int, list[int]]:
 
 
 def events(calls: list[Call], parents: list[int], regions: RegionTree, source: str) -> Rows:
-    """Adds the calls' paths to ``regions``."""
+    """Turn calls into begin and end events on lanes, and add the calls' paths to ``regions``."""
     children = _children(calls, parents)
     rows: list[tuple[int, int, int, int, int]] = []
     begin, end, fenced = int(Edge.BEGIN), int(Edge.END), int(Fencing.FENCED)

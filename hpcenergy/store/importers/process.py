@@ -20,6 +20,8 @@ DOMAINS = {"GPU": "gpu", "CPU_PKG": "cpu", "CPU_DRAM": "ram", "NODE": "node"}
 
 @dataclass
 class Process:
+    """The power samples and calls that one process traced."""
+
     #: The file of its power samples.
     path: Path
     #: By our name for the domain and the device's number, then by quantity.
@@ -36,6 +38,7 @@ class Process:
 
 
 def read_power(table: Table, name: str) -> Floats:
+    """Read a column of watts. Raise Error if it has no value at all."""
     watts = table.numbers(name, "W")
     if np.isnan(watts).all():
         raise Error(f"{table.path} holds no power samples, so there is no energy to import")
@@ -43,7 +46,7 @@ def read_power(table: Table, name: str) -> Floats:
 
 
 def in_order(time_ns: Ints, values: Floats) -> Trace:
-    """A repeated row counts once. Two values at one time are a step, and both stay."""
+    """Sort readings by time. A repeated row counts once. Two values at one time are a step, and both stay."""
     order = np.argsort(time_ns, kind="stable")
     time_ns, values = time_ns[order], values[order]
     if (np.diff(time_ns) == 0).any():

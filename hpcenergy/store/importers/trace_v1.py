@@ -20,6 +20,7 @@ POWER, EVENTS, METADATA = "power_samples.csv", "events.csv", "metadata.json"
 
 
 def rank_of(folder: Path) -> int | None:
+    """Return the N of a folder named rank_N, or None for any other name."""
     match = re.fullmatch(r"rank_(\d{1,7})", folder.name, re.IGNORECASE)
     return int(match[1]) if match else None
 
@@ -38,6 +39,7 @@ def _metadata(path: Path) -> dict[str, Any]:
 
 
 def _devices(path: Path) -> dict[tuple[str, int], dict[str, Trace]]:
+    """Read the power samples, by device and then by quantity."""
     table = Table(path, ["timestamp_ns", "domain", "device_id", "power_watts"])
     times, watts = table.times("timestamp_ns"), read_power(table, "power_watts")
     # The format defines this column as the hardware's cumulative counter.
@@ -57,7 +59,7 @@ def _devices(path: Path) -> dict[tuple[str, int], dict[str, Trace]]:
 
 
 def _calls(path: Path) -> tuple[list[Call], list[int], list[int]]:
-    """The calls, the positions of their parents, and their ids."""
+    """Read the events. Return the calls, the positions of their parents, and their ids."""
     table = Table(path, ["id", "parent_id", "name", "category", "start_ns", "end_ns"], free_text="name")
     calls = read_calls(table, "category", "start_ns", "end_ns")
     parent_ids = table.integers("parent_id", if_empty=0).tolist()
@@ -80,7 +82,7 @@ def _calls(path: Path) -> tuple[list[Call], list[int], list[int]]:
 
 
 def read(folders: dict[Path, list[Path]]) -> list[Process]:
-    """``folders`` gives the files of each rank."""
+    """Read a process from each rank's folder. ``folders`` gives the files in each."""
     processes = []
     for folder, found in folders.items():
         files = {file.name.lower(): file for file in found}

@@ -46,6 +46,7 @@ NEGLIGIBLE_RANGE = 0.005
 
 @contextlib.contextmanager
 def _reading(process: Process) -> Iterator[dict[str, Any]]:
+    """Yield what the export added to a process's metadata. Any misfit in the block becomes an Error."""
     path = process.path.with_name("metadata.json")
     if process.exported is None:
         raise Error(f'{path} lacks the "{KEY}" key that other ranks have; export the job again')
@@ -59,6 +60,7 @@ def _reading(process: Process) -> Iterator[dict[str, Any]]:
 
 
 def job(process: Process) -> JobMetadata:
+    """Restore the metadata of the job that was exported."""
     with _reading(process) as extra:
         found = {key: extra["job"][key] for key in JOB_KEYS if key in extra["job"]}
         if not all(isinstance(value, JOB_KEYS[key]) for key, value in found.items()):
@@ -67,7 +69,7 @@ def job(process: Process) -> JobMetadata:
 
 
 def _marks(process: Process, marks: list[dict[str, Any]]) -> dict[str, dict[int, Any]]:
-    """For each fact, its value for the events that have it, by their id."""
+    """Expand the marks on ranges of events: for each fact, its value by the id of each event that has it."""
     ids = sorted(process.ids)
     found: dict[str, dict[int, Any]] = {
         key: {} for key in ("name", "kind", "lane", "fencing", "ending", "placeholder")
@@ -81,7 +83,7 @@ def _marks(process: Process, marks: list[dict[str, Any]]) -> dict[str, dict[int,
 
 
 def _events(process: Process, marks: dict[str, dict[int, Any]], regions: RegionTree) -> Rows:
-    """Ids run lane by lane, in the order in which the calls began."""
+    """Restore a rank's events. Ids run lane by lane, in the order in which the calls began."""
     rows = []
     stack: list[tuple[int, int, int, int, int | None]] = []
 
@@ -130,7 +132,10 @@ def _rank(process: Process, extra: dict[str, Any], regions: RegionTree) -> Rank:
 
 
 def _record(process: Process, series: dict[str, Any]) -> SensorRecord:
-    """From the energy column, which is exact where the power column is a mean about each time."""
+    """Restore a sensor and its readings.
+
+    It uses the energy column, which is exact, whereas the power column is a mean around each time.
+    """
     if series["measures"] not in get_args(Domain):
         raise ValueError
     traces = process.devices[DOMAINS[series["domain"]], series["device_id"]]
@@ -160,6 +165,7 @@ def _record(process: Process, series: dict[str, Any]) -> SensorRecord:
 
 
 def node(host: str, processes: list[Process], regions: RegionTree) -> Node:
+    """Restore a node, with its ranks and sensors, from the processes of one host."""
     found, with_others = Node(host), set()
     for process in processes:
         with _reading(process) as extra:

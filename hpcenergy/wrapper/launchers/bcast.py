@@ -11,7 +11,10 @@ from hpcenergy.wrapper import caller_state
 
 
 def destination(program: str, given: str, run: str) -> str:
-    """srun's own default has each node's name in it, which a launch line cannot have."""
+    """Choose the path that the program is shipped to.
+
+    srun's own default has each node's name in it, which a launch line cannot have.
+    """
     name = os.path.basename(program)
     if not given:
         return f"/tmp/slurm_bcast_{os.environ['SLURM_JOB_ID']}.{run}_{name}"
@@ -21,6 +24,7 @@ def destination(program: str, given: str, run: str) -> str:
 
 
 def ship(srun: str, program: str, place: str, compress: bool) -> None:
+    """Copy the program to this place on every node, with the sbcast that lies beside srun."""
     source = shutil.which(program) or program
     sbcast = shutil.which("sbcast", path=os.path.dirname(shutil.which(srun) or "")) or "sbcast"
     options = ["--force", "--compress"] if compress else ["--force"]

@@ -11,19 +11,21 @@ from hpcenergy.wrapper.launchers import option_tables as tables
 
 
 class Option(NamedTuple):
+    """One option of a launcher, with its values."""
+
     name: str  # without dashes; srun's letters and abbreviations are spelled out
     values: Sequence[str] = ()
     width: int = 1  # words taken from the line, its own included
 
 
 class Srun:
-    """GNU getopt_long, stopping at the first word that is no option."""
+    """Reads srun's options as GNU getopt_long does, stopping at the first word that is no option."""
 
     most_values = 1
     family = "slurm"
 
     def option(self, words: Sequence[str]) -> Option | None:
-        """The option that `words` starts with, or None if it is unknown."""
+        """Read the option that ``words`` starts with. Return None if it is unknown."""
         if words[0].startswith("--"):
             given, equals, value = words[0][2:].partition("=")
             name = _spell_out(given, tables.SRUN)
@@ -43,7 +45,7 @@ class Srun:
 
 
 class Mpirun:
-    """Open MPI, Hydra and Intel MPI, which all install themselves as mpirun and mpiexec."""
+    """Reads the options of Open MPI, Hydra and Intel MPI, which all install mpirun and mpiexec."""
 
     most_values = 2
 
@@ -52,7 +54,7 @@ class Mpirun:
         self._name = os.path.basename(os.path.realpath(self._path) if self._path else launcher)
 
     def option(self, words: Sequence[str]) -> Option | None:
-        """The option that `words` starts with, or None if it is unknown."""
+        """Read the option that ``words`` starts with. Return None if it is unknown."""
         name, equals, value = words[0].lstrip("-").partition("=")
         table = tables.MPIRUN
         if name not in table:
@@ -80,7 +82,10 @@ class Mpirun:
 
     @cached_property
     def family(self) -> str:
-        """A key of MPIRUN_BY_FAMILY, or "". May run the launcher, so ask only when it matters."""
+        """Which MPI this is: a key of MPIRUN_BY_FAMILY, or "".
+
+        Finding out may run the launcher, so ask only when it matters.
+        """
         return self.evident_family or self._family_from_version()
 
     @cached_property
@@ -117,6 +122,7 @@ _SIBLINGS = {"orterun": "openmpi4", "prterun": "openmpi5", "hydra_pmi_proxy": "h
 
 
 def _spell_out(given: str, table: dict[str, int]) -> str | None:
+    """Find the one option that an abbreviation stands for."""
     if given in table:
         return given
     matches = [name for name in table if name.startswith(given)]
@@ -125,6 +131,7 @@ def _spell_out(given: str, table: dict[str, int]) -> str | None:
 
 
 def _with_values(name: str, arity: int, words: Sequence[str]) -> Option:
+    """Make an option from the first word and as many of the next as it takes."""
     following = words[1] if len(words) > 1 else ""
     if arity == tables.ATTACHED:
         arity = 0

@@ -45,12 +45,15 @@ def parse(argv: list[str]) -> "LaunchLine":
 
 
 def named(shim: list[str], name: str) -> list[str]:
-    """The shim's words, which end in --, for a program that goes by this name in the summary."""
+    """Add to the shim's words, which end in --, the name that the program has in the summary."""
     return [*shim[:-1], f"--name={name}", shim[-1]]
 
 
 def program_names(programs: list[list[str]]) -> list[str]:
-    """As short as tells them apart: `python ocean.py : python air.py` needs two words."""
+    """Name each program by as few words as tell them apart.
+
+    ``python ocean.py : python air.py`` needs two words.
+    """
     lines = [[os.path.basename(program[0]), *program[1:]] for program in programs]
     distinct = len({tuple(line) for line in lines})
     length = next(
@@ -114,6 +117,7 @@ class LaunchLine:
             raise Error(f"cannot wrap --multi-prog or --bcast with ':' segments; use: {_exec_form('srun')}")
 
     def _bcast(self) -> str | None:
+        """Find where srun was told to ship the program: "" for its default, or None if it was not."""
         given = os.environ.get("SLURM_BCAST") if self._srun else None
         if self._has("bcast"):
             given = ["", *self._values("bcast")][-1]
@@ -124,7 +128,7 @@ class LaunchLine:
         return given
 
     def with_program(self, words: list[str]) -> list[str]:
-        """The line to execute, with these words in place of its one program. Its arguments stay."""
+        """Make the line to execute, with these words in place of its one program. Its arguments stay."""
         (segment,) = self._segments
         line = [self.launcher]
         if name := self._step_name(segment):
@@ -135,7 +139,7 @@ class LaunchLine:
         return [*line, *words, *segment.command[1:]]
 
     def wrapped(self, shim: list[str], names: Sequence[str] = ()) -> list[str]:
-        """The line to execute, with the `shim` words right before each program, and each one's name."""
+        """Make the line to execute, with the ``shim`` words and a name right before each program."""
         line, unnamed = [self.launcher], list(names)
         for index, segment in enumerate(self._segments):
             if index:
@@ -242,10 +246,10 @@ class LaunchLine:
         return Error(f"this line starts no program; use: hpcenergy {self._name} OPTIONS PROGRAM ARGS")
 
     def _resolve_doubts(self, segment: _Segment) -> None:
-        """Accept the words after unknown options as their values, or raise.
+        """Accept the words after unknown options as their values, or raise Error.
 
-        `--new VALUE -- PROGRAM` and `--new PROGRAM -- ARGUMENT` have the same shape, so the `--` settles
-        it only where no such word could be the program.
+        ``--new VALUE -- PROGRAM`` and ``--new PROGRAM -- ARGUMENT`` have the same shape, so the ``--``
+        decides it only where no such word could be the program.
         """
         for option, word in segment.doubts:
             if not segment.dashes or not segment.command:
@@ -258,7 +262,10 @@ class LaunchLine:
         return self._status(word, segment, trust_path=True) in ("runnable", "unsure")
 
     def _status(self, program: str, segment: _Segment, *, trust_path: bool = False) -> _Status:
-        """Whether the ranks will find `program`. With `trust_path`, their PATH is taken to be ours."""
+        """Tell whether the ranks will find ``program``.
+
+        With ``trust_path``, their PATH is taken to be ours.
+        """
         bare = "/" not in program
         places = [*segment.path]
         if bare:
@@ -287,10 +294,10 @@ class LaunchLine:
         return "missing"
 
     def _may_be_staged(self) -> bool:
-        """Whether the ranks' nodes may hold a copy, from sbcast or the like, that this node lacks.
+        """Tell whether the ranks' nodes may hold a copy, from sbcast or the like, that this node lacks.
 
-        A batch script runs on one of the job's nodes and so has such a copy too, and a job that
-        srun has yet to allocate has none.
+        A batch script runs on one of the job's nodes and so has such a copy too, and a job that srun has
+        yet to allocate has none.
         """
         in_job = "SLURM_JOB_ID" in os.environ
         if in_job and "SLURMD_NODENAME" not in os.environ:
@@ -318,6 +325,7 @@ class LaunchLine:
         return isinstance(self._grammar, Srun) or self._grammar.evident_family != "hydra"
 
     def _search(self) -> tuple[list[str], bool]:
+        """Work out ``search_path`` and ``search_first``."""
         segments = [segment for segment in self._segments if segment.command]
         if segments[0].path and all(segment.path == segments[0].path for segment in segments):
             # Open MPI 4 tries -path, then PATH, then ".", so "." may go first only if PATH has no match.
@@ -330,7 +338,7 @@ class LaunchLine:
         return ["."] if self._searches_cwd() else [], False
 
     def _pinned(self, segment: _Segment) -> str:
-        """The program as found through -path, which may differ from one segment to the next."""
+        """Find the program through -path, which may differ from one segment to the next."""
         program = segment.command[0]
         if segment.path and ("/" not in program or self._grammar.family != "openmpi4"):
             for place in segment.path:
@@ -339,7 +347,7 @@ class LaunchLine:
         return program
 
     def _step_name(self, segment: _Segment) -> str | None:
-        """The name that srun would have taken from the program, and would now take from the shim."""
+        """Return the name that srun would have taken from the program, and would now take from the shim."""
         if not self._srun or segment.values("job-name"):
             return None
         if self._in_allocation():
@@ -351,7 +359,7 @@ class LaunchLine:
         return os.path.basename(self.programs[0][0])
 
     def job_name_repair(self, shim: list[str]) -> list[str]:
-        """Words that undo a side effect of our --job-name: it replaces the ranks' SLURM_JOB_NAME."""
+        """Make the words that restore the ranks' SLURM_JOB_NAME, which our --job-name replaces."""
         name = os.environ.get("SLURM_JOB_NAME")
         if name is None or not self._srun or not self._in_allocation() or self._has("job-name"):
             return []

@@ -14,11 +14,13 @@ _LINE = re.compile(r"\s*([^\s#]\S*)\s+(\S.*)", re.DOTALL)
 
 
 def _quoted(word: str) -> str:
-    """Slurm takes a backslash to escape any one character, also the % of %t."""
+    """Quote a word for Slurm, where a backslash escapes any one character, also the % of %t."""
     return re.sub(r"([^\w/.=+:-])", r"\\\1", word)
 
 
 class MultiProg:
+    """A --multi-prog file, and the programs that it names."""
+
     def __init__(self, path: str) -> None:
         try:
             with open(path, errors="surrogateescape", newline="") as file:
@@ -34,7 +36,7 @@ class MultiProg:
             raise Error(f"{path} names no program; write lines such as: 0-3 ./solver input.txt")
 
     def wrapped(self, shim_of: Callable[[int], list[str]]) -> str:
-        """The file's text with a shim before each program. The rest of each line stays as it is."""
+        """Rewrite the file's text with a shim before each program. The rest of each line stays as it is."""
         matches = [match for match in map(_LINE.fullmatch, self._lines) if match]
         text = "".join(f"{m[1]} {' '.join(map(_quoted, shim_of(n)))} {m[2]}\n" for n, m in enumerate(matches))
         if len(text.encode(errors="surrogateescape")) > _MOST_BYTES:
