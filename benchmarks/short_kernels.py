@@ -17,7 +17,7 @@ RUNS = {"solo": ["solo", 2], "mix": ["mix", 15], "loop": ["loop", 8], "spaced": 
 def interpolated(path):
     """The same readings with no response, as a tool that knows nothing of the sensor takes them."""
     file = JobFile(path)
-    summarizer = Summarizer([file.job], file.regions)
+    summarizer = Summarizer([file.metadata], file.regions)
     for node in file.nodes():
         for record in node.sensors:
             record.sensor.details.pop("response", None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 Spans = list[tuple[int, int]]
+_Key = TypeVar("_Key")
 
 
 def union(spans: Iterable[tuple[int, int]]) -> Spans:
@@ -15,6 +17,12 @@ def union(spans: Iterable[tuple[int, int]]) -> Spans:
         else:
             merged.append((begin, end))
     return merged
+
+
+def merge_into(known: dict[_Key, Spans], more: Mapping[_Key, Spans]) -> None:
+    """Add to the spans of each key."""
+    for key, spans in more.items():
+        known[key] = union(known.get(key, []) + spans)
 
 
 def without(spans: Spans, holes: Spans) -> Spans:

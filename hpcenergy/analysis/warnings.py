@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.model.results.figure import Message
 
 
 class Warnings:
+    """A collection of warnings, in the order in which each first came."""
+
     def __init__(self) -> None:
         self._places: dict[tuple[str, str, str], dict[str, None]] = {}
 
     def add(self, code: str, message: str, place: str = "", advice: str = "") -> None:
-        """``place`` is a host or a sensor; those that share a message are listed after it."""
+        """Note a warning. ``place`` is a host or a sensor; those that share a message are listed after it."""
         self._places.setdefault((code, message, advice), {})[place] = None
 
-    def absorb(self, other: Warnings) -> None:
-        for notice, places in other._places.items():
-            self._places.setdefault(notice, {}).update(places)
+    def merge(self, other: Warnings) -> None:
+        for warning, places in other._places.items():
+            self._places.setdefault(warning, {}).update(places)
 
-    def as_json(self) -> list[dict[str, str]]:
-        warnings = []
+    def as_json(self) -> list[Message]:
+        messages = []
         for (code, message, advice), places in self._places.items():
             where = some_of([place for place in places if place])
             text = f"{message} ({where})." if where else f"{message}."
-            warnings.append({"code": code, "message": f"{text} {advice}".strip()})
-        return warnings
+            messages.append(Message(code=code, message=f"{text} {advice}".strip()))
+        return messages

@@ -6,8 +6,6 @@ import functools
 import hashlib
 from pathlib import Path
 
-import hpcenergy
-
 #: Folders that no summary depends on. Any other code counts, so a new folder is covered unasked.
 UNRELATED = {"cli", "experiments", "render"}
 
@@ -26,4 +24,4 @@ def digest_of(package: Path) -> str:
 @functools.cache
 def analysis_digest() -> str:
     """Return a mark of this installation's analysis, which changes whenever its code does."""
-    return digest_of(Path(hpcenergy.__file__).parent)
+    return digest_of(Path(__file__).parents[1])

@@ -6,27 +6,27 @@ from typing import NamedTuple
 
 from hpcenergy.analysis.downsample.call_bars import CallBars, call_bars
 from hpcenergy.analysis.downsample.power_bands import Power, PowerSeries
-from hpcenergy.analysis.node.result import Ledger
-from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.api.job import Job
+from hpcenergy.api.open import StoredJob
 from hpcenergy.model.recording import RegionTree
+from hpcenergy.model.results.summary import Summary
 
 
 class JobTimeline(NamedTuple):
     power: Power
-    #: Of the lowest rank that has regions.
+    #: The calls of the lowest rank that has any.
     bars: CallBars | None
     regions: RegionTree
 
 
-def job_timeline(job: Job, summary: Summary) -> JobTimeline:
-    ledger = Ledger.of(job._parts[0].job, summary["scope"])
+def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
+    """Gather the counted power and one rank's calls, in the scope of this summary of the job."""
     begin_ns = round((summary["job"]["begin_epoch_seconds"] or 0) * 1e9)
-    power, bars = PowerSeries(ledger, begin_ns, summary["job"]["seconds"]), None
-    for node in job._whole.nodes():
-        power.add(node)
+    power, bars, regions = PowerSeries(begin_ns, summary["job"]["seconds"]), None, job.recording.regions
+    for node, energy in job.measured_nodes(summary["scope"]):
+        if energy:
+            power.add(energy)
         lowest = min((rank.number for rank in node.ranks if len(rank.events)), default=None)
         if lowest is not None and (bars is None or lowest < bars.rank):
-            bars = call_bars([r for r in node.ranks if r.number == lowest], job._whole.regions, begin_ns)
-        del node  # before the next is read
-    return JobTimeline(power.result(), bars, job._whole.regions)
+            bars = call_bars([rank for rank in node.ranks if rank.number == lowest], regions, begin_ns)
+        del node, energy  # before the next is read
+    return JobTimeline(power.result(), bars, regions)

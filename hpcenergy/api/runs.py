@@ -1,4 +1,4 @@
-"""Many jobs, each a run of its own, from files and folders."""
+"""Many jobs side by side, each a run of its own."""
 
 from __future__ import annotations
 
@@ -6,17 +6,23 @@ import glob
 import os
 from collections.abc import Iterable
 
+from hpcenergy.analysis.comparison.compare import compare
 from hpcenergy.analysis.comparison.repeats import RunSummary
-from hpcenergy.api.job import Job
+from hpcenergy.analysis.comparison.scaling import scaling
+from hpcenergy.api.open import AnyPath, StoredJob
 from hpcenergy.api.work import parse_work
 from hpcenergy.errors import Error
+from hpcenergy.model.results.comparison import Comparison
+from hpcenergy.model.results.scaling import Scaling
 from hpcenergy.spool.folder import SpoolFolder
 
-Paths = Iterable[str | os.PathLike[str]]
+
+def is_folder_of_runs(path: str) -> bool:
+    return os.path.isdir(path) and not SpoolFolder(path).exists()
 
 
 def _files(path: str) -> list[str]:
-    if not os.path.isdir(path) or SpoolFolder(path).exists():
+    if not is_folder_of_runs(path):
         return [path]
     files = sorted(glob.glob(os.path.join(glob.escape(path), "*.h5")))
     if not files:
@@ -24,30 +30,45 @@ def _files(path: str) -> list[str]:
     return files
 
 
-def _load(path: str, scope: str, work: float | None, work_unit: str | None) -> RunSummary:
-    summary = Job([path]).summary(scope=scope, work=work, work_unit=work_unit)
-    job = summary["job"]
-    job.update(work=work or job["work"], work_unit=work_unit or job["work_unit"])
-    return RunSummary(path, summary)
-
-
-def load_runs(
-    paths: Paths, *, scope: str = "job", work: float | str | None = None, work_unit: str | None = None
+def _load_runs(
+    paths: Iterable[AnyPath], scope: str, work: float | str | None, work_unit: str | None = None
 ) -> list[RunSummary]:
-    """``work`` is that of each run. A file named twice is one run, or it would pass for a repeat."""
+    """Summarize each file. One that is named twice is one run, or it would pass for a repeat."""
     amount = None if work is None else parse_work(work)
     files: dict[str, str] = {}
     for path in paths:
         for file in _files(os.fspath(path)):
             files.setdefault(os.path.realpath(file), file)
-    return [_load(file, scope, amount, work_unit) for file in files.values()]
+    runs = []
+    for file in files.values():
+        summary = StoredJob([file]).summary(scope=scope, work=amount, work_unit=work_unit)
+        job = summary["job"]
+        job["work"], job["work_unit"] = amount or job["work"], work_unit or job["work_unit"]
+        runs.append(RunSummary(file, summary))
+    return runs
 
 
-def load_groups(
-    paths: Paths, *, scope: str = "job", work: float | str | None = None, work_unit: str | None = None
-) -> list[tuple[str, list[RunSummary]]]:
-    """One group a path, named by it."""
-    return [
-        (os.path.normpath(path), load_runs([path], scope=scope, work=work, work_unit=work_unit))
-        for path in paths
-    ]
+def scaling_of(
+    paths: Iterable[AnyPath],
+    *,
+    scope: str = "job",
+    region: str | None = None,
+    work: float | str | None = None,
+    work_unit: str | None = None,
+    weak: bool | None = None,
+) -> Scaling:
+    """Tabulate the runs in these files and folders by label and size. ``work`` is that of each run."""
+    return scaling(_load_runs(paths, scope, work, work_unit), region=region, weak=weak)
+
+
+def comparison_of(
+    paths: Iterable[AnyPath],
+    *,
+    scope: str = "job",
+    region: str | None = None,
+    work: float | str | None = None,
+    fail_above: float | None = None,
+) -> tuple[Comparison, list[list[RunSummary]]]:
+    """Compare files or folders of repeats with the first. Also return each one's runs, for a plot."""
+    groups = [(os.path.normpath(path), _load_runs([path], scope, work)) for path in paths]
+    return compare(groups, region=region, fail_above=fail_above), [runs for _, runs in groups]

@@ -46,5 +46,5 @@ def calibrate(
     try:
         path, older = gpu_profiles.save(profile)
     finally:
-        print(calibration_table.text(profile) if format is Format.table else json_csv.as_json(dict(profile)))
+        print(calibration_table.text(profile) if format is Format.table else json_csv.as_json(profile))
     say(f"saved {path}, which later jobs will use" + (f"; the earlier one is now {older}" if older else ""))

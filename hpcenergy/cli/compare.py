@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from enum import Enum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpcenergy.cli.console import say
 from hpcenergy.cli.summarize import Scope, ScopeOption
 from hpcenergy.errors import Error
+
+if TYPE_CHECKING:
+    from hpcenergy.model.results.comparison import Comparison
+    from hpcenergy.model.results.scaling import Scaling
 
 #: The exit status of --fail-above for each outcome, and how it is told. Bad input has 2.
 _OUTCOMES = {"pass": (0, "within"), "regression": (1, "above"), "undecided": (3, "cannot be judged against")}
@@ -29,7 +33,7 @@ RegionOption = Annotated[
 ]
 
 
-def _say_warnings(result: dict[str, Any]) -> None:
+def _say_warnings(result: Comparison | Scaling) -> None:
     for warning in result["warnings"]:
         say(warning["message"])
 
@@ -49,12 +53,10 @@ def scaling(
     ] = None,
 ) -> None:
     """Tabulate speed, power and energy by label, GPUs and ranks."""
-    from hpcenergy.analysis.comparison import scaling as analysis
-    from hpcenergy.api.runs import load_runs
+    from hpcenergy.api.runs import scaling_of
     from hpcenergy.render.text import json_csv, scaling_table
 
-    runs = load_runs(files, scope=scope.value, work=work, work_unit=work_unit)
-    result = analysis.scaling(runs, region=region, weak=weak)
+    result = scaling_of(files, scope=scope.value, region=region, work=work, work_unit=work_unit, weak=weak)
     if format is Format.json:
         print(json_csv.as_json(result))
     elif format is Format.csv:
@@ -80,14 +82,13 @@ def compare(
     show_all: Annotated[bool, typer.Option("--all", help="List every region in the table.")] = False,
 ) -> int:
     """Tell how time, energy and power changed between versions."""
-    from hpcenergy.analysis.comparison import compare as analysis
-    from hpcenergy.api.runs import load_groups
+    from hpcenergy.api.runs import comparison_of
     from hpcenergy.render.text import compare_table, json_csv
 
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more; write it like 5")
-    result = analysis.compare(load_groups(groups, scope=scope.value), region=region)
-    check = result["check"] = None if fail_above is None else analysis.check(result, fail_above)
+    result, _ = comparison_of(groups, scope=scope.value, region=region, fail_above=fail_above)
+    check = result["check"]
     if format is Format.json:
         print(json_csv.as_json(result))
     elif format is Format.csv:

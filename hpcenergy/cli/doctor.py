@@ -37,7 +37,8 @@ def doctor(
     report = examine(launcher or [], context.obj.options)
     if format is Format.table:
         print(
-            doctor_table.text(report, with_versions=bool(launcher) or not rank.rank) + "\n" * (rank.size > 1)
+            doctor_table.text(report, with_versions=bool(launcher) or not rank.rank)
+            + ("\n" if rank.size > 1 else "")
         )
     else:
         # Launchers interleave their ranks' lines, so there each node's report is one line.

@@ -34,26 +34,24 @@ def export(
     ] = None,
 ) -> None:
     """Write a job for Perfetto, as CSV, or in trace format v1."""
-    from hpcenergy.api.job import Job
+    from hpcenergy.api.export import export_data
+    from hpcenergy.api.open import StoredJob
     from hpcenergy.render.export import csv_folder, destination, perfetto, trace_v1
-    from hpcenergy.render.export.job_data import Source
 
-    job, is_file = Job([file]), format is Format.perfetto
+    job, is_file = StoredJob([file]), format is Format.perfetto
     path = (
-        f"{Path(file).stem}-{format.value}{'.json' * is_file}"
+        f"{Path(file).stem}-{format.value}{'.json' if is_file else ''}"
         if output is None
         else output_files.expand(output)
     )
     if os.path.realpath(path) == os.path.realpath(file):
         raise Error(f"{path} is the job itself; give -o another name")
-    summary = job.summary()
-    nodes = (node for _, node in zip(progress(job.nodes, "exporting nodes"), job._whole.nodes(), strict=True))
-    source = Source(job._parts[0].job, summary, job._whole.regions, nodes)
+    data = export_data(job, lambda hosts: progress(hosts, "exporting nodes"))
     writers = {Format.perfetto: perfetto.write, Format.csv: csv_folder.write, Format.trace_v1: trace_v1.write}
     place = destination.to_file if is_file else destination.to_folder
-    notes = place(path, functools.partial(writers[format], source))
-    if not summary["job"]["complete"]:
+    notes = place(path, functools.partial(writers[format], data))
+    if not data.summary["job"]["complete"]:
         notes.append("the recording is incomplete; hpcenergy summarize says why")
     for note in notes:
         say(note)
-    say(f"wrote {path}" + "; open it at https://ui.perfetto.dev" * is_file)
+    say(f"wrote {path}; open it at https://ui.perfetto.dev" if is_file else f"wrote {path}")

@@ -5,19 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import shlex
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpcenergy.api.work import parse_work
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.system import output_files
 
 if TYPE_CHECKING:
-    from hpcenergy.api.job import Written
-    from hpcenergy.store.importers.discover import ForeignTrace
+    from hpcenergy.api.imports import ForeignTrace
+    from hpcenergy.model.results.summary import Summary
 
 
 def _parse_response(text: str) -> tuple[float, float]:
@@ -31,28 +31,18 @@ def _parse_response(text: str) -> tuple[float, float]:
 
 
 def _import_run(
-    run: ForeignTrace, path: str, response: tuple[float, float] | None, facts: dict[str, Any]
-) -> Written:
-    from hpcenergy.api.job import write_job
-    from hpcenergy.store.importers.assemble import Response, assemble
+    run: ForeignTrace, path: str, response: tuple[float, float] | None, given: JobMetadata
+) -> Summary:
+    from hpcenergy.api.imports import import_trace
 
-    job, regions, nodes = assemble(run, Response(*response) if response else None)
-    folder = os.path.dirname(path) or "."
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise Error(f"cannot make the folder {folder}: {error.strerror}; give -o another") from None
-    output_files.check_writable(path)
-    written = write_job(
-        path, job | {key: value for key, value in facts.items() if value is not None}, regions, nodes
-    )
-    if written.moved_aside:
-        say(f"the earlier {path} is now {written.moved_aside}")
-    return written
+    summary, moved_aside = import_trace(run, path, response, given)
+    if moved_aside:
+        say(f"the earlier {path} is now {moved_aside}")
+    return summary
 
 
 def _import_runs(
-    runs: list[ForeignTrace], folder: str, response: tuple[float, float] | None, facts: dict[str, Any]
+    runs: list[ForeignTrace], folder: str, response: tuple[float, float] | None, given: JobMetadata
 ) -> None:
     if not os.path.isdir(folder) and (os.path.exists(folder) or folder.endswith(".h5")):
         raise Error(f"there are {len(runs)} runs, and each gives a file; give -o a folder, not {folder}")
@@ -63,13 +53,13 @@ def _import_runs(
         name = next(name for name in names if name not in taken)
         taken.add(name)
         try:
-            _import_run(run, os.path.join(folder, f"{name}.h5"), response, facts)
+            _import_run(run, os.path.join(folder, f"{name}.h5"), response, given)
         except Error as error:
             say(f"{run.name} is not imported: {error}")
             failed += 1
     if failed:
-        done = len(runs) - failed
-        raise Error(f"{failed} of {len(runs)} runs failed" + f"; the rest are in {folder}" * bool(done))
+        rest = f"; the rest are in {folder}" if failed < len(runs) else ""
+        raise Error(f"{failed} of {len(runs)} runs failed{rest}")
     say(f"imported {len(runs)} runs into {folder}")
 
 
@@ -100,17 +90,22 @@ def import_(
 ) -> None:
     """Turn the CSV traces of the Kokkos energy tools into job files."""
     lag = None if response is None else _parse_response(response)
-    facts = {"label": label, "work": None if work is None else parse_work(work), "work_unit": work_unit}
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from hpcenergy.render.text import cells, summary_table
-    from hpcenergy.store.importers.discover import find
+    given = JobMetadata()
+    if label is not None:
+        given["label"] = label
+    if work is not None:
+        given["work"] = parse_work(work)
+    if work_unit is not None:
+        given["work_unit"] = work_unit
+    from hpcenergy.api.imports import find_traces
+    from hpcenergy.render.text import summary_table
 
-    runs = find(trace)
+    runs = find_traces(trace)
     if len(runs) > 1:
-        _import_runs(runs, output_files.expand(output or "imported"), lag, facts)
+        _import_runs(runs, output_files.expand(output or "imported"), lag, given)
         return
     path = output_files.expand(output or "job.h5")
     if path.endswith("/") or os.path.isdir(path):
         path = os.path.join(path, f"{runs[0].name}.h5")
-    written = _import_run(runs[0], path, lag, facts)
-    tell(summary_table.short(written.summary, cells.printable(shlex.quote(path))))
+    summary = _import_run(runs[0], path, lag, given)
+    tell(summary_table.short(summary, path))

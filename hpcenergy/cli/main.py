@@ -10,6 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import typer
 
@@ -82,29 +83,39 @@ def _takes_next_word(word: str, valued: dict[str, bool]) -> bool:
     raise Error(f"unknown option {name}; {advice}")
 
 
-def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> tuple[list[str], list[str]]:
-    """Our words, and the job's. The job's never go through a parser, which would eat or reorder some."""
+class _Line(NamedTuple):
+    """A command line, split so that the job's words never meet a parser, which would eat or reorder some."""
+
+    ours: list[str]
+    command: str | None
+    job: list[str]
+
+
+def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Line:
+    """Find the command, which is the first word after the recording options, and where the job's words begin."""
     at = 0
     while at < len(words) and words[at].startswith("-") and words[at] != "--":
         at += 1 + _takes_next_word(words[at], valued)
-    if at >= len(words) or words[at] in commands - {"run", "exec"}:
-        return words, []
+    if at >= len(words):
+        return _Line(words, None, [])
     ours, (first, *rest) = words[:at], words[at:]
+    if first in commands - {"run", "exec"}:
+        return _Line(words, first, [])
     if first == "--":
-        return [*ours, "run"], rest
+        return _Line([*ours, "run"], "run", rest)
     if launcher_kind(first):
-        return [*ours, "run"], [first, *rest]
+        return _Line([*ours, "run"], "run", [first, *rest])
     if first not in commands:
         close = difflib.get_close_matches(first, [*commands, "srun", "mpirun", "mpiexec"], 1, 0.8)
         advice = f"did you mean {close[0]}?" if close else f"for a program, write: hpcenergy run -- {first}"
         raise Error(f"{first!r} is no command or known launcher; {advice}")
     if rest and rest[0] in _HELP:
-        return words, []
+        return _Line(words, first, [])
     if rest[:1] == ["--"]:
-        return [*ours, first], rest[1:]
+        return _Line([*ours, first], first, rest[1:])
     if rest and rest[0].startswith("-"):
         raise Error(f"{rest[0]} must come before {first!r}, as in: hpcenergy -o job.h5 {first} -- PROGRAM")
-    return [*ours, first], rest
+    return _Line([*ours, first], first, rest)
 
 
 def run(words: Sequence[str]) -> int:
@@ -112,9 +123,9 @@ def run(words: Sequence[str]) -> int:
     valued = {name: not getattr(option, "is_flag", True) for option in group.params for name in option.opts}
     valued |= dict.fromkeys(_HELP, False)
     try:
-        ours, job = _split(list(words) or ["--help"], valued, set(group.commands))
+        ours, command, job = _split(list(words) or ["--help"], valued, set(group.commands))
         config = site_config.SiteConfig()
-        if record.RECORDING_COMMANDS & set(ours):
+        if command in record.RECORDING_COMMANDS:
             config = site_config.load({name[2:] for name in valued} - {"help", "version"})
         request = record.Request(job, config.tdp)
         status = group.main(

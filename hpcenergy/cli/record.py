@@ -14,7 +14,7 @@ import typer
 import hpcenergy
 from hpcenergy.api.work import parse_work
 from hpcenergy.cli.console import say
-from hpcenergy.cli.merge import merge_spool
+from hpcenergy.cli.merge import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.model import sensor_selection
 from hpcenergy.model.gpu_selection import parse_gpus
@@ -167,7 +167,7 @@ def run(context: typer.Context) -> None:
                 prepared.spool.remove()
                 say("nothing was recorded: no rank started, or no node could write to the spool")
             elif settings.merge:
-                merge_spool(prepared.spool, settings.output, settings.quiet, keep=False)
+                merge_and_tell(prepared.spool, settings.output, settings.quiet, keep=False)
             elif not settings.quiet:
                 say(f"recorded; to write {settings.output}, run: {later}")
     except (Exception, KeyboardInterrupt) as error:

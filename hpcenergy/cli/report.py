@@ -55,11 +55,11 @@ def write_report(page: Page, path: str, plot: str | None = None) -> None:
 
 
 def _kind_of(paths: list[str]) -> Kind:
-    from hpcenergy.spool.folder import SpoolFolder
+    from hpcenergy.api.runs import is_folder_of_runs
 
     if len(paths) > 1:
         return Kind.compare
-    return Kind.study if os.path.isdir(paths[0]) and not SpoolFolder(paths[0]).exists() else Kind.job
+    return Kind.study if is_folder_of_runs(paths[0]) else Kind.job
 
 
 def _roofline_page(paths: list[str], place: str | None) -> Page:
@@ -74,30 +74,27 @@ def _roofline_page(paths: list[str], place: str | None) -> Page:
 def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, work: str | None) -> Page:
     kind = given or _kind_of(paths)
     if kind is Kind.job:
-        from hpcenergy.api.job import Job
         from hpcenergy.api.job_timeline import job_timeline
+        from hpcenergy.api.open import StoredJob
         from hpcenergy.api.roofline import is_roofline
         from hpcenergy.render.report.job_page import job_page
 
-        job = Job(paths)
+        job = StoredJob(paths)
         summary = job.summary(scope=scope, region=region, work=work)
         if given is None and is_roofline(summary):
             return _roofline_page(paths, None)
         return job_page(summary, job_timeline(job, summary))
     if kind is Kind.study:
-        from hpcenergy.analysis.comparison.scaling import scaling
-        from hpcenergy.api.runs import load_runs
+        from hpcenergy.api.runs import scaling_of
         from hpcenergy.render.report.study_page import study_page
 
-        result = scaling(load_runs(paths, scope=scope, work=work), region=region)
+        result = scaling_of(paths, scope=scope, region=region, work=work)
         return study_page(result, ", ".join(os.path.basename(os.path.abspath(path)) for path in paths))
 
-    from hpcenergy.analysis.comparison.compare import compare
-    from hpcenergy.api.runs import load_groups
+    from hpcenergy.api.runs import comparison_of
     from hpcenergy.render.report.compare_page import compare_page
 
-    groups = load_groups(paths, scope=scope, work=work)
-    return compare_page(compare(groups, region=region), [runs for _, runs in groups])
+    return compare_page(*comparison_of(paths, scope=scope, region=region, work=work))
 
 
 def report(

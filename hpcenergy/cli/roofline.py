@@ -10,7 +10,7 @@ import typer
 
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
-from hpcenergy.cli.merge import merge_spool
+from hpcenergy.cli.merge import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
@@ -67,15 +67,15 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
     if not prepared.spool.files():
         prepared.spool.remove()
         raise Error(f"nothing was recorded, and the job ended with status {status}; see its messages above")
-    merge_spool(prepared.spool, options.output, quiet=True, keep=False)
+    merge_and_tell(prepared.spool, options.output, quiet=True, keep=False)
     return status
 
 
 def _show(path: str, place: str | None, format: Format) -> None:
-    from hpcenergy.api import roofline as roofline_file
+    from hpcenergy.api.roofline import roofline
     from hpcenergy.render.text import json_csv, roofline_table
 
-    result = roofline_file.roofline(path, place=place)
+    result = roofline(path, place=place)
     print(roofline_table.text(result) if format is Format.table else json_csv.as_json(result))
 
 
@@ -117,7 +117,7 @@ def roofline(
 
     words = words or []
     before = _given(cast(typer.Context, context.parent))
-    for name in before & _NOT_BEFORE.keys():
+    for name in sorted(before & _NOT_BEFORE.keys()):
         raise Error(_NOT_BEFORE[name])
     if words and not launcher_kind(words[0]):
         if len(words) > 1:

@@ -43,7 +43,7 @@ def _given_options(context: typer.Context, but: set[str]) -> list[str]:
             continue
         long, value = max(option.opts, key=len), context.params[name]
         if isinstance(value, bool):
-            words += [long] * value
+            words += [long] if value else []
         else:
             values = value if isinstance(value, list | tuple) else [value]
             words += [f"{long}={getattr(each, 'value', each)}" for each in values]
@@ -94,11 +94,10 @@ def _carry_out(runner: Runner, runs: list[PlannedRun], quiet: bool) -> int:
 
 
 def _print_table(folder: str) -> None:
-    from hpcenergy.analysis.comparison.scaling import scaling
-    from hpcenergy.api.runs import load_runs
+    from hpcenergy.api.runs import scaling_of
     from hpcenergy.render.text import scaling_table
 
-    print(scaling_table.text(scaling(load_runs([folder]))), flush=True)
+    print(scaling_table.text(scaling_of([folder])), flush=True)
 
 
 def study(

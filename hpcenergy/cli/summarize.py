@@ -67,11 +67,11 @@ def summarize(
     show_all: Annotated[bool, typer.Option("--all", help="List every region in the table.")] = False,
 ) -> None:
     """Print a job's energy, in all and by region."""
-    from hpcenergy.api.job import Job
+    from hpcenergy.api.open import StoredJob
     from hpcenergy.render.text import json_csv, summary_table
 
     amount = _work(work, work_from, work_pattern, work_matches)
-    summary = Job(files).summary(
+    summary = StoredJob(files).summary(
         scope=scope.value, work=amount, work_unit=work_unit, region=region, gpus=gpus
     )
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:

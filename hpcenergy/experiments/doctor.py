@@ -6,7 +6,6 @@ import platform
 import sys
 from dataclasses import replace
 from importlib import metadata
-from typing import Any
 
 import h5py
 
@@ -15,6 +14,10 @@ from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
 from hpcenergy.model.recording import Node
+from hpcenergy.model.results import SCHEMA
+from hpcenergy.model.results.doctor import DoctorReport, Estimated, NodeCheck, ProblemEntry, SensorCheck
+from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.sensor import Domain
 from hpcenergy.store.spool_reader import SpoolReader
 from hpcenergy.wrapper.options import Options
 
@@ -46,7 +49,7 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def examine(launcher: list[str], options: Options) -> dict[str, Any]:
+def examine(launcher: list[str], options: Options) -> DoctorReport:
     with recorded(launcher, [sys.executable, "-c", _PROGRAM], replace(options, gpus="all")) as (
         spool,
         status,
@@ -56,42 +59,50 @@ def examine(launcher: list[str], options: Options) -> dict[str, Any]:
                 f"the trial job recorded nothing, and ended with status {status}; see its messages above"
             )
         nodes = [_describe(node, spool) for node in spool.nodes()]
-    return {"schema": 1, "versions": versions(), "nodes": nodes}
+    return {"schema": SCHEMA, "versions": versions(), "nodes": nodes}
 
 
-def _describe(node: Node, spool: SpoolReader) -> dict[str, Any]:
-    summarizer = Summarizer([spool.job], spool.regions)
+def _describe(node: Node, spool: SpoolReader) -> NodeCheck:
+    summarizer = Summarizer([spool.metadata], spool.regions)
     summarizer.add(node)
     summary = summarizer.result()
     seconds = summary["job"]["seconds"]
     sensors = {
         (r.sensor.details.get("sum_with", r.sensor.id), r.sensor.source): r.sensor for r in node.sensors
     }
-    entries: list[dict[str, Any]] = []
+    entries = []
     for entry in summary["sensors"]:
         sensor = sensors.get((entry["id"], entry["source"]))
         entries.append(
-            {
-                key: entry[key]
-                for key in ("id", "domain", "source", "name", "covers", "counted", "period_seconds")
-            }
-            | {"basis": entry["joules"]["basis"], "watts": entry["joules"]["value"] / seconds}
-            | {"method": sensor.model["method"] if sensor and sensor.model else None}
+            SensorCheck(
+                id=entry["id"],
+                domain=entry["domain"],
+                source=entry["source"],
+                name=entry["name"],
+                covers=entry["covers"],
+                counted=entry["counted"],
+                period_seconds=entry["period_seconds"],
+                basis=entry["joules"]["basis"],
+                watts=entry["joules"]["value"] / seconds,
+                method=sensor.model["method"] if sensor and sensor.model else None,
+            )
         )
     estimated = sorted({entry["domain"] for entry in entries if entry["method"]})
     return {
         "host": node.host,
         "machine": node.machine,
-        "drivers": sorted({s.details["driver"] for s in sensors.values() if s.details.get("driver")}),
+        "drivers": sorted({driver for s in sensors.values() if (driver := s.details.get("driver"))}),
         "sensors": entries,
         "estimated": [_why_estimated(domain, node, summary) for domain in estimated],
-        "problems": [problem._asdict() for problem in node.problems],
+        "problems": [
+            ProblemEntry(source=p.source, domain=p.domain, reason=p.reason, fix=p.fix) for p in node.problems
+        ],
         "warnings": [warning for warning in summary["warnings"] if warning["code"] in _OF_INTEREST],
         "hook": {"loads": bool(node.ranks) and all(len(rank.events) and rank.exited for rank in node.ranks)},
     }
 
 
-def _why_estimated(domain: str, node: Node, summary: dict[str, Any]) -> dict[str, str | None]:
+def _why_estimated(domain: Domain, node: Node, summary: Summary) -> Estimated:
     # RAM counters sit behind the same door as the package's.
     problem = next((p for p in node.problems if p.domain in (domain, "cpu")), None)
     cpu_measured = any(

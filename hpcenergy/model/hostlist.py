@@ -1,4 +1,4 @@
-"""Slurm's short lists of hosts."""
+"""Host names: their order, and Slurm's short lists of them."""
 
 from __future__ import annotations
 
@@ -17,3 +17,8 @@ def expand_hosts(hostlist: str) -> list[str]:
             choices.append([text + number for number in digits or [""]])
         hosts += ["".join(pieces) for pieces in itertools.product(*choices)]
     return hosts
+
+
+def host_order(host: str) -> tuple[int, str]:
+    """Give the key that sorts node9 before node10."""
+    return len(host), host

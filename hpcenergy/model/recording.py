@@ -48,6 +48,8 @@ DECLARED = np.dtype([("region", "<u4"), ("flops", "<f8"), ("bytes", "<f8")])
 
 ROOT = 0
 CATCH_ALL = "(other regions)"
+#: The kind of region that a blocking MPI call is.
+MPI_KIND = "mpi"
 MAX_REGIONS = 100_000
 
 #: In SensorRecord.users: a process that is not one of the job's.
@@ -104,6 +106,8 @@ class SensorRecord:
     traces: dict[str, Trace] = field(default_factory=dict)
     #: Who was seen in the GPU's process list: positions in Node.ranks, or FOREIGN_PROCESS.
     users: list[int] = field(default_factory=list)
+    #: Which files recorded it, when several are combined.
+    inputs: frozenset[int] = frozenset({0})
 
 
 @dataclass

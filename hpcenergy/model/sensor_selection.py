@@ -44,7 +44,7 @@ def parse(text: str | None) -> Choice:
             (only if source == name else excluded).append(source)
     required = list(dict.fromkeys([*only, *for_domain.values()]))
     if both := set(required) & set(excluded):
-        raise Error(f"--sensors both asks for and excludes {both.pop()}; drop one of the two")
+        raise Error(f"--sensors both asks for and excludes {min(both)}; drop one of the two")
     probed = [
         name for name in SOURCES if name not in excluded and (not only or name in [*required, "estimate"])
     ]

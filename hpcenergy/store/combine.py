@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+from hpcenergy.model.hostlist import host_order
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import FOREIGN_PROCESS, Node, RegionTree
 from hpcenergy.store.splice import splice_sensors
 
@@ -13,11 +15,14 @@ class Recording(Protocol):
     """A job file or a spool."""
 
     @property
-    def job(self) -> dict[str, Any]: ...
+    def path(self) -> str: ...
+    @property
+    def metadata(self) -> JobMetadata: ...
     @property
     def regions(self) -> RegionTree: ...
     @property
     def hosts(self) -> list[str]: ...
+    def size_bytes(self) -> int: ...
     def node(self, host: str) -> Node: ...
     def nodes(self) -> Iterator[Node]: ...
 
@@ -25,30 +30,31 @@ class Recording(Protocol):
 class Combined:
     """``regions`` may grow as the nodes are read."""
 
-    def __init__(self, parts: Sequence[Recording]) -> None:
-        self._parts = parts
+    def __init__(self, inputs: Sequence[Recording]) -> None:
+        self._inputs = inputs
         self._holders: dict[str, list[int]] = {}
-        for number, part in enumerate(parts):
-            for host in part.hosts:
+        for number, recording in enumerate(inputs):
+            for host in recording.hosts:
                 self._holders.setdefault(host, []).append(number)
-        self.hosts = list(self._holders)
-        self.regions = parts[0].regions if len(parts) == 1 else RegionTree()
+        self.hosts = inputs[0].hosts if len(inputs) == 1 else sorted(self._holders, key=host_order)
+        self.regions = inputs[0].regions if len(inputs) == 1 else RegionTree()
 
     def nodes(self) -> Iterator[Node]:
-        return self._parts[0].nodes() if len(self._parts) == 1 else map(self.node, self.hosts)
+        return self._inputs[0].nodes() if len(self._inputs) == 1 else map(self.node, self.hosts)
 
     def node(self, host: str) -> Node:
-        if len(self._parts) == 1:
-            return self._parts[0].node(host)
+        if len(self._inputs) == 1:
+            return self._inputs[0].node(host)
         whole = Node(host)
         for number in self._holders[host]:
-            node = self._parts[number].node(host)
-            numbers = self.regions.adopt(self._parts[number].regions)
+            node = self._inputs[number].node(host)
+            numbers = self.regions.adopt(self._inputs[number].regions)
             for rank in node.ranks:
                 rank.input_index = number
                 for rows in (rank.events, rank.totals, rank.declared):
                     rows["region"] = numbers[rows["region"]]
             for record in node.sensors:
+                record.inputs = frozenset({number})
                 record.users = [
                     user if user == FOREIGN_PROCESS else user + len(whole.ranks) for user in record.users
                 ]

@@ -43,4 +43,5 @@ def _join(group: list[SensorRecord]) -> SensorRecord:
         )
         for quantity in dict.fromkeys(quantity for record in group for quantity in record.traces)
     }
-    return SensorRecord(sensor, traces, sorted({user for record in group for user in record.users}))
+    users = sorted({user for record in group for user in record.users})
+    return SensorRecord(sensor, traces, users, frozenset(n for record in group for n in record.inputs))

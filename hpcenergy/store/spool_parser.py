@@ -6,11 +6,11 @@ import json
 import re
 import zlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from hpcenergy.errors import Error
+from hpcenergy.model.codec import Stored
 from hpcenergy.model.recording import Rows
 from hpcenergy.spool.format import FRAME, MAGIC, ROWS, VERSION, Frame
 
@@ -19,7 +19,7 @@ DTYPES = {frame: np.dtype([(name, "<" + code) for name, code in row.items()]) fo
 
 @dataclass
 class SpoolFile:
-    records: list[dict[str, Any]]
+    records: list[Stored]
     rows: dict[Frame, Rows]
     ended: bool
     #: Whether bytes follow that could not be read, as against a file that simply stops.

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hpcenergy.model import codec
+from hpcenergy.model.codec import Stored
+from hpcenergy.model.hostlist import host_order
 from hpcenergy.model.recording import (
     DECLARED,
     EVENT,
@@ -25,7 +28,6 @@ from hpcenergy.model.recording import (
     SensorRecord,
     Trace,
 )
-from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame
 from hpcenergy.store import spool_parser
@@ -39,13 +41,13 @@ class SpoolReader:
 
     def __init__(self, folder: SpoolFolder) -> None:
         self.path = folder.path
-        self.job = folder.job()
+        self.metadata = folder.job()
         self.regions = RegionTree()
         self.damaged_files: list[str] = []
         self._files: dict[str, list[str]] = {}
         for path in folder.files():
             self._files.setdefault(os.path.basename(path).rsplit(".", 3)[0], []).append(path)
-        self.hosts = sorted(self._files, key=lambda host: (len(host), host))
+        self.hosts = sorted(self._files, key=host_order)
 
     def size_bytes(self) -> int:
         return sum(os.path.getsize(path) for paths in self._files.values() for path in paths)
@@ -57,7 +59,7 @@ class SpoolReader:
         ]
         node = assemble(host, files, self.regions)
         for record in node.sensors:
-            gpu_profiles.apply(record.sensor, self.job.get("profiles"))
+            gpu_profiles.apply(record.sensor, self.metadata.get("profiles"))
         return node
 
     def nodes(self) -> Iterator[Node]:
@@ -76,7 +78,7 @@ class _RankParts:
     statuses: list[Any] = field(default_factory=list)
 
 
-def _records(file: SpoolFile, kind: str) -> list[dict[str, Any]]:
+def _records(file: SpoolFile, kind: str) -> list[Stored]:
     return [record for record in file.records if record["type"] == kind]
 
 
@@ -92,7 +94,7 @@ def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
 
     parts = _gather_ranks(files)
     views = {
-        record["view"]: [Gpu(**gpu) for gpu in record["gpus"]]
+        record["view"]: [codec.decode_gpu(gpu) for gpu in record["gpus"]]
         for file in files
         for record in _records(file, "view")
     }
@@ -107,7 +109,9 @@ def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
     node.sensors = splice_sensors(
         [s for file in files for s in _sensors(file, positions, node.clock_offset_ns)]
     )
-    problems = (Problem(**record["problem"]) for file in files for record in _records(file, "problem"))
+    problems = (
+        codec.decode_problem(record["problem"]) for file in files for record in _records(file, "problem")
+    )
     node.problems = list(dict.fromkeys(problems))
     return node
 
@@ -210,7 +214,7 @@ def _sensors(file: SpoolFile, rank_positions: dict[str, int], offset_ns: int) ->
     series = split(file.rows[Frame.READINGS], "series")
     processes = _records(file, "gpu_process")
     for declared in _records(file, "sensor"):
-        record = SensorRecord(Sensor(**declared["sensor"]))
+        record = SensorRecord(codec.decode_sensor(declared["sensor"]))
         for number, quantity in enumerate(file.records[0]["quantities"], declared["first_series"]):
             if number in series:
                 time_ns, values = series[number]["time_ns"] + offset_ns, series[number]["value"].copy()

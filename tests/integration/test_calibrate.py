@@ -101,7 +101,7 @@ def test_a_calibration_is_printed_keeps_the_older_one_and_reaches_later_jobs(she
     equip(shell, FakeGpu())
     shell.hpcenergy("run", "--", "true")
     job = JobFile(str(shell.folder / "job.h5"))
-    assert job.job["profiles"] == {H100: gpu_profiles.read(str(older))}
+    assert job.metadata["profiles"] == {H100: gpu_profiles.read(str(older))}
     (sensor,) = (r.sensor for r in next(job.nodes()).sensors if r.sensor.source == "nvml")
     assert sensor.details["profile"] == "calibrated"
     assert sensor.details["response"]["power"]["delay_ms"] == pytest.approx(9, abs=0.4)

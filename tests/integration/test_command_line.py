@@ -12,7 +12,7 @@ import pytest
 
 import hpcenergy
 from support.hardware import FakeNvml
-from support.jobs import HPCENERGY, PROGRAMS, Shell, need_program
+from support.jobs import HPCENERGY, PROGRAMS, ROOT, Shell, need_program
 
 PARTS = {"total", "gpu", "cpu", "ram", "combined", "other"}
 FIGURE = {"value", "low", "high"}
@@ -288,3 +288,14 @@ def test_the_spool_holds_none_of_the_environment(recorded):
     stored = b"".join(contents(recorded.folder / "spool").values())
     assert b"phases.py" in stored
     assert SECRET.encode() not in stored
+
+
+def test_the_hash_seed_changes_no_output(shell):
+    words = ["summarize", ROOT / "tests/data/job-v1.h5", "--gpus", "5,GPU-x,7,GPU-y,9", "--format", "json"]
+    refused = ["--sensors", "rapl,nvml,cray,-cray,-nvml,-rapl", "run", "true"]
+    outputs = {
+        (shell.hpcenergy(*words, env=env).stdout, shell.refused(*refused, env=env))
+        for env in ({"PYTHONHASHSEED": seed} for seed in range(4))
+    }
+    [(summary, _)] = outputs
+    assert "no node has (5, GPU-x, 7 and 2 more)" in summary

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hpcenergy
-from hpcenergy.api.job import write_job
+from hpcenergy.api.merge import write_job
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import RegionTree
 from hpcenergy.spool.format import FRAME, MAGIC, VERSION, Frame

@@ -8,6 +8,7 @@ from support.amd import FakeAmdSmi, add_amdgpu, mi250x, mi300a
 from support.hardware import FakeGpu, FakeNvml, FakeRapl, Zone, packages
 from support.jobs import HPCENERGY, codes, need, watts
 from support.machines import MI300A, XEON, FakeNode, can_open_perf
+from support.shapes import RESULTS, assert_is
 from support.variorum import FakeVariorum
 
 SLEEP = ["sleep", "2"]
@@ -249,6 +250,7 @@ class TestDoctor:
 
     def test_given_a_launcher_it_makes_one_report(self, slurm):
         report = json.loads(slurm.hpcenergy("doctor", "--format", "json", "--", "srun", "-N", 2).stdout)
+        assert_is(report, RESULTS["doctor"])
         assert [(node["host"], node["hook"]["loads"]) for node in report["nodes"]] == [
             ("node1", True),
             ("node2", True),

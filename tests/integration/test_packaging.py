@@ -49,3 +49,18 @@ def test_the_wheel_ships_what_is_not_python_and_records_a_job(prefix, shell):
     summary = shell.summary()
     assert calls(summary) == {"solve": 1, "solve/flux": 2}
     assert summary["energy"]["total"]["value"] > 0
+
+
+def test_a_script_that_misspells_a_key_of_a_summary_fails_mypy(prefix, shell):
+    script = """import hpcenergy
+
+def seconds(summary: hpcenergy.Summary) -> float:
+    return summary["job"]["{}"]
+
+print(seconds(hpcenergy.load("job.h5").summary()))
+"""
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", prefix / "bin/python", "use.py"]
+    (shell.folder / "use.py").write_text(script.format("seconds"))
+    shell.run(*mypy)
+    (shell.folder / "use.py").write_text(script.format("secnods"))
+    assert 'has no key "secnods"' in shell.run(*mypy, status=1).stdout

@@ -12,8 +12,8 @@ from playwright.sync_api import sync_playwright
 
 from hpcenergy.analysis.downsample.call_bars import MOST_BARS, call_bars
 from hpcenergy.analysis.downsample.power_bands import STEPS
-from hpcenergy.api.job import Job
 from hpcenergy.api.job_timeline import job_timeline
+from hpcenergy.api.open import StoredJob
 from hpcenergy.cli.main import run
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
@@ -76,7 +76,7 @@ def solver(path, gpus=2, seconds=20, names=("setup", "solve"), **job):
 
 
 def power_of(*paths):
-    job = Job(paths)
+    job = StoredJob(paths)
     return job.summary(), job_timeline(job, job.summary()).power
 
 
@@ -133,7 +133,7 @@ def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
     watts = np.random.default_rng(0).uniform(100, 700, len(times))
     calls = [(f"{n % 2000}{'<' * 200}", n * 6, n * 6 + 5) for n in range(14_000)]
     recording.node([recording.rank(0, 0, 86400, calls)], [gpu(power=(times, watts))])
-    job = Job([recording.write("job.h5")])
+    job = StoredJob([recording.write("job.h5")])
     summary = job.summary()
     summary["regions"] *= 50
     summary["ranks"] = [summary["ranks"][0] | {"rank": n, "node": "<" * 99} for n in range(20_000)]

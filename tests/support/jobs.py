@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.cli import main
+from support.shapes import RESULTS, assert_is
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -91,7 +92,7 @@ class Shell:
         with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as stdout:
             patch.chdir(self.folder)
             assert main.run(["summarize", *map(str, words or ["job.h5"]), "--format", "json"]) == 0
-        return json.loads(stdout.getvalue())
+        return assert_is(json.loads(stdout.getvalue()), RESULTS["summarize"])
 
     def record(self, *words, **options):
         """Run hpcenergy with these words, and return the summary of job.h5."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.cli import main
+from support.shapes import RESULTS, assert_is
 from support.synthetic import Recording, cpu, estimate, gpu, sensor
 
 
@@ -47,7 +48,9 @@ def command(capsys, *words, status=0):
 
 
 def as_json(capsys, *words, status=0):
-    return json.loads(command(capsys, *words, "--format", "json", status=status).out)
+    return assert_is(
+        json.loads(command(capsys, *words, "--format", "json", status=status).out), RESULTS[words[0]]
+    )
 
 
 def noisy(count, time=1.0, power=1.0, noise=0.01, seed=0, **options):

@@ -5,6 +5,7 @@ import numpy as np
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import Gpu, Sensor
+from support.shapes import RESULTS, assert_is
 
 EPOCH_NS = 1_800_000_000 * 10**9
 JOB = {"command": ["./solver"], "launcher": "srun", "exit_code": 0}
@@ -83,10 +84,10 @@ class Recording:
         summarizer = Summarizer([self.job], self.regions, scope, gpus)
         for node in self.nodes:
             summarizer.add(node)
-        return summarizer.result()
+        return assert_is(summarizer.result(), RESULTS["summarize"])
 
     def write(self, path):
-        from hpcenergy.api.job import write_job
+        from hpcenergy.api.merge import write_job
 
         write_job(str(path), self.job, self.regions, self.nodes)
         return path

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hpcenergy.analysis.comparison.repeats import RunSummary, flaw, unit_of, work_of
-from hpcenergy.analysis.node.result import DOMAINS
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.model.results.figure import DOMAINS
 
 #: Amounts of work within this factor are the same work.
 SAME_WORK = 1.001
@@ -38,7 +38,8 @@ def _differ(
 
 
 def _basis(run: RunSummary) -> str:
-    return str((run.summary["energy"]["total"] or {"basis": "unknown"})["basis"])
+    total = run.summary["energy"]["total"]
+    return total["basis"] if total else "unknown"
 
 
 def _hardware(run: RunSummary) -> str:
@@ -50,7 +51,8 @@ def _parts(run: RunSummary) -> str:
 
 
 def _size(run: RunSummary) -> str:
-    return "/".join(str(run.summary["job"][key]) for key in ("nodes", "ranks", "gpus"))
+    job = run.summary["job"]
+    return f"{job['nodes']}/{job['ranks']}/{job['gpus']}"
 
 
 def _work(run: RunSummary) -> str:
@@ -64,7 +66,7 @@ def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[R
             fate = "are shown for want of others, with no verdict" if id(run) in kept else "are left out"
             warnings.add(code, f"{_FLAWS[code]} {fate}", run.name)
     for run in used:
-        if _basis(run) == "unknown":
+        if not run.summary["energy"]["total"]:
             warnings.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)
         for warning in run.summary["warnings"]:
             if warning["code"] in _PASSED_ON:

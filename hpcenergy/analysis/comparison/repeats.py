@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,22 +10,33 @@ import numpy as np
 
 from hpcenergy.analysis.comparison import statistics
 from hpcenergy.analysis.comparison.statistics import Repeats
-from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.node.result import DOMAINS
-from hpcenergy.analysis.summary.breakdowns import Breakdown
-from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.analysis.figures import breakdown, figure, joint_marks, with_marks
 from hpcenergy.analysis.summary.efficiency import cost
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Floats
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown, BreakdownKey, Figure
+from hpcenergy.model.results.scaling import Flaw
+from hpcenergy.model.results.summary import Summary
+
+#: With these warnings a run's range holds errors that may well be the same in every run.
+_SYSTEMATIC = {
+    *("sensors_disagree", "sensor_replaced", "frozen_sensor", "hidden_wrap"),
+    *("gap", "missing_samples", "short_tail", "binned"),
+}
+#: This part of the error at a region's edges is taken to be the same in every run, as the sensor's lag
+#: is. It is the most that a shipped GPU profile gives.
+_LAG_PART = 0.25
 
 
 class RunSummary(NamedTuple):
+    """One job file, as a run of its own."""
+
     name: str
     summary: Summary
 
 
 class Cost(NamedTuple):
-    """Of one run, or of a region in it."""
+    """The time and energy of one run, or of a region in it."""
 
     run: RunSummary
     seconds: float
@@ -32,16 +44,17 @@ class Cost(NamedTuple):
 
 
 def work_of(run: RunSummary) -> float | None:
-    work: float | None = (run.summary["efficiency"] or run.summary["job"])["work"]
+    work = (run.summary["efficiency"] or run.summary["job"])["work"]
     return work if work and work > 0 else None
 
 
 def unit_of(run: RunSummary) -> str:
-    return str((run.summary["efficiency"] or {}).get("unit") or run.summary["job"]["work_unit"] or "CI")
+    efficiency = run.summary["efficiency"]
+    return efficiency["unit"] if efficiency else run.summary["job"]["work_unit"] or "CI"
 
 
-def flaw(run: RunSummary) -> str | None:
-    """Why a run's time and energy are not those of the whole work."""
+def flaw(run: RunSummary) -> Flaw | None:
+    """Say why a run's time and energy are not those of the whole work, if they are not."""
     job = run.summary["job"]
     if job["exit_code"]:
         return "failed"
@@ -51,7 +64,7 @@ def flaw(run: RunSummary) -> str | None:
 
 
 def usable(runs: Sequence[RunSummary]) -> list[RunSummary]:
-    """A run that died early would look fast and frugal, so it counts only where there is no other."""
+    """Leave out flawed runs, unless there are no others. One that died early would look fast and cheap."""
     return [run for run in runs if not flaw(run)] or list(runs)
 
 
@@ -66,45 +79,69 @@ def seconds(costs: Sequence[Cost]) -> Repeats:
     return Repeats(np.array([one.seconds for one in costs], float))
 
 
-def metered(costs: Sequence[Cost], part: str = "total") -> list[Cost]:
-    return [one for one in costs if one.energy[part] and one.seconds > 0]
+def metered(costs: Sequence[Cost], key: BreakdownKey = "total") -> list[Cost]:
+    """Keep the costs whose energy is known."""
+    return [one for one in costs if one.energy[key] and one.seconds > 0]
 
 
-def _reach(energy: Breakdown, parts: Sequence[str]) -> Floats:
-    figures = [one for part in parts if (one := energy[part])]
-    return np.array([sum(one[bound] - one["value"] for one in figures) for bound in ("low", "high")], float)
+def _reach(figures: Sequence[Figure]) -> Floats:
+    """Return how far the sum of these figures may be off: downwards, as a negative, and upwards."""
+    down, up = (
+        sum(one["low"] - one["value"] for one in figures),
+        sum(one["high"] - one["value"] for one in figures),
+    )
+    return np.array([down, up], float)
 
 
-def joules(costs: Sequence[Cost], part: str = "total", seconds_power: int = 0) -> Repeats | None:
-    """Energy, times a power of the time: -1 gives watts, and 1 the energy-delay product."""
-    costs = metered(costs, part)
+def _errors(one: Cost, whole: Figure, parts: Sequence[Figure], runs: int) -> Floats:
+    """Split a run's range into the sensors' share and the models', as they bear on a median of ``runs``.
+
+    Where the readings fall against a region's edges differs from run to run, so that error shrinks with
+    repeats. The errors of a model, a fit or a faulty sensor do not.
+    """
+    reach = _reach([whole])
+    model = np.clip(_reach([part for part in parts if part["basis"] == "estimated"]), *reach)
+    sensors = reach - model
+    if _SYSTEMATIC.isdisjoint(warning["code"] for warning in one.run.summary["warnings"]):
+        plain = [
+            p for p in parts if p["basis"] == "measured" and p.get("resolution", "measured") == "measured"
+        ]
+        # The median of n independent errors has pi / 2n of their variance.
+        left = math.sqrt(_LAG_PART**2 + (1 - _LAG_PART**2) * min(math.pi / 2 / runs, 1))
+        sensors -= np.clip(_reach(plain), *sensors) * (1 - left)
+    return 1 + np.array([sensors, model]) / (whole["value"] or 1)
+
+
+def joules(costs: Sequence[Cost], key: BreakdownKey = "total", seconds_power: int = 0) -> Repeats | None:
+    """Return each run's energy times a power of its time: -1 gives watts, and 1 the energy-delay product."""
+    costs = metered(costs, key)
     if not costs:
         return None
-    figures = [one.energy[part] or {} for one in costs]
-    values, errors, models = np.array([one["value"] for one in figures], float), [], set()
-    for one, value in zip(costs, values, strict=True):
-        parts = DOMAINS if part == "total" else [part]
-        modelled = [name for name in parts if (one.energy[name] or {}).get("basis") == "estimated"]
-        whole = _reach(one.energy, [part])
-        model = np.clip(_reach(one.energy, modelled), *whole)
-        errors.append(1 + np.array([whole - model, model]) / (value or 1))
+    figures, errors, models = [whole for one in costs if (whole := one.energy[key])], [], set()
+    for one, whole in zip(costs, figures, strict=True):
+        parts = {name: part for name in (DOMAINS if key == "total" else [key]) if (part := one.energy[name])}
+        errors.append(_errors(one, whole, list(parts.values()), len(costs)))
+        modelled = [name for name, part in parts.items() if part["basis"] == "estimated"]
         models.add((*modelled, *one.run.summary["job"]["hardware"]))
     sensor_error, model_error = np.maximum(np.median(errors, axis=0), statistics.TINY)
-    sample = Repeats(values, sensor_error, model_error, frozenset(models), statistics.joint_marks(figures))
-    return sample.times(seconds(costs).values ** seconds_power)
+    values = np.array([whole["value"] for whole in figures], float)
+    repeats = Repeats(values, sensor_error, model_error, frozenset(models), joint_marks(figures))
+    return repeats.times(seconds(costs).values ** seconds_power)
 
 
-def breakdown(costs: Sequence[Cost], seconds_power: int = 0) -> Breakdown:
-    """The parts are those of the median run, since medians of parts would not sum to the total."""
-    result: Breakdown = dict.fromkeys(["total", *DOMAINS])
+def median_breakdown(costs: Sequence[Cost], seconds_power: int = 0) -> Breakdown:
+    """Return the breakdown of the median run, since medians of the parts would not sum to the total."""
     costs, total = metered(costs), joules(costs, "total", seconds_power)
     if total is None:
-        return result
+        return breakdown({})
     order = np.argsort(total.values)
     middle = [costs[order[n]] for n in ((len(costs) - 1) // 2, len(costs) // 2)]
-    for part in result:
-        sample, central = joules(costs, part, seconds_power), joules(middle, part, seconds_power)
-        if sample and central:
-            spread = statistics.median(sample)
-            result[part] = spread | figure((central.values.sum() / 2, spread["low"], spread["high"]))
-    return result
+    figures = {}
+    for key in BREAKDOWN_KEYS:
+        every, central = joules(costs, key, seconds_power), joules(middle, key, seconds_power)
+        if every and central:
+            spread = statistics.median(every)
+            figures[key] = with_marks(
+                figure((central.values.sum() / 2, spread["low"], spread["high"])), every.marks
+            )
+    return breakdown(figures)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from hpcenergy.analysis.comparison import comparability, repeats, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
-from hpcenergy.analysis.figures import Figure, figure, inverse, scaled
-from hpcenergy.analysis.summary.build import SCHEMA
+from hpcenergy.analysis.figures import figure, inverse, scaled
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.errors import Error
+from hpcenergy.model.results import SCHEMA
+from hpcenergy.model.results.figure import Figure, Rate
+from hpcenergy.model.results.scaling import Flaw, Leader, LeaderVerdict, Mode, Point, Scaling
+from hpcenergy.model.sensor import job_key
 
 #: Meshes seldom divide evenly, so the work of a GPU or rank may vary by this factor in weak scaling.
 _WEAK_WITHIN = 1.1
+#: What keeps a lead from being clear, the gravest first.
+_DOUBTS: list[LeaderVerdict] = ["unresolved", "too_few_runs", "indistinguishable"]
 
 
 @dataclass(eq=False)
@@ -26,8 +30,7 @@ class _Point:
     gpus: int
     ranks: int
     costs: list[Cost]
-    #: "strong", "weak", or "mixed" where the work varies in some other way.
-    mode: str = "strong"
+    mode: Mode = "strong"
 
     @property
     def size(self) -> int:
@@ -38,18 +41,18 @@ class _Point:
         return [one.run for one in self.costs]
 
     @property
-    def flaw(self) -> str | None:
+    def flaw(self) -> Flaw | None:
         return repeats.flaw(self.runs[0])
 
     def price(self, by_work: bool, energy: bool = False) -> Repeats | None:
         """Seconds or joules for a unit of work. Without work, for a job or its share in weak scaling."""
         costs = repeats.metered(self.costs) if energy else self.costs
-        sample = repeats.joules(costs) if energy else repeats.seconds(costs)
-        if sample is None or sample.values.min() <= 0:
+        amounts = repeats.joules(costs) if energy else repeats.seconds(costs)
+        if amounts is None or amounts.values.min() <= 0:
             return None
         if by_work:
-            return sample.times(1 / np.array([work_of(one.run) for one in costs], float))
-        return sample.times(1 / self.size) if self.mode == "weak" else sample
+            return amounts.times(1 / np.array([work_of(one.run) for one in costs], float))
+        return amounts.times(1 / self.size) if self.mode == "weak" else amounts
 
 
 def _has_work(points: Sequence[_Point]) -> bool:
@@ -77,13 +80,13 @@ def _points(runs: Sequence[RunSummary], region: str | None) -> list[_Point]:
     return sorted(points, key=lambda one: (labels.index(one.label), not one.gpus, one.gpus, one.ranks))
 
 
-def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> str:
+def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> Mode:
     runs = [run for point in series for run in point.runs]
     if not _has_work(series) or len({point.size for point in series}) == 1:
         comparability.check_work(warnings, runs)
         return "weak" if weak else "strong"
     shares = [(work_of(run) or 0) / point.size for point in series for run in point.runs]
-    mode = "weak" if max(shares) <= _WEAK_WITHIN * min(shares) else "mixed"
+    mode: Mode = "weak" if max(shares) <= _WEAK_WITHIN * min(shares) else "mixed"
     mode = "strong" if comparability.same_work(runs) else mode
     if mode == "mixed":
         comparability.check_work(warnings, runs)
@@ -94,12 +97,12 @@ def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> st
     return mode
 
 
-def _rate(amount: float, price: Repeats | None) -> Figure | None:
+def _rate(amount: float, price: Repeats | None) -> Rate | None:
     if price is None:
         return None
     # The median of rates, which for an even count is not the inverse of the median price.
     bounds = inverse(amount, statistics.median(price))
-    return bounds | {"value": float(np.median(amount / price.values))}
+    return {**bounds, "value": float(np.median(amount / price.values))}
 
 
 def _speedup(point: _Point, base: _Point, by_work: bool) -> Figure | None:
@@ -111,13 +114,17 @@ def _speedup(point: _Point, base: _Point, by_work: bool) -> Figure | None:
     return statistics.ratio(before, after) if before and after else None
 
 
-def _row(point: _Point, base: _Point, by_work: bool) -> dict[str, Any]:
+def _row(point: _Point, base: _Point, by_work: bool) -> Point:
     speedup, first = _speedup(point, base, by_work), point.runs[0]
     has_work = _has_work([point])
     has_rate = has_work and not point.flaw
-    watts, delay = repeats.breakdown(point.costs, -1), repeats.joules(point.costs, seconds_power=1)
+    watts, delay = repeats.median_breakdown(point.costs, -1), repeats.joules(point.costs, seconds_power=1)
     # Scope node also counts the GPUs that the job left idle.
-    counted = {one["id"] for one in first.summary["sensors"] if one["domain"] == "gpu" and one["counted"]}
+    counted = {
+        job_key(one["node"], one["id"])
+        for one in first.summary["sensors"]
+        if one["domain"] == "gpu" and one["counted"]
+    }
     gpus = max(len(counted), point.gpus)
     return {
         "label": point.label,
@@ -132,19 +139,19 @@ def _row(point: _Point, base: _Point, by_work: bool) -> dict[str, Any]:
         "work": float(np.median([work_of(run) or 0 for run in point.runs])) if has_work else None,
         "unit": unit_of(first) if has_work else None,
         "seconds": statistics.median(repeats.seconds(point.costs)),
-        "energy": repeats.breakdown(point.costs),
+        "energy": repeats.median_breakdown(point.costs),
         "watts": watts,
         "gpus_counted": gpus,
         "watts_per_gpu": scaled(watts["gpu"], 1 / gpus) if watts["gpu"] and gpus else None,
-        "energy_delay": delay and statistics.median(delay),
+        "energy_delay": statistics.median(delay) if delay else None,
         "speedup": speedup,
-        "parallel_efficiency": speedup and scaled(speedup, base.size / point.size),
+        "parallel_efficiency": scaled(speedup, base.size / point.size) if speedup else None,
         "per_second": _rate(1, point.price(True)) if has_rate else None,
         "per_kilojoule": _rate(1000, point.price(True, energy=True)) if has_rate else None,
     }
 
 
-def _leader(points: Sequence[_Point], energy: bool) -> dict[str, Any] | None:
+def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
     sound = [point for point in points if not point.flaw]
     by_work = _has_work(sound)
     # Without one measure of work, only jobs of the same work or of the same share can be ranked.
@@ -162,13 +169,12 @@ def _leader(points: Sequence[_Point], energy: bool) -> dict[str, Any] | None:
             fewest = min(len(price.values), len(prices[best].values))
             verdicts.add(statistics.verdict(quotient, fewest))
             tied += [number] if statistics.verdict(quotient, MIN_RUNS) != "higher" else []
-    doubts = [doubt for doubt in ("unresolved", "too_few_runs", "indistinguishable") if doubt in verdicts]
-    return {"point": best, "verdict": doubts[0] if doubts else "clear", "tied_with": tied}
+    return Leader(
+        point=best, verdict=next((doubt for doubt in _DOUBTS if doubt in verdicts), "clear"), tied_with=tied
+    )
 
 
-def scaling(
-    runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None
-) -> dict[str, Any]:
+def scaling(runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None) -> Scaling:
     """``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs."""
     points, warnings = _points(runs, region), Warnings()
     comparability.check_runs(warnings, runs, [run for point in points for run in point.runs])

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcenergy.analysis.figures import Figure, figure
-from hpcenergy.analysis.summary.breakdowns import RESOLUTIONS
+from hpcenergy.analysis.figures import figure, joint_marks, with_marks
 from hpcenergy.model.recording import Floats
+from hpcenergy.model.results.comparison import Verdict
+from hpcenergy.model.results.figure import Figure, Marks
 
 #: With fewer runs on either side there is no verdict.
 MIN_RUNS = 3
@@ -42,7 +42,7 @@ class Repeats:
     #: Samples that name the same model are taken to be wrong in the same direction.
     model: object = None
     #: The basis and the resolution, which pass to each figure made from this.
-    marks: dict[str, str] = field(default_factory=dict)
+    marks: Marks = field(default_factory=lambda: Marks())
 
     @property
     def error(self) -> Floats:
@@ -67,14 +67,14 @@ def _scatter(values: Floats) -> tuple[float, float]:
     return ordered[skipped], ordered[-1 - skipped]
 
 
-def median(sample: Repeats) -> Figure:
-    value = float(np.median(sample.values))
-    down, up = np.hypot(np.array(_scatter(sample.values)) - value, value * (sample.error - 1))
-    return figure((value, value - down, value + up)) | sample.marks
+def median(repeats: Repeats) -> Figure:
+    value = float(np.median(repeats.values))
+    down, up = np.hypot(np.array(_scatter(repeats.values)) - value, value * (repeats.error - 1))
+    return with_marks(figure((value, value - down, value + up)), repeats.marks)
 
 
-def quartiles(sample: Repeats) -> list[float]:
-    return [float(one) for one in np.quantile(sample.values, [0.25, 0.75])]
+def quartiles(repeats: Repeats) -> list[float]:
+    return [float(one) for one in np.quantile(repeats.values, [0.25, 0.75])]
 
 
 @functools.cache
@@ -123,38 +123,28 @@ def _guard(values: Floats, base: Floats, centre: float) -> Floats:
     return np.array([centre - reach, centre + reach])
 
 
-def _measurement(sample: Repeats, base: Repeats) -> Floats:
+def _measurement(repeats: Repeats, base: Repeats) -> Floats:
     """How far down and up, in logarithms, sensors and models may move the ratio."""
-    if sample.model is None or sample.model != base.model:
-        return np.hypot(np.log(sample.error), np.log(base.error[::-1]))
-    sensors = np.hypot(np.log(sample.sensor_error), np.log(base.sensor_error[::-1]))
-    shifts = np.log(sample.model_error / base.model_error)
+    if repeats.model is None or repeats.model != base.model:
+        return np.hypot(np.log(repeats.error), np.log(base.error[::-1]))
+    sensors = np.hypot(np.log(repeats.sensor_error), np.log(base.sensor_error[::-1]))
+    shifts = np.log(repeats.model_error / base.model_error)
     return np.hypot(sensors, [min(shifts.min(), 0), max(shifts.max(), 0)])
 
 
-def joint_marks(marks: Sequence[dict[str, str]]) -> dict[str, str]:
-    """The weakest of these."""
-    joint = {}
-    if bases := {one["basis"] for one in marks if "basis" in one}:
-        joint["basis"] = bases.pop() if len(bases) == 1 else "mixed"
-    if resolutions := [one["resolution"] for one in marks if "resolution" in one]:
-        joint["resolution"] = max(resolutions, key=RESOLUTIONS.index)
-    return joint
-
-
-def ratio(sample: Repeats, base: Repeats) -> Figure | None:
+def ratio(repeats: Repeats, base: Repeats) -> Figure | None:
     """The one median over the other. None if a run has 0, which is too little to have been measured."""
-    if min(sample.values.min(), base.values.min()) <= 0:
+    if min(repeats.values.min(), base.values.min()) <= 0:
         return None
-    value = float(np.median(sample.values) / np.median(base.values))
+    value = float(np.median(repeats.values) / np.median(base.values))
     centre = math.log(value)
-    bounds = [*_bootstrap(sample.values, base.values), *_guard(sample.values, base.values, centre), centre]
-    down, up = np.hypot([centre - min(bounds), max(bounds) - centre], _measurement(sample, base))
+    bounds = [*_bootstrap(repeats.values, base.values), *_guard(repeats.values, base.values, centre), centre]
+    down, up = np.hypot([centre - min(bounds), max(bounds) - centre], _measurement(repeats, base))
     low, high = value * np.exp(np.clip([-down, up], -100, 100))
-    return figure((value, low, high)) | joint_marks([sample.marks, base.marks])
+    return with_marks(figure((value, low, high)), joint_marks([repeats.marks, base.marks]))
 
 
-def verdict(quotient: Figure, fewest_runs: int) -> str:
+def verdict(quotient: Figure, fewest_runs: int) -> Verdict:
     """What a ratio shows. Rounding in sums of floats is no difference."""
     if quotient.get("resolution") == "unresolved":
         return "unresolved"

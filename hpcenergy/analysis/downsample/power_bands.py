@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcenergy.analysis.arrays import union
-from hpcenergy.analysis.node.energy import NodeAccount, running_spans
-from hpcenergy.analysis.node.result import DOMAINS, Ledger
+from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.model.recording import Floats, Mask, Node
+from hpcenergy.model.recording import Floats, Mask
+from hpcenergy.model.results.figure import DOMAINS, EnergyDomain
 
 STEPS = 4000
 
@@ -36,17 +36,7 @@ class PowerBand:
 class Power:
     #: The edges of the steps, in seconds from the job's start.
     edges: Floats
-    domains: dict[str, PowerBand]
-
-
-def _by_domain(node: Node, ledger: Ledger) -> dict[str, Curve]:
-    """The summary's own choice of sensors, so that a plot cannot disagree with it."""
-    account = NodeAccount(node, ledger)
-    account.enter_sensors()
-    found: dict[str, list[Curve]] = {}
-    for (domain, _), shared in account.shared.items():
-        found.setdefault(domain, []).extend(shared)
-    return {domain: curves.add(shared) for domain, shared in found.items()}
+    domains: dict[EnergyDomain, PowerBand]
 
 
 class _Steps:
@@ -87,18 +77,16 @@ class _Steps:
 
 
 class PowerSeries:
-    """Nodes are added one at a time, and none is kept. ``seconds`` is how long the job ran: pauses
-    between its job steps make the steps here longer. ``ledger`` is new, and says what counts."""
+    """Sums the counted power of nodes that are added one at a time, and keeps none of them."""
 
-    def __init__(self, ledger: Ledger, begin_ns: int, seconds: float) -> None:
-        self._ledger, self._begin_ns = ledger, begin_ns
+    def __init__(self, begin_ns: int, seconds: float) -> None:
+        """``seconds`` is how long the job ran. Pauses between its job steps make the steps here longer."""
+        self._begin_ns = begin_ns
         self._step, self._end = max(seconds / STEPS, 1e-4), 0.0
-        self._domains: dict[str, _Steps] = {}
+        self._domains: dict[EnergyDomain, _Steps] = {}
 
-    def add(self, node: Node) -> None:
-        if not node.ranks:
-            return
-        running_ns = np.ravel(running_spans(node))
+    def add(self, energy: NodeEnergy) -> None:
+        running_ns = np.ravel(energy.spans)
         offset = (running_ns[0] - self._begin_ns) / 1e9
         running = (running_ns - running_ns[0]) / 1e9
         self._end = max(self._end, offset + running[-1])
@@ -107,7 +95,8 @@ class PowerSeries:
             for steps in self._domains.values():
                 steps.halve()
         edges = np.arange(STEPS + 1) * self._step - offset
-        for domain, curve in _by_domain(node, self._ledger).items():
+        for domain in dict.fromkeys(one.domain for one in energy.contributions):
+            curve = curves.add([one.curve for one in energy.contributions if one.domain == domain])
             self._domains.setdefault(domain, _Steps(STEPS)).add(curve, running, edges)
 
     def result(self) -> Power:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hpcenergy.analysis.power import gpu_use, visible_devices
+from hpcenergy.analysis.power import visible_devices
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.power.gpu_use import Use
+from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.spans import Spans
 from hpcenergy.model.recording import Floats, Ints, Node, Rank, SensorRecord
+from hpcenergy.model.sensor import SensorKey, job_key
 
 #: Anything briefer is mostly start-up, and too few readings to judge by.
 LEAST_SECONDS = 8.0
@@ -59,7 +60,7 @@ class Activity:
 
 def summarize_activity(
     node: Node, uses: dict[str, Use], meters: list[Meter], running: Spans
-) -> list[Activity]:
+) -> dict[SensorKey, Activity]:
     """``meters`` come best first. Nothing is read between job steps, so the longest is judged."""
     origin_ns = running[0][0]
     begin_ns, end_ns = max(running, key=lambda span: span[1] - span[0])
@@ -72,12 +73,14 @@ def summarize_activity(
         if "utilization" not in record.traces:
             continue
         name = record.sensor.id
-        dies = [uses[gpu] for gpu in gpu_use.gpus_of(record)]
+        dies = [uses[gpu] for gpu in record.sensor.gpus]
         time_ns, percent = readings_of(record, "utilization", begin_ns, end_ns)
         if name in found or not _long_enough(time_ns) or any(use.has_foreign_processes for use in dies):
             continue
-        holders = [[node.ranks[n] for n in use.ranks] for use in dies if use.evidence != gpu_use.IN_DOUBT]
-        available = any(use.ranks or use.evidence == "available but unused" for use in dies)
+        holders = [
+            [node.ranks[n] for n in use.ranks] for use in dies if use.evidence is not UseEvidence.IN_DOUBT
+        ]
+        available = any(use.ranks or use.evidence is UseEvidence.UNUSED for use in dies)
         activity = found[name] = Activity(
             name,
             node.host,
@@ -96,7 +99,7 @@ def summarize_activity(
             _observe_work(activity, record, first, last)
             if joules := _joules(curves.get(name), first - origin_ns, last - origin_ns):
                 activity.watts = joules / (last - first) * 1e9
-    return list(found.values())
+    return {job_key(node.host, name): activity for name, activity in found.items()}
 
 
 def _long_enough(time_ns: Ints) -> bool:

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from hpcenergy.analysis.findings.gpu_activity import Activity, Traffic
-from hpcenergy.analysis.wording import plural, some_of
-
-Finding = dict[str, Any]
+from hpcenergy.analysis.wording import plural, sensor_label, some_of
+from hpcenergy.model.results.summary import Evidence, Finding
 
 _HEAVY_BYTES_PER_SECOND = 1e9
 _WELL_USED_PERCENT = 90
 #: Utilisation counts any activity, however slight, so low power is under-use too.
 _WELL_USED_PART_OF_LIMIT = 0.6
 _THROTTLED_PART = 0.25
-
-
-def finding(code: str, message: str, **evidence: Any) -> Finding:
-    return {"code": code, "message": message, "evidence": evidence}
 
 
 def find(gpus: list[Activity]) -> Iterator[Finding]:
@@ -30,7 +24,7 @@ def find(gpus: list[Activity]) -> Iterator[Finding]:
 
 
 def _name(gpu: Activity) -> str:
-    return gpu.id if gpu.id.startswith(f"{gpu.host}:") else f"{gpu.host}:{gpu.id[:12]}"
+    return sensor_label(gpu.host, gpu.id)
 
 
 def _likewise(count: int) -> str:
@@ -46,16 +40,16 @@ def _piled(gpus: list[Activity]) -> Iterator[Finding]:
     if piled:
         worst = max(piled, key=lambda gpu: len(gpu.ranks))
         others = plural(len(spare[worst.host]), "other GPU")
-        yield finding(
-            "ranks_piled",
-            f"{len(worst.ranks)} ranks shared {_name(worst)}, while {others} "
-            f"that the job could use on that node stood idle.{_likewise(len(piled))} "
-            "Choose each rank's GPU by its local rank.",
-            gpus=len(piled),
-            gpu=worst.id,
-            node=worst.host,
-            ranks=worst.ranks,
-            idle_gpus=spare[worst.host],
+        yield Finding(
+            code="ranks_piled",
+            message=(
+                f"{len(worst.ranks)} ranks shared {_name(worst)}, while {others} "
+                f"that the job could use on that node stood idle.{_likewise(len(piled))} "
+                "Choose each rank's GPU by its local rank."
+            ),
+            evidence=Evidence(
+                gpus=len(piled), gpu=worst.id, node=worst.host, ranks=worst.ranks, idle_gpus=spare[worst.host]
+            ),
         )
 
 
@@ -66,15 +60,15 @@ def _idle(gpus: list[Activity]) -> Iterator[Finding]:
         joules = sum(known) if len(known) == len(idle) else None
         seconds = min(gpu.seconds for gpu in idle)
         cost = "" if joules is None else f", and drew {joules:,.0f} J"
-        yield finding(
-            "gpu_idle",
-            f"{plural(len(idle), 'GPU')} allocated to the job stood idle for {seconds:,.0f} s{cost} "
-            f"({some_of([_name(gpu) for gpu in idle])}). Ask for fewer, or check how ranks choose theirs.",
-            gpus=len(idle),
-            gpu=idle[0].id,
-            node=idle[0].host,
-            seconds=seconds,
-            joules=joules,
+        yield Finding(
+            code="gpu_idle",
+            message=(
+                f"{plural(len(idle), 'GPU')} allocated to the job stood idle for {seconds:,.0f} s{cost} "
+                f"({some_of([_name(gpu) for gpu in idle])}). Ask for fewer, or check how ranks choose theirs."
+            ),
+            evidence=Evidence(
+                gpus=len(idle), gpu=idle[0].id, node=idle[0].host, seconds=seconds, joules=joules
+            ),
         )
 
 
@@ -99,19 +93,23 @@ def _pcie(gpus: list[Activity]) -> Iterator[Finding]:
             if worst.watts and worst.limit_watts
             else ""
         )
-        yield finding(
-            "pcie_traffic",
-            f"{_name(worst)} {'received' if traffic.direction == 'rx' else 'sent'} {rate} over PCIe, "
-            f"while it was {worst.busy_percent:.0f}% busy{power}.{_likewise(len(heavy))} "
-            "Look for copies between host and device in the main loop.",
-            gpus=len(heavy),
-            gpu=worst.id,
-            node=worst.host,
-            direction="to_gpu" if traffic.direction == "rx" else "from_gpu",
-            bytes_per_second=traffic.bytes_per_second,
-            lower_bound=traffic.lower_bound,
-            busy_percent=worst.busy_percent,
-            watts=worst.watts,
+        yield Finding(
+            code="pcie_traffic",
+            message=(
+                f"{_name(worst)} {'received' if traffic.direction == 'rx' else 'sent'} {rate} over PCIe, "
+                f"while it was {worst.busy_percent:.0f}% busy{power}.{_likewise(len(heavy))} "
+                "Look for copies between host and device in the main loop."
+            ),
+            evidence=Evidence(
+                gpus=len(heavy),
+                gpu=worst.id,
+                node=worst.host,
+                direction="to_gpu" if traffic.direction == "rx" else "from_gpu",
+                bytes_per_second=traffic.bytes_per_second,
+                lower_bound=traffic.lower_bound,
+                busy_percent=worst.busy_percent,
+                watts=worst.watts,
+            ),
         )
 
 
@@ -121,17 +119,21 @@ def _throttling(gpus: list[Activity], cause: str) -> Iterator[Finding]:
         worst = max(slowed, key=lambda gpu: gpu.throttled[cause])
         state = [(worst.clock_mhz, "MHz"), (worst.watts, "W"), (worst.celsius, "C")]
         means = ", ".join(f"{value:.0f} {unit}" for value, unit in state if value is not None)
-        yield finding(
-            f"{cause}_throttling",
-            f"{_name(worst)} was slowed by {'its power limit' if cause == 'power' else 'heat'} for "
-            f"{worst.throttled[cause]:.0%} of its working time{f' (on average {means})' if means else ''}."
-            f"{_likewise(len(slowed))}",
-            gpus=len(slowed),
-            gpu=worst.id,
-            node=worst.host,
-            fraction=worst.throttled[cause],
-            clock_mhz=worst.clock_mhz,
-            watts=worst.watts,
-            limit_watts=worst.limit_watts or None,
-            celsius=worst.celsius,
+        yield Finding(
+            code=f"{cause}_throttling",
+            message=(
+                f"{_name(worst)} was slowed by {'its power limit' if cause == 'power' else 'heat'} for "
+                f"{worst.throttled[cause]:.0%} of its working time{f' (on average {means})' if means else ''}."
+                f"{_likewise(len(slowed))}"
+            ),
+            evidence=Evidence(
+                gpus=len(slowed),
+                gpu=worst.id,
+                node=worst.host,
+                fraction=worst.throttled[cause],
+                clock_mhz=worst.clock_mhz,
+                watts=worst.watts,
+                limit_watts=worst.limit_watts or None,
+                celsius=worst.celsius,
+            ),
         )

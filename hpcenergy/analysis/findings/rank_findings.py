@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hpcenergy.analysis.figures import Figure, figure
+from hpcenergy.analysis.figures import add_figures, figure
 from hpcenergy.analysis.findings.gpu_activity import LEAST_SECONDS, START_UP
-from hpcenergy.analysis.findings.gpu_findings import Finding, finding
 from hpcenergy.analysis.regions.rank_totals import RankTotals
-from hpcenergy.model.recording import ROOT, Floats, RegionTree
+from hpcenergy.analysis.regions.times import TimeTable
+from hpcenergy.model.recording import ROOT, RegionTree
+from hpcenergy.model.results.figure import Figure
+from hpcenergy.model.results.summary import Evidence, Finding
 
 #: An imbalance is worth naming when an even load would save this part of the time.
 _WORTH_SAVING = 0.1
@@ -18,18 +20,19 @@ _WORTH_SAVING = 0.1
 
 def separate_worlds(ranks: int) -> Iterator[Finding]:
     if ranks:
-        yield finding(
-            "separate_worlds",
-            f"{ranks:,} ranks each ran alone, as rank 0 of an MPI world of size 1. If they were "
-            "meant to work together, give srun the --mpi=pmi2 or --mpi=pmix that this MPI needs, "
-            "or use its own mpirun.",
-            ranks=ranks,
-            world_size=1,
+        yield Finding(
+            code="separate_worlds",
+            message=(
+                f"{ranks:,} ranks each ran alone, as rank 0 of an MPI world of size 1. If they were "
+                "meant to work together, give srun the --mpi=pmi2 or --mpi=pmix that this MPI needs, "
+                "or use its own mpirun."
+            ),
+            evidence=Evidence(ranks=ranks, world_size=1),
         )
 
 
 def imbalance(
-    ranks: list[RankTotals], times: dict[str, Floats], regions: RegionTree, seconds: float
+    ranks: list[RankTotals], times: TimeTable, regions: RegionTree, seconds: float
 ) -> Iterator[Finding]:
     if seconds < LEAST_SECONDS:
         return
@@ -46,37 +49,45 @@ def _uneven_waits(ranks: list[RankTotals], steady_seconds: float) -> Iterator[Fi
     waits = np.array([rank.steady_mpi_seconds for rank in ranks])
     mean, least, slowest = float(waits.mean()), float(waits.min()), ranks[waits.argmin()]
     if mean - least >= _WORTH_SAVING * steady_seconds:
-        yield finding(
-            "load_imbalance",
-            f"The load is uneven: in the last {steady_seconds:,.0f} s, ranks waited in MPI "
-            f"for {mean:,.1f} s on average, but rank {slowest.number} on {slowest.host}, the busiest, "
-            f"for {least:,.1f} s.",
-            source="mpi",
-            seconds=steady_seconds,
-            mean_seconds=mean,
-            min_seconds=least,
-            max_seconds=float(waits.max()),
-            busiest_rank=slowest.number,
+        yield Finding(
+            code="load_imbalance",
+            message=(
+                f"The load is uneven: in the last {steady_seconds:,.0f} s, ranks waited in MPI "
+                f"for {mean:,.1f} s on average, but rank {slowest.number} on {slowest.host}, the busiest, "
+                f"for {least:,.1f} s."
+            ),
+            evidence=Evidence(
+                source="mpi",
+                seconds=steady_seconds,
+                mean_seconds=mean,
+                min_seconds=least,
+                max_seconds=float(waits.max()),
+                busiest_rank=slowest.number,
+            ),
         )
 
 
-def _uneven_region(times: dict[str, Floats], regions: RegionTree, steady_seconds: float) -> Iterator[Finding]:
-    means = times["steady_seconds"] / np.maximum(times["ranks"], 1)
-    excess = times["steady_most"] - means
+def _uneven_region(times: TimeTable, regions: RegionTree, steady_seconds: float) -> Iterator[Finding]:
+    means = times.steady_seconds / np.maximum(times.ranks, 1)
+    excess = times.steady_most - means
     excess[ROOT] = 0
     if excess.max() >= _WORTH_SAVING * steady_seconds:
         # A parent inherits its child's imbalance, and the child says more.
         worst = max(np.flatnonzero(excess >= 0.9 * excess.max()).tolist(), key=lambda n: len(regions.path(n)))
-        mean, most = float(means[worst]), float(times["steady_most"][worst])
-        yield finding(
-            "load_imbalance",
-            f"The load is uneven: in the last {steady_seconds:,.0f} s, ranks spent {mean:,.1f} s in "
-            f"{regions.names[worst][:40]!r} on average, and one {most:,.1f} s. --mpi shows who waits.",
-            source="regions",
-            region=regions.path(worst),
-            seconds=steady_seconds,
-            mean_seconds=mean,
-            max_seconds=most,
+        mean, most = float(means[worst]), float(times.steady_most[worst])
+        yield Finding(
+            code="load_imbalance",
+            message=(
+                f"The load is uneven: in the last {steady_seconds:,.0f} s, ranks spent {mean:,.1f} s in "
+                f"{regions.names[worst][:40]!r} on average, and one {most:,.1f} s. --mpi shows who waits."
+            ),
+            evidence=Evidence(
+                source="regions",
+                region=regions.path(worst),
+                seconds=steady_seconds,
+                mean_seconds=mean,
+                max_seconds=most,
+            ),
         )
 
 
@@ -88,10 +99,14 @@ def waiting(ranks: list[RankTotals], total: Figure | None) -> Iterator[Finding]:
     fraction = seconds / max(sum(rank.seconds for rank in ranks), 1e-9)
     mean = seconds / len(ranks)
     message = f"A rank spent {mean:,.2f} s in blocking MPI calls on average, {fraction:.0%} of its time"
-    joules = None
-    if total and total["value"] and (bases := set().union(*(rank.bases for rank in ranks))):
-        joules = figure(np.sum([rank.mpi_joules for rank in ranks], axis=0), bases)
+    known = [figure(rank.mpi_joules.tolist(), rank.bases) for rank in ranks if rank.bases]
+    joules = add_figures(known) if total and total["value"] else None
+    if total and joules:
         about = "" if joules["basis"] == "measured" else "an estimated "
         part = joules["value"] / total["value"]
         message += f". That took {about}{joules['value']:,.1f} J, {part:.0%} of the total"
-    yield finding("mpi_wait", f"{message}.", mean_seconds=mean, fraction=fraction, joules=joules)
+    yield Finding(
+        code="mpi_wait",
+        message=(f"{message}."),
+        evidence=Evidence(mean_seconds=mean, fraction=fraction, joules=joules),
+    )

@@ -1,186 +1,251 @@
-"""Entering one node in the ledger."""
+"""Which of a node's sensors count, when, and for how many joules: the first stage of its analysis."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.findings import gpu_activity
 from hpcenergy.analysis.node import sensor_warnings
-from hpcenergy.analysis.node.region_energy import Shared, enter_regions
-from hpcenergy.analysis.node.result import Ledger
-from hpcenergy.analysis.power import cross_check, gpu_use, job_share, match_accelerators, select_sensors
+from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.power import cross_check, gpu_use, job_share, select_sensors
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import VALUE, Curve
+from hpcenergy.analysis.power.gpu_use import Use
+from hpcenergy.analysis.power.match_accelerators import match_accelerators
 from hpcenergy.analysis.power.select_sensors import Meter
-from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.analysis.spans import Spans
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Node, Rank
+from hpcenergy.model.results.figure import Basis, EnergyDomain
+from hpcenergy.model.sensor import REST, Part, SensorKey, job_key
 
 #: How long a rank may have run on after the last reading that was written.
 TICK_SECONDS = 1.0
 
 
-def step_of(rank: Rank) -> tuple[int, str | None, str | None]:
-    return rank.input_index, rank.facts.get("SLURM_JOB_ID"), rank.facts.get("SLURM_STEP_ID")
+@dataclass(frozen=True)
+class Contribution:
+    """What one meter adds to the total. Joules are arrays of value, low and high."""
+
+    meter: Meter
+    domain: EnergyDomain
+    #: When it counts, which for a GPU may be less than all of the job's time on the node.
+    spans: Spans
+    #: The meter's curve, with no energy in the job's other time.
+    curve: Curve
+    joules: Floats
+    #: The positions in ``Node.ranks`` of the ranks that share it.
+    ranks: tuple[int, ...]
+    #: The job's part of the joules, or None if nothing suggests that others shared the hardware.
+    job_fraction: Floats | None
 
 
-def running_spans(node: Node) -> spans.Spans:
-    """A job step holds a node from its first rank's start there to its last one's end."""
-    steps: dict[object, list[Rank]] = {}
-    for rank in node.ranks:
-        steps.setdefault(step_of(rank), []).append(rank)
-    return spans.union(
-        (min(r.begin_ns for r in ranks), max(r.end_ns for r in ranks)) for ranks in steps.values()
-    )
+@dataclass
+class NodeEnergy:
+    """A node's power, before any of it is divided among regions."""
 
+    node: Node
+    #: When the job held the node. The curves' seconds count from the first span's start.
+    spans: Spans
+    #: How each GPU was used, as far as the evidence goes, and as --gpus then has it.
+    observed_uses: dict[str, Use]
+    uses: dict[str, Use]
+    #: The entries of --gpus that named a GPU here.
+    matched_entries: set[str]
+    warnings: Warnings
+    #: Every sensor that gave readings, and those of them that may count, best first.
+    meters: list[Meter] = field(default_factory=list)
+    preferred: list[Meter] = field(default_factory=list)
+    #: The meters that the total rests on.
+    counted: list[Meter] = field(default_factory=list)
+    #: The meter of the whole node, if it has one. It counts only in scope node.
+    node_meter: Meter | None = None
+    contributions: list[Contribution] = field(default_factory=list)
+    #: A node's meter knows the total better than the ranges of its parts say: value, low and high.
+    total_correction: Floats = field(default_factory=lambda: np.zeros(3))
+    total_bases: set[Basis] = field(default_factory=set)
 
-class NodeAccount:
-    def __init__(self, node: Node, ledger: Ledger) -> None:
-        node = match_accelerators.match_accelerators(node)
-        self._node, self._ledger, self._warnings = node, ledger, ledger.warnings
-        self.spans = running_spans(node)
-        self._origin_ns = self.spans[0][0]
-        self.uses = gpu_use.infer_gpu_use(node)
-        #: --gpus changes what is counted, and not what happened.
-        self._seen_uses = dict(self.uses)
-        if ledger.gpu_override is not None:
-            ledger.override_matched |= gpu_use.override(self.uses, ledger.gpu_override, node)
-        self.meters = select_sensors.build_meters(node, self._origin_ns, self.spans[-1][1], self._warnings)
-        self._ranked = select_sensors.by_preference(self.meters, ledger.sensor_choice.for_domain)
-        self._used = {gpu for gpu, use in self.uses.items() if use.ranks}
-        self._wanted = {
-            part for r in node.sensors for part in r.sensor.covers if part.startswith(("cpu:", "ram:"))
-        } | {f"gpu:{gpu}" for gpu in (self.uses if ledger.scope == "node" else self._used)}
-        #: The curves of each domain that each set of ranks shares.
-        self.shared: Shared = {}
+    @property
+    def origin_ns(self) -> int:
+        return self.spans[0][0]
 
-    def choose_parts(self) -> list[Meter]:
-        return self._choose([meter for meter in self._ranked if meter.sensor.domain != "node"], self._wanted)
+    @property
+    def gpu_spans(self) -> dict[SensorKey, Spans]:
+        """When each GPU counts here."""
+        gpus = (one for one in self.contributions if one.domain == "gpu")
+        return {job_key(self.node.host, one.meter.id): one.spans for one in gpus}
 
-    def choose_whole(self) -> list[Meter]:
-        """The meter of the whole node, if it has one."""
-        return self._choose([meter for meter in self._ranked if meter.sensor.domain == "node"], {"rest"})
+    def seconds(self, during: Spans) -> Floats:
+        """Return spans as rows of (begin, end) on the curves' clock."""
+        return (np.array(during, np.int64).reshape(-1, 2) - self.origin_ns) / 1e9
 
-    def enter_sensors(self) -> list[Meter]:
-        """The node's totals alone. Returns the meters that count."""
-        ledger, chosen = self._ledger, self.choose_parts()
-        whole = next(iter(self.choose_whole()), None) if ledger.scope == "node" else None
-        sensor_warnings.explain(self._node, chosen, set() if whole else self._wanted, self.uses, ledger)
-        if whole:
-            return self._enter_with_rest(whole, chosen)
-        for meter in chosen:
-            self._enter_meter(meter, meter.sensor.domain)
-        ledger.total_bases.update(*(meter.curve.bases for meter in chosen))
-        return chosen
-
-    def enter(self, tree: TreeIndex) -> None:
-        ledger, chosen = self._ledger, self.enter_sensors()
-        self._list_sensors(chosen)
-        enter_regions(self._node, self.shared, tree, self._origin_ns, ledger)
-        ledger.gpu_activity += gpu_activity.summarize_activity(
-            self._node, self._seen_uses, chosen + self._ranked, self.spans
-        )
-        ledger.responses.update(
-            m.sensor.details.get("profile", "given") if m.curve.samples else "unknown"
-            for m in chosen
-            if self._uses_of(m)
-        )
-        ledger.spans = spans.union(ledger.spans + self.spans)
-        ledger.gpus_used.update(map(self._global_name, self._used))
-        ledger.hardware.update(m.sensor.name for m in chosen if self._uses_of(m) and m.sensor.name)
-        ledger.hardware.update(filter(None, [self._node.machine.get("cpu_model")]))
-
-    def _global_name(self, gpu: str) -> str:
-        """A UUID is the same under any host name. A PCI address is on every node."""
-        return gpu if gpu.startswith("GPU-") else f"{self._node.host}/{gpu}"
-
-    def _choose(self, ranked: list[Meter], wanted: set[str]) -> list[Meter]:
-        during = self._seconds(self.spans)
-        return [
-            cross_check.reconcile(meter, ranked, during, self._warnings)
-            for meter in select_sensors.select_disjoint(ranked, wanted)
-        ]
-
-    def _seconds(self, of: spans.Spans) -> Floats:
-        return (np.array(of, np.int64).reshape(-1, 2) - self._origin_ns) / 1e9
-
-    def _joules(self, curve: Curve, during: spans.Spans) -> Floats:
-        joules = curve.during(self._seconds(during))
-        edges = min(len(during) * curve.period / 2, spans.seconds(during)) * (
-            curve.seen_watts[1] - curve.seen_watts[0]
-        )
-        unseen = any(rank.counts.get("unseen_end") for rank in self._node.ranks)
-        joules += [0, -edges, edges + unseen * TICK_SECONDS * curve.seen_watts[1]]
+    def joules(self, curve: Curve, during: Spans) -> Floats:
+        """Return a curve's value, low and high over spans. The range allows for their edges."""
+        joules = curve.during(self.seconds(during))
+        least, most = curve.seen_watts
+        edges = min(len(during) * curve.period / 2, spans.seconds(during)) * (most - least)
+        has_unseen_end = during and any(rank.counts.get("unseen_end") for rank in self.node.ranks)
+        joules += [0, -edges, edges + (TICK_SECONDS * most if has_unseen_end else 0)]
         return joules.clip(min=0)
 
-    def _ranks_of(self, meter: Meter) -> tuple[int, ...]:
-        everyone = set(range(len(self._node.ranks)))
-        users = {rank for use in self._uses_of(meter) for rank in use.ranks}
+    def uses_of(self, meter: Meter) -> list[Use]:
+        return [self.uses[gpu] for gpu in meter.sensor.gpus]
+
+    def ranks_of(self, meter: Meter) -> tuple[int, ...]:
+        """Return the positions in ``Node.ranks`` of the ranks that share a meter."""
+        everyone = set(range(len(self.node.ranks)))
+        users = {rank for use in self.uses_of(meter) for rank in use.ranks}
         # Where each rank has a superchip, that one is its own.
         on_gpus = everyone == {rank for use in self.uses.values() for rank in use.ranks}
         is_own = meter.sensor.domain == "gpu" or (meter.sensor.domain == "combined" and users and on_gpus)
         return tuple(sorted(users if is_own else everyone))
 
-    def _uses_of(self, meter: Meter) -> list[gpu_use.Use]:
-        return [self.uses[part[4:]] for part in meter.sensor.covers if part.startswith("gpu:")]
+    def counted_spans(self, meter: Meter) -> Spans:
+        """Return when a meter is in the total, which may be never."""
+        if meter not in self.counted:
+            return []
+        return next((one.spans for one in self.contributions if one.meter is meter), self.spans)
 
-    def _enter_meter(self, meter: Meter, domain: str) -> Floats:
-        ledger, during, curve = self._ledger, self.spans, meter.curve
-        if domain == "gpu":
-            name = self._global_name(meter.id)
-            during = spans.without(during, ledger.gpu_spans.get(name, []))
-            ledger.gpu_spans[name] = spans.union(ledger.gpu_spans.get(name, []) + during)
-            if during != self.spans:
-                self._warnings.add("shared_gpu", "A GPU that several hosts report counts once", meter.id)
-                curve = curves.only_during(curve, self._seconds(during))
-        joules = self._joules(curve, during)
-        account = ledger.account(domain)
-        account.joules += joules
-        account.bases |= curve.bases
-        fraction = job_share.fraction(self._node, meter, self._uses_of(meter), self._warnings)
-        ledger.shared |= fraction is not None
-        account.job_share += joules * (1.0 if fraction is None else fraction) * bool(self._ranks_of(meter))
-        self.shared.setdefault((domain, self._ranks_of(meter)), []).append(curve)
-        return joules
 
-    def _enter_with_rest(self, whole: Meter, parts: list[Meter]) -> list[Meter]:
-        """The node meter gives the total. What the parts leave of it is the rest of the node."""
-        ledger, total = self._ledger, self._joules(whole.curve, self.spans)
-        ledger.total_bases |= whole.curve.bases
-        if not parts or sum(self._joules(meter.curve, self.spans)[VALUE] for meter in parts) > total[VALUE]:
-            if parts:
-                message = "The parts add up to more than the node's meter, so only the meter is counted"
-                self._warnings.add("parts_exceed_node", message, self._node.host)
-            self._enter_meter(whole, "combined")
-            return [whole]
+def running_spans(ranks: Iterable[Rank]) -> Spans:
+    """Return when these ranks held their node: each job step from its first start to its last end."""
+    steps: dict[object, list[Rank]] = {}
+    for rank in ranks:
+        step = rank.input_index, rank.facts.get("SLURM_JOB_ID"), rank.facts.get("SLURM_STEP_ID")
+        steps.setdefault(step, []).append(rank)
+    return spans.union(
+        (min(r.begin_ns for r in step), max(r.end_ns for r in step)) for step in steps.values()
+    )
 
-        inside = np.sum([self._enter_meter(meter, meter.sensor.domain) for meter in parts], axis=0)
-        rest = Meter(
-            whole.id, whole.sensor, curves.subtract(whole.curve, curves.add([m.curve for m in parts]))
+
+def measure_node(node: Node, settings: AnalysisSettings) -> NodeEnergy:
+    """Find the energy of a node that has ranks. Neither argument is changed."""
+    node = match_accelerators(node)
+    observed = gpu_use.infer_gpu_use(node)
+    uses, matched = gpu_use.apply_overrides(observed, node, [one.gpus for one in settings.inputs])
+    energy = NodeEnergy(node, running_spans(node.ranks), observed, uses, matched, Warnings())
+    wanted = _wanted_parts(energy, settings)
+    parts = _choose_meters(energy, settings, wanted)
+    whole = energy.node_meter if settings.scope == "node" else None
+    sensor_warnings.explain(node, parts, set() if whole else wanted, uses, settings, energy.warnings)
+    if whole:
+        _count_with_node_meter(energy, settings, whole, parts)
+    else:
+        _count(energy, settings, parts)
+        energy.total_bases.update(*(meter.curve.bases for meter in parts))
+    return energy
+
+
+def measure_nodes(
+    nodes: Iterable[Node], settings: AnalysisSettings
+) -> Iterator[tuple[Node, NodeEnergy | None]]:
+    """Measure a job's nodes in turn, as its summary does. One that has no ranks has no energy."""
+    counted: dict[SensorKey, Spans] = {}
+    for node in nodes:
+        energy = measure_node(node, replace(settings, counted_elsewhere=counted)) if node.ranks else None
+        spans.merge_into(counted, energy.gpu_spans if energy else {})
+        yield node, energy
+        del node, energy  # before the next is read
+
+
+def _wanted_parts(energy: NodeEnergy, settings: AnalysisSettings) -> set[Part]:
+    parts = {part for record in energy.node.sensors for part in record.sensor.parts}
+    gpus = [gpu for gpu, use in energy.uses.items() if use.ranks or settings.scope == "node"]
+    return {part for part in parts if part.kind in ("cpu", "ram")} | {Part("gpu", gpu) for gpu in gpus}
+
+
+def _choose_meters(energy: NodeEnergy, settings: AnalysisSettings, wanted: set[Part]) -> list[Meter]:
+    """Fill in the node's meters, and return the best of them that cover ``wanted`` without overlap."""
+    energy.meters = select_sensors.build_meters(
+        energy.node, energy.origin_ns, energy.spans[-1][1], energy.warnings
+    )
+    energy.preferred = select_sensors.by_preference(energy.meters, _chosen_sources(energy, settings))
+
+    def choose(candidates: list[Meter], parts: set[Part], warnings: Warnings) -> list[Meter]:
+        return [
+            cross_check.reconcile(meter, candidates, energy.seconds(_held(energy, settings, meter)), warnings)
+            for meter in select_sensors.select_disjoint(candidates, parts)
+        ]
+
+    chosen = choose(
+        [meter for meter in energy.preferred if meter.sensor.domain != "node"], wanted, energy.warnings
+    )
+    of_node = [meter for meter in energy.preferred if meter.sensor.domain == "node"]
+    warnings = energy.warnings if settings.scope == "node" else Warnings()
+    energy.node_meter = next(iter(choose(of_node, {Part.parse(REST)}, warnings)), None)
+    return chosen
+
+
+def _chosen_sources(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str, str]:
+    """Return the source that --sensors chose for each domain, where all of the node's files agree."""
+    choices = [
+        settings.inputs[n].sensors.for_domain for n in {rank.input_index for rank in energy.node.ranks}
+    ]
+    agreed = {
+        domain: name for domain, name in choices[0].items() if all(c.get(domain) == name for c in choices)
+    }
+    if any(choice != agreed for choice in choices):
+        message = "The files chose different sources with --sensors, so the best one is used for all of them"
+        energy.warnings.add("different_sensors", message, energy.node.host)
+    return agreed
+
+
+def _held(energy: NodeEnergy, settings: AnalysisSettings, meter: Meter) -> Spans:
+    """Return when the job held a meter's hardware. A GPU may belong to only some of the job's files."""
+    if meter.sensor.domain != "gpu":
+        return energy.spans
+    uses = energy.uses_of(meter)
+    inputs = {n for use in uses for n in (use.known_to if settings.scope == "node" else use.counted_by)}
+    return running_spans(rank for rank in energy.node.ranks if rank.input_index in inputs) or energy.spans
+
+
+def _contribution(
+    energy: NodeEnergy, settings: AnalysisSettings, meter: Meter, domain: EnergyDomain
+) -> Contribution:
+    during = held = _held(energy, settings, meter)
+    if domain == "gpu":
+        during = spans.without(held, settings.counted_elsewhere.get(job_key(energy.node.host, meter.id), []))
+    if during != held:
+        energy.warnings.add("shared_gpu", "A GPU that several hosts report counts once", meter.id)
+    curve = meter.curve if during == energy.spans else curves.only_during(meter.curve, energy.seconds(during))
+    fraction = job_share.fraction(energy.node, meter, energy.uses_of(meter), energy.warnings)
+    return Contribution(
+        meter, domain, during, curve, energy.joules(curve, during), energy.ranks_of(meter), fraction
+    )
+
+
+def _count(energy: NodeEnergy, settings: AnalysisSettings, meters: list[Meter]) -> None:
+    for meter in meters:
+        domain = meter.sensor.domain
+        energy.counted.append(meter)
+        energy.contributions.append(
+            _contribution(energy, settings, meter, "combined" if domain == "node" else domain)
         )
-        ledger.total_correction += total - inside - self._enter_meter(rest, "other")
-        return [*parts, whole]
 
-    def _list_sensors(self, chosen: list[Meter]) -> None:
-        counted = {(meter.id, meter.sensor.source): meter for meter in chosen}
-        for found in self.meters:
-            meter = counted.get((found.id, found.sensor.source), found)
-            if meter.sensor.model and meter not in chosen:
-                continue
-            entry = {
-                "id": meter.id,
-                "node": self._node.host,
-                "domain": meter.sensor.domain,
-                "source": meter.sensor.source,
-                "joules": figure(self._joules(meter.curve, self.spans), meter.curve.bases),
-                "counted": meter in chosen,
-                "ranks": sorted({self._node.ranks[position].number for position in self._ranks_of(meter)}),
-                "name": meter.sensor.name,
-                "quantity": meter.curve.quantity,
-                "covers": meter.sensor.covers,
-                "period_seconds": meter.curve.period,
-            }
-            if uses := self._uses_of(meter):
-                entry["evidence"] = max(uses, key=lambda use: len(use.ranks)).evidence
-            self._ledger.sensors.append(entry)
+
+def _count_with_node_meter(
+    energy: NodeEnergy, settings: AnalysisSettings, whole: Meter, parts: list[Meter]
+) -> None:
+    """Take the total from the node's meter. What the parts leave of it is the rest of the node."""
+    total = energy.joules(whole.curve, energy.spans)
+    energy.total_bases |= whole.curve.bases
+    held = [(meter, _held(energy, settings, meter)) for meter in parts]
+    inside = np.sum([np.zeros(3), *(energy.joules(meter.curve, during) for meter, during in held)], axis=0)
+    if not parts or inside[VALUE] > total[VALUE]:
+        if parts:
+            message = "The parts add up to more than the node's meter, so only the meter is counted"
+            energy.warnings.add("parts_exceed_node", message, energy.node.host)
+        _count(energy, settings, [whole])
+        return
+    _count(energy, settings, parts)
+    of_parts = [
+        meter.curve if during == energy.spans else curves.only_during(meter.curve, energy.seconds(during))
+        for meter, during in held
+    ]
+    rest = Meter(whole.id, whole.sensor, curves.subtract(whole.curve, curves.add(of_parts)))
+    energy.counted.append(whole)
+    energy.contributions.append(_contribution(energy, settings, rest, "other"))
+    energy.total_correction = total - inside - energy.contributions[-1].joules

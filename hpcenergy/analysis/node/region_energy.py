@@ -1,4 +1,4 @@
-"""Entering one node's ranks and regions in the ledger."""
+"""Dividing a node's energy among its ranks and regions: the second stage of its analysis."""
 
 from __future__ import annotations
 
@@ -6,21 +6,103 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.findings.gpu_activity import START_UP
-from hpcenergy.analysis.node.result import Ledger
+from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
-from hpcenergy.analysis.regions.attribute import attribute
-from hpcenergy.analysis.regions.rank_totals import add_shares
+from hpcenergy.analysis.regions import rank_totals
+from hpcenergy.analysis.regions.attribute import Attribution, attribute
 from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.model.recording import ROOT, Floats, Node, Rank
+from hpcenergy.model.recording import ROOT, Floats, Rank
+from hpcenergy.model.results.figure import EnergyDomain
 
-#: The curves of each domain that each set of ranks shares.
-Shared = dict[tuple[str, tuple[int, ...]], list[Curve]]
+#: A domain, and the positions in ``Node.ranks`` of the ranks that share some of its sensors.
+_Sharing = tuple[EnergyDomain, tuple[int, ...]]
+
+
+def attribute_regions(energy: NodeEnergy, tree: TreeIndex) -> NodeResult:
+    """Return a result that holds only the ranks' totals and the regions' times and energies."""
+    return _Division(energy, tree).run()
+
+
+class _Division:
+    """Goes through the ranks in turn. A timeline is large, so each is dropped after its rank's turn."""
+
+    def __init__(self, energy: NodeEnergy, tree: TreeIndex) -> None:
+        self._ranks, self._tree, self._origin_ns = energy.node.ranks, tree, energy.origin_ns
+        self._lifetimes = energy.seconds([(rank.begin_ns, rank.end_ns) for rank in self._ranks])
+        self._totals = rank_totals.totals_for(energy.node.host, self._ranks)
+        self._result = NodeResult(ranks=list({id(totals): totals for totals in self._totals}.values()))
+        self._with_events = [position for position, rank in enumerate(self._ranks) if len(rank.events)]
+        self._timelines: dict[int, Timeline] = {}
+        self._curves: dict[_Sharing, list[Curve]] = {}
+        for one in energy.contributions:
+            self._curves.setdefault((one.domain, one.ranks), []).append(one.curve)
+        #: One rank's part of the curves that no fit has dealt with, if any are left.
+        self._shares: dict[_Sharing, Curve | None] = {}
+
+    def run(self) -> NodeResult:
+        for (_, sharers), shared in self._curves.items():
+            if sharers:
+                ranks = [self._totals[position] for position in sharers]
+                rank_totals.add_shares(ranks, self._lifetimes[list(sharers)], shared)
+        seconds: dict[int, Floats] = {}
+        steady: list[Floats] = []
+        steady_from = self._lifetimes.max() * START_UP
+        for position in self._with_events:
+            totals, timeline = self._totals[position], self._timeline(position)
+            self._result.times.add_rank(timeline)
+            steady.append(_own_seconds_after(steady_from, timeline, self._ranks[position], self._origin_ns))
+            rank_totals.add_waits(totals, timeline, steady[-1])
+            seconds[id(totals)] = seconds.get(id(totals), 0) + timeline.seconds
+            for sharing in (sharing for sharing in self._curves if position in sharing[1]):
+                self._attribute(position, sharing)
+            del timeline, self._timelines[position]
+        if seconds:
+            inclusive = self._tree.with_descendants(np.array(steady))
+            self._result.times.add_spread(np.array(list(seconds.values())), inclusive)
+        return self._result
+
+    def _timeline(self, position: int) -> Timeline:
+        if position not in self._timelines:
+            self._timelines[position] = Timeline(self._ranks[position], self._tree, self._origin_ns)
+        return self._timelines[position]
+
+    def _attribute(self, position: int, sharing: _Sharing) -> None:
+        domain, sharers = sharing
+        if sharing not in self._shares:
+            self._shares[sharing] = self._fit_or_share(sharing)
+        if share := self._shares[sharing]:
+            lifetimes, is_asynchronous = self._lifetimes[list(sharers)], domain in ("gpu", "combined")
+            self._add(
+                domain, [position], attribute(self._timeline(position), share, lifetimes, is_asynchronous)
+            )
+
+    def _fit_or_share(self, sharing: _Sharing) -> Curve | None:
+        """Attribute the curves that can be fitted, for all their ranks. Return a rank's part of the others."""
+        domain, sharers = sharing
+        lifetimes, plain = self._lifetimes[list(sharers)], []
+        for curve in self._curves[sharing]:
+            members = (
+                [position for position in self._with_events if position in sharers] if curve.samples else []
+            )
+            timelines = [self._timeline(position) for position in members]
+            if fitted := timelines and attribute_short_regions(curve, timelines, lifetimes):
+                self._add(domain, members, fitted)
+            else:
+                plain.append(curve)
+        return curves.share(curves.add(plain), lifetimes) if plain else None
+
+    def _add(self, domain: EnergyDomain, positions: list[int], attribution: Attribution) -> None:
+        ranks, timelines = [self._totals[n] for n in positions], [self._timeline(n) for n in positions]
+        rank_totals.add_waiting_energy(ranks, timelines, attribution)
+        self._result.domain(domain).regions.add(attribution)
 
 
 def _own_seconds_after(start: float, timeline: Timeline, rank: Rank, origin_ns: int) -> Floats:
+    """Return each region's time, without its children, from ``start`` on."""
     lengths = np.minimum(timeline.starts + timeline.lengths - start, timeline.lengths)
     own = sums_by(timeline.regions, np.maximum(lengths, 0, out=lengths), timeline.tree.size)
     if len(rank.totals):
@@ -28,55 +110,3 @@ def _own_seconds_after(start: float, timeline: Timeline, rank: Rank, origin_ns: 
         own += sums_by(later["region"], later["own_ns"] / 1e9, timeline.tree.size)
     own[ROOT] = 0
     return own
-
-
-def enter_regions(node: Node, shared: Shared, tree: TreeIndex, origin_ns: int, ledger: Ledger) -> None:
-    """A timeline is large, so each is made when first needed and dropped after its rank's turn."""
-    ranks, accounts = node.ranks, ledger.ranks.open(node.host, node.ranks)
-    lifetimes = (np.array([(rank.begin_ns, rank.end_ns) for rank in ranks]) - origin_ns) / 1e9
-    active = [position for position, rank in enumerate(ranks) if len(rank.events)]
-    timelines: dict[int, Timeline] = {}
-    shares: dict[tuple[str, tuple[int, ...]], Curve | None] = {}
-    seconds: dict[int, Floats] = {}
-    steady: list[Floats] = []
-    steady_from = lifetimes.max() * START_UP
-
-    def timeline(position: int) -> Timeline:
-        if position not in timelines:
-            timelines[position] = Timeline(ranks[position], tree, origin_ns)
-        return timelines[position]
-
-    def fit_or_share(domain: str, sharers: tuple[int, ...]) -> Curve | None:
-        """Enter the curves that can be fitted, for all their ranks. Returns a rank's part of the others."""
-        plain = []
-        for curve in shared[domain, sharers]:
-            members = [n for n in active if n in sharers] if curve.samples else []
-            together = [timeline(n) for n in members]
-            if result := together and attribute_short_regions(curve, together, lifetimes[list(sharers)]):
-                ledger.ranks.add_waiting_energy([accounts[n] for n in members], together, result)
-                ledger.account(domain).regions.add(result)
-            else:
-                plain.append(curve)
-        return curves.share(curves.add(plain), lifetimes[list(sharers)]) if plain else None
-
-    for (_, sharers), sensors in shared.items():
-        if sharers:
-            add_shares([accounts[n] for n in sharers], lifetimes[list(sharers)], sensors)
-    for position in active:
-        account = accounts[position]
-        ledger.times.add(timeline(position))
-        steady.append(_own_seconds_after(steady_from, timeline(position), ranks[position], origin_ns))
-        ledger.ranks.add_waits(account, timeline(position), steady[-1])
-        seconds[id(account)] = seconds.get(id(account), 0) + timeline(position).seconds
-        for domain, sharers in (key for key in shared if position in key[1]):
-            if (domain, sharers) not in shares:
-                shares[domain, sharers] = fit_or_share(domain, sharers)
-            if share := shares[domain, sharers]:
-                result = attribute(
-                    timeline(position), share, lifetimes[list(sharers)], domain in ("gpu", "combined")
-                )
-                ledger.ranks.add_waiting_energy([account], [timeline(position)], result)
-                ledger.account(domain).regions.add(result)
-        del timelines[position]
-    if seconds:
-        ledger.times.add_spread(np.array(list(seconds.values())), tree.with_descendants(np.array(steady)))

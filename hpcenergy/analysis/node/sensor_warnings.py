@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.node.result import Ledger
-from hpcenergy.analysis.power.gpu_use import IN_DOUBT, Use
+from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Node
+from hpcenergy.model.sensor import Part
 
 _NAMES = {"cpu": "CPU package", "ram": "RAM", "gpu": "GPU"}
 _POLLED = {"power_instant": "polled", "power_average": "polled from a moving average"}
 
 
-def explain(node: Node, chosen: list[Meter], wanted: set[str], uses: dict[str, Use], ledger: Ledger) -> None:
-    warnings = ledger.warnings
+def explain(
+    node: Node,
+    chosen: list[Meter],
+    wanted: set[Part],
+    uses: dict[str, Use],
+    settings: AnalysisSettings,
+    warnings: Warnings,
+) -> None:
+    """Warn of wanted parts that no chosen meter covers, and of anything less than a plain measurement."""
     for part in sorted(wanted.difference(*(meter.parts for meter in chosen))):
-        message = f"A {_NAMES[part[:3]]} could not be measured, and is missing from the total"
-        warnings.add("unmeasured", message, part[4:] if part.startswith("gpu:") else node.host)
+        message = f"A {_NAMES[part.kind]} could not be measured, and is missing from the total"
+        warnings.add("unmeasured", message, part.name if part.kind == "gpu" else node.host)
     for meter in chosen:
         _explain_meter(meter, warnings)
-
     estimated = {meter.sensor.domain for meter in chosen if meter.sensor.model}
-    measured = {part[:3] for meter in chosen for part in meter.parts} - estimated
+    measured = {part.kind for meter in chosen for part in meter.parts} - estimated
     for problem in node.problems:
         # A refusal by one source is of no interest if another got through.
         if not (problem.fix and problem.domain in measured):
             advice = problem.fix and f"An administrator can run: {problem.fix}"
             warnings.add("sensor_problem", f"{problem.source}: {problem.reason}", node.host, advice)
-    present = {(record.sensor.domain, record.sensor.source) for record in node.sensors}
-    for source in ledger.sensor_choice.required:
-        domains = [domain for domain, name in ledger.sensor_choice.for_domain.items() if name == source]
-        if source not in {name for _, name in present} or any(
-            (domain, source) not in present for domain in domains
-        ):
-            warnings.add("sensor_absent", f"--sensors asked for {source}, which was not there", node.host)
+    for index in sorted({rank.input_index for rank in node.ranks}):
+        _explain_absent_sources(node, index, settings, warnings)
     for gpu, use in uses.items():
-        if use.evidence == IN_DOUBT:
+        if use.evidence is UseEvidence.IN_DOUBT:
             message = "Nothing shows whether the job used a GPU, so it is counted"
             warnings.add("gpu_in_doubt", message, gpu, "--gpus chooses which ones count.")
+
+
+def _explain_absent_sources(node: Node, index: int, settings: AnalysisSettings, warnings: Warnings) -> None:
+    choice = settings.inputs[index].sensors
+    present = {
+        (record.sensor.domain, record.sensor.source) for record in node.sensors if index in record.inputs
+    }
+    for source in choice.required:
+        chosen_for = {(domain, name) for domain, name in choice.for_domain.items() if name == source}
+        if source not in {name for _, name in present} or chosen_for - present:
+            warnings.add("sensor_absent", f"--sensors asked for {source}, which was not there", node.host)
 
 
 def _explain_meter(meter: Meter, warnings: Warnings) -> None:
@@ -47,5 +60,5 @@ def _explain_meter(meter: Meter, warnings: Warnings) -> None:
     elif sensor.source == "nvml" and meter.curve.quantity in _POLLED:
         message = f"GPU power was {_POLLED[meter.curve.quantity]}, as there was no sample buffer"
         warnings.add("polled_power", message, meter.id)
-    elif sensor.domain == "cpu" and any(part.startswith("ram:") for part in meter.parts):
+    elif sensor.domain == "cpu" and any(part.kind == "ram" for part in meter.parts):
         warnings.add("includes_ram", "One sensor covers a CPU package and its RAM, and counts as CPU package")

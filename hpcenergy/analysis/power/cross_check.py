@@ -53,7 +53,7 @@ def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter
     )
     for other, ratio in dissent:
         message = f"{other.sensor.source} gives {ratio:.0%} of the energy that {meter.sensor.source} does"
-        verdict = f"{meter.sensor.source} is used" + ", and the range covers both" * open_question
+        verdict = f"{meter.sensor.source} is used" + (", and the range covers both" if open_question else "")
         warnings.add("sensors_disagree", message, meter.id, verdict + ".")
     if open_question:
         joules = np.broadcast_to(meter.curve.joules, (3, len(meter.curve.seconds))).copy()
@@ -73,7 +73,7 @@ def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: W
     seconds = float(np.diff(spans).sum())
     for other in (other for other in same if other.sensor is not meter.sensor):
         unread = meter.curve.unread_seconds(spans)
-        if unread <= max(1.5 * meter.curve.period, _MOSTLY * seconds * bool(other.sensor.model)):
+        if unread <= max(1.5 * meter.curve.period, _MOSTLY * seconds if other.sensor.model else 0):
             continue
         patched = curves.patch(meter.curve, other.curve)
         if patched.unread_seconds(spans) < unread - meter.curve.period:

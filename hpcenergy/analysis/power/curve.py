@@ -10,6 +10,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import running_sum, sums_by, union
 from hpcenergy.analysis.power.response import Samples
 from hpcenergy.model.recording import Floats, Mask
+from hpcenergy.model.results.figure import Basis
 
 VALUE, LOW, HIGH = range(3)
 
@@ -32,7 +33,7 @@ class Curve:
     unread: Mask
     #: The quantity that it mainly rests on.
     quantity: str = ""
-    bases: set[str] = field(default_factory=lambda: {"measured"})
+    bases: set[Basis] = field(default_factory=lambda: {"measured"})
     #: The readings themselves, if their response is known, and how far its lag may be off.
     samples: Samples | None = None
     lag_error: float = 0.0
@@ -83,7 +84,8 @@ def add(curves: Sequence[Curve]) -> Curve:
         (possible[0], possible[1]),
         unread,
         first.quantity,
-        set().union(*(curve.bases for curve in curves)),
+        {basis for curve in curves for basis in curve.bases},
+        lag_error=max(curve.lag_error for curve in curves),
     )
 
 
@@ -111,6 +113,7 @@ def subtract(whole: Curve, parts: Curve) -> Curve:
         possible_watts=(0.0, max(whole.possible_watts[1] - parts.possible_watts[0], 0.0)),
         unread=whole.unread_at(knots),
         bases=whole.bases | parts.bases,
+        lag_error=max(whole.lag_error, parts.lag_error),
     )
 
 
@@ -139,4 +142,5 @@ def patch(curve: Curve, other: Curve) -> Curve:
         ),
         unread=unread & ~taken,
         bases=curve.bases | other.bases,
+        lag_error=max(curve.lag_error, other.lag_error),
     )

@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
 
 import numpy as np
 
 from hpcenergy.analysis.power import visible_devices
 from hpcenergy.model.recording import FOREIGN_PROCESS, Node, Rank, SensorRecord
-
-IN_DOUBT = "in doubt"
+from hpcenergy.model.sensor import is_uuid
 
 #: How often the process list must have been read during a rank's life for absence to mean much.
 _LOOKS = 2
 
 
-@dataclass
-class Use:
-    """A GPU with no ranks was not used."""
+class UseEvidence(Enum):
+    """What shows whether the job used a GPU. The values are those of a summary's ``evidence``."""
 
-    evidence: str
-    ranks: list[int] = field(default_factory=list)  # positions in Node.ranks
-    has_foreign_processes: bool = False
+    PROCESS_LIST = "process list"
+    KOKKOS_DEVICE = "Kokkos device"
+    DEVICE_VARIABLES = "device variables"
+    IN_DOUBT = "in doubt"
+    UNUSED = "available but unused"
+    UNAVAILABLE = "not available to the job"
+    OPTION = "--gpus"
+
+
+@dataclass(frozen=True)
+class Use:
+    """How the job used one GPU."""
+
+    evidence: UseEvidence
+    #: Positions in ``Node.ranks``. A GPU with none was not used.
+    ranks: list[int]
+    has_foreign_processes: bool
+    #: The job's files that know of the GPU, and those in whose time it counts as used.
+    known_to: frozenset[int]
+    counted_by: frozenset[int] = frozenset()
 
 
 @dataclass
@@ -78,13 +94,9 @@ def _shown_absent(rank: Rank, records: list[SensorRecord], pids_match: bool) -> 
     return False
 
 
-def gpus_of(record: SensorRecord) -> list[str]:
-    return [part.removeprefix("gpu:") for part in record.sensor.covers if part.startswith("gpu:")]
-
-
 def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[int]:
     """A card with two dies has one process list. A rank's variables say which die it was on."""
-    dies = set(gpus_of(record))
+    dies = set(record.sensor.gpus)
     for user in record.users:
         narrowed = set() if user == FOREIGN_PROCESS else dies & (choices[user].taken or choices[user].allowed)
         if gpu in (narrowed or dies):
@@ -94,7 +106,7 @@ def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[i
 def infer_gpu_use(node: Node) -> dict[str, Use]:
     records: dict[str, list[SensorRecord]] = {}
     for record in node.sensors:
-        for gpu in gpus_of(record):
+        for gpu in record.sensor.gpus:
             records.setdefault(gpu, []).append(record)
     for rank in node.ranks:
         for visible in rank.gpus or []:
@@ -113,35 +125,64 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
             n for n in unseen if not choices[n].taken and not _shown_absent(node.ranks[n], found, bool(seen))
         }
         if listed or reported:
-            evidence = "process list" if listed else "Kokkos device"
+            evidence = UseEvidence.PROCESS_LIST if listed else UseEvidence.KOKKOS_DEVICE
         elif any(choices[n].explicit and len(choices[n].allowed) == 1 for n in possible):
-            evidence = "device variables"
+            evidence = UseEvidence.DEVICE_VARIABLES
         elif possible:
-            evidence = IN_DOUBT
+            evidence = UseEvidence.IN_DOUBT
         elif any(gpu in choice.allowed for choice in choices):
-            evidence = "available but unused"
+            evidence = UseEvidence.UNUSED
         else:
-            evidence = "not available to the job"
-        uses[gpu] = Use(
-            evidence, sorted(listed | reported | possible), FOREIGN_PROCESS in users[gpu] and bool(seen)
-        )
+            evidence = UseEvidence.UNAVAILABLE
+        known_to = {n for record in found for n in record.inputs}
+        known_to |= {rank.input_index for rank in node.ranks if any(one.id == gpu for one in rank.gpus or [])}
+        is_shared = FOREIGN_PROCESS in users[gpu] and bool(seen)
+        uses[gpu] = Use(evidence, sorted(listed | reported | possible), is_shared, frozenset(known_to))
     return uses
 
 
-def override(uses: dict[str, Use], entries: list[str], node: Node) -> set[str]:
-    """Indices count a node's GPUs in the order of their PCI addresses. Returns the entries that matched."""
+def apply_overrides(
+    observed: dict[str, Use], node: Node, overrides: Sequence[list[str] | None]
+) -> tuple[dict[str, Use], set[str]]:
+    """Decide in which files' time each GPU counts, and for which ranks.
+
+    ``overrides`` has each file's entries of --gpus, or None where the evidence decides. The entries
+    that named a GPU are returned too.
+    """
+    positions: dict[int, list[int]] = {}
+    for position, rank in enumerate(node.ranks):
+        positions.setdefault(rank.input_index, []).append(position)
+    by_evidence = {index for index in positions if overrides[index] is None}
+    uses, matched = {}, set()
+    for gpu, use in observed.items():
+        ranks = [position for position in use.ranks if node.ranks[position].input_index in by_evidence]
+        is_overruled = not by_evidence or (use.ranks and not ranks)
+        evidence = UseEvidence.OPTION if is_overruled else use.evidence
+        counted_by = use.known_to & by_evidence if ranks else frozenset()
+        uses[gpu] = replace(use, evidence=evidence, ranks=ranks, counted_by=counted_by)
+    for index in sorted(positions.keys() - by_evidence):
+        known = [gpu for gpu in _by_address(observed, node) if index in observed[gpu].known_to]
+        for number, gpu in enumerate(known):
+            if naming := {entry for entry in overrides[index] or [] if _names(entry, gpu, number)}:
+                use, seen = uses[gpu], [n for n in observed[gpu].ranks if n in positions[index]]
+                evidence = use.evidence if use.ranks else UseEvidence.OPTION
+                ranks = sorted(use.ranks + (seen or positions[index]))
+                uses[gpu] = replace(use, evidence=evidence, ranks=ranks, counted_by=use.counted_by | {index})
+                matched |= naming
+    return uses, matched
+
+
+def _by_address(gpus: Iterable[str], node: Node) -> list[str]:
+    """Put GPUs in the order of their PCI addresses, which is what the indices of --gpus count."""
     addresses = {
-        gpu: r.sensor.details["pci_bus_id"] or ""
-        for r in node.sensors
-        if "pci_bus_id" in r.sensor.details
-        for gpu in gpus_of(r)
+        gpu: record.sensor.details["pci_bus_id"] or ""
+        for record in node.sensors
+        if "pci_bus_id" in record.sensor.details
+        for gpu in record.sensor.gpus
     }
-    matched = {"all", "none"}
-    for index, gpu in enumerate(sorted(uses, key=lambda gpu: addresses.get(gpu, ""))):
-        naming = {
-            e for e in entries if e in ("all", str(index)) or (e.startswith("GPU-") and gpu.startswith(e))
-        }
-        ranks = (uses[gpu].ranks or list(range(len(node.ranks)))) if naming else []
-        uses[gpu] = Use("--gpus", ranks, uses[gpu].has_foreign_processes)
-        matched |= naming
-    return matched
+    return sorted(gpus, key=lambda gpu: addresses.get(gpu, ""))
+
+
+def _names(entry: str, gpu: str, number: int) -> bool:
+    """Tell whether an entry of --gpus names the GPU that has this ID and this index."""
+    return entry in ("all", str(number)) or (is_uuid(entry) and gpu.startswith(entry))

@@ -11,7 +11,7 @@ from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
 from hpcenergy.analysis.power.response import Response, Samples, fresh_samples
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Mask, SensorRecord
-from hpcenergy.model.sensor import Sensor
+from hpcenergy.model.sensor import PowerModel, Sensor
 
 #: Best first.
 POWER_QUANTITIES = ["power", "power_instant", "power_average"]
@@ -72,7 +72,7 @@ def integrate(record: SensorRecord, origin_ns: int, end_ns: int, warnings: Warni
     return _fill(context, steps) if steps else None
 
 
-def _estimate(context: _Context, model: dict[str, list[float]]) -> Curve:
+def _estimate(context: _Context, model: PowerModel) -> Curve:
     seconds, load = (
         context.readings("load") if "load" in context.record.traces else (np.zeros(0), np.zeros(0))
     )
@@ -86,12 +86,8 @@ def _estimate(context: _Context, model: dict[str, list[float]]) -> Curve:
     known = np.isfinite(load)
     usual = np.interp(knots[1:], knots[1:][known], load[known]) if known.any() else np.full(len(load), 0.5)
     loads = [usual, np.where(known, load, 0.0), np.where(known, load, 1.0)]
-    watts = np.array(
-        [
-            np.interp(u, model["load"], model[row])
-            for u, row in zip(loads, ("value", "low", "high"), strict=True)
-        ]
-    )
+    lines = model["value"], model["low"], model["high"]
+    watts = np.array([np.interp(at, model["load"], line) for at, line in zip(loads, lines, strict=True)])
     seen = float(watts[0].min()), float(watts[0].max())
     possible = min(model["value"]), max(model["value"])
     joules = running_sum(watts * np.diff(knots))

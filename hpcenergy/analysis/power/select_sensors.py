@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from hpcenergy.analysis.power.integrate import integrate
 from hpcenergy.analysis.power.match_accelerators import is_unplaced
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Node
-from hpcenergy.model.sensor import Sensor
+from hpcenergy.model.sensor import Part, Sensor
 from hpcenergy.model.sensor_selection import SOURCES
 
 
@@ -24,9 +25,9 @@ class Meter:
     sensor: Sensor
     curve: Curve
 
-    @property
-    def parts(self) -> set[str]:
-        return set(self.sensor.covers)
+    @cached_property
+    def parts(self) -> set[Part]:
+        return set(self.sensor.parts)
 
 
 def build_meters(node: Node, origin_ns: int, end_ns: int, warnings: Warnings) -> list[Meter]:
@@ -80,7 +81,7 @@ def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter
     def merit(meter: Meter) -> tuple[bool, int, float, int]:
         source = meter.sensor.source
         # Two packages read apart are no worse than the two read as one.
-        kinds = len({part.partition(":")[0] for part in meter.parts})
+        kinds = len({part.kind for part in meter.parts})
         return (
             bool(meter.sensor.model),
             -kinds,
@@ -91,12 +92,12 @@ def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter
     return sorted((meter for meter in usable if not is_overruled(meter)), key=merit)
 
 
-def select_disjoint(candidates: list[Meter], wanted: set[str]) -> list[Meter]:
+def select_disjoint(candidates: list[Meter], wanted: set[Part]) -> list[Meter]:
     """Of ranked meters, those that cover as much of ``wanted`` as can be and share no part."""
 
     def greedy(first: list[Meter]) -> list[Meter]:
         chosen: list[Meter] = []
-        covered: set[str] = set()
+        covered: set[Part] = set()
         for meter in [*first, *candidates]:
             if meter.parts & wanted and not meter.parts & covered:
                 chosen.append(meter)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.model.recording import ROOT, Floats, Mask, RegionTree
+from hpcenergy.model.recording import MPI_KIND, ROOT, Floats, Mask, RegionTree
 
 
 class TreeIndex:
     def __init__(self, regions: RegionTree) -> None:
         self.size = len(regions)
         self.parents = np.array(regions.parents, np.intp)
+        #: The regions that are blocking MPI calls.
+        self.mpi_regions = np.flatnonzero([kind == MPI_KIND for kind in regions.kinds])
         depths = [0]
         for parent in regions.parents[1:]:
             depths.append(depths[parent] + 1)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import numpy as np
 
 from hpcenergy.model.recording import Floats
+from hpcenergy.model.results.roofline import PowerFit
 
 #: With one left out, more remain than there are terms.
 LEAST_POINTS = 5
@@ -26,7 +26,7 @@ def _non_negative(design: Floats) -> Floats:
     return min(candidates, key=lambda terms: float(np.square(design @ terms - 1).sum()))
 
 
-def fit(gflops: Floats, gbytes: Floats, watts: Floats) -> dict[str, Any] | None:
+def fit_power(gflops: Floats, gbytes: Floats, watts: Floats) -> PowerFit | None:
     """Errors are relative, so that a point of low power weighs as much as any. None if the points do
     not settle all three terms."""
     if len(watts) < LEAST_POINTS:
@@ -53,6 +53,6 @@ def fit(gflops: Floats, gbytes: Floats, watts: Floats) -> dict[str, Any] | None:
     }
 
 
-def predicted_watts(fitted: dict[str, Any], gflops: float, gbytes: float) -> float:
+def predicted_watts(fitted: PowerFit, gflops: float, gbytes: float) -> float:
     dynamic = (fitted["pj_per_flop"] * gflops + fitted["pj_per_byte"] * gbytes) / 1e3
     return float(fitted["constant_watts"] + dynamic)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.analysis.figures import scaled
-from hpcenergy.analysis.roofline.build import Entry, per_joule, time_roof, total
-from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.analysis.figures import add_figures, joint_basis, scaled_rate
+from hpcenergy.analysis.roofline.build import per_joule, time_roof
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.model.results.figure import Message
+from hpcenergy.model.results.roofline import EnergyRoofline, Placed, PlacedRegion, Roof, Rooflines, Series
+from hpcenergy.model.results.summary import RegionEntry, Summary
 
 
-def _usual(series: list[Entry], device: str) -> list[Entry]:
+def _usual(series: list[Series], device: str) -> list[Series]:
     """For each precision, the series most like an ordinary run. A job does not say its precision."""
     usable = [one for one in series if one["device"] == device and one["time_roofline"]["ridge"]]
     usable.sort(key=lambda one: (one["company"], one["memory"] != "device", one["data"]))
@@ -18,46 +20,46 @@ def _usual(series: list[Entry], device: str) -> list[Entry]:
     return [firsts[precision] for precision in sorted(firsts, reverse=True)]
 
 
-def _energy_roof(roofline: Entry, intensity: float) -> float:
+def _energy_roof(roofline: EnergyRoofline, intensity: float) -> float:
     """Left of the line, a byte keeps its cost; right of it, a flop does."""
     line = np.log([(point["intensity"], point["gflops_per_joule"]) for point in roofline["line"]])
     at = np.log(intensity)
     return float(np.exp(np.interp(at, *line.T) + min(at - line[0, 0], 0)))
 
 
-def _region(region: Entry, devices: float, against: list[Entry]) -> Entry:
-    intensity, gflops = region["flops"] / region["bytes"], region["flops"] / 1e9
+def _region(region: RegionEntry, devices: float, against: list[Series]) -> PlacedRegion:
+    flops = region["flops"] or 0
+    intensity, gflops = flops / (region["bytes"] or 1), flops / 1e9
     rate = gflops / region["seconds"] / devices
-    efficiency = per_joule(gflops, total([region["energy"][domain] for domain in against[0]["sensors"]]))
+    efficiency = per_joule(
+        gflops, add_figures([region["energy"][domain] for domain in against[0]["sensors"]])
+    )
     roofs = []
     for series in against:
         in_time, in_energy, of_energy = series["time_roofline"], series["energy_roofline"], None
         if efficiency and in_energy:
-            factor = 1 / _energy_roof(in_energy, intensity)
-            of_energy = scaled(efficiency | {"high": efficiency["high"] or 0}, factor)
-            of_energy["high"] = of_energy["high"] or None
-            if in_energy["basis"] != efficiency["basis"]:
-                of_energy["basis"] = "mixed"
+            of_energy = scaled_rate(efficiency, 1 / _energy_roof(in_energy, intensity))
+            of_energy["basis"] = joint_basis([in_energy["basis"], efficiency["basis"]])
         roofs.append(
-            {
-                "series": series["name"],
-                "bound": "memory" if intensity < in_time["ridge"] else "compute",
-                "fraction_of_time_roof": rate / time_roof(in_time, intensity),
-                "fraction_of_energy_roof": of_energy,
-            }
+            Roof(
+                series=series["name"],
+                bound="memory" if intensity < (in_time["ridge"] or 0) else "compute",
+                fraction_of_time_roof=rate / time_roof(in_time, intensity),
+                fraction_of_energy_roof=of_energy,
+            )
         )
-    return {
-        "path": region["path"],
-        "seconds": region["seconds"],
-        "intensity": intensity,
-        "gflops_per_second": rate,
-        "gbytes_per_second": rate / intensity,
-        "gflops_per_joule": efficiency,
-        "roofs": roofs,
-    }
+    return PlacedRegion(
+        path=region["path"],
+        seconds=region["seconds"],
+        intensity=intensity,
+        gflops_per_second=rate,
+        gbytes_per_second=rate / intensity,
+        gflops_per_joule=efficiency,
+        roofs=roofs,
+    )
 
 
-def with_job(result: Entry, summary: Summary) -> Entry:
+def with_job(result: Rooflines, summary: Summary) -> Rooflines:
     """A job that used GPUs is taken to have done its declared work on them."""
     job, warnings = summary["job"], {}
     device = "gpu" if job["gpus"] else "cpu"
@@ -83,12 +85,10 @@ def with_job(result: Entry, summary: Summary) -> Entry:
             "A region lies above the roof. Its bytes may come from a cache, its flops from tensor cores, "
             "or it may end before the device does."
         )
-    return result | {
-        "placed": {
-            "job": job["label"] or job["command"],
-            "device": device,
-            "series": [series["name"] for series in against],
-            "regions": placed,
-        },
-        "warnings": result["warnings"] + [{"code": code, "message": text} for code, text in warnings.items()],
+    names = [series["name"] for series in against]
+    return {
+        **result,
+        "placed": Placed(job=job["label"] or job["command"], device=device, series=names, regions=placed),
+        "warnings": result["warnings"]
+        + [Message(code=code, message=text) for code, text in warnings.items()],
     }

@@ -10,19 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.figures import Figure, figure
+from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.findings.gpu_activity import THROTTLE_BITS, readings_of
-from hpcenergy.analysis.node.energy import NodeAccount
-from hpcenergy.analysis.node.result import Ledger
-from hpcenergy.analysis.power import gpu_use
+from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.regions.attribute import RESOLVED
 from hpcenergy.analysis.regions.calls import calls
-from hpcenergy.model.recording import Node, Rank, RegionTree
+from hpcenergy.model.recording import Rank, RegionTree
+from hpcenergy.model.results.figure import EnergyDomain, Figure
+from hpcenergy.model.sensor import Part
 
 IDLE, REFERENCES = "idle", {"gpu": "gpu copy", "cpu": "cpu triad"}
-SERIES_WORDS = ("device", "precision", "memory", "data", "company")
 
 _NUMBER = r"(\d+(?:\.\d*)?(?:e[-+]?\d{1,2})?)"
 _POINT = re.compile(
@@ -57,7 +56,7 @@ class Unit:
     #: One sensor may cover two dies.
     gpus: int
     #: The domains that its power is the sum of.
-    sensors: list[str]
+    sensors: list[EnergyDomain]
     limit_watts: float | None
     #: In GFLOP/s, by precision.
     fma_peaks: dict[str, float]
@@ -85,86 +84,86 @@ def _fma_peaks(rank: Rank, gpus: int) -> dict[str, float]:
     return peaks
 
 
-class NodePoints(NodeAccount):
-    """The summary's own choice of sensors, read over each call. Its shares would not do, since two
-    devices that run together would each get half of both."""
+def units_of(energy: NodeEnergy, regions: RegionTree) -> list[Unit]:
+    """Read the sensors that the summary counts over each point's calls, for each of a node's devices.
 
-    def __init__(self, node: Node, ledger: Ledger) -> None:
-        super().__init__(node, ledger)
-        self._counted = self.enter_sensors()
+    The summary's shares would not do, since two devices that run together would each get half of both.
+    """
+    points = {n: key for n in range(len(regions)) if (key := key_of(regions.path(n)))}
+    groups: dict[object, tuple[list[Meter], list[Rank], set[frozenset[Part]]]] = {}
+    for position, rank in enumerate(energy.node.ranks):
+        parts = frozenset(Part("gpu", gpu) for gpu, use in energy.uses.items() if position in use.ranks)
+        meters = [meter for meter in energy.counted if meter.parts & parts]
+        _, ranks, gpus = groups.setdefault(tuple(meters) or parts or position, (meters, [], set()))
+        ranks.append(rank)
+        gpus.add(parts)
+    units = [
+        _unit(energy, "gpu", meters, ranks, len(gpus), points) for meters, ranks, gpus in groups.values()
+    ]
+    meters = [meter for meter in energy.counted if meter.sensor.domain != "gpu"]
+    # A model of the RAM must not cost measured packages their fit.
+    if not any(meter.sensor.model for meter in meters if meter.sensor.domain != "ram"):
+        meters = [meter for meter in meters if not meter.sensor.model]
+    return [*units, _unit(energy, "cpu", meters, energy.node.ranks, 0, points)]
 
-    def units(self, regions: RegionTree) -> list[Unit]:
-        points = {n: key for n in range(len(regions)) if (key := key_of(regions.path(n)))}
-        groups: dict[object, tuple[list[Meter], list[Rank], set[frozenset[str]]]] = {}
-        for position, rank in enumerate(self._node.ranks):
-            parts = frozenset(f"gpu:{gpu}" for gpu, use in self.uses.items() if position in use.ranks)
-            meters = [meter for meter in self._counted if meter.parts & parts]
-            _, ranks, gpus = groups.setdefault(tuple(meters) or parts or position, (meters, [], set()))
-            ranks.append(rank)
-            gpus.add(parts)
-        units = [
-            self._unit("gpu", meters, ranks, len(gpus), points) for meters, ranks, gpus in groups.values()
+
+def _unit(
+    energy: NodeEnergy, device: str, meters: list[Meter], ranks: list[Rank], gpus: int, points: dict[int, Key]
+) -> Unit:
+    limits = [meter.sensor.limit_watts for meter in meters]
+    unit = Unit(
+        device,
+        energy.node.host,
+        sorted(rank.number for rank in ranks),
+        gpus,
+        sorted({one.domain for one in energy.contributions if one.meter in meters}),
+        sum(limits) if limits and all(limits) else None,
+        _fma_peaks(ranks[0], gpus),
+    )
+    called = [calls(rank) for rank in ranks]
+    for region, key in points.items():
+        if key.series != IDLE and not key.series.startswith(device):
+            continue
+        own = [rows[rows["region"] == region] for rows in called]
+        during = spans.union((int(c["begin_ns"]), int(c["end_ns"])) for rows in own for c in rows)
+        if (seconds := spans.seconds(during)) <= 0:
+            continue
+        declared = [
+            rank.declared[rank.declared["region"] == region]
+            for rank, rows in zip(ranks, own, strict=True)
+            if len(rows)
         ]
-        meters = [meter for meter in self._counted if meter.sensor.domain != "gpu"]
-        # A model of the RAM must not cost measured packages their fit.
-        if not any(meter.sensor.model for meter in meters if meter.sensor.domain != "ram"):
-            meters = [meter for meter in meters if not meter.sensor.model]
-        return [*units, self._unit("cpu", meters, self._node.ranks, 0, points)]
+        counts = np.array([[rows["flops"].sum(), rows["bytes"].sum()] for rows in declared], float)
+        # The power of a rank that failed cannot be told from that of the others on its sensor.
+        if key.series != IDLE and not (np.isfinite(counts).all() and counts.any(axis=1).all()):
+            unit.failed.append(key)
+            continue
+        gflops, gbytes = (counts.sum(axis=0) / seconds / 1e9).tolist()
+        capped = any(_is_capped(energy, meter, device, during) for meter in meters)
+        unit.readings[key] = Reading(seconds, gflops, gbytes, _watts(energy, meters, during), capped)
+    return unit
 
-    def _unit(
-        self, device: str, meters: list[Meter], ranks: list[Rank], gpus: int, points: dict[int, Key]
-    ) -> Unit:
-        limits = [meter.sensor.limit_watts for meter in meters]
-        unit = Unit(
-            device,
-            self._node.host,
-            sorted(rank.number for rank in ranks),
-            gpus,
-            sorted({meter.sensor.domain for meter in meters}),
-            sum(limits) if limits and all(limits) else None,
-            _fma_peaks(ranks[0], gpus),
-        )
-        called = [calls(rank) for rank in ranks]
-        for region, key in points.items():
-            if key.series != IDLE and not key.series.startswith(device):
-                continue
-            own = [rows[rows["region"] == region] for rows in called]
-            during = spans.union((int(c["begin_ns"]), int(c["end_ns"])) for rows in own for c in rows)
-            if (seconds := spans.seconds(during)) <= 0:
-                continue
-            declared = [
-                rank.declared[rank.declared["region"] == region]
-                for rank, rows in zip(ranks, own, strict=True)
-                if len(rows)
-            ]
-            counts = np.array([[rows["flops"].sum(), rows["bytes"].sum()] for rows in declared], float)
-            # The power of a rank that failed cannot be told from that of the others on its sensor.
-            if key.series != IDLE and not (np.isfinite(counts).all() and counts.any(axis=1).all()):
-                unit.failed.append(key)
-                continue
-            gflops, gbytes = (counts.sum(axis=0) / seconds / 1e9).tolist()
-            capped = any(self._is_capped(meter, device, during) for meter in meters)
-            unit.readings[key] = Reading(seconds, gflops, gbytes, self._watts(meters, during), capped)
-        return unit
 
-    def _watts(self, meters: list[Meter], during: spans.Spans) -> Figure | None:
-        if not meters:
-            return None
-        seconds = spans.seconds(during)
-        watts = np.sum([self._joules(meter.curve, during) for meter in meters], axis=0) / seconds
-        result = figure(watts, set().union(*(meter.curve.bases for meter in meters)))
-        is_blurred = result["basis"] == "measured" and watts[HIGH] - watts[LOW] > 2 * RESOLVED * watts[VALUE]
-        return result | {"resolution": "unresolved" if is_blurred else "measured"}
+def _watts(energy: NodeEnergy, meters: list[Meter], during: spans.Spans) -> Figure | None:
+    if not meters:
+        return None
+    seconds = spans.seconds(during)
+    watts = np.sum([energy.joules(meter.curve, during) for meter in meters], axis=0) / seconds
+    result = figure(watts, set().union(*(meter.curve.bases for meter in meters)))
+    is_blurred = result["basis"] == "measured" and watts[HIGH] - watts[LOW] > 2 * RESOLVED * watts[VALUE]
+    result["resolution"] = "unresolved" if is_blurred else "measured"
+    return result
 
-    def _is_capped(self, meter: Meter, device: str, during: spans.Spans) -> bool:
-        """The reasons come once a second, so a short point may have none of them."""
-        limit = 0.0 if meter.sensor.model else meter.sensor.limit_watts
-        if limit and self._joules(meter.curve, during)[VALUE] >= _NEAR_LIMIT * limit * spans.seconds(during):
-            return True
-        bits = THROTTLE_BITS["power"] | THROTTLE_BITS["thermal"]
-        return device == "gpu" and any(
-            (readings_of(record, "throttle_reasons", *span)[1].astype(np.int64) & bits).any()
-            for record in self._node.sensors
-            if any(f"gpu:{gpu}" in meter.parts for gpu in gpu_use.gpus_of(record))
-            for span in during
-        )
+
+def _is_capped(energy: NodeEnergy, meter: Meter, device: str, during: spans.Spans) -> bool:
+    """The reasons come once a second, so a short point may have none of them."""
+    limit = 0.0 if meter.sensor.model else meter.sensor.limit_watts
+    if limit and energy.joules(meter.curve, during)[VALUE] >= _NEAR_LIMIT * limit * spans.seconds(during):
+        return True
+    bits = THROTTLE_BITS["power"] | THROTTLE_BITS["thermal"]
+    return device == "gpu" and any(
+        (readings_of(record, "throttle_reasons", *span)[1].astype(np.int64) & bits).any()
+        for record in energy.node.sensors
+        if set(record.sensor.gpus) & set(meter.sensor.gpus)
+        for span in during
+    )

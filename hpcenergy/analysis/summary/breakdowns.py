@@ -1,78 +1,80 @@
-"""The ledger's arrays as the breakdowns of the JSON summary."""
+"""A job's sums of joules as the breakdowns of its summary."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from hpcenergy.analysis.figures import Figure, figure
-from hpcenergy.analysis.node.result import DOMAINS, Ledger
+from hpcenergy.analysis.figures import breakdown, figure
+from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, INCLUSIVE, RESOLVED, UP, Attribution
 from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.model.recording import ROOT, RegionTree
+from hpcenergy.model.recording import ROOT, Floats
+from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Breakdown, BreakdownKey, Figure
 
-Breakdown = dict[str, Figure | None]
-
-#: From best to worst.
-RESOLUTIONS = ["measured", "fitted", "unresolved"]
-
-
-def _breakdown(figures: dict[str, Figure]) -> Breakdown:
-    return {name: figures.get(name) for name in ("total", *DOMAINS)}
+#: A region is marked as fitted if more than this part of its energy rests on a fit.
+_FITTED = 0.05
 
 
-def job_energy(ledger: Ledger) -> Breakdown:
-    figures = {domain: figure(account.joules, account.bases) for domain, account in ledger.accounts.items()}
+def job_energy(totals: NodeResult) -> Breakdown:
+    figures: dict[BreakdownKey, Figure] = {
+        name: figure(domain.joules, domain.bases) for name, domain in totals.domains.items()
+    }
     if figures:
-        total = sum(account.joules for account in ledger.accounts.values()) + ledger.total_correction
-        figures["total"] = figure(total, ledger.total_bases)
-    return _breakdown(figures)
+        joules = sum(domain.joules for domain in totals.domains.values()) + totals.total_correction
+        figures["total"] = figure(joules, totals.total_bases)
+    return breakdown(figures)
 
 
-def job_share(ledger: Ledger) -> Breakdown | None:
-    if not ledger.shared:
+def job_share(totals: NodeResult) -> Breakdown | None:
+    """Return the job's estimated part of its energy, or None if it had the hardware to itself."""
+    if not totals.is_shared:
         return None
-    shares = {domain: account.job_share for domain, account in ledger.accounts.items()}
+    shares: dict[BreakdownKey, Floats] = {name: domain.job_share for name, domain in totals.domains.items()}
     shares["total"] = np.sum(list(shares.values()), axis=0)
-    return _breakdown({name: figure(share, ["estimated"]) for name, share in shares.items()})
+    return breakdown({name: figure(share, ["estimated"]) for name, share in shares.items()})
 
 
 class RegionFigures:
-    def __init__(self, ledger: Ledger, regions: RegionTree) -> None:
-        tree = TreeIndex(regions)
-        self._bases = {domain: account.bases for domain, account in ledger.accounts.items()}
-        self._columns: dict[str, list[Any]] = {}
-        sums: dict[str, Attribution] = {}
-        for domain, account in ledger.accounts.items():
-            sums[domain] = Attribution.empty(tree.size)
-            sums[domain].add(account.regions)
-            sums[domain].joules[:, ROOT] = np.maximum(account.joules - sums[domain].joules.sum(axis=1), 0)
+    """Every region's breakdowns. The root has what lies outside all regions."""
+
+    def __init__(self, totals: NodeResult, tree: TreeIndex) -> None:
+        self._bases: dict[BreakdownKey, set[Basis]] = {
+            name: one.bases for name, one in totals.domains.items()
+        }
+        sums: dict[BreakdownKey, Attribution] = {}
+        total = Attribution.empty(tree.size)
+        for name, domain in totals.domains.items():
+            attribution = sums[name] = Attribution.empty(tree.size)
+            attribution.add(domain.regions)
+            attribution.joules[:, ROOT] = np.maximum(domain.joules - attribution.joules.sum(axis=1), 0)
+            total.add(attribution)
         if sums:
-            total = Attribution.empty(tree.size)
-            for attribution in sums.values():
-                total.add(attribution)
             sums["total"] = total
-            self._bases["total"] = set().union(*self._bases.values())
-        for name, attribution in sums.items():
-            joules = np.array([attribution.joules, tree.with_descendants(attribution.joules)])
-            down, up = attribution.lag_uncertainty[:, DOWN], attribution.lag_uncertainty[:, UP]
-            unresolved = (down + up) / 2 > RESOLVED * joules[:, VALUE]
-            resolution = np.where(unresolved, 2, attribution.fitted > 0.05 * joules[:, VALUE])
-            columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution]
-            self._columns[name] = np.stack(columns, axis=-1).tolist()
+            self._bases["total"] = {basis for bases in self._bases.values() for basis in bases}
+        self._rows = {key: _rows(attribution, tree) for key, attribution in sums.items()}
+
+    def exclusive(self, region: int) -> Breakdown:
+        return self._of(EXCLUSIVE, region)
+
+    def inclusive(self, region: int) -> Breakdown:
+        return self._of(INCLUSIVE, region)
 
     def _of(self, which: int, region: int) -> Breakdown:
         figures = {}
-        for name, columns in self._columns.items():
-            value, low, high, resolution = columns[which][region]
-            figures[name] = figure((value, low, high), self._bases[name])
-            figures[name]["resolution"] = RESOLUTIONS[int(resolution)]
-        return _breakdown(figures)
+        for key, rows in self._rows.items():
+            *bounds, resolution = rows[which][region]
+            figures[key] = figure(bounds, self._bases[key])
+            figures[key]["resolution"] = RESOLUTIONS[int(resolution)]
+        return breakdown(figures)
 
-    def own(self, region: int) -> Breakdown:
-        return self._of(EXCLUSIVE, region)
 
-    def whole(self, region: int) -> Breakdown:
-        return self._of(INCLUSIVE, region)
+def _rows(attribution: Attribution, tree: TreeIndex) -> list[list[list[float]]]:
+    """Return value, low, high and the index of the resolution, by [EXCLUSIVE or INCLUSIVE][region]."""
+    joules = np.array([attribution.joules, tree.with_descendants(attribution.joules)])
+    down, up = attribution.lag_uncertainty[:, DOWN], attribution.lag_uncertainty[:, UP]
+    unresolved = (down + up) / 2 > RESOLVED * joules[:, VALUE]
+    resolution = np.where(unresolved, 2, attribution.fitted > _FITTED * joules[:, VALUE])
+    columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution]
+    rows: list[list[list[float]]] = np.stack(columns, axis=-1).tolist()
+    return rows

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from hpcenergy.analysis.node.result import Ledger
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.model.recording import MPI_KIND
+from hpcenergy.model.results.summary import RegionEntry
 
 #: With fewer calls than this, it is the noise that leaves a region unresolved.
 _ENOUGH_CALLS = 100
@@ -13,7 +13,7 @@ _ENOUGH_CALLS = 100
 _TOO_BRIEF_SECONDS = 0.001
 
 
-def _remedy(region: dict[str, Any], responses: set[str], spaced: bool) -> str:
+def _remedy(region: RegionEntry, responses: set[str], spaced: bool) -> str:
     calls = region["calls"] / region["ranks"]
     if "prior" in responses:
         return "Run hpcenergy calibrate once on this kind of GPU, and record again."
@@ -32,24 +32,26 @@ def _remedy(region: dict[str, Any], responses: set[str], spaced: bool) -> str:
     return "They come in too regular a cycle: record once with --kernels --spaced."
 
 
-def advise(regions: list[dict[str, Any]], ledger: Ledger, spaced: bool) -> None:
-    """Also gives each such region its ``advice``."""
+def advise(regions: list[RegionEntry], responses: set[str], spaced: bool, warnings: Warnings) -> None:
+    """Give each region whose GPU energy is unresolved its ``advice``, and warn once for each remedy."""
     if spaced:
         message = "This run was spaced out with pauses, so its time and its totals are not the real job's"
-        ledger.warnings.add("perturbed", message, advice="Use only its kernels' figures.")
+        warnings.add("perturbed", message, advice="Use only its kernels' figures.")
+    unresolved = [
+        (figure["value"], region)
+        for region in regions
+        if region["calls"] and region["kind"] != MPI_KIND
+        if (figure := region["energy"]["gpu"] or region["energy"]["combined"])
+        if figure["resolution"] == "unresolved"
+    ]
     names: dict[str, list[str]] = {}
-    figures = [(region, region["energy"]["gpu"] or region["energy"]["combined"]) for region in regions]
-    for region, figure in sorted((pair for pair in figures if pair[1]), key=lambda pair: -pair[1]["value"]):
-        if figure["resolution"] == "unresolved" and region["calls"]:
-            remedy = (
-                "Record with --fence always."
-                if region["unfenced"]
-                else _remedy(region, ledger.responses, spaced)
-            )
-            region["advice"] = remedy
-            if not region["unfenced"]:
-                names.setdefault(remedy, []).append(repr(region["path"][-1][:40]))
+    for _, region in sorted(unresolved, key=lambda pair: -pair[0]):
+        if region["unfenced"]:
+            region["advice"] = "Record with --fence always."
+        else:
+            region["advice"] = _remedy(region, responses, spaced)
+            names.setdefault(region["advice"], []).append(repr(region["path"][-1][:40]))
     for remedy, some in names.items():
-        ledger.warnings.add(
+        warnings.add(
             "unresolved", f"GPU energy is unresolved in {some_of(list(dict.fromkeys(some)))}", advice=remedy
         )

@@ -108,8 +108,7 @@ class Runner:
 
     def _record(self, run: PlannedRun, log: int, tick: Callable[[], None]) -> str | None:
         """Record and merge one run. Return why it does not count, or None."""
-        from hpcenergy.api import job
-        from hpcenergy.store.spool_reader import SpoolReader
+        from hpcenergy.api.merge import merge_spool
 
         line, path = self._plan.launch_line(run), self._folder.recording(run)
         os.write(log, os.fsencode(f"$ {shlex.join(line)}\n"))
@@ -122,14 +121,11 @@ class Runner:
             if _ALLOCATION_ENDED.search(os.pread(log, 1 << 20, 0)):
                 self._stop = self._stop or signal.SIGTERM
             return problem or "nothing was recorded"
-        finished = spool.wait_for_samplers()
-        reader = SpoolReader(spool)
-        job.merge(reader, path)
-        if reader.damaged_files:
+        merged = merge_spool(spool, path, keep=False)
+        if merged.damaged_files:
             return problem or "its recording is damaged"
-        if not finished:
+        if not merged.is_finished:
             return problem or "it was still running when its launcher ended"
-        spool.remove()
         return problem
 
     def run(self, run: PlannedRun, tick: Callable[[], None]) -> Result:

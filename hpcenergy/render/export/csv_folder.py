@@ -8,13 +8,15 @@ import functools
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
 
+from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.meter_series import meter_series
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.analysis.wording import plural
+from hpcenergy.api.export import ExportData
 from hpcenergy.model.recording import ROOT, Node
 from hpcenergy.model.sensor import UNITS
-from hpcenergy.render.export.job_data import Source, power, rows
+from hpcenergy.render.export.columns import rows
 from hpcenergy.render.text.json_csv import spreadsheet_text
 
 _SENSOR = ["node", "sensor", "domain", "source"]
@@ -25,12 +27,12 @@ HEADERS = {
     "power.csv": [*_SENSOR, "counted", "begin_seconds", "end_seconds", "watts", "basis"],
 }
 
-_Rows = Iterator[list[Any]]
+_Rows = Iterator[list[object]]
 
 
 class _Tables:
-    def __init__(self, source: Source) -> None:
-        self._job, self._origin_ns, regions = source.job, source.origin_ns, source.regions
+    def __init__(self, source: ExportData) -> None:
+        self._origin_ns, regions = source.origin_ns, source.regions
         self._region = functools.cache(
             lambda number: _texts("/".join(regions.path(number)), regions.kinds[number])
         )
@@ -62,29 +64,37 @@ class _Tables:
                 for time_ns, value in rows(*trace):
                     yield [*what, self._seconds(time_ns), value if math.isfinite(value) else None]
 
-    def power(self, node: Node) -> _Rows:
-        for one in power(node, self._job)[0]:
+    def power(self, energy: NodeEnergy) -> _Rows:
+        for one in meter_series(energy):
             sensor, basis = one.meter.sensor, one.basis
-            what = [*_texts(node.host, one.meter.id, sensor.domain, sensor.source), one.counted]
-            for *times, watts, unread in rows(one.time_ns[:-1], one.time_ns[1:], one.watts, one.unread):
-                yield [*what, *map(self._seconds, times), f"{watts:.9g}", "filled in" if unread else basis]
+            what = _texts(energy.node.host, one.meter.id, sensor.domain, sensor.source)
+            columns = one.counted, one.time_ns[:-1], one.time_ns[1:], one.watts, one.unread
+            for counted, *times, watts, unread in rows(*columns):
+                yield [
+                    *what,
+                    counted,
+                    *map(self._seconds, times),
+                    f"{watts:.9g}",
+                    "filled in" if unread else basis,
+                ]
 
 
 def _texts(*texts: str) -> list[str]:
     return [spreadsheet_text(text) for text in texts]
 
 
-def write(source: Source, folder: str) -> list[str]:
+def write(source: ExportData, folder: str) -> list[str]:
     tables, binned = _Tables(source), 0
-    makers = [tables.calls, tables.binned_calls, tables.samples, tables.power]
     with contextlib.ExitStack() as stack:
         writers = []
         for name, header in HEADERS.items():
             file = stack.enter_context(open(os.path.join(folder, name), "x", encoding="utf-8", newline=""))
             writers.append(csv.writer(file, lineterminator="\n"))
             writers[-1].writerow(header)
-        for node in source.nodes:
+        for node, energy in source.nodes:
             binned += sum(int(rank.totals["calls"].sum()) for rank in node.ranks)
-            for writer, make in zip(writers, makers, strict=True):
-                writer.writerows(make(node))
+            power = tables.power(energy) if energy else iter([])
+            contents = tables.calls(node), tables.binned_calls(node), tables.samples(node), power
+            for writer, content in zip(writers, contents, strict=True):
+                writer.writerows(content)
     return [f"{plural(binned, 'call')} kept only as totals are in binned_calls.csv"] if binned else []

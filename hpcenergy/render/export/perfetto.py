@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.wording import plural
-from hpcenergy.model.recording import Edge, Floats, Ints, Node, Rank
-from hpcenergy.model.sensor import UNITS
-from hpcenergy.render.export.job_data import MeterSeries, Source, numbered, power, rows
+from hpcenergy.api.export import ExportData
+from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Node, Rank
+from hpcenergy.model.sensor import UNITS, is_uuid
+from hpcenergy.render.export.columns import numbered, rows
 from hpcenergy.render.export.slices import Slice, slices
 from hpcenergy.render.text.cells import printable
 
@@ -26,7 +28,7 @@ def _text(text: str) -> str:
 
 
 class _Events:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ExportData) -> None:
         self._source, self._origin_ns = source, source.origin_ns
         # Perfetto takes a thread whose id is a process's for that process's main thread.
         self._ids = itertools.count(1)
@@ -48,19 +50,25 @@ class _Events:
 
     def _power(self, pid: int, label: str, series: MeterSeries) -> Iterator[str]:
         name = f"{label} {_BASES[series.basis]}, {series.meter.sensor.source}"
-        name += "" if series.counted else ", not counted"
+        name += "" if series.counted.any() else ", not counted"
         # A counter holds its value until the next, so the last is repeated to end its stretch.
         watts = series.watts
         yield from self._counter(pid, name, "W", series.time_ns, np.append(watts, watts[-1]))
-        if series.unread.any():
-            flags = np.append(series.unread, False).astype(float)
-            changes = np.diff(flags, prepend=-1) != 0
-            yield from self._counter(pid, name, "1 where filled in", series.time_ns[changes], flags[changes])
+        yield from self._flags(pid, name, "1 where filled in", series.time_ns, series.unread)
+        if series.counted.any():
+            yield from self._flags(pid, name, "1 where not counted", series.time_ns, ~series.counted)
 
-    def _counters(self, node: Node) -> Iterator[str]:
+    def _flags(self, pid: int, name: str, unit: str, time_ns: Ints, stretches: Mask) -> Iterator[str]:
+        """Mark some of the stretches between the times with a counter of its own, if there are any."""
+        if stretches.any():
+            flags = np.append(stretches, False).astype(float)
+            changes = np.diff(flags, prepend=-1) != 0
+            yield from self._counter(pid, name, unit, time_ns[changes], flags[changes])
+
+    def _counters(self, node: Node, energy: NodeEnergy) -> Iterator[str]:
         pid = next(self._ids)
         yield self._name("process", pid, pid, f"{node.host} sensors")
-        found, _ = power(node, self._source.job)
+        found = meter_series(energy)
         domains = {s.meter.id: s.meter.sensor.domain for s in found}
         domains |= {r.sensor.id: r.sensor.domain for r in node.sensors if set(_TELEMETRY) & set(r.traces)}
         # A GPU's place among those that the sampler saw need not be its index, so it goes by its UUID.
@@ -128,20 +136,20 @@ class _Events:
                 yield from self._span(pid, tid, "calls kept only as totals", times[at], times[at + 1])
 
     def __iter__(self) -> Iterator[str]:
-        for node in self._source.nodes:
-            if node.ranks:
-                yield from self._counters(node)
+        for node, energy in self._source.nodes:
+            if energy:
+                yield from self._counters(node, energy)
             for rank in node.ranks:
                 yield from self._rank(rank, node.host)
 
 
 def _short(name: str, host: str) -> str:
-    return name[4:12] if name.startswith("GPU-") else name.removeprefix(f"{host}:")
+    return name[4:12] if is_uuid(name) else name.removeprefix(f"{host}:")
 
 
-def write(source: Source, path: str) -> list[str]:
+def write(source: ExportData, path: str) -> list[str]:
     events = _Events(source)
-    about: dict[str, Any] = {"command": source.summary["job"]["command"], "origin_epoch_ns": source.origin_ns}
+    about = {"command": source.summary["job"]["command"], "origin_epoch_ns": source.origin_ns}
     with open(path, "x", encoding="ascii") as file:
         file.write('{"traceEvents":[')
         file.writelines(f"{',' if at else ''}\n{event}" for at, event in enumerate(events))

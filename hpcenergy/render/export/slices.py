@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcenergy.model.recording import ROOT, Edge, Rank, RegionTree
-from hpcenergy.render.export.job_data import rows
+from hpcenergy.render.export.columns import rows
 
 
 @dataclass(slots=True)

@@ -9,15 +9,16 @@ import json
 import shutil
 import unicodedata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from hpcenergy.analysis.node.energy import running_spans
+from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.power.gpu_use import Use
+from hpcenergy.api.export import ExportData
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
-from hpcenergy.render.export.job_data import MeterSeries, Source, numbered, power, rows
+from hpcenergy.render.export.columns import numbered, rows
 from hpcenergy.render.export.slices import slices
 from hpcenergy.render.text.json_csv import spreadsheet_text
 from hpcenergy.store.importers import trace_v1_metadata
@@ -36,6 +37,7 @@ _LOSSES = {
     "binned": "other readers will miss the calls that were kept only as totals",
     "placeholder": "the format needs an event, so a rank with no regions has one named (job)",
     "steps": "other readers will count the time between job steps",
+    "shared": "other readers will count a GPU that several hosts report once for each of them",
     "uncounted": "sensors that are not in the total, such as those of unused GPUs, are left out",
     "range": "the range that short gaps or sensors in dispute add to the total is kept only as a warning",
     "fit": "the GPU's raw samples are left out, so short regions cannot be fitted again",
@@ -43,14 +45,14 @@ _LOSSES = {
 
 
 class _Writer:
-    def __init__(self, source: Source, folder: Path) -> None:
+    def __init__(self, source: ExportData, folder: Path) -> None:
         self._source, self._folder = source, folder
         self._taken: set[int] = set()
         self._unused = itertools.count()
         self._cells = functools.cache(self._name_and_category)
         self.lost: set[str] = set()
-        job, about = source.job, source.summary["job"]
-        self._job = {key: job[key] for key in trace_v1_metadata.JOB_KEYS if job.get(key) is not None}
+        job, about = source.metadata, source.summary["job"]
+        self._job = {key: value for key in trace_v1_metadata.JOB_KEYS if (value := job.get(key)) is not None}
         self._job |= {"work": about["work"]} if about["work"] else {}
 
     def _name_and_category(self, region: int) -> tuple[str, str, bool]:
@@ -62,12 +64,12 @@ class _Writer:
             return cell, "USER_REGION", False
         return cell, kind.upper() if kind in KERNELS else "USER_REGION", cell == name
 
-    def _events(self, rank: Rank, path: Path) -> list[dict[str, Any]]:
+    def _events(self, rank: Rank, path: Path) -> list[dict[str, object]]:
         """Returns the marks: what is unusual about some events, each with the ranges of their ids."""
         regions = self._source.regions
-        ids: dict[tuple[tuple[str, Any], ...], list[list[int]]] = {}
+        ids: dict[tuple[tuple[str, object], ...], list[list[int]]] = {}
 
-        def mark(number: int, **facts: Any) -> None:
+        def mark(number: int, **facts: object) -> None:
             ranges = ids.setdefault(tuple(facts.items()), [])
             if ranges and ranges[-1][1] == number - 1:
                 ranges[-1][1] = number
@@ -95,7 +97,7 @@ class _Writer:
                 self.lost.add("placeholder")
         return [dict(facts, ids=ranges) for facts, ranges in ids.items()]
 
-    def _samples(self, found: list[MeterSeries], path: Path) -> list[dict[str, Any]]:
+    def _samples(self, found: list[MeterSeries], path: Path) -> list[dict[str, object]]:
         """Returns what is known of each series."""
         described = []
         domains = [_DOMAINS[series.meter.sensor.domain] for series in found]
@@ -112,9 +114,9 @@ class _Writer:
                 described.append({"domain": domain, "device_id": number, **self._describe(series)})
         return described
 
-    def _describe(self, series: MeterSeries) -> dict[str, Any]:
+    def _describe(self, series: MeterSeries) -> dict[str, object]:
         sensor, curve = series.meter.sensor, series.meter.curve
-        facts: dict[str, Any] = {"id": series.meter.id, "measures": sensor.domain, "covers": sensor.covers}
+        facts: dict[str, object] = {"id": series.meter.id, "measures": sensor.domain, "covers": sensor.covers}
         facts |= {"name": sensor.name, "period_seconds": curve.period, "basis": series.basis}
         facts |= {"low": series.spread[0], "high": series.spread[1]}
         if series.basis != "measured":
@@ -137,11 +139,15 @@ class _Writer:
         folder.mkdir()
         return folder
 
-    def add(self, node: Node) -> None:
-        found, uses = power(node, self._source.job)
-        kept = [series for series in found if series.counted or series.whole_node]
-        self.lost |= {"uncounted"} if len(kept) < len(found) else set()
-        self.lost |= {"steps"} if len(running_spans(node)) > 1 else set()
+    def add(self, node: Node, energy: NodeEnergy) -> None:
+        found = meter_series(energy)
+        kept = [series for series in found if series.meter in (*energy.counted, energy.node_meter)]
+        if len(kept) < len(found):
+            self.lost.add("uncounted")
+        if len(energy.spans) > 1:
+            self.lost.add("steps")
+        if any(spans != energy.spans for spans in energy.gpu_spans.values()):
+            self.lost.add("shared")
         first, described = None, []
         for position, rank in enumerate(node.ranks):
             folder = self._rank_folder(rank)
@@ -151,12 +157,12 @@ class _Writer:
                 first = folder / POWER
                 described = self._samples(kept, first)
             self.lost |= {"binned"} if rank.totals["calls"].any() else set()
-            machine = {key: node.machine[key] for key in _MACHINE if key in node.machine}
+            machine = {key: node.machine.get(key) for key in _MACHINE if key in node.machine}
             extra = {
                 "version": trace_v1_metadata.VERSION,
                 "job": self._job,
                 "node": {"complete": node.complete, "machine": machine},
-                "rank": _rank_facts(rank, position, uses),
+                "rank": _rank_facts(rank, position, energy.uses),
                 "series": described,
                 "marks": self._events(rank, folder / EVENTS),
                 **_binned(rank, self._source.regions),
@@ -171,16 +177,20 @@ class _Writer:
             (folder / METADATA).write_text(json.dumps(metadata) + "\n", "ascii")
 
 
-def _rank_facts(rank: Rank, position: int, uses: dict[str, Use]) -> dict[str, Any]:
+def _rank_facts(rank: Rank, position: int, uses: dict[str, Use]) -> dict[str, object]:
     return {
-        **{key: getattr(rank, key) for key in ("number", "begin_ns", "end_ns", "exited", "counts")},
+        "number": rank.number,
+        "begin_ns": rank.begin_ns,
+        "end_ns": rank.end_ns,
+        "exited": rank.exited,
+        "counts": rank.counts,
         "facts": {key: value for key, value in rank.facts.items() if key.startswith(("SLURM_", "size"))},
         "gpus": [gpu for gpu, use in uses.items() if position in use.ranks],
         "gpus_shared_with_others": [gpu for gpu, use in uses.items() if use.has_foreign_processes],
     }
 
 
-def _binned(rank: Rank, regions: RegionTree) -> dict[str, Any]:
+def _binned(rank: Rank, regions: RegionTree) -> dict[str, object]:
     """The totals, and each pause and resume with its place among the events of all lanes in turn."""
     events = rank.events[np.argsort(rank.events["lane"], kind="stable")]
     places = np.flatnonzero(events["edge"] >= Edge.PAUSE)
@@ -203,10 +213,11 @@ def _binned(rank: Rank, regions: RegionTree) -> dict[str, Any]:
     }
 
 
-def write(source: Source, folder: str) -> list[str]:
+def write(source: ExportData, folder: str) -> list[str]:
     if not source.summary["sensors"]:
         raise Error("the job has no power readings, which trace format v1 needs; use --format csv")
     writer = _Writer(source, Path(folder))
-    for node in source.nodes:
-        writer.add(node)
+    for node, energy in source.nodes:
+        if energy:
+            writer.add(node, energy)
     return [message for key, message in _LOSSES.items() if key in writer.lost]

@@ -10,37 +10,39 @@ import altair as alt
 
 from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.repeats import RunSummary
-from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.results.comparison import (
+    JUDGED,
+    Change,
+    Comparison,
+    Group,
+    GroupTable,
+    Quantity,
+    RegionMedians,
+)
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
-from hpcenergy.render.text.cells import number, shorten
-from hpcenergy.render.text.compare_table import VERDICTS
+from hpcenergy.render.text.cells import marks_of, number, shorten
+from hpcenergy.render.text.compare_table import VERDICTS, change_in, largest_regions
+from hpcenergy.render.text.json_csv import value_of
 
-Group = dict[str, Any]
-
-_NAMES = {"seconds": "Time", "joules": "Energy", "watts": "Power"}
+_NAMES: dict[Quantity, str] = {"seconds": "Time", "joules": "Energy", "watts": "Power"}
 _MOST_GROUPS = 40
 _MOST_RUNS = 100
 _MOST_REGIONS = 12
 
 
-def _is_judged(change: Figure) -> bool:
-    """An interval without a verdict would still read as one."""
-    return change["verdict"] in ("lower", "higher", "indistinguishable")
-
-
-def _percent(change: Figure | None) -> str:
+def _percent(change: Change | None) -> str:
     if change is None:
         return "-"
-    before, _, after = cell(change | {"value": 0}).partition("0")
+    before, after = marks_of(change)
     return f"{before} {change['value']:+.1%}{after}".strip()
 
 
-def _verdict(change: Figure | None) -> str:
+def _verdict(change: Change | None) -> str:
     if change is None:
         return ""
-    interval = f"{change['low']:+.1%} to {change['high']:+.1%}: " * _is_judged(change)
+    interval = f"{change['low']:+.1%} to {change['high']:+.1%}: " if change["verdict"] in JUDGED else ""
     return interval + VERDICTS[change["verdict"]]
 
 
@@ -56,7 +58,7 @@ def _row_axis(is_first: bool) -> Any:
 def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str | None) -> list[Plot]:
     panels: list[Any] = []
     data: dict[str, Records] = {}
-    width = _panel_width([group["label"] for group in groups])
+    width = _panel_width([group["name"] for group in groups])
     for key, title in _NAMES.items():
         figures = [group[key] for group in groups]
         if not any(figures):
@@ -70,13 +72,13 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
         for order, (group, figure, own) in enumerate(zip(groups, figures, runs, strict=False)):
             if not figure:
                 continue
-            place = {"name": group["label"], "order": order}
+            place = {"name": group["name"], "order": order}
             medians.append(place | style.bounds(figure, size) | {"median": ranged(figure, size)})
             medians[-1]["doubt"] = style.doubt(figure)
             costs = [repeats.cost_of(run, region) for run in repeats.usable(own)]
             values = []
             for cost in costs if key == "seconds" else repeats.metered(costs):
-                joules = (cost.energy["total"] or {"value": 0})["value"]
+                joules = value_of(cost.energy["total"]) or 0
                 value = cost.seconds if key == "seconds" else joules / (cost.seconds if key == "watts" else 1)
                 values.append((style.rounded(value / size), PurePath(cost.run.name).name))
             values.sort()
@@ -108,32 +110,35 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
     return [Plot("runs", "Runs", style.side_by_side(panels).resolve_scale(y="shared"), data, note)]
 
 
-def _largest_regions(base: Group, group: Group) -> list[tuple[Group, Group]]:
-    pairs = [(a, b) for a, b in zip(base["regions"], group["regions"], strict=True) if a["runs"] or b["runs"]]
-    weights = [style.largest(one["joules"] or one["seconds"] for one in pair) for pair in pairs]
-    return [pairs[n] for n in sorted(sorted(range(len(pairs)), key=lambda n: -weights[n])[:_MOST_REGIONS])]
-
-
-def _path(region: Group, room: int) -> str:
+def _path(region: RegionMedians, room: int) -> str:
     return shorten("/".join(shorten(name, room) for name in region["path"]), room)
+
+
+def _drawn_range(change: Change) -> dict[str, float]:
+    """Return a change's bounds in percent. Without a verdict it has no interval, which would read as one."""
+    bounds = style.bounds(change, 0.01)
+    return bounds if change["verdict"] in JUDGED else dict.fromkeys(bounds, bounds["value"])
 
 
 def _changes(groups: list[Group]) -> list[Plot]:
     entries = []
     for group in groups[1:]:
-        entries.append((group["label"], group["change"]))
+        entries.append((group["name"], group["change"]))
         if group["without_outliers"]:
             entries.append(
-                (f"{shorten(group['label'], 16)}, no outliers", group["without_outliers"]["change"])
+                (f"{shorten(group['name'], 16)}, no outliers", group["without_outliers"]["change"])
             )
-        prefix = f"{shorten(group['label'], 12)}: " * (len(groups) > 2)
-        entries += [(prefix + _path(one, 28), one["change"]) for _, one in _largest_regions(groups[0], group)]
-    entries = [(name, change) for name, change in entries if any(change.values())]
-    names = style.distinct(name for name, _ in entries)
+        prefix = f"{shorten(group['name'], 12)}: " if len(groups) > 2 else ""
+        entries += [
+            (prefix + _path(one, 28), one["change"])
+            for _, one in largest_regions(groups[0], group, _MOST_REGIONS)[0]
+        ]
+    known = [(name, changes) for name, changes in entries if changes and any(changes.values())]
+    names = style.distinct(name for name, _ in known)
     panels: list[Any] = []
     data: dict[str, Records] = {}
     for key, title in _NAMES.items():
-        changes = [change[key] for _, change in entries]
+        changes = [change[key] for _, change in known]
         if not any(changes):
             continue
         data[f"change_{key}"] = [
@@ -144,7 +149,7 @@ def _changes(groups: list[Group]) -> list[Plot]:
                 else "not established"
             }
             | {"doubt": style.doubt(change)}
-            | style.bounds(change if _is_judged(change) else change | {"low": None, "high": None}, 0.01)
+            | _drawn_range(change)
             for order, (name, change) in enumerate(zip(names, changes, strict=True))
             if change
         ]
@@ -159,20 +164,20 @@ def _changes(groups: list[Group]) -> list[Plot]:
             base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q").title(x_title), x2="high:Q"),
             *style.dots(base.encode(x=x, tooltip=["name:N", "change:N"])),
         ]
-        panels.append(alt.layer(*layers, width=_panel_width(names), height=22 * len(entries)))
+        panels.append(alt.layer(*layers, width=_panel_width(names), height=22 * len(known)))
     if not panels:
         return []
-    note = f"Changes of the medians against {groups[0]['label']}, with 95% intervals. {style.HOLLOW}"
+    note = f"Changes of the medians against {groups[0]['name']}, with 95% intervals. {style.HOLLOW}"
     chart = style.side_by_side(panels).resolve_scale(y="shared")
     return [Plot("change", "Change, in all and by region", chart, data | {"zero": [{}]}, note)]
 
 
-def _medians(title: str, groups: list[Group]) -> Table:
+def _medians(title: str, groups: Sequence[tuple[str, GroupTable]]) -> Table:
     rows, depths = [], []
-    for group in groups:
-        rows.append([f"{group['label']} ({plural(group['runs'], 'run')})", "", "", "", ""])
+    for name, group in groups:
+        rows.append([f"{name} ({plural(group['runs'], 'run')})", "", "", "", ""])
         for key in _NAMES:
-            figure, change = group[key], group["change"] and group["change"][key]
+            figure, change = group[key], change_in(group, key)
             quartiles = " to ".join(map(number, figure["quartiles"])) if figure and group["runs"] > 1 else ""
             told = [_percent(change), _verdict(change)] if group["change"] else ["", ""]
             rows.append([key.capitalize(), cell(figure), quartiles, *told])
@@ -181,44 +186,56 @@ def _medians(title: str, groups: list[Group]) -> Table:
 
 
 def _regions(base: Group, group: Group) -> list[Table]:
+    pairs, hidden = largest_regions(base, group, _MOST_REGIONS)
     rows = [
         [
             _path(after, 100),
-            *(cell(one[key]) for key in ("seconds", "joules") for one in (before, after)),
-            _percent(after["change"]["joules"]),
-            "gone" if not after["runs"] else _verdict(after["change"]["joules"]) if before["runs"] else "new",
+            *map(cell, [before["seconds"], after["seconds"], before["joules"], after["joules"]]),
+            _percent(change_in(after, "joules")),
+            "gone"
+            if not after["runs"]
+            else _verdict(change_in(after, "joules"))
+            if before["runs"]
+            else "new",
         ]
-        for before, after in _largest_regions(base, group)
+        for before, after in pairs
     ]
     header = ["Region", "Seconds before", "after", "Joules before", "after", "Change", "95% interval"]
-    note = "The largest regions; hpcenergy compare --all lists the others." * (len(rows) == _MOST_REGIONS)
-    return [Table(f"Regions of {group['label']}", header, rows, note)] if rows else []
+    note = "The largest regions; hpcenergy compare --all lists the others." if hidden else ""
+    return [Table(f"Regions of {group['name']}", header, rows, note)] if rows else []
 
 
-def compare_page(result: dict[str, Any], runs: Sequence[Sequence[RunSummary]]) -> Page:
+def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Page:
     """``result`` is that of ``analysis.compare``, and ``runs`` are each of its groups'."""
     shown = result["groups"][:_MOST_GROUPS]
     labels = style.distinct((group["name"] for group in shown), 28)
-    groups = [group | {"label": label} for group, label in zip(shown, labels, strict=True)]
+    groups: list[Group] = [{**group, "name": label} for group, label in zip(shown, labels, strict=True)]
     base, *others = groups
     facts = [f"region {shorten(result['region'], 120)}"] if result["region"] else []
     if left_out := len(result["groups"]) - len(groups):
         facts.append(f"{plural(left_out, 'group')} not shown; hpcenergy compare lists them.")
     headlines = [
         Headline(
-            f"{_NAMES[key]} of {one['label']}", _percent(one["change"][key]), _verdict(one["change"][key])
+            f"{_NAMES[key]} of {one['name']}", _percent(change_in(one, key)), _verdict(change_in(one, key))
         )
         for one in others
-        for key in (_NAMES if len(others) == 1 else ["joules"])
+        for key in _NAMES
+        if len(others) == 1 or key == "joules"
     ]
     outliers = [
-        {"message": f"Outliers in {group['label']}: {some_of(group['outliers'], 20)}."}
+        f"Outliers in {group['name']}: {some_of(group['outliers'], 20)}."
         for group in groups
         if group["outliers"]
     ]
-    tables = [_medians("With all runs" if outliers else "Medians", groups)]
+    tables = [
+        _medians("With all runs" if outliers else "Medians", [(group["name"], group) for group in groups])
+    ]
     if outliers:
-        tables.append(_medians("Without outliers", [group | group["without_outliers"] for group in groups]))
+        tables.append(
+            _medians(
+                "Without outliers", [(group["name"], group["without_outliers"] or group) for group in groups]
+            )
+        )
     return Page(
         f"{some_of(labels[1:])} against {labels[0]}",
         facts,

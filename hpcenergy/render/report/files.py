@@ -53,7 +53,7 @@ def image(page: Page, suffix: str, name: str | None = None) -> bytes:
 
 
 def _element(tag: str, text: str, attributes: str = "") -> str:
-    return f"<{tag}{' ' * bool(attributes)}{attributes}>{escape(text)}</{tag}>"
+    return f"<{f'{tag} {attributes}'.strip()}>{escape(text)}</{tag}>"
 
 
 def _plot(plot: Plot) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import altair as alt
 
-from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.summary.build import Summary
 from hpcenergy.analysis.wording import plural
+from hpcenergy.model.results.figure import Figure
+from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell, ranged
-from hpcenergy.render.text.cells import MARKS, shorten
+from hpcenergy.render.text.cells import shorten, used_marks
+from hpcenergy.render.text.json_csv import value_of
 
 _MOST_BARS = 1000
 _MOST_DEPTH = 16
@@ -42,23 +43,26 @@ def flame(summary: Summary, colours: dict[str, str]) -> list[Plot]:
         )
 
     add(["whole job"], 0, 0.0, total)
-    joules = [(region["energy"]["total"] or {"value": 0.0})["value"] for region in regions]
+    joules = [value_of(region["energy"]["total"]) or 0.0 for region in regions]
     shallow = (n for n, region in enumerate(regions) if joules[n] and len(region["path"]) <= _MOST_DEPTH)
     # A parent weighs at least as much as its child and comes before it, so the tree stays whole.
     shown = set(sorted(shallow, key=lambda n: -joules[n])[:_MOST_BARS])
     # For each depth, where its next bar begins.
     free = [0.0]
     for n, region in enumerate(regions):
-        if n in shown and (depth := len(region["path"])) <= len(free):
+        if (
+            n in shown
+            and (figure := region["energy"]["total"])
+            and (depth := len(region["path"])) <= len(free)
+        ):
             begin = free[depth - 1]
             free[depth - 1 :] = [begin + joules[n], begin]
-            add(region["path"], depth, begin, region["energy"]["total"])
+            add(region["path"], depth, begin, figure)
     left_out = len(regions) - (len(rows) - 1)
     if (outside := summary["outside_regions"]["total"]) and outside["value"]:
         add(["(outside regions)"], 1, total["value"] - outside["value"], outside)
 
-    texts = [cell(figure) for figure in figures]
-    marks = [f"{mark} {meaning}" for mark, meaning in MARKS.items() if any(mark in text for text in texts)]
+    marks = [f"{mark} {meaning}" for mark, meaning in used_marks(figures).items()]
     title = f"Energy ({unit})" + "".join(f"; {mark}" for mark in marks).replace("?", "? or dashed:")
     x = alt.X("begin:Q").title(title).scale(domain=[0, total["value"] / size], nice=False)
     y = alt.Y("depth:O").title(None).axis(labels=False, ticks=False, domain=False, minExtent=62)
@@ -82,5 +86,5 @@ def flame(summary: Summary, colours: dict[str, str]) -> list[Plot]:
         height=_ROW_HEIGHT * (max(row["depth"] for row in rows) + 1),
     )
     note = "Each region is as wide as its energy, and lies below its parent. Scroll to zoom."
-    note += f" {plural(left_out, 'smaller or deeper region')} left out." * bool(left_out)
+    note += f" {plural(left_out, 'smaller or deeper region')} left out." if left_out else ""
     return [Plot("flame", "Energy by region", chart, {"flame": rows}, note)]

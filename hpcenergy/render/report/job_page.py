@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hpcenergy.analysis.summary.build import Summary
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.api.job_timeline import JobTimeline
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Figure, Rate
+from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.flame_plot import flame
 from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, headline, messages, ranged
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text.cells import number, shorten, span, work_scale
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES, region_weight
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES, heaviest_regions, region_weight
 
 _MOST_ROWS = 300
 
@@ -52,9 +53,13 @@ def _headlines(summary: Summary) -> list[Headline]:
         found.insert(1, headline("The job's share", summary["job_share"]["total"], unit, size))
     if efficiency := summary["efficiency"]:
         of = f" of {shorten(efficiency['region'], 30)}" if efficiency["region"] else ""
-        for name, key, below in (("Performance", "per_second", "s"), ("Efficiency", "per_kilojoule", "kJ")):
-            unit, size = work_scale(efficiency["unit"], efficiency[key]["value"])
-            found.append(headline(name + of, efficiency[key], f"{unit}/{below}", size))
+        rates: list[tuple[str, Figure | Rate, str]] = [
+            ("Performance", efficiency["per_second"], "s"),
+            ("Efficiency", efficiency["per_kilojoule"], "kJ"),
+        ]
+        for name, rate, below in rates:
+            unit, size = work_scale(efficiency["unit"], rate["value"])
+            found.append(headline(name + of, rate, f"{unit}/{below}", size))
     return found
 
 
@@ -64,9 +69,9 @@ def _domains(summary: Summary) -> list[Section]:
         return []
     unit, size = style.joule_unit(energy["total"]["value"])
     rows = [
-        [name, cell(figure, size, 4), span(figure, size, 4), cell(figure, seconds)]
-        for domain, name in (DOMAIN_NAMES | {"total": "total"}).items()
-        if (figure := energy[domain])
+        [DOMAIN_NAMES.get(key, key), cell(figure, size, 4), span(figure, size, 4), cell(figure, seconds)]
+        for key in BREAKDOWN_KEYS[1:] + BREAKDOWN_KEYS[:1]
+        if (figure := energy[key])
     ]
     return [Table("Energy by domain", ["Domain", f"Energy ({unit})", "Range", "Mean power (W)"], rows)]
 
@@ -75,28 +80,26 @@ def _regions(summary: Summary) -> list[Section]:
     regions = summary["regions"]
     if not regions:
         return []
-    # A parent weighs at least as much as its child and comes before it, so the tree stays whole.
-    heaviest = sorted(range(len(regions)), key=lambda n: -region_weight(regions[n]))[:_MOST_ROWS]
-    shown = [regions[n] for n in sorted(heaviest)]
+    shown = heaviest_regions(regions, _MOST_ROWS)
     has_gpu, has_ranks = bool(summary["energy"]["gpu"]), summary["job"]["ranks"] > 1
-    header = ["Region", "Calls", "Seconds", *["Over ranks"] * has_ranks, "Joules (range)", "Own"]
+    header = ["Region", "Calls", "Seconds", *(["Over ranks"] if has_ranks else []), "Joules (range)", "Own"]
     header += ["GPU J", "GPU W"] if has_gpu else ["Watts"]
     rows = [
         [
             shorten(region["path"][-1], 120),
             f"{region['calls']:,}",
             number(region["seconds"]),
-            *[f"{number(region['seconds_min'])} to {number(region['seconds_max'])}"] * has_ranks,
+            *([f"{number(region['seconds_min'])} to {number(region['seconds_max'])}"] if has_ranks else []),
             ranged(region["energy"]["total"]),
             cell(region["self_energy"]["total"]),
-            *[cell(region["energy"]["gpu"])] * has_gpu,
+            *([cell(region["energy"]["gpu"])] if has_gpu else []),
             cell(region["energy"]["gpu" if has_gpu else "total"], region["seconds"]),
         ]
         for region in shown
     ]
     outside = summary["outside_regions"]
-    rows.append(["(outside regions)", "", "", *[""] * has_ranks, ranged(outside["total"])])
-    rows[-1] += [cell(outside["total"]), *[cell(outside["gpu"])] * has_gpu, ""]
+    rows.append(["(outside regions)", "", "", *([""] if has_ranks else []), ranged(outside["total"])])
+    rows[-1] += [cell(outside["total"]), *([cell(outside["gpu"])] if has_gpu else []), ""]
     note = "Calls and joules are sums over ranks, and seconds their mean. Own energy leaves out children."
     if left_out := len(regions) - len(shown):
         note += f" {plural(left_out, 'smaller region')} not shown; hpcenergy summarize --all lists them."

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.wording import plural
+from hpcenergy.model.results.figure import Figure, Message, Rate
 from hpcenergy.render.text.cells import marked, shorten, span
 
-Records = list[dict[str, Any]]
+#: A row of a chart's data, as Vega takes it.
+Record = dict[str, Any]
+Records = list[Record]
 
 _MOST_MESSAGES = 50
 
@@ -72,31 +74,34 @@ class Page:
         return [section for section in self.sections if isinstance(section, Plot)]
 
 
-def cell(figure: Figure | None, divisor: float = 1.0, digits: int = 3) -> str:
+def cell(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
     return marked(figure, divisor, digits).strip()
 
 
-def range_of(figure: Figure | None, divisor: float = 1.0, digits: int = 3) -> str:
+def range_of(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
     """Nothing if both ends would read the same."""
     text = span(figure, divisor, digits) if figure and divisor else ""
     return text if len(set(text.split(" to "))) > 1 else ""
 
 
-def ranged(figure: Figure | None, divisor: float = 1.0) -> str:
+def ranged(figure: Figure | Rate | None, divisor: float = 1.0) -> str:
     ends = range_of(figure, divisor)
-    return cell(figure, divisor) + f" ({ends})" * bool(ends)
+    return f"{cell(figure, divisor)} ({ends})" if ends else cell(figure, divisor)
 
 
-def headline(name: str, figure: Figure | None, unit: str, divisor: float = 1.0) -> Headline:
+def headline(name: str, figure: Figure | Rate | None, unit: str, divisor: float = 1.0) -> Headline:
     if figure is None or not divisor:
         return Headline(name, "unknown")
     digits = next((digits for digits in (3, 4, 5) if range_of(figure, divisor, digits)), 3)
     return Headline(name, f"{cell(figure, divisor, digits)} {unit}", range_of(figure, divisor, digits))
 
 
-def messages(title: str, entries: Sequence[dict[str, Any]], is_warning: bool = False) -> list[Section]:
+def messages(title: str, entries: Sequence[Message | str], is_warning: bool = False) -> list[Section]:
     """A section of findings or warnings, if there are any."""
-    items = [shorten(entry["message"], 800) for entry in entries[:_MOST_MESSAGES]]
+    items = [
+        shorten(entry if isinstance(entry, str) else entry["message"], 800)
+        for entry in entries[:_MOST_MESSAGES]
+    ]
     if len(entries) > len(items):
         items.append(f"And {plural(len(entries) - len(items), 'other')}.")
     return [Messages(title, items, is_warning)] if items else []

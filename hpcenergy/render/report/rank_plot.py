@@ -6,7 +6,7 @@ import math
 
 import altair as alt
 
-from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell
 from hpcenergy.render.text.cells import shorten

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.roofline.build import Entry
+from hpcenergy.model.results.roofline import Rooflines, Series
 from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, messages
 from hpcenergy.render.report.roofline_plots import energy_roofline, heatmap, time_roofline
 from hpcenergy.render.text import roofline_table as tables
@@ -14,7 +14,7 @@ def _table(title: str, rows: tables.Rows, note: str = "") -> Table:
     return Table(title, header, body, note)
 
 
-def _headlines(series: Entry) -> list[Headline]:
+def _headlines(series: Series) -> list[Headline]:
     roofs, energy, name = series["time_roofline"], series["energy_roofline"], tables.series_title(series)
     return [
         Headline("Bandwidth", f"{number(roofs['gbytes_per_second'])} GB/s", name),
@@ -23,10 +23,10 @@ def _headlines(series: Entry) -> list[Headline]:
     ]
 
 
-def roofline_page(result: Entry) -> Page:
+def roofline_page(result: Rooflines) -> Page:
     sections: list[Section] = [
         *messages("Warnings", result["warnings"], is_warning=True),
-        *messages("Skipped", [{"message": text} for text in result["skipped"]]),
+        *messages("Skipped", result["skipped"]),
         *heatmap(result),
         *time_roofline(result),
         *energy_roofline(result),

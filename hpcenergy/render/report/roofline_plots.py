@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal, cast
 
 import altair as alt
 import numpy as np
 
-from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.roofline.build import Entry, time_roof
+from hpcenergy.analysis.roofline.build import time_roof, value_of
+from hpcenergy.model.results.figure import Marks
+from hpcenergy.model.results.roofline import PlacedRegion, Rooflines, Series, SweepPoint
 from hpcenergy.render.report import style
-from hpcenergy.render.report.page import Plot, Records, cell
+from hpcenergy.render.report.page import Plot, Record, Records, cell
 from hpcenergy.render.report.roofline_surface import surface
 from hpcenergy.render.text.cells import number, shorten
 from hpcenergy.render.text.roofline_table import longest_regions, series_title
+
+_RoofKey = Literal["gflops_per_second", "gflops_per_joule"]
 
 _STEPS = 40
 _SIDE = 290
@@ -24,17 +27,21 @@ _SHAPES = {"point": "circle", "capped": "triangle-up", "job's region": "diamond"
 _TOOLTIP = ["name:N", "intensity:Q", "load:Q", "GFLOP/s:N", "GB/s:N", "W:N", "GFLOP/J:N"]
 
 
-def _row(name: str, point: Entry, energy: Figure | None) -> Entry:
-    """Of a measured point, or of a job's region."""
+def _row(name: str, point: SweepPoint | PlacedRegion, energy: Marks | None) -> Record:
+    """Describe a measured point, or a job's region, for a chart."""
+    load, watts, kind = None, None, "job's region"
+    if "capped" in point:
+        measured = cast(SweepPoint, point)
+        load, watts, kind = measured["load"], measured["watts"], "capped" if measured["capped"] else "point"
     return {
         "name": name,
         "intensity": style.rounded(point["intensity"]),
-        "load": point.get("load"),
+        "load": load,
         "GFLOP/s": number(point["gflops_per_second"]),
         "GB/s": number(point["gbytes_per_second"]),
-        "W": cell(point.get("watts")),
+        "W": cell(watts),
         "GFLOP/J": cell(point["gflops_per_joule"]),
-        "kind": "job's region" if "path" in point else "capped" if point["capped"] else "point",
+        "kind": kind,
         "doubt": bool(energy and style.doubt(energy)),
     }
 
@@ -66,7 +73,7 @@ def _label_apart(rows: Records, labels: list[str], places: list[tuple[float, flo
     for row, label, (x, y) in zip(rows, labels, places, strict=True):
         is_free = all(abs(x - a) > 3.3 * (len(label) + n) + 4 or abs(y - b) > 14 for a, b, n in taken)
         row["label"] = label if is_free else ""
-        taken += [(x, y, len(label))] * is_free
+        taken += [(x, y, len(label))] if is_free else []
 
 
 def _grid(panels: list[Any]) -> Any:
@@ -77,16 +84,22 @@ def _grid(panels: list[Any]) -> Any:
     return alt.vconcat(*rows, spacing=24).resolve_scale(**own)
 
 
-def _heat_panel(series: Entry, name: str, data: dict[str, Records]) -> Any:
+def _heat_panel(series: Series, name: str, data: dict[str, Records]) -> Any:
     roofs, points = series["time_roofline"], [point for point in series["points"] if point["watts"]]
-    points.sort(key=lambda point: -point["watts"]["value"])
-    if series["idle_watts"]:
-        nothing = dict.fromkeys(("intensity", "load", "gflops_per_second", "gbytes_per_second"), 0)
-        points.insert(0, nothing | {"watts": series["idle_watts"], "gflops_per_joule": None, "capped": False})
-    loads = np.array(
-        [[p[key] / roofs[key] for key in ("gbytes_per_second", "gflops_per_second")] for p in points]
-    )
-    watts = np.array([point["watts"]["value"] for point in points])
+    points.sort(key=lambda point: -style.largest([point["watts"]]))
+    if idle := series["idle_watts"]:
+        at_rest: SweepPoint = {
+            **points[0],
+            "intensity": 0,
+            "load": 0,
+            "gflops_per_second": 0,
+            "gbytes_per_second": 0,
+        }
+        points.insert(0, {**at_rest, "watts": idle, "gflops_per_joule": None, "capped": False})
+    speeds = np.array([(point["gbytes_per_second"], point["gflops_per_second"]) for point in points])
+    loads = speeds / (roofs["gbytes_per_second"], roofs["gflops_per_second"])
+    watts = np.array([style.largest([point["watts"]]) for point in points])
+
     half = 0.5 / _STEPS
     data[f"{name}-cells"] = [
         {"x": round(x - half, 4), "y": round(y - half, 4), "watts": round(value, 1)}
@@ -123,13 +136,13 @@ def _heat_panel(series: Entry, name: str, data: dict[str, Records]) -> Any:
     beside = "datum.x > 0.85 && datum.y < 0.9"
     dx, dy = alt.expr(f"{beside} ? 19 : 0"), alt.expr(f"{beside} ? 0 : -11")
     labels = base.mark_text(dx=dx, dy=dy, fontSize=10, aria=False).encode(text="label:N")
-    title = series_title(series) + ", CPU and GPU power" * ("combined" in series["sensors"])
+    title = series_title(series) + (", CPU and GPU power" if "combined" in series["sensors"] else "")
     title = style.qualified(title, [point["watts"] for point in points])
     heading = alt.Title(title, fontSize=12, fontWeight="normal", frame="group", offset=4)
     return alt.layer(cells, *marks, labels, width=_SIDE, height=_SIDE, title=heading)
 
 
-def heatmap(result: Entry) -> list[Plot]:
+def heatmap(result: Rooflines) -> list[Plot]:
     data: dict[str, Records] = {}
     panels = [
         _heat_panel(series, f"heat-{n}", data)
@@ -140,15 +153,16 @@ def heatmap(result: Entry) -> list[Plot]:
     return [Plot("heatmap", "Power by load", _grid(panels), data, note + style.HOLLOW)] if panels else []
 
 
-def _value(figure: Figure | float) -> float:
-    return style.rounded(figure["value"] if isinstance(figure, dict) else figure)
+def _line(series: Series, key: _RoofKey, ends: list[float]) -> list[tuple[float, float]]:
+    """Return the corners of a roofline, as pairs of an intensity and a height."""
+    in_time, in_energy = series["time_roofline"], series["energy_roofline"]
+    if key == "gflops_per_joule" and in_energy:
+        return [(point["intensity"], point["gflops_per_joule"]) for point in in_energy["line"]]
+    return [(at, time_roof(in_time, at)) for at in (ends[0], in_time["ridge"], ends[1]) if at]
 
 
-def _line(series: Entry, key: str, ends: list[float]) -> list[tuple[float, float]]:
-    if key == "gflops_per_joule":
-        return [(point["intensity"], point[key]) for point in series["energy_roofline"]["line"]]
-    roofs = series["time_roofline"]
-    return [(at, time_roof(roofs, at)) for at in (ends[0], roofs["ridge"], ends[1])]
+def _is_estimated(series: Series) -> bool:
+    return series["energy_roofline"] is not None and series["energy_roofline"]["basis"] != "measured"
 
 
 def _log_axis(low: float, high: float) -> Any:
@@ -160,21 +174,26 @@ def _log_axis(low: float, high: float) -> Any:
 
 
 def _roof_panel(
-    group: list[Entry], regions: list[Entry], key: str, width: int, data: dict[str, Records]
+    group: list[Series], regions: list[PlacedRegion], key: _RoofKey, width: int, data: dict[str, Records]
 ) -> Any:
     is_energy, name = key == "gflops_per_joule", f"{key}-{group[0]['device']}"
-    entries = []
+    regions = [region for region in regions if region[key]]
+    entries: list[tuple[str, SweepPoint | PlacedRegion]] = []
     for series in group:
         drawn = [p for p in series["points"] if p["intensity"] and p["gflops_per_second"] and p[key]]
         fullest = max((point["load"] for point in drawn), default=0)
         entries += [(series_title(series), point) for point in drawn if point["load"] == fullest]
-    entries += [(shorten("/".join(region["path"]), 60), region) for region in regions if region[key]]
-    rows = [_row(of, p, p[key] if is_energy else None) | {"value": _value(p[key])} for of, p in entries]
+    entries += [(shorten("/".join(region["path"]), 60), region) for region in regions]
+    rows = [
+        _row(of, p, p["gflops_per_joule"] if is_energy else None)
+        | {"value": style.rounded(value_of(p[key] or 0))}
+        for of, p in entries
+    ]
     intensities = [row["intensity"] for row in rows] + [one["time_roofline"]["ridge"] for one in group]
     ends = [min(intensities) / 2, max(intensities) * 2]
     lines = data[f"{name}-lines"] = [
         {"name": series_title(series), "intensity": style.rounded(at), "value": style.rounded(value)}
-        | {"doubt": is_energy and series["energy_roofline"]["basis"] != "measured"}
+        | {"doubt": is_energy and _is_estimated(series)}
         for series in group
         for at, value in _line(series, key, ends)
     ]
@@ -184,10 +203,14 @@ def _roof_panel(
     placed = data[f"{name}-placed"] = [row for row in rows if row["load"] is None]
     across, up = width / math.log(ends[1] / ends[0]), _HEIGHT / math.log(high / low)
     places = [(across * math.log(row["intensity"]), up * math.log(row["value"])) for row in placed]
-    _label_apart(placed, [shorten(p["path"][-1], 24) for _, p in entries if "path" in p], places)
+    _label_apart(placed, [shorten(p["path"][-1], 24) for p in regions], places)
 
     x = alt.X("intensity:Q", title="Intensity (flop/byte)", axis=_log_axis(*ends))
-    title = style.qualified("GFLOP/J", [point[key] for _, point in entries]) if is_energy else "GFLOP/s"
+    title = (
+        style.qualified("GFLOP/J", [point["gflops_per_joule"] for _, point in entries])
+        if is_energy
+        else "GFLOP/s"
+    )
     y = alt.Y("value:Q", title=title, axis=_log_axis(low, high))
     axes = x.scale(type="log", domain=ends, nice=False), y.scale(type="log", domain=[low, high], nice=False)
     names = [series_title(series) for series in group]
@@ -208,7 +231,7 @@ def _roof_panel(
     return alt.layer(*layers, width=width, height=_HEIGHT)
 
 
-def _roofs(result: Entry, series: list[Entry], key: str) -> tuple[Any, dict[str, Records]]:
+def _roofs(result: Rooflines, series: list[Series], key: _RoofKey) -> tuple[Any, dict[str, Records]]:
     """A panel for each device."""
     devices, placed = list(dict.fromkeys(one["device"] for one in series)), result["placed"]
     data: dict[str, Records] = {}
@@ -225,7 +248,7 @@ def _roofs(result: Entry, series: list[Entry], key: str) -> tuple[Any, dict[str,
     return _grid(panels), data
 
 
-def time_roofline(result: Entry) -> list[Plot]:
+def time_roofline(result: Rooflines) -> list[Plot]:
     series = [one for one in result["series"] if one["time_roofline"]["ridge"]]
     if not series:
         return []
@@ -233,7 +256,7 @@ def time_roofline(result: Entry) -> list[Plot]:
     return [Plot("time", "Time roofline", *_roofs(result, series, "gflops_per_second"), note)]
 
 
-def energy_roofline(result: Entry) -> list[Plot]:
+def energy_roofline(result: Rooflines) -> list[Plot]:
     series = [one for one in result["series"] if one["energy_roofline"]]
     if not series:
         return []

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import altair as alt
 
-from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.wording import plural
+from hpcenergy.model.results.figure import DOMAINS, Figure, Rate
+from hpcenergy.model.results.scaling import Point, Scaling
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
 from hpcenergy.render.text.cells import shorten, work_scale
 from hpcenergy.render.text.scaling_table import verdicts
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES
-
-Point = dict[str, Any]
 
 _MOST_POINTS = 300
 
@@ -23,7 +23,7 @@ class _Quantity(NamedTuple):
     name: str
     unit: str
     size: float
-    figures: list[Figure | None]
+    figures: Sequence[Figure | Rate | None]
 
     @property
     def title(self) -> str:
@@ -44,8 +44,10 @@ def _quantities(points: list[Point]) -> dict[str, _Quantity]:
     }
     # Rates in different units have no common axis.
     if len(units := {one["unit"] for one in points if one["unit"]}) == 1:
-        for name, key, below in (("Performance", "per_second", "s"), ("Efficiency", "per_kilojoule", "kJ")):
-            figures = [one[key] for one in points]
+        for name, key, below, figures in (
+            ("Performance", "per_second", "s", [one["per_second"] for one in points]),
+            ("Efficiency", "per_kilojoule", "kJ", [one["per_kilojoule"] for one in points]),
+        ):
             unit, size = work_scale(next(iter(units)), style.largest(figures))
             found[key] = _Quantity(name, f"{unit}/{below}", size, figures)
     return {key: quantity for key, quantity in found.items() if any(quantity.figures)}
@@ -53,7 +55,7 @@ def _quantities(points: list[Point]) -> dict[str, _Quantity]:
 
 def _size(point: Point) -> str:
     sizes = [plural(point["gpus"], "GPU")] if point["gpus"] else []
-    return ", ".join(sizes + [plural(point["ranks"], "rank")] * (point["ranks"] != point["gpus"]))
+    return ", ".join(sizes if point["ranks"] == point["gpus"] else [*sizes, plural(point["ranks"], "rank")])
 
 
 def _name(point: Point, room: int) -> str:
@@ -65,7 +67,7 @@ def _places(points: list[Point]) -> tuple[str, Records]:
     keys = list(dict.fromkeys((point["label"] or "", bool(point["gpus"])) for point in points))
     is_mixed = len({has_gpus for _, has_gpus in keys}) > 1
     names = (
-        ", ".join(filter(None, [shorten(label, 28), ("GPU" if has_gpus else "CPU only") * is_mixed]))
+        ", ".join(filter(None, [shorten(label, 28), ("GPU" if has_gpus else "CPU only") if is_mixed else ""]))
         for label, has_gpus in keys
     )
     series = dict(zip(keys, style.distinct((name or "no label" for name in names), 40), strict=True))
@@ -123,8 +125,8 @@ def _power(points: list[Point]) -> list[Plot]:
     points = [point for point in points if point["watts"]["total"] and not point["flaw"]]
     names = style.distinct((_name(point, 20) for point in points), 48)
     labels = {
-        domain: style.qualified(name, figures)
-        for domain, name in DOMAIN_NAMES.items()
+        domain: style.qualified(DOMAIN_NAMES[domain], figures)
+        for domain in DOMAINS
         if any(figures := [point["watts"][domain] for point in points])
     }
     rows = [
@@ -151,15 +153,15 @@ def _power(points: list[Point]) -> list[Plot]:
     return [Plot("power", "Power by domain", chart, {"parts": rows}, note)] if rows else []
 
 
-def _headlines(result: dict[str, Any]) -> list[Headline]:
+def _headlines(result: Scaling) -> list[Headline]:
     points = result["points"]
     quantities = _quantities(points)
     found = []
-    for title, key, keys in (
-        ("Fastest", "fastest", ["per_second", "time"]),
-        ("Most frugal", "most_frugal", ["per_kilojoule", "joules"]),
+    for title, leader, keys in (
+        ("Fastest", result["fastest"], ["per_second", "time"]),
+        ("Most frugal", result["most_frugal"], ["per_kilojoule", "joules"]),
     ):
-        if leader := result[key]:
+        if leader:
             quantity = next(quantities[name] for name in keys if name in quantities)
             amount = f"{ranged(quantity.figures[leader['point']], quantity.size)} {quantity.unit}"
             doubt = "" if leader["verdict"] == "clear" else ", not established"
@@ -167,7 +169,7 @@ def _headlines(result: dict[str, Any]) -> list[Headline]:
     return found
 
 
-def study_page(result: dict[str, Any], name: str) -> Page:
+def study_page(result: Scaling, name: str) -> Page:
     """``result`` is that of ``analysis.scaling``."""
     points = result["points"][:_MOST_POINTS]
     quantities = _quantities(points)
@@ -180,14 +182,15 @@ def study_page(result: dict[str, Any], name: str) -> Page:
     columns = {key: quantities[key] for key in order if key in quantities}
     rows = [
         [
-            _name(point, 60) + f" ({point['flaw']})" * bool(point["flaw"]),
+            _name(point, 60) + (f" ({point['flaw']})" if point["flaw"] else ""),
             str(point["runs"]),
             *((ranged if key == "joules" else cell)(q.figures[n], q.size) for key, q in columns.items()),
         ]
         for n, point in enumerate(points)
     ]
     note = "Figures are medians. Speedup is against the smallest configuration of a series."
-    note += " Failed, incomplete and perturbed runs are not plotted." * any(one["flaw"] for one in points)
+    if any(one["flaw"] for one in points):
+        note += " Failed, incomplete and perturbed runs are not plotted."
     if left_out := len(result["points"]) - len(points):
         note += f" {plural(left_out, 'configuration')} not shown; hpcenergy scaling lists them."
     facts = [
@@ -201,7 +204,7 @@ def study_page(result: dict[str, Any], name: str) -> Page:
         [", ".join(facts)],
         _headlines(result),
         [
-            *messages("Findings", [{"message": sentence} for sentence in verdicts(result)]),
+            *messages("Findings", verdicts(result)),
             *messages("Warnings", result["warnings"], is_warning=True),
             *_against_size("speed", "Speed", points, speed),
             *_against_size("energy", "Energy", points, two_of("joules", "per_kilojoule", "delay")),

@@ -8,7 +8,7 @@ from typing import Any
 
 import altair as alt
 
-from hpcenergy.analysis.figures import Figure
+from hpcenergy.model.results.figure import Figure, Marks, Rate
 from hpcenergy.render.text.cells import shorten, width
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
@@ -100,22 +100,23 @@ def time_unit(seconds: float) -> tuple[str, float]:
     return ("h", 3600.0) if seconds >= 4 * 3600 else ("min", 60.0) if seconds >= 1200 else ("s", 1.0)
 
 
-def is_estimated(figure: Figure | None) -> bool:
+def is_estimated(figure: Marks | None) -> bool:
     return figure is not None and figure.get("basis", "measured") != "measured"
 
 
-def doubt(figure: Figure) -> bool:
+def doubt(figure: Marks) -> bool:
     return is_estimated(figure) or figure.get("resolution") == "unresolved"
 
 
-def largest(figures: Iterable[Figure | None]) -> float:
+def largest(figures: Iterable[Figure | Rate | None]) -> float:
     return max((float(figure["value"]) for figure in figures if figure), default=0.0)
 
 
-def qualified(title: str, figures: Sequence[Figure | None]) -> str:
+def qualified(title: str, figures: Sequence[Marks | None]) -> str:
     """The title of an axis or a series, which says if any of its figures is in doubt."""
     is_unresolved = any(figure and figure.get("resolution") == "unresolved" for figure in figures)
-    return title + " ~ estimated" * any(map(is_estimated, figures)) + " ? unresolved" * is_unresolved
+    title += " ~ estimated" if any(map(is_estimated, figures)) else ""
+    return f"{title} ? unresolved" if is_unresolved else title
 
 
 def dots(base: Any) -> list[Any]:
@@ -137,12 +138,11 @@ def side_by_side(panels: Sequence[Any]) -> Any:
     return alt.hconcat(*panels, spacing=18)
 
 
-def bounds(figure: Figure, divisor: float = 1.0) -> dict[str, float]:
-    """A bound that is null is drawn at the value."""
-    return {
-        key: rounded(figure["value" if figure[key] is None else key] / divisor)
-        for key in ("value", "low", "high")
-    }
+def bounds(figure: Figure | Rate, divisor: float = 1.0) -> dict[str, float]:
+    """Return a figure's value, low and high for a chart. A bound that is null is drawn at the value."""
+    high = figure["value"] if figure["high"] is None else figure["high"]
+    ends = {"value": figure["value"], "low": figure["low"], "high": high}
+    return {key: rounded(amount / divisor) for key, amount in ends.items()}
 
 
 def distinct(names: Iterable[str], room: int = 32) -> list[str]:

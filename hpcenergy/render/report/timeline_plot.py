@@ -11,10 +11,10 @@ import numpy as np
 
 from hpcenergy.analysis.downsample.call_bars import CallBars
 from hpcenergy.analysis.downsample.power_bands import Power
-from hpcenergy.analysis.summary.build import Summary
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.job_timeline import JobTimeline
 from hpcenergy.model.recording import CATCH_ALL, RegionTree
+from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.style import rounded, source

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import textwrap
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from hpcenergy.analysis.figures import Figure
+from hpcenergy.model.results.figure import Figure, Marks, Rate
 
 WIDTH = 80
 
@@ -23,7 +22,9 @@ def printable(text: str) -> str:
 def width(text: str) -> int:
     if text.isascii():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    from rich.cells import cell_len  # Slow to import, and most text is ASCII.
+
+    return cell_len(text)
 
 
 def shorten(text: str, room: int) -> str:
@@ -50,16 +51,32 @@ def number(value: float, digits: int = 3) -> str:
     return f"{value:.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
 
 
-def marked(figure: Figure | None, divisor: float = 1.0, digits: int = 3) -> str:
+def marks_of(figure: Marks) -> tuple[str, str]:
+    """Return the marks that go before and after a figure's value. A plain measurement has none."""
+    before = "" if figure.get("basis", "measured") == "measured" else "~"
+    return before, {"unresolved": "?", "fitted": "*"}.get(figure.get("resolution", ""), "")
+
+
+def used_marks(figures: Iterable[Marks | None]) -> dict[str, str]:
+    """Return the entries of ``MARKS`` that these figures carry."""
+    used = {mark for figure in figures if figure for mark in marks_of(figure)}
+    return {mark: meaning for mark, meaning in MARKS.items() if mark in used}
+
+
+def legend(figures: Iterable[Marks | None]) -> list[str]:
+    """Explain, in a sentence each, the marks that these figures carry."""
+    return [f"{mark} {meaning}." for mark, meaning in used_marks(figures).items()]
+
+
+def marked(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
     """The value, after ~ if it is estimated, and before ? or * if it is unresolved or fitted."""
     if figure is None or not divisor:
         return "- "
-    before = "~" if figure.get("basis", "measured") != "measured" else ""
-    after = {"unresolved": "?", "fitted": "*"}.get(figure.get("resolution", ""), " ")
-    return before + number(figure["value"] / divisor, digits) + after
+    before, after = marks_of(figure)
+    return before + number(figure["value"] / divisor, digits) + (after or " ")
 
 
-def span(figure: Figure, divisor: float = 1.0, digits: int = 3) -> str:
+def span(figure: Figure | Rate, divisor: float = 1.0, digits: int = 3) -> str:
     high = "unbounded" if figure["high"] is None else number(figure["high"] / divisor, digits)
     return f"{number(figure['low'] / divisor, digits)} to {high}"
 

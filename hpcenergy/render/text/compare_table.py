@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-from hpcenergy.analysis.comparison.compare import QUANTITIES
-from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.results.comparison import (
+    JUDGED,
+    QUANTITIES,
+    Change,
+    Comparison,
+    GroupTable,
+    Medians,
+    Quantity,
+    RegionMedians,
+)
 from hpcenergy.render.text import grids
-from hpcenergy.render.text.cells import WIDTH, columns, marked, number, paragraph, shorten
-from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.cells import WIDTH, columns, legend, marked, marks_of, number, paragraph, shorten
+from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
 from hpcenergy.render.text.summary_table import warning_lines
 
-Result = dict[str, Any]
 Rows = list[list[str]]
 
 VERDICTS = {
@@ -25,7 +31,6 @@ VERDICTS = {
     "flawed": "flawed runs",
 }
 
-_JUDGED = {"lower", "higher", "indistinguishable"}
 _MOST_REGIONS = 20
 _MOST_OUTLIERS = 20
 
@@ -34,21 +39,25 @@ def _percent(fraction: float) -> str:
     return f"{fraction:+.1%}" if fraction < 10 else f"+{number(100 * fraction)}%"
 
 
-def _change(change: Figure | None) -> list[str]:
+def _change(change: Change | None) -> list[str]:
     """The change, its interval and the verdict. An interval without a verdict would still read as one."""
     if change is None:
         return ["- ", "", ""]
-    before = "~" if change.get("basis", "measured") != "measured" else ""
-    after = {"unresolved": "?", "fitted": "*"}.get(change.get("resolution", ""), " ")
+    before, after = marks_of(change)
     interval = f"{_percent(change['low'])} to {_percent(change['high'])}"
     return [
-        before + _percent(change["value"]) + after,
-        interval if change["verdict"] in _JUDGED else "",
+        before + _percent(change["value"]) + (after or " "),
+        interval if change["verdict"] in JUDGED else "",
         VERDICTS[change["verdict"]],
     ]
 
 
-def _job_rows(table: Result) -> Rows:
+def change_in(medians: Medians, name: Quantity) -> Change | None:
+    """Return the change in one quantity, which the first group does not have."""
+    return medians["change"][name] if medians["change"] else None
+
+
+def _job_rows(table: Medians) -> Rows:
     rows = []
     for name in QUANTITIES:
         one = table[name]
@@ -58,35 +67,36 @@ def _job_rows(table: Result) -> Rows:
     return rows
 
 
-def _views(result: Result) -> Iterator[tuple[str, list[tuple[str, Result]]]]:
+def _views(result: Comparison) -> Iterator[tuple[str, list[tuple[str, GroupTable]]]]:
     """Each group's table with all its runs, and again without outliers if any group has them."""
     groups = result["groups"]
     has_outliers = any(group["outliers"] for group in groups)
     yield "With all runs" if has_outliers else "", [(group["name"], group) for group in groups]
     if has_outliers:
-        yield "Without outliers", [(group["name"], group["without_outliers"]) for group in groups]
+        yield "Without outliers", [(group["name"], group["without_outliers"] or group) for group in groups]
 
 
-def _weight(pair: tuple[Result, Result]) -> float:
-    return max(float((one["joules"] or one["seconds"] or {"value": 0})["value"]) for one in pair)
+def largest_regions(
+    base: GroupTable, table: GroupTable, most: int | None
+) -> tuple[list[tuple[RegionMedians, RegionMedians]], int]:
+    """Pair each of the largest regions with itself in the first group, and count the regions left out."""
+    pairs = [(a, b) for a, b in zip(base["regions"], table["regions"], strict=True) if a["runs"] or b["runs"]]
+    weights = [max(value_of(one["joules"] or one["seconds"]) or 0 for one in pair) for pair in pairs]
+    shown = sorted(sorted(range(len(pairs)), key=lambda n: -weights[n])[:most])
+    return [pairs[n] for n in shown], len(pairs) - len(shown)
 
 
-def _region_rows(base: Result, table: Result, most: int | None) -> tuple[Rows, int]:
+def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
     """The rows of the largest regions, and the number of the others."""
-    pairs = [
-        pair
-        for pair in zip(base["regions"], table["regions"], strict=True)
-        if pair[0]["runs"] or pair[1]["runs"]
-    ]
-    shown = sorted(sorted(range(len(pairs)), key=lambda n: -_weight(pairs[n]))[:most])
+    pairs, hidden = largest_regions(base, table, most)
     rows = []
-    for before, after in (pairs[n] for n in shown):
+    for before, after in pairs:
         absent = "" if before["runs"] and after["runs"] else "new" if after["runs"] else "gone"
         for name in QUANTITIES:
-            *change, verdict = _change(after["change"][name])
+            *change, verdict = _change(change_in(after, name))
             medians = [marked(before[name]), marked(after[name])]
             rows.append(["/".join(after["path"]), name.capitalize(), *medians, *change, absent or verdict])
-    return rows, len(pairs) - len(shown)
+    return rows, hidden
 
 
 _JOB_HEADER = ["", "Median ", "Quartiles", "Change ", "95% interval", ""]
@@ -108,7 +118,7 @@ def _sections(header: list[str], sections: list[tuple[str, Rows]]) -> list[str]:
     return lines
 
 
-def _outliers(result: Result) -> list[str]:
+def _outliers(result: Comparison) -> list[str]:
     return [
         f"Outliers in {group['name']}: {some_of(group['outliers'], _MOST_OUTLIERS)}."
         for group in result["groups"]
@@ -116,14 +126,14 @@ def _outliers(result: Result) -> list[str]:
     ]
 
 
-def _notes(result: Result) -> str:
-    tables = [table for group in result["groups"] for table in [group, *group["regions"]]]
-    notes = grids.legend([table["joules"] for table in tables])
+def _notes(result: Comparison) -> str:
+    tables = [*result["groups"], *(region for group in result["groups"] for region in group["regions"])]
+    notes = legend([table["joules"] for table in tables])
     notes.append("Changes are of medians, against the first group.")
     return " ".join([*notes, "Intervals leave out the sensors' own tolerance."])
 
 
-def text(result: Result, show_all: bool = False) -> str:
+def text(result: Comparison, show_all: bool = False) -> str:
     blocks = [[f"Region {shorten(result['region'], WIDTH - 7)}"]] if result["region"] else []
     views = list(_views(result))
     for title, tables in views:
@@ -131,7 +141,7 @@ def text(result: Result, show_all: bool = False) -> str:
             (f"{shorten(name, WIDTH - 16)} ({plural(table['runs'], 'run')})", _job_rows(table))
             for name, table in tables
         ]
-        blocks.append([title] * bool(title) + _sections(_JOB_HEADER, sections))
+        blocks.append(([title] if title else []) + _sections(_JOB_HEADER, sections))
     blocks.append([line for sentence in _outliers(result) for line in paragraph(sentence)])
     for title, ((_, base), *others) in views:
         for name, table in others:
@@ -142,43 +152,46 @@ def text(result: Result, show_all: bool = False) -> str:
                 for n in range(0, len(rows), step)
             ]
             if sections:
-                block = [f"Regions of {shorten(name, 48)}" + f", {title.lower()}" * bool(title)]
+                block = [f"Regions of {shorten(name, 48)}" + (f", {title.lower()}" if title else "")]
                 block += _sections(_REGION_HEADER, sections)
-                block += [f"{plural(hidden, 'smaller region')} not shown; --all lists them."] * bool(hidden)
+                block += (
+                    [f"{plural(hidden, 'smaller region')} not shown; --all lists them."] if hidden else []
+                )
                 blocks.append(block)
     blocks += [paragraph(_notes(result), rest=""), warning_lines(result["warnings"])]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def markdown(result: Result, show_all: bool = False) -> str:
+def markdown(result: Comparison, show_all: bool = False) -> str:
     blocks = []
     for title, tables in _views(result):
-        blocks += [f"**{title}**"] * bool(title)
+        blocks += [f"**{title}**"] if title else []
         rows = [[name, str(table["runs"]), *row] for name, table in tables for row in _job_rows(table)]
         blocks.append(grids.markdown_table([["Group", "Runs", *_JOB_HEADER[:-1], "Verdict"], *rows], left=3))
         for name, table in tables[1:]:
             rows, hidden = _region_rows(tables[0][1], table, None if show_all else _MOST_REGIONS)
             header = [f"Regions of {name}", *_REGION_HEADER[:-1], "Verdict"]
-            blocks += [grids.markdown_table([header, *rows], left=2)] * bool(rows)
-            blocks += [f"{plural(hidden, 'smaller region')} not shown."] * bool(hidden)
+            blocks += [grids.markdown_table([header, *rows], left=2)] if rows else []
+            blocks += [f"{plural(hidden, 'smaller region')} not shown."] if hidden else []
     notes = [f"Region: {result['region']}"] if result["region"] else []
     notes += [*_outliers(result), _notes(result), *(one["message"] for one in result["warnings"])]
     return "\n\n".join([*blocks, grids.markdown_list(notes)])
 
 
-def _csv_rows(table: Result) -> Iterator[list[Any]]:
+def _csv_rows(table: Medians) -> Iterator[list[object]]:
     for name in QUANTITIES:
-        one, change = table[name] or {}, (table["change"] or {}).get(name) or {}
+        median, change = table[name], change_in(table, name)
         yield [
             *(name, table["runs"]),
-            *(one.get(key) for key in ("value", "low", "high")),
-            *one.get("quartiles", [None, None]),
-            *(change.get(key) for key in ("value", "low", "high", "verdict")),
-            *((change or one).get(key) for key in ("basis", "resolution")),
+            *bounds_of(median),
+            *(median["quartiles"] if median else (None, None)),
+            *bounds_of(change),
+            change["verdict"] if change else None,
+            *marks_cells(change or median),
         ]
 
 
-def csv(result: Result) -> str:
+def csv(result: Comparison) -> str:
     header = [
         *("group", "path", "outliers", "quantity", "runs", "median", "low", "high", "q1", "q3"),
         *("change", "change_low", "change_high", "verdict", "basis", "resolution"),
@@ -186,7 +199,9 @@ def csv(result: Result) -> str:
     rows = []
     for outliers, (_, tables) in zip(["included", "excluded"], _views(result), strict=False):
         for name, table in tables:
-            regions = [("/".join(region["path"]), region) for region in table["regions"]]
+            regions: list[tuple[str, Medians]] = [
+                ("/".join(region["path"]), region) for region in table["regions"]
+            ]
             for path, part in [(result["region"] or "(job)", table), *regions]:
                 rows += [[name, path, outliers, *row] for row in _csv_rows(part)]
     return as_csv(header, rows)

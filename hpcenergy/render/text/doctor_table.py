@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from hpcenergy.analysis.wording import plural
+from hpcenergy.model.results.doctor import DoctorReport, NodeCheck
 from hpcenergy.render.text.cells import columns, number, paragraph, shorten
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
 
 
-def _node(node: dict[str, Any]) -> list[str]:
+def _node(node: NodeCheck) -> list[str]:
     machine = node["machine"]
     facts = [machine["cpu_model"], plural(machine["sockets"], "socket"), plural(machine["cpus"], "CPU")]
-    facts += [f"{machine['ram_bytes'] / 2**30:.0f} GiB", *["virtual"] * machine["virtual"]]
+    facts += [f"{machine['ram_bytes'] / 2**30:.0f} GiB", *(["virtual"] if machine["virtual"] else [])]
     lines = paragraph(f"{node['host']}: {', '.join([*facts, *(f'driver {d}' for d in node['drivers'])])}")
 
     rows = [["Part", "Sensor", "Source", "", "Every", "Watts"]]
@@ -27,7 +26,7 @@ def _node(node: dict[str, Any]) -> list[str]:
         name = shorten(sensor["id"].removeprefix(node["host"] + ":"), 20)
         period, watts = (
             f"{sensor['period_seconds'] * 1000:.0f} ms",
-            "~" * bool(sensor["method"]) + number(sensor["watts"]),
+            ("~" if sensor["method"] else "") + number(sensor["watts"]),
         )
         rows.append(
             [DOMAIN_NAMES.get(sensor["domain"], "node"), name, sensor["source"], state, period, watts]
@@ -54,7 +53,7 @@ def _node(node: dict[str, Any]) -> list[str]:
     ]
 
 
-def text(report: dict[str, Any], with_versions: bool = True) -> str:
+def text(report: DoctorReport, with_versions: bool = True) -> str:
     blocks = [_node(node) for node in report["nodes"]]
     if with_versions:
         versions = [[name, version or "not installed"] for name, version in report["versions"].items()]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hpcenergy.analysis.figures import Figure
-from hpcenergy.render.text.cells import MARKS, WIDTH, columns, printable, width
+from hpcenergy.render.text.cells import WIDTH, columns, printable, width
 
 #: What starts emphasis, code, a link, HTML, an entity, mathematics or a new cell.
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]")
@@ -37,14 +36,3 @@ def fitted(rows: Sequence[Sequence[str]], keys: int, left: int = 0) -> list[list
             parts.append(list(range(keys)))
         parts[-1].append(column)
     return [columns([[row[n] for n in part] for row in rows], left) for part in parts]
-
-
-def legend(figures: Sequence[Figure | None]) -> list[str]:
-    """A sentence for each mark that these figures carry."""
-    present = [one for one in figures if one]
-    used = {
-        "?": any(one.get("resolution") == "unresolved" for one in present),
-        "*": any(one.get("resolution") == "fitted" for one in present),
-        "~": any(one.get("basis", "measured") != "measured" for one in present),
-    }
-    return [f"{mark} {meaning}." for mark, meaning in MARKS.items() if used.get(mark)]

@@ -5,15 +5,14 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from hpcenergy.analysis.node.result import DOMAINS
-from hpcenergy.analysis.summary.build import Summary
+from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure, Rate
+from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.text.cells import printable
 
 
-def as_json(result: dict[str, Any]) -> str:
+def as_json(result: Mapping[str, object]) -> str:
     return json.dumps(result, indent=2, allow_nan=False)
 
 
@@ -23,7 +22,7 @@ def spreadsheet_text(text: str) -> str:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(header)
@@ -33,15 +32,30 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
-def _cells(seconds: float | None, energy: dict[str, Any], own: dict[str, Any] | None) -> list[Any]:
-    total = energy["total"] or {}
+def value_of(figure: Figure | Rate | None) -> float | None:
+    return figure["value"] if figure else None
+
+
+def bounds_of(figure: Figure | Rate | None) -> list[float | None]:
+    """Return a figure's value, low and high as three cells, which are empty if it is unknown."""
+    return [figure["value"], figure["low"], figure["high"]] if figure else [None] * 3
+
+
+def marks_cells(figure: Figure | None) -> list[str | None]:
+    """Return a figure's basis and resolution as two cells."""
+    return [figure.get("basis"), figure.get("resolution")] if figure else [None] * 2
+
+
+def _cells(seconds: float | None, energy: Breakdown, own: Breakdown | None) -> list[object]:
+    total, gpu = energy["total"], energy["gpu"]
     return [
         seconds,
-        *(total.get(key) for key in ("value", "low", "high", "basis", "resolution")),
+        *bounds_of(total),
+        *marks_cells(total),
         total["value"] / seconds if total and seconds else None,
-        own and own["total"] and own["total"]["value"],
-        *(energy[domain] and energy[domain]["value"] for domain in DOMAINS),
-        energy["gpu"] and energy["gpu"].get("resolution"),
+        value_of(own["total"]) if own else None,
+        *(value_of(energy[domain]) for domain in DOMAINS),
+        gpu.get("resolution") if gpu else None,
     ]
 
 
@@ -52,9 +66,11 @@ def summary_csv(summary: Summary) -> str:
         *("watts", "self_joules", *(f"{domain}_joules" for domain in DOMAINS), "gpu_resolution"),
         *("complete", "work", "work_unit", "work_region", "work_per_second", "work_per_kilojoule"),
     ]
-    job, outside, efficiency = summary["job"], summary["outside_regions"], summary["efficiency"] or {}
-    work = [efficiency.get(key) for key in ("work", "unit", "region")]
-    work += [efficiency[key]["value"] if efficiency else None for key in ("per_second", "per_kilojoule")]
+    job, outside, efficiency = summary["job"], summary["outside_regions"], summary["efficiency"]
+    work: list[object] = []
+    if efficiency:
+        work += [efficiency["work"], efficiency["unit"], efficiency["region"]]
+        work += [value_of(efficiency["per_second"]), value_of(efficiency["per_kilojoule"])]
     rows = [["(job)", "job", None, *_cells(job["seconds"], summary["energy"], None), job["complete"], *work]]
     for region in summary["regions"]:
         cells = _cells(region["seconds"], region["energy"], region["self_energy"])

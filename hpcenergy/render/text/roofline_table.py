@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-from hpcenergy.analysis.figures import Figure
 from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.results.figure import Figure, Marks, Rate
+from hpcenergy.model.results.roofline import (
+    ExtremeKey,
+    Placed,
+    PlacedRegion,
+    Rooflines,
+    Series,
+    SweepPoint,
+    TimeRoofline,
+)
 from hpcenergy.render.text import grids
-from hpcenergy.render.text.cells import marked, number, paragraph, shorten
+from hpcenergy.render.text.cells import legend, marked, number, paragraph, shorten
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
 
-Entry = dict[str, Any]
 Rows = list[list[str]]
 
 _MOST_REGIONS = 40
-_SPREAD = {
+_SPREAD: dict[ExtremeKey, str] = {
     "gbytes_per_second": "GB/s",
     "gflops_per_second": "GFLOP/s",
     "watts": "W",
@@ -27,12 +34,12 @@ def percent(fraction: float, decimals: int = 0) -> str:
     return f"{round(100 * fraction, decimals) + 0.0:.{decimals}f}%"
 
 
-def series_title(series: Entry) -> str:
+def series_title(series: Series) -> str:
     title = f"{series['device'].upper()} {series['precision'].upper()}, {series['memory']} memory"
     return f"{title}, {series['data']}" + (", together" if series["company"] == "together" else "")
 
 
-def facts(result: Entry) -> str:
+def facts(result: Rooflines) -> str:
     job = result["job"]
     counts = [plural(job["nodes"], "node"), plural(job["ranks"], "rank"), plural(job["gpus"], "GPU")]
     counts += [] if job["complete"] else ["INCOMPLETE"]
@@ -40,7 +47,14 @@ def facts(result: Entry) -> str:
     return "; ".join(filter(None, [hardware, ", ".join(counts)]))
 
 
-def point_rows(series: Entry) -> Rows:
+def _fit_error(point: SweepPoint) -> str:
+    if point["capped"]:
+        return "capped"
+    predicted, watts = point["predicted_watts"], point["watts"]
+    return percent(predicted / watts["value"] - 1, 1) if watts and predicted is not None else "-"
+
+
+def point_rows(series: Series) -> Rows:
     """The first is the header."""
     return [["Flop/byte", "Load", "GFLOP/s", "GB/s", "Watts ", "GFLOP/J ", "Fit is off"]] + [
         [
@@ -50,21 +64,17 @@ def point_rows(series: Entry) -> Rows:
             number(point["gbytes_per_second"]),
             marked(point["watts"]),
             marked(point["gflops_per_joule"]),
-            "capped"
-            if point["capped"]
-            else percent(point["predicted_watts"] / point["watts"]["value"] - 1, 1)
-            if point["predicted_watts"] is not None
-            else "-",
+            _fit_error(point),
         ]
         for point in sorted(series["points"], key=lambda point: -point["load"])
     ]
 
 
-def _plain(value: Figure | float) -> str:
+def _plain(value: Figure | Rate | float) -> str:
     return marked(value).strip() if isinstance(value, dict) else number(value)
 
 
-def _time(roofs: Entry) -> str:
+def _time(roofs: TimeRoofline) -> str:
     streaming = f"{number(roofs['gbytes_per_second'])} GB/s"
     if fraction := roofs["fraction_of_reference"]:
         streaming += f" ({percent(fraction)} of a {roofs['reference'].split()[-1]})"
@@ -75,21 +85,20 @@ def _time(roofs: Entry) -> str:
     return f"{streaming}, {compute}{ridge}."
 
 
-def _fit(series: Entry) -> str:
+def _fit(series: Series) -> str:
     if not (fit := series["fit"]):
         return f"none, since {series['no_fit']}."
     capped = sum(point["capped"] for point in series["points"])
     return (
         f"{number(fit['constant_watts'])} W + {number(fit['pj_per_flop'])} pJ/flop + "
         f"{number(fit['pj_per_byte'])} pJ/byte, from {fit['points']} points"
-        + f" ({capped} capped left out)"
-        * bool(capped)
+        + (f" ({capped} capped left out)" if capped else "")
         + f". Residual {percent(fit['residual'], 1)}; an unseen point is off by "
         f"{percent(fit['unseen_error_typical'], 1)}, at worst {percent(fit['unseen_error_worst'], 1)}."
     )
 
 
-def _power(series: Entry) -> str:
+def _power(series: Series) -> str:
     sensors = [
         "one sensor across CPU and GPU, not split" if domain == "combined" else DOMAIN_NAMES[domain]
         for domain in series["sensors"]
@@ -100,7 +109,7 @@ def _power(series: Entry) -> str:
     return "; ".join(parts) + "."
 
 
-def remarks(series: Entry) -> Iterator[tuple[str, str]]:
+def remarks(series: Series) -> Iterator[tuple[str, str]]:
     yield "Time", _time(series["time_roofline"])
     if energy := series["energy_roofline"]:
         yield (
@@ -119,11 +128,11 @@ def remarks(series: Entry) -> Iterator[tuple[str, str]]:
         sentence = f"the table is the mean of {devices}, whose highest are {', '.join(ranges)}."
         if ends := spread["gflops_per_second"]:
             ranks = ends["least_ranks"]
-            sentence += f" Slowest: rank{'s' * (len(ranks) > 1)} {some_of(ranks)}."
+            sentence += f" Slowest: {'ranks' if len(ranks) > 1 else 'rank'} {some_of(ranks)}."
         yield "Spread", sentence
 
 
-def loss_rows(result: Entry) -> Rows:
+def loss_rows(result: Rooflines) -> Rows:
     return [["Speed lost when together", "Streaming", "Compute", "At worst"]] + [
         [
             entry["series"].removesuffix(" together"),
@@ -133,11 +142,11 @@ def loss_rows(result: Entry) -> Rows:
     ]
 
 
-def longest_regions(placed: Entry, count: int) -> list[Entry]:
+def longest_regions(placed: Placed, count: int) -> list[PlacedRegion]:
     return sorted(placed["regions"], key=lambda region: -region["seconds"])[:count]
 
 
-def placed_rows(placed: Entry, room: int) -> Rows:
+def placed_rows(placed: Placed, room: int) -> Rows:
     rows = [["Region", "Roof", "Flop/byte", "GFLOP/s", "Of roof", "GFLOP/J ", "Of roof "]]
     for region in longest_regions(placed, _MOST_REGIONS):
         for roof in region["roofs"]:
@@ -150,24 +159,26 @@ def placed_rows(placed: Entry, room: int) -> Rows:
                     number(region["gflops_per_second"]),
                     percent(roof["fraction_of_time_roof"], 1),
                     marked(region["gflops_per_joule"]),
-                    of_energy[:-1] + "%" * bool(roof["fraction_of_energy_roof"]) + of_energy[-1],
+                    of_energy[:-1] + ("%" if roof["fraction_of_energy_roof"] else "") + of_energy[-1],
                 ]
             )
     return rows
 
 
-def placed_note(placed: Entry) -> str:
+def placed_note(placed: Placed) -> str:
     one = "GPU" if placed["device"] == "gpu" else "node"
     note = f"Rates are for one {one}. Read the roof of the precision that the region uses."
     left_out = len(placed["regions"]) - _MOST_REGIONS
-    return note + f" {plural(left_out, 'shorter region')} not shown; the JSON has all." * (left_out > 0)
+    return (
+        f"{note} {plural(left_out, 'shorter region')} not shown; the JSON has all." if left_out > 0 else note
+    )
 
 
 def _grid(rows: Rows, left: int = 0) -> list[str]:
     return [line for part in grids.fitted(rows, max(left, 2), left) for line in part]
 
 
-def text(result: Entry) -> str:
+def text(result: Rooflines) -> str:
     blocks = [paragraph(facts(result), "Roofline: ")]
     for series in result["series"]:
         lines = [series_title(series), *_grid(point_rows(series))]
@@ -178,15 +189,17 @@ def text(result: Entry) -> str:
         blocks.append(["No point was measured."])
     if result["together"]:
         blocks.append(_grid(loss_rows(result), 1))
-    figures = [point["watts"] for series in result["series"] for point in series["points"]]
+    figures: list[Marks | None] = [
+        point["watts"] for series in result["series"] for point in series["points"]
+    ]
     figures += [series["idle_watts"] for series in result["series"]]
     if (placed := result["placed"]) and placed["regions"]:
         title = f"Placed: {shorten(placed['job'], 72)}"
         blocks.append([title, *_grid(placed_rows(placed, 22), 2), *paragraph(placed_note(placed), rest="")])
         figures += [region["gflops_per_joule"] for region in placed["regions"]]
-    blocks.append(paragraph(" ".join(grids.legend(figures))))
+    blocks.append(paragraph(" ".join(legend(figures))))
     if result["skipped"]:
-        blocks.append(["Skipped:", *warning_lines([{"message": one} for one in result["skipped"]])])
+        blocks.append(["Skipped:", *(line for one in result["skipped"] for line in paragraph(one, "- "))])
     if result["warnings"]:
         blocks.append(["Warnings:", *warning_lines(result["warnings"])])
     return "\n\n".join("\n".join(block) for block in blocks if block)

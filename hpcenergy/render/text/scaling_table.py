@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
-from hpcenergy.analysis.figures import Figure
-from hpcenergy.analysis.node.result import DOMAINS
 from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, EnergyDomain, Figure, Rate
+from hpcenergy.model.results.scaling import Leader, LeaderKey, Point, Scaling
 from hpcenergy.render.text import grids
-from hpcenergy.render.text.cells import WIDTH, marked, paragraph, shorten, work_scale
-from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.cells import WIDTH, legend, marked, paragraph, shorten, work_scale
+from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
 
-Result = dict[str, Any]
-Point = dict[str, Any]
 Columns = list[list[str]]
 
-_LEADERS = {"fastest": "Fastest", "most_frugal": "Most frugal"}
+_LEADERS: dict[LeaderKey, str] = {"fastest": "Fastest", "most_frugal": "Most frugal"}
+_REMARKS: dict[LeaderKey, str] = {"fastest": "fastest", "most_frugal": "frugal"}
 _PART_NAMES = DOMAIN_NAMES | {"gpu": "GPU x n", "cpu": "CPU", "other": "rest"}
 _MODES = {"strong": "strong scaling", "weak": "weak scaling", "mixed": "work varies"}
 
@@ -33,7 +32,7 @@ def _name(point: Point) -> str:
     return (f"{shorten(point['label'], 40)} on " if point["label"] else "") + _size(point)
 
 
-def _equation(point: Point, parts: list[str]) -> str:
+def _equation(point: Point, parts: list[EnergyDomain]) -> str:
     watts = point["watts"]
     if not watts["total"]:
         return "- "
@@ -53,19 +52,19 @@ def _power(points: list[Point]) -> list[str]:
     return [f"{' + '.join(names)} = W " if parts else "Watts ", *(_equation(one, parts) for one in points)]
 
 
-def _rates(points: list[Point], key: str, per: str) -> Columns:
+def _rates(points: list[Point], key: Literal["per_second", "per_kilojoule"], per: str) -> Columns:
     """A column for each unit of work."""
     found = []
     for unit in dict.fromkeys(point["unit"] for point in points if point[key]):
         figures = [point[key] if point["unit"] == unit else None for point in points]
-        name, size = work_scale(unit, min(one["value"] for one in figures if one))
+        name, size = work_scale(unit or "", min(one["value"] for one in figures if one))
         found.append([f"{name}/{per} ", *(marked(one, size) for one in figures)])
     return found
 
 
-def _remarks(result: Result, number: int) -> str:
-    remarks = [result["points"][number]["flaw"] or ""]
-    for key, word in {"fastest": "fastest", "most_frugal": "frugal"}.items():
+def _remarks(result: Scaling, number: int) -> str:
+    remarks: list[str] = [result["points"][number]["flaw"] or ""]
+    for key, word in _REMARKS.items():
         leader = result[key]
         if leader and number == leader["point"]:
             remarks.append(word if leader["verdict"] == "clear" else f"({word})")
@@ -83,13 +82,13 @@ def _reach(figure: Figure | None) -> str:
     return f"{fraction:.1%}" if fraction < 0.0995 else f"{fraction:.0%}"
 
 
-def _columns(result: Result) -> tuple[Columns, Columns, Columns]:
+def _columns(result: Scaling) -> tuple[Columns, Columns, Columns]:
     """Those that name a row, those of its rates, and those of its time and energy to solution."""
     points = result["points"]
     totals = [point["energy"]["total"] for point in points]
     keys = [
-        [title, *(str(point[key]) for point in points)]
-        for title, key in [("GPUs", "gpus"), ("Ranks", "ranks")]
+        ["GPUs", *(str(one["gpus"]) for one in points)],
+        ["Ranks", *(str(one["ranks"]) for one in points)],
     ]
     rates = [*_rates(points, "per_second", "s"), _power(points), *_rates(points, "per_kilojoule", "kJ")]
     remarks = ["", *(_remarks(result, number) for number in range(len(points)))]
@@ -102,12 +101,11 @@ def _columns(result: Result) -> tuple[Columns, Columns, Columns]:
         ["+/-", *map(_reach, totals)],
         ["EDP, J s ", *(marked(point["energy_delay"]) for point in points)],
     ]
-    return keys, rates + [remarks] * any(remarks), solution
+    return keys, [*rates, remarks] if any(remarks) else rates, solution
 
 
-def _verdict(result: Result, key: str) -> str:
-    leader, points = result[key], result["points"]
-    sentence = f"{_LEADERS[key]}: {_name(points[leader['point']])}"
+def _verdict(title: str, leader: Leader, points: list[Point]) -> str:
+    sentence = f"{title}: {_name(points[leader['point']])}"
     if leader["tied_with"]:
         sentence += (
             f", but it cannot be told apart from {some_of([_name(points[n]) for n in leader['tied_with']])}"
@@ -119,15 +117,19 @@ def _verdict(result: Result, key: str) -> str:
     return f"{sentence}.{doubts.get(leader['verdict'], '')}"
 
 
-def verdicts(result: Result) -> list[str]:
+def verdicts(result: Scaling) -> list[str]:
     """Which is fastest and which most frugal, and how surely, as sentences."""
-    return [_verdict(result, key) for key in _LEADERS if result[key]]
+    return [
+        _verdict(title, leader, result["points"])
+        for key, title in _LEADERS.items()
+        if (leader := result[key])
+    ]
 
 
-def _notes(result: Result) -> list[str]:
+def _notes(result: Scaling) -> list[str]:
     points = result["points"]
-    notes = grids.legend([one for point in points for one in point["watts"].values()])
-    if any(result[key] and result[key]["verdict"] != "clear" for key in _LEADERS):
+    notes = legend(point["watts"][key] for point in points for key in BREAKDOWN_KEYS)
+    if any((leader := result[key]) and leader["verdict"] != "clear" for key in _LEADERS):
         notes.append("A mark in brackets is not established.")
     if len(points) > 1 and not result["fastest"]:
         notes.append("The rows are not ranked: that takes two sound ones, with one measure of work.")
@@ -143,7 +145,7 @@ def _notes(result: Result) -> list[str]:
 
 
 def _heading(point: Point) -> str:
-    facts = ", ".join(["CPU only"] * (not point["gpus"]) + [_MODES[point["mode"]]])
+    facts = ("" if point["gpus"] else "CPU only, ") + _MODES[point["mode"]]
     return f"{shorten(point['label'], WIDTH - len(facts) - 3)} ({facts})" if point["label"] else f"({facts})"
 
 
@@ -156,7 +158,7 @@ def _with_headings(lines: list[str], points: list[Point]) -> list[str]:
     return result
 
 
-def text(result: Result) -> str:
+def text(result: Scaling) -> str:
     keys, *tables = _columns(result)
     blocks = [[f"Region {shorten(result['region'], WIDTH - 7)}"]] if result["region"] else []
     for table in tables:
@@ -167,7 +169,7 @@ def text(result: Result) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def markdown(result: Result) -> str:
+def markdown(result: Scaling) -> str:
     keys, rates, solution = _columns(result)
     points = result["points"]
     labels = ["Series", *(point["label"] or "" for point in points)]
@@ -178,28 +180,44 @@ def markdown(result: Result) -> str:
     return f"{table}\n\n{grids.markdown_list(notes)}"
 
 
-def _record(result: Result, number: int) -> dict[str, Any]:
+def _record(result: Scaling, number: int) -> dict[str, object]:
+    """Return one point's row of the CSV, by column."""
     point = result["points"][number]
     total = point["energy"]["total"]
-    record = {key: point[key] for key in ("label", "gpus", "ranks", "nodes", "runs", "mode", "work", "unit")}
-    record["region"] = result["region"]
-    figures = {"seconds": point["seconds"], "joules": total, "watts": point["watts"]["total"]}
-    for key in ("per_second", "per_kilojoule", "speedup", "parallel_efficiency", "energy_delay"):
-        figures[key] = point[key]
-    for name, one in figures.items():
-        record |= {name + end: one and one[end[1:] or "value"] for end in ("", "_low", "_high")}
-    parts = {f"{part}_watts": point["watts"][part] for part in DOMAINS} | {
-        "watts_per_gpu": point["watts_per_gpu"]
+    record: dict[str, object] = {
+        "label": point["label"],
+        "gpus": point["gpus"],
+        "ranks": point["ranks"],
+        "nodes": point["nodes"],
+        "runs": point["runs"],
+        "mode": point["mode"],
+        "work": point["work"],
+        "unit": point["unit"],
+        "region": result["region"],
     }
-    record |= {name: one and one["value"] for name, one in parts.items()}
-    record |= {key: total and total.get(key) for key in ("basis", "resolution")} | {"flaw": point["flaw"]}
+    figures: dict[str, Figure | Rate | None] = {
+        "seconds": point["seconds"],
+        "joules": total,
+        "watts": point["watts"]["total"],
+        "per_second": point["per_second"],
+        "per_kilojoule": point["per_kilojoule"],
+        "speedup": point["speedup"],
+        "parallel_efficiency": point["parallel_efficiency"],
+        "energy_delay": point["energy_delay"],
+    }
+    for name, figure in figures.items():
+        record.update(zip((name, f"{name}_low", f"{name}_high"), bounds_of(figure), strict=True))
+    record |= {f"{domain}_watts": value_of(point["watts"][domain]) for domain in DOMAINS}
+    record["watts_per_gpu"] = value_of(point["watts_per_gpu"])
+    record["basis"], record["resolution"] = marks_cells(total)
+    record["flaw"] = point["flaw"]
     for key in _LEADERS:
-        leader = result[key] or {"point": None, "tied_with": []}
-        tie = "tied" if number in leader["tied_with"] else None
-        record[key] = leader["verdict"] if number == leader["point"] else tie
+        record[key] = None
+        if (leader := result[key]) and number in (leader["point"], *leader["tied_with"]):
+            record[key] = leader["verdict"] if number == leader["point"] else "tied"
     return record
 
 
-def csv(result: Result) -> str:
+def csv(result: Scaling) -> str:
     records = [_record(result, number) for number in range(len(result["points"]))]
     return as_csv(list(records[0]), [list(record.values()) for record in records])

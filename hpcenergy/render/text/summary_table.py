@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from hpcenergy.analysis.summary.build import Summary
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.wording import plural, sensor_label
+from hpcenergy.model.results.figure import (
+    DOMAINS,
+    Breakdown,
+    BreakdownKey,
+    Figure,
+    Marks,
+    Message,
+)
+from hpcenergy.model.results.summary import RegionEntry, SensorEntry, Summary
 from hpcenergy.render.text.cells import (
     MARKS,
     WIDTH,
     columns,
+    legend,
     marked,
     number,
     paragraph,
+    printable,
     shorten,
     span,
     work_scale,
@@ -33,6 +46,13 @@ _MOST_INDENT = 12
 _MINOR_WARNINGS = {"estimated", "polled_power", "missing_samples", "not_fenced", "unresolved", "gpu_in_doubt"}
 
 
+class _Block(NamedTuple):
+    """Some lines of the summary, and the figures that they show, from which the legend is made."""
+
+    lines: list[str]
+    figures: Sequence[Marks | None] = ()
+
+
 def _headline(summary: Summary) -> str:
     job = summary["job"]
     facts = [plural(job["nodes"], "node"), plural(job["ranks"], "rank"), plural(job["gpus"], "GPU")]
@@ -43,23 +63,24 @@ def _headline(summary: Summary) -> str:
     return ", ".join(facts)
 
 
-def _equation(summary: Summary) -> list[str]:
+def _equation(summary: Summary) -> _Block:
     energy, seconds = summary["energy"], summary["job"]["seconds"]
     if energy["total"] is None:
-        return ["No sensor gave a reading, so the energy is unknown."]
-    parts = [name for name in DOMAIN_NAMES if energy[name]]
+        return _Block(["No sensor gave a reading, so the energy is unknown."])
+    parts = [name for name in DOMAINS if energy[name]]
+    keys: list[BreakdownKey] = [*parts, "total"]
     rows = [["", *(DOMAIN_NAMES[name] + " " for name in parts), "total "]]
     breakdowns = [("Watts", energy, seconds), ("Joules", energy, 1.0)]
     breakdowns += [("Job's share", summary["job_share"], 1.0)] if summary["job_share"] else []
     for title, breakdown, divisor in breakdowns:
-        rows.append([title, *(marked(breakdown[name], divisor, 4) for name in [*parts, "total"])])
+        rows.append([title, *(marked(breakdown[name], divisor, 4) for name in keys)])
     aligned = [columns([[row[n]] for row in rows], left=int(n == 0)) for n in range(len(rows[0]))]
     widths = [max(len(row[n]) for row in rows) for n in range(len(rows[0]))]
     lines = []
     for cells in zip(*aligned, strict=True):
         title, *terms, total = (cell.ljust(room) for cell, room in zip(cells, widths, strict=True))
         lines.append(f"{title}  {'+ '.join(terms)}= {total}".rstrip())
-    return lines
+    return _Block(lines + _efficiency(summary), [one[key] for _, one, _ in breakdowns for key in keys])
 
 
 def _efficiency(summary: Summary) -> list[str]:
@@ -76,93 +97,86 @@ def _efficiency(summary: Summary) -> list[str]:
     )
 
 
-def _sensors(summary: Summary) -> list[str]:
-    rows = [["Sensor", "Source", "Joules ", "Range", ""]]
-    entries = summary["sensors"]
-    if len(entries) > _MOST_SENSORS:
-        entries = _grouped(entries)
-    for entry in entries:
-        name = (
-            entry["id"]
-            if entry["domain"] != "gpu" or "count" in entry
-            else f"{entry['node']}:{entry['id'][:12]}"
-        )
-        remark = "" if entry["counted"] else "not counted"
-        rows.append(
-            [
-                shorten(name, 24),
-                entry["source"],
-                marked(entry["joules"], digits=4),
-                span(entry["joules"]),
-                remark,
-            ]
-        )
-    if summary["energy"]["total"]:
-        total = summary["energy"]["total"]
-        rows.append(["total", total["basis"], marked(total, digits=4), span(total), ""])
-    return columns(rows, left=2) if entries else []
+class _SensorRow(NamedTuple):
+    name: str
+    source: str
+    joules: Figure | None
+    counted: bool
 
 
-def _grouped(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
+def _sensor_rows(entries: list[SensorEntry]) -> list[_SensorRow]:
+    """Give each sensor a row or, if there are many, each kind of sensor."""
+    if len(entries) <= _MOST_SENSORS:
+        return [
+            _SensorRow(sensor_label(one["node"], one["id"]), one["source"], one["joules"], one["counted"])
+            for one in entries
+        ]
+    groups: dict[tuple[str, str, bool], list[Figure]] = {}
     for entry in entries:
-        groups.setdefault((entry["domain"], entry["source"], entry["counted"]), []).append(entry)
+        groups.setdefault((entry["domain"], entry["source"], entry["counted"]), []).append(entry["joules"])
     return [
-        group[0]
-        | {
-            "id": f"{len(group)} x {DOMAIN_NAMES.get(domain, domain)}",
-            "count": len(group),
-            "joules": group[0]["joules"]
-            | {k: sum(e["joules"][k] for e in group) for k in ("value", "low", "high")},
-        }
-        for (domain, _, _), group in groups.items()
+        _SensorRow(f"{len(group)} x {DOMAIN_NAMES.get(domain, domain)}", source, add_figures(group), counted)
+        for (domain, source, counted), group in groups.items()
     ]
 
 
-def _programs(summary: Summary) -> list[str]:
-    programs = summary["programs"]
+def _sensors(summary: Summary) -> _Block:
+    sensors = _sensor_rows(summary["sensors"])
+    if not sensors:
+        return _Block([])
+    if total := summary["energy"]["total"]:
+        sensors.append(_SensorRow("total", total["basis"], total, counted=True))
+    rows = [["Sensor", "Source", "Joules ", "Range", ""]]
+    for name, source, joules, counted in sensors:
+        figures = marked(joules, digits=4), span(joules) if joules else ""
+        rows.append([shorten(name, 24), source, *figures, "" if counted else "not counted"])
+    return _Block(columns(rows, left=2), [sensor.joules for sensor in sensors])
+
+
+def _programs(summary: Summary) -> _Block:
+    programs = summary["programs"][:_MOST_REGIONS]
+    if len(programs) < 2:
+        return _Block([])
     rows = [["Program", "Ranks", "Seconds", "Joules ", "Watts "]]
-    for program in programs[:_MOST_REGIONS]:
+    for program in programs:
         cells = [marked(program["joules"], divisor, 4) for divisor in (1.0, program["seconds"])]
         rows.append([shorten(program["name"], 36), str(program["ranks"]), number(program["seconds"]), *cells])
-    more = [f"{plural(len(programs) - _MOST_REGIONS, 'more program')}; --format json lists them."]
-    return columns(rows) + more * (len(programs) > _MOST_REGIONS) if len(programs) > 1 else []
+    lines = columns(rows)
+    if more := len(summary["programs"]) - len(programs):
+        lines.append(f"{plural(more, 'more program')}; --format json lists them.")
+    return _Block(lines, [program["joules"] for program in programs])
 
 
-def region_weight(region: dict[str, Any]) -> float:
+def region_weight(region: RegionEntry) -> float:
     total = region["energy"]["total"]
     return float(total["value"] if total else region["seconds"])
 
 
-def _regions(summary: Summary, show_all: bool) -> list[str]:
+def heaviest_regions(regions: list[RegionEntry], most: int) -> list[RegionEntry]:
+    """Keep so many regions, in their order. A parent weighs no less than its child, so the tree stays whole."""
+    heaviest = sorted(range(len(regions)), key=lambda n: -region_weight(regions[n]))[:most]
+    return [regions[n] for n in sorted(heaviest)]
+
+
+def _regions(summary: Summary, show_all: bool) -> _Block:
     regions = summary["regions"]
     if not regions:
-        return []
-    shown = regions
-    if len(regions) > _MOST_REGIONS and not show_all:
-        # A parent weighs at least as much as its child and comes before it, so the tree stays whole.
-        heaviest = sorted(range(len(regions)), key=lambda n: -region_weight(regions[n]))[:_MOST_REGIONS]
-        shown = [regions[n] for n in sorted(heaviest)]
+        return _Block([])
+    shown = regions if show_all else heaviest_regions(regions, _MOST_REGIONS)
+    has_gpu = bool(summary["energy"]["gpu"])
+    rows = [["Calls", "Seconds", "Joules ", "Own ", *(["GPU J ", "GPU W "] if has_gpu else ["Watts "])]]
+    marks: list[Figure | None] = []
 
-    part = "gpu" if summary["energy"]["gpu"] else "total"
-    has_gpu = part == "gpu"
-    rows = [["Calls", "Seconds", "Joules ", "Own ", *["GPU J "] * has_gpu, "GPU W " if has_gpu else "Watts "]]
+    def joules(energy: Breakdown, own: Breakdown) -> list[str]:
+        figures = [energy["total"], own["total"], *([energy["gpu"]] if has_gpu else [])]
+        marks.extend(figures)
+        return [marked(figure) for figure in figures]
+
     for region in shown:
-        energy = region["energy"]
-        rows.append(
-            [
-                str(region["calls"]),
-                number(region["seconds"]),
-                marked(energy["total"]),
-                marked(region["self_energy"]["total"]),
-                *[marked(energy["gpu"])] * has_gpu,
-                marked(energy[part], region["seconds"]),
-            ]
-        )
-    outside = summary["outside_regions"]
-    rows.append(
-        ["", "", marked(outside["total"]), marked(outside["total"]), *[marked(outside["gpu"])] * has_gpu, ""]
-    )
+        energy, seconds = region["energy"], region["seconds"]
+        watts = marked(energy["gpu" if has_gpu else "total"], seconds)
+        rows.append([str(region["calls"]), number(seconds), *joules(energy, region["self_energy"]), watts])
+    rows.append(["", "", *joules(summary["outside_regions"], summary["outside_regions"]), ""])
 
     figures = columns(rows, left=0)
     room = WIDTH - max(map(len, figures)) - 2
@@ -175,18 +189,11 @@ def _regions(summary: Summary, show_all: bool) -> list[str]:
     )
     if len(shown) < len(regions):
         lines.append(f"{plural(len(regions) - len(shown), 'smaller region')} not shown; --all lists them.")
-    return lines
+    return _Block(lines, marks)
 
 
-def _legend(summary: Summary, lines: list[str]) -> list[str]:
-    used = {
-        mark
-        for line in lines
-        for word in line.split()
-        for mark in (word[0], word[-1])
-        if word[1:-1].replace(".", "").isalnum()
-    }
-    sentences = [f"{mark} {meaning}." for mark, meaning in MARKS.items() if mark in used]
+def _legend(summary: Summary, blocks: list[_Block]) -> list[str]:
+    sentences = legend(figure for block in blocks for figure in block.figures)
     sentences.append(
         "Ranges leave out the sensors' own tolerance" + (", 5% for NVIDIA." if _has_nvml(summary) else ".")
     )
@@ -202,7 +209,7 @@ def _has_nvml(summary: Summary) -> bool:
     return any(entry["source"] == "nvml" for entry in summary["sensors"])
 
 
-def warning_lines(warnings: list[dict[str, str]]) -> list[str]:
+def warning_lines(warnings: Sequence[Message]) -> list[str]:
     return [line for warning in warnings for line in paragraph(warning["message"], "- ")]
 
 
@@ -212,28 +219,23 @@ def _findings(summary: Summary) -> list[str]:
 
 def full(summary: Summary, show_all: bool = False) -> str:
     job = summary["job"]
-    title = [shorten(f"{job['label']}: " * bool(job["label"]) + job["command"], WIDTH)]
+    title = [shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)]
     title += paragraph(f"{_headline(summary)}; scope {summary['scope']}")
-    blocks = [
-        title,
-        _equation(summary) + _efficiency(summary),
-        _sensors(summary),
-        _programs(summary),
-        _regions(summary, show_all),
-    ]
-    blocks.append(_legend(summary, [line for block in blocks[1:] for line in block]))
-    blocks.append(warning_lines(summary["warnings"]))
-    blocks.append(_findings(summary))
+    tables = [_equation(summary), _sensors(summary), _programs(summary), _regions(summary, show_all)]
+    notes = [_legend(summary, tables), warning_lines(summary["warnings"]), _findings(summary)]
+    blocks = [title, *(table.lines for table in tables), *notes]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 def short(summary: Summary, path: str) -> str:
     """What ends a job's log."""
-    lines = paragraph(f"hpcenergy: {_headline(summary)}") + _equation(summary) + _efficiency(summary)
+    lines = paragraph(f"hpcenergy: {_headline(summary)}") + _equation(summary).lines
     total = summary["energy"]["total"]
     if total and total["basis"] != "measured":
         lines.append(f"~ {MARKS['~']}: the total is {span(total)} J.")
     lines += warning_lines(
         [warning for warning in summary["warnings"] if warning["code"] not in _MINOR_WARNINGS]
     )
-    return "\n".join([*lines, *_findings(summary), f"More: hpcenergy summarize {path}"])
+    return "\n".join(
+        [*lines, *_findings(summary), f"More: hpcenergy summarize {printable(shlex.quote(path))}"]
+    )

@@ -12,10 +12,6 @@ VERSION = 1
 #: Longer region names stand whole in /long_names, so that one of them does not widen every row.
 NAME_BYTES = 256
 
-#: The fields of Rank, Node and Sensor that go into the JSON column ``details``.
-RANK_DETAILS = ["facts", "notes", "gpus", "counts"]
-NODE_DETAILS = ["machine", "problems", "clock_offset_ns"]
-
 
 def checksum(values: Floats) -> int:
     """HDF5's own passes a block that has turned to zeros, and zero is a possible reading."""

@@ -14,17 +14,18 @@ import h5py
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model.recording import DECLARED, Node, Rank, RegionTree, SensorRecord, Trace
-from hpcenergy.model.sensor import Gpu, Problem, Sensor
-from hpcenergy.store.job_file import layout
+from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.recording import EVENT, TOTAL, Node, RegionTree, Trace
+from hpcenergy.model.results.summary import Summary
+from hpcenergy.store.job_file import codec, layout
 
 
 @dataclass
 class _Index:
     regions: RegionTree
-    nodes: dict[str, Any]
-    ranks: dict[str, list[Any]]
-    sensors: dict[str, list[tuple[int, Any]]]
+    nodes: dict[str, np.void]
+    ranks: dict[str, list[np.void]]
+    sensors: dict[str, list[tuple[int, np.void]]]
     samples: dict[int, dict[str, tuple[slice, int]]]
 
 
@@ -53,7 +54,7 @@ class JobFile:
                 )
             if file.attrs["format_version"] > layout.VERSION:
                 raise Error(f"{path} was written by a newer hpcenergy; upgrade to read it")
-            self.job: dict[str, Any] = json.loads(file["job"][0])
+            self.metadata: JobMetadata = json.loads(file["job"][0])
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[h5py.File]:
@@ -79,7 +80,7 @@ class JobFile:
                     f"{self.path} is damaged or cut short; copy it again, or merge its spool"
                 ) from None
 
-    def stored_summary(self, analysis: str) -> dict[str, Any] | None:
+    def stored_summary(self, analysis: str) -> Summary | None:
         """The summary made at the merge, if this very analysis made it."""
         with self._open() as file:
             stored = file["summary"]
@@ -89,7 +90,8 @@ class JobFile:
     def _index(self) -> _Index:
         with self._open() as file:
             regions, long_names = RegionTree(), json.loads(file["long_names"][0])
-            for number, (parent, kind, name) in enumerate(file["regions"][:].tolist()[1:], 1):
+            rows = file["regions"][:][["parent", "kind", "name"]].tolist()
+            for number, (parent, kind, name) in enumerate(rows[1:], 1):
                 regions.add(parent, long_names.get(str(number)) or name.decode(), kind.decode())
             nodes = {row["host"].decode(): row for row in file["nodes"][:]}
             hosts = list(nodes)
@@ -99,7 +101,8 @@ class JobFile:
             for number, row in enumerate(file["sensors"][:]):
                 index.sensors[hosts[row["node"]]].append((number, row))
             for quantity, group in file["samples"].items():
-                for sensor, first, count, checksum in group["index"][:].tolist():
+                rows = group["index"][:][["sensor", "first", "count", "crc32"]].tolist()
+                for sensor, first, count, checksum in rows:
                     index.samples.setdefault(sensor, {})[quantity] = slice(first, first + count), checksum
         return index
 
@@ -110,6 +113,9 @@ class JobFile:
     @property
     def hosts(self) -> list[str]:
         return list(self._index.nodes)
+
+    def size_bytes(self) -> int:
+        return os.path.getsize(self._absolute)
 
     def node(self, host: str) -> Node:
         with self._open() as file:
@@ -122,38 +128,26 @@ class JobFile:
                 yield self._node(datasets, host)
 
     def _node(self, data: _Datasets, host: str) -> Node:
-        details = json.loads(self._index.nodes[host]["details"])
-        details["problems"] = [Problem(**problem) for problem in details["problems"]]
-        node = Node(host, complete=bool(self._index.nodes[host]["complete"]), **details)
+        node = codec.decode_node(self._index.nodes[host])
         for row in self._index.ranks[host]:
-            details = json.loads(row["details"])
-            details["gpus"] = details["gpus"] and [Gpu(**gpu) for gpu in details["gpus"]]
-            details["declared"] = np.array(
-                [tuple(counts) for counts in details.get("declared", [])], DECLARED
-            )
-            life = int(row["begin_ns"]), int(row["end_ns"]), bool(row["exited"]), float(row["work"])
-            rank = Rank(int(row["rank"]), *life, **details)
-            rank.events = data["events"][row["first_event"] : row["first_event"] + row["event_count"]]
-            rank.totals = data["totals"][row["first_total"] : row["first_total"] + row["total_count"]]
+            rank = codec.decode_rank(row)
+            events = data["events"][row["first_event"] : row["first_event"] + row["event_count"]]
+            totals = data["totals"][row["first_total"] : row["first_total"] + row["total_count"]]
+            rank.events, rank.totals = codec.known_columns(events, EVENT), codec.known_columns(totals, TOTAL)
             node.ranks.append(rank)
         for number, row in self._index.sensors[host]:
-            details = json.loads(row["details"]) | {
-                key: row[key].decode() for key in ("id", "domain", "source")
-            }
-            users = details.pop("users")
-            traces = {}
+            record = codec.decode_sensor(row)
             for quantity, (rows, checksum) in self._index.samples.get(number, {}).items():
-                traces[quantity] = Trace(
-                    *(data[f"samples/{quantity}/{name}"][rows] for name in ("time_ns", "value"))
-                )
-                if layout.checksum(traces[quantity].values) != checksum:
+                trace = Trace(*(data[f"samples/{quantity}/{name}"][rows] for name in ("time_ns", "value")))
+                if layout.checksum(trace.values) != checksum:
                     raise ValueError("wrong checksum")
-            node.sensors.append(SensorRecord(Sensor(**details), traces, users))
+                record.traces[quantity] = trace
+            node.sensors.append(record)
         _check_times(node)
         return node
 
 
-class _Datasets(dict[str, Any]):
+class _Datasets(dict[str, h5py.Dataset]):
     """Keeps each dataset open, and with it the chunk that the next node also needs."""
 
     def __init__(self, file: h5py.File) -> None:

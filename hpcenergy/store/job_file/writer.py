@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,20 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpcenergy
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import EVENT, TOTAL, Edge, Fencing, Node, RegionTree
+from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import UNITS
-from hpcenergy.store.job_file import layout
+from hpcenergy.store.job_file import codec, layout
 
 _EPOCH = "ns since 1970-01-01 UTC"
 _CHUNK_ROWS = 1 << 16
-_TABLES = {
-    "nodes": ["host", "complete", "details"],
-    "sensors": ["node", "id", "domain", "source", "details"],
-    "ranks": [
-        *("node", "rank", "begin_ns", "end_ns", "exited", "work"),
-        *("first_event", "event_count", "first_total", "total_count", "details"),
-    ],
-}
+_TABLES = {"nodes": codec.NODE_COLUMNS, "sensors": codec.SENSOR_COLUMNS, "ranks": codec.RANK_COLUMNS}
 
 
 class _ForgivingFile(io.FileIO):
@@ -55,10 +49,6 @@ def _text(*values: str) -> NDArray[Any]:
     """Fixed-length, because HDF5 keeps variable-length text outside its checksums."""
     encoded = [value.encode(errors="backslashreplace") for value in values]
     return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
 
 
 class _Column:
@@ -115,37 +105,29 @@ class JobWriter:
 
     def add(self, node: Node) -> None:
         number = len(self._tables["nodes"])
-        details = {key: getattr(node, key) for key in layout.NODE_DETAILS}
-        details["problems"] = [problem._asdict() for problem in node.problems]
-        self._tables["nodes"].append((node.host, int(node.complete), _json(details)))
+        self._tables["nodes"].append(codec.encode_node(node))
         for rank in node.ranks:
-            details = {key: getattr(rank, key) for key in layout.RANK_DETAILS}
-            details["gpus"] = rank.gpus and [gpu._asdict() for gpu in rank.gpus]
-            details["declared"] = rank.declared.tolist()
-            where = *self._events.append(rank.events), *self._totals.append(rank.totals)
-            life = rank.begin_ns, rank.end_ns, int(rank.exited), float(rank.work)
-            self._tables["ranks"].append((number, rank.number, *life, *where, _json(details)))
+            events, totals = self._events.append(rank.events), self._totals.append(rank.totals)
+            self._tables["ranks"].append(codec.encode_rank(rank, number, events, totals))
         for record in node.sensors:
             for quantity, trace in record.traces.items():
                 times, values, index = self._samples.get(quantity) or self._start_samples(quantity)
                 times.append(trace.time_ns)
                 rows = values.append(trace.values)
                 index.append((len(self._tables["sensors"]), *rows, layout.checksum(trace.values)))
-            details = {**vars(record.sensor), "users": record.users}
-            columns = [details.pop(key) for key in ("id", "domain", "source")]
-            self._tables["sensors"].append((number, *columns, _json(details)))
+            self._tables["sensors"].append(codec.encode_sensor(record, number))
 
     def _start_samples(self, quantity: str) -> tuple[_Column, _Column, list[tuple[int, ...]]]:
         self._samples[quantity] = (
             _Column(self._file, f"samples/{quantity}/time_ns", "<i8", self._compress, units=_EPOCH),
-            _Column(self._file, f"samples/{quantity}/value", "<f8", self._compress, units=UNITS[quantity]),
+            _Column(
+                self._file, f"samples/{quantity}/value", "<f8", self._compress, units=UNITS.get(quantity, "")
+            ),
             [],
         )
         return self._samples[quantity]
 
-    def finish(
-        self, job: dict[str, Any], regions: RegionTree, summary: dict[str, Any], analysis: str
-    ) -> None:
+    def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
         self._events.flush()
         self._totals.flush()
         self._file.require_group("samples")
@@ -163,10 +145,11 @@ class JobWriter:
             list(zip(regions.parents, regions.kinds, short, strict=True)),
         )
         self._whole(
-            "long_names", _text(_json({n: name for n, name in enumerate(regions.names) if name != short[n]}))
+            "long_names",
+            _text(codec.as_json({n: name for n, name in enumerate(regions.names) if name != short[n]})),
         )
-        self._whole("job", _text(_json(job)))
-        self._whole("summary", _text(_json(summary))).attrs["analysis"] = _text(analysis).reshape(())
+        self._whole("job", _text(codec.as_json(metadata)))
+        self._whole("summary", _text(codec.as_json(summary))).attrs["analysis"] = _text(analysis).reshape(())
         self._file.attrs["format"] = _text(layout.FORMAT).reshape(())
         self._file.attrs["format_version"] = layout.VERSION
         self._file.attrs["written_by"] = _text(f"hpcenergy {hpcenergy.__version__}").reshape(())

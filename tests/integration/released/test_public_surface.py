@@ -5,10 +5,8 @@ After adding to the surface on purpose, write the list again: python -m pytest -
 
 import contextlib
 import csv
-import gzip
 import inspect
 import io
-import json
 import re
 import subprocess
 import typing
@@ -21,6 +19,7 @@ import hpcenergy
 from hpcenergy.cli import main
 from hpcenergy.system.native_paths import native_path
 from support.jobs import ROOT, need_program
+from support.shapes import RESULTS, key_paths
 
 DATA = ROOT / "tests/data"
 LIST = DATA / "public-surface.txt"
@@ -55,19 +54,9 @@ def other_variables():
 
 
 def json_keys():
-    def keys(value, path):
-        for item in value if isinstance(value, list) else []:
-            yield from keys(item, path)
-        for key, item in value.items() if isinstance(value, dict) else []:
-            yield f"{path} {key}"
-            if key not in ("value", "low", "high"):
-                yield from keys(item, f"{path} {key}")
-
-    with gzip.open(DATA / "golden-v1.json.gz") as file:
-        for command in json.load(file):
-            yield from keys(
-                json.loads(printed(*command.split(), "--format", "json")), f"json {command.split()[0]}"
-            )
+    """The types stand for the results, since other tests hold each result to its type."""
+    for command, kind in RESULTS.items():
+        yield from key_paths(kind, f"json {command}")
 
 
 def printed(*words):

@@ -1,13 +1,16 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 
-from hpcenergy.analysis.comparison.compare import check, compare
+from hpcenergy.analysis.comparison.compare import compare
+from hpcenergy.analysis.comparison.regression import check
+from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.render.text import compare_table
 from support.jobs import codes
 from support.repeats import as_json, command, noisy, recording, run
-from support.synthetic import covers
+from support.synthetic import counter, covers, gpu, one_rank
 
 
 def against(new, old=None, **options):
@@ -184,3 +187,33 @@ def test_names_stay_text_and_the_table_fits():
     assert "<b>" not in markdown
     assert "=1\\|" in markdown
     assert list(csv.DictReader(io.StringIO(compare_table.csv(result))))[-1]["path"].startswith("'=1")
+
+
+def copies(summary, count):
+    return [RunSummary(f"{n}.h5", summary) for n in range(count)]
+
+
+def width(old, new, count, region):
+    figure = change(against(copies(new, count), copies(old, count), region=region))
+    return figure["high"] - figure["low"]
+
+
+def polled(seconds, **fields):
+    """A region of this length between idle stretches, seen through a sensor that changes every 0.1 s."""
+    times = np.arange(-1, seconds + 3, 0.1)
+    power = times, np.where((times > 1) & (times < 1 + seconds), 300, 90)
+    calls = [("solve", 1, 1 + seconds), ("solve/blink", 2, 2.01)]
+    return one_rank(seconds + 2, gpu(power=power, **fields), calls=calls).summary()
+
+
+def test_the_error_at_a_regions_edges_shrinks_with_repeats_but_never_to_nothing():
+    one, many, endless = (width(polled(2.7), polled(2.2), count, "solve") for count in (1, 32, 400))
+    assert 0.25 * one < endless < many < 0.4 * one
+
+
+def test_an_error_that_every_run_shares_does_not_shrink_with_repeats():
+    old, new = polled(2.7), polled(2.2)
+    assert width(old, new, 32, "blink") == pytest.approx(width(old, new, 1, "blink"))
+    old, new = (polled(seconds, energy=counter(400, seconds + 2)) for seconds in (2.7, 2.2))
+    assert "sensors_disagree" in codes(old)
+    assert width(old, new, 32, "solve") == pytest.approx(width(old, new, 1, "solve"))

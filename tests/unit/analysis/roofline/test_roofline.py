@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hpcenergy.analysis.roofline import fit as roofline_fit
-from hpcenergy.api.roofline import roofline
+from hpcenergy.api import roofline as api
 from hpcenergy.cli.report import report
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import DECLARED
@@ -14,6 +14,7 @@ from hpcenergy.render.report.roofline_surface import surface
 from hpcenergy.render.text.json_csv import as_json
 from hpcenergy.render.text.roofline_table import text
 from support import synthetic
+from support.shapes import RESULTS, assert_is
 from support.synthetic import Recording
 
 approx = pytest.approx
@@ -23,6 +24,10 @@ GRID = [(i, 1) for i in (0, 0.25, 1, 4, 8, 16, 64, 256)] + [(i, x) for i in (1, 
 #: GB/s, FP64 GFLOP/s, watts, pJ a flop and pJ a byte.
 TRUTH = {"gpu": (3000, 33000, 130, 10, 100), "cpu": (200, 2000, 90, 50, 300)}
 H100 = "NVIDIA H100 80GB HBM3"
+
+
+def roofline(*paths, **options):
+    return assert_is(api.roofline(*paths, **options), RESULTS["roofline"])
 
 
 class Sweep:
@@ -181,7 +186,7 @@ def test_the_error_on_unseen_points_shows_what_the_residual_hides(tmp_path):
 
 def test_no_cost_is_negative():
     gflops, gbytes = np.array([[0, 1, 2, 0, 1, 2], [1, 1, 1, 2, 2, 2]]) * 1e3
-    found = roofline_fit.fit(gflops, gbytes, 200 - gflops / 100 + gbytes / 10)
+    found = roofline_fit.fit_power(gflops, gbytes, 200 - gflops / 100 + gbytes / 10)
     assert (found["pj_per_flop"], found["pj_per_byte"]) == (0, approx(100, rel=0.01))
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import hpcenergy
+from hpcenergy.analysis.comparison.compare import compare
+from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.cli.main import run
 from hpcenergy.store.job_file.reader import JobFile
 from support.jobs import ROOT, assert_adds_up, calls, codes, regions
@@ -190,11 +192,11 @@ SAVED = {
 @pytest.mark.parametrize("way", SAVED)
 def test_the_way_a_file_was_saved_makes_no_difference(way):
     connector(watts=[100.125 + n for n in range(51)], kernels=[("k", 200, 300), ("l", 300, 400)])
-    summary, identity = imported("a"), JobFile("job.h5").job["run"]
+    summary, identity = imported("a"), JobFile("job.h5").metadata["run"]
     for path in Path().glob("*.csv"):
         edit(path, SAVED[way])
     assert imported("a") == summary
-    assert JobFile("job.h5").job["run"] == identity
+    assert JobFile("job.h5").metadata["run"] == identity
     assert Path("job.1.h5").exists()
 
 
@@ -326,4 +328,13 @@ def test_several_runs_give_a_file_each_and_a_bad_one_stops_no_other(capsys):
     assert "bad is not imported: runs/bad-nvml-power.csv, line 2" in capsys.readouterr().err
     files = sorted(Path("imported").iterdir())
     assert [file.name for file in files] == ["fast_a.h5", "mpi.h5", "slow_a.h5"]
-    assert len({JobFile(str(file)).job["run"] for file in files}) == 3
+    assert len({JobFile(str(file)).metadata["run"] for file in files}) == 3
+
+
+@pytest.mark.skipif(not DBSCAN.is_dir(), reason="the published DBSCAN runs are not beside the repository")
+def test_copies_of_the_dbscan_runs_give_an_interval_no_wider_than_the_authors_scatter_did():
+    groups = [
+        (name, [RunSummary(name, imported(DBSCAN / name))] * 32) for name in ("fdbscan", "fdbscan-dense")
+    ]
+    change = compare(groups, region="DBSCANCalculation")["groups"][1]["change"]["joules"]
+    assert change["low"] < 570.4 / 771.8 - 1 < change["high"] < change["low"] + 0.011

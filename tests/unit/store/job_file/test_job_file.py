@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hpcenergy
-from hpcenergy.api.job import write_job
+from hpcenergy.api.merge import write_job
 from support.jobs import assert_adds_up, calls, codes
 from support.synthetic import Recording, counter, cpu, estimate, gpu, joules, ns, one_rank, steady
 

@@ -1,0 +1,49 @@
+"""Everything that the analysis of one node needs to know about the rest of the job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.analysis.spans import Spans
+from hpcenergy.model import sensor_selection
+from hpcenergy.model.gpu_selection import parse_gpus
+from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.recording import RegionTree
+from hpcenergy.model.results.summary import Scope
+from hpcenergy.model.sensor import SensorKey
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    """One of the files that make up a job. Each keeps the choices that it was recorded with."""
+
+    metadata: JobMetadata
+    #: The entries of --gpus, or None to go by the evidence.
+    gpus: list[str] | None
+    sensors: sensor_selection.Choice
+
+
+@dataclass(frozen=True)
+class AnalysisSettings:
+    scope: Scope
+    #: By ``Rank.input_index``.
+    inputs: list[InputSettings]
+    #: The tree in which the node's regions are numbered.
+    regions: TreeIndex = field(default_factory=lambda: TreeIndex(RegionTree()))
+    #: When earlier nodes have counted each GPU. One that several hosts report must count once.
+    counted_elsewhere: Mapping[SensorKey, Spans] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, metadata: Sequence[JobMetadata], scope: Scope = "job", gpus: str | None = None
+    ) -> AnalysisSettings:
+        """Make the settings for a job of these files. ``gpus`` outranks what each was recorded with."""
+        inputs = [
+            InputSettings(
+                one, parse_gpus(gpus or one.get("gpus")), sensor_selection.parse(one.get("sensors"))
+            )
+            for one in metadata
+        ]
+        return cls(scope, inputs)

@@ -1,0 +1,137 @@
+"""Warnings about the job's recording as a whole: what is missing from it, and what would add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpcenergy.analysis.node.completeness import Completeness, InputRanks
+from hpcenergy.analysis.node.result import NodeResult
+from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.regions.times import TimeTable
+from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.hostlist import expand_hosts
+from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.recording import CATCH_ALL, Floats, RegionTree
+
+_LIMITS = {
+    "stray_ends": ("unbalanced", "{} ended no open region and had no effect"),
+    "too_deep": ("limit", "{} nested more than 128 deep count as part of their parents"),
+    "unnamed": ("limit", f"{{}} past the limit on distinct labels count as {CATCH_ALL}"),
+    "laneless": ("limit", "{} came from beyond 1,024 threads and sections, and were dropped"),
+}
+
+
+def work_by_input(reported: Completeness, metadata: Sequence[JobMetadata]) -> list[float]:
+    """Return each file's work: what was given when recording, or else what its ranks declared."""
+    return [one.get("work") or reported.inputs.get(n, InputRanks()).work for n, one in enumerate(metadata)]
+
+
+def check_complete(reported: Completeness, metadata: Sequence[JobMetadata], warnings: Warnings) -> bool:
+    """Warn of lost ranks, bad endings and limits that were reached. Return whether the job is complete."""
+    endings = [
+        _check_input(reported.inputs.get(n, InputRanks()), one, warnings) for n, one in enumerate(metadata)
+    ]
+    for key, (code, message) in _LIMITS.items():
+        if reported.counts[key]:
+            warnings.add(code, message.format(plural(reported.counts[key], "call")))
+    if len(set(map(bool, work_by_input(reported, metadata)))) > 1:
+        warnings.add("partial_work", "Only some of the files give an amount of work")
+    return reported.is_whole and all(endings)
+
+
+def _check_input(ranks: InputRanks, metadata: JobMetadata, warnings: Warnings) -> bool:
+    if missing := sorted(set(range(ranks.size)) - set(ranks.numbers)):
+        warnings.add(
+            "missing_ranks", f"Nothing was recorded of {plural(len(missing), 'rank')}: {some_of(missing)}"
+        )
+        for host in expand_hosts(ranks.hostlist):
+            if host not in ranks.hosts:
+                warnings.add("lost_node", "A node left nothing, and is missing from the total", host)
+    if error := metadata.get("spool_error"):
+        message = f"The spool could not be written ({error}), so the job's last part may be missing"
+        warnings.add("spool_error", message, advice="Give --spool a folder with room.")
+    if ending := _bad_ending(ranks, metadata):
+        warnings.add("incomplete", ending)
+    return not (missing or ending)
+
+
+def _bad_ending(ranks: InputRanks, metadata: JobMetadata) -> str | None:
+    code, launcher = metadata.get("exit_code"), metadata.get("launcher")
+    if metadata.get("interrupted"):
+        return "The job was interrupted by a signal"
+    if code is None and launcher not in ("exec", "import"):
+        return (
+            "The job's end was not recorded: it is still running, hpcenergy was killed, or the disk was full"
+        )
+    if code is not None and code > 128 and (ranks.unclean or launcher != "none"):
+        return f"The job ended with status {code}, which is how a signal shows"
+    # mpirun kills the other ranks when one fails, and Hydra reports a signal as a plain status.
+    if ranks.unclean and (code is None or (code and launcher == "mpirun")):
+        return f"Ranks ended without running their exit handlers: {some_of(ranks.unclean)}"
+    return None
+
+
+def check_options(totals: NodeResult, settings: AnalysisSettings, warnings: Warnings) -> None:
+    """Warn of options that had no effect."""
+    wants_mpi = any(one.metadata.get("mpi") for one in settings.inputs)
+    if wants_mpi and all(rank.mpi_seconds is None for rank in totals.ranks):
+        advice = "It cannot see into a program that has MPI, or a PMPI tool, linked statically."
+        warnings.add("no_mpi", "--mpi saw no MPI call", advice=advice)
+    for entry in (entry for one in settings.inputs for entry in one.gpus or []):
+        if entry not in ("all", "none", *totals.matched_entries):
+            warnings.add("no_such_gpu", "--gpus names a GPU that no node has", entry)
+
+
+def check_regions(
+    totals: NodeResult, settings: AnalysisSettings, regions: RegionTree, times: TimeTable, warnings: Warnings
+) -> None:
+    """Warn of regions that are only partly known, and say what to do if there are none."""
+
+    def names(counts: Floats) -> str:
+        return some_of([repr(regions.names[number][:40]) for number in counts.nonzero()[0]])
+
+    reported, metadata = totals.completeness, [one.metadata for one in settings.inputs]
+    has_regions = bool(np.delete(times.calls, settings.regions.mpi_regions).any())
+    if times.unclosed.any():
+        warnings.add(
+            "unclosed", f"Regions left open were closed at their rank's end: {names(times.unclosed)}"
+        )
+    if binned := int(times.binned_calls.sum()):
+        cause = (
+            "the budget of --max-events" if reported.counts["over_budget"] else "what the sampler could drain"
+        )
+        message = f"{plural(binned, 'call')} beyond {cause} are kept as totals for each second"
+        advice = "Calls and time are exact; energy within a second is shared by time."
+        warnings.add("binned", message, advice=advice)
+    if totals.gpus_used and times.unfenced.any():
+        message = f"GPU energy is unresolved in regions not fenced: {names(times.unfenced)}"
+        warnings.add("unfenced", message, advice="--fence always fences them, at a cost in speed.")
+    has_ranges = "ranges" in reported.noted
+    only_host_time = totals.gpus_used and has_regions and not (times.fenced + times.unfenced).any()
+    if (has_ranges or only_host_time) and not any(one.get("sync") for one in metadata):
+        message = f"{'NVTX or ROCTx ranges' if has_ranges else 'Regions'} were not fenced: they mark the host's time"
+        warnings.add("not_fenced", message, advice="--sync waits for the GPU at their edges.")
+    if reported.counts["kernels"] and not has_regions:
+        message = f"The program ran {plural(reported.counts['kernels'], 'Kokkos kernel')} and has no regions"
+        warnings.add("kernels_only", message, advice="Record with --kernels to see each kernel's energy.")
+    elif not reported.has_events and "kokkos_interface" not in reported.noted:
+        _explain_silence(reported, metadata, warnings)
+
+
+def _explain_silence(reported: Completeness, metadata: list[JobMetadata], warnings: Warnings) -> None:
+    if reported.containers:
+        message = (
+            f"No region arrived from inside {some_of(sorted(reported.containers))}; the total is not affected"
+        )
+        advice = (
+            "If the program has regions, bind in $HPCENERGY_HOOK and the folder of $HPCENERGY_RANK_FILE, "
+            "pass both variables on, and set KOKKOS_TOOLS_LIBS and NVTX_INJECTION64_PATH to the first."
+        )
+        warnings.add("container", message, advice=advice)
+    elif not any(one.get("imported") for one in metadata):
+        is_known = any(one.get("old_kokkos") for one in metadata)
+        advice = "" if is_known else "Kokkos 3.6 and older need --old-kokkos."
+        warnings.add("no_events", "No Kokkos event or annotated region arrived", advice=advice)

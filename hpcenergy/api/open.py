@@ -1,0 +1,120 @@
+"""Opening job files and spools as one job, and going through its nodes."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Iterator, Sequence
+
+from hpcenergy.analysis.node.energy import NodeEnergy, measure_nodes
+from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.summary.build import Summarizer
+from hpcenergy.analysis.summary.efficiency import with_efficiency
+from hpcenergy.api.digest import analysis_digest
+from hpcenergy.api.work import parse_work
+from hpcenergy.errors import Error
+from hpcenergy.model.recording import Node
+from hpcenergy.model.results.figure import Message
+from hpcenergy.model.results.summary import SCOPES, Scope, Summary
+from hpcenergy.spool.folder import SpoolFolder, waiting_for
+from hpcenergy.store.combine import Combined, Recording
+from hpcenergy.store.job_file.reader import JobFile
+from hpcenergy.store.spool_reader import SpoolReader
+
+AnyPath = str | os.PathLike[str]
+
+
+def _open(path: str) -> tuple[Recording, str | None]:
+    """Open a job file or a spool. Also return what the user should know of where it came from."""
+    if os.path.isdir(path):
+        if not SpoolFolder(path).exists():
+            raise Error(f"{path} is a folder and not a spool; give the job files in it")
+        return SpoolReader(SpoolFolder(path)), None
+    waiting = waiting_for(path)
+    if not waiting:
+        return JobFile(path), None
+    spool = waiting[-1].path
+    if not os.path.exists(path):
+        return SpoolReader(waiting[-1]), f"{path} is not written yet; this is from its spool, {spool}."
+    file = JobFile(path)
+    if waiting[-1].job().get("run") == file.metadata.get("run"):
+        is_snapshot = any(os.path.getmtime(part) > os.path.getmtime(path) for part in waiting[-1].files())
+        remark = f"{path} was merged while the job ran; this is from its spool, {spool}."
+        return (SpoolReader(waiting[-1]), remark) if is_snapshot else (file, None)
+    return file, f"Another run's spool is not merged, and is not part of this: {spool}."
+
+
+def _in_fixed_order(recordings: list[Recording]) -> list[Recording]:
+    """Sort recordings by their start, so that the order in which they were named changes nothing.
+
+    A run that is given twice is kept once, or its calls and work would double. The fuller copy wins.
+    """
+
+    def fullness(one: Recording) -> tuple[bool, int, str, str]:
+        metadata = json.dumps(one.metadata, sort_keys=True)
+        return "exit_code" in one.metadata, one.size_bytes(), metadata, os.path.realpath(one.path)
+
+    if len(recordings) == 1:
+        return recordings
+    runs = {
+        one.metadata.get("run") or os.path.realpath(one.path): one for one in sorted(recordings, key=fullness)
+    }
+    return [
+        runs[run] for run in sorted(runs, key=lambda run: (runs[run].metadata.get("begin_epoch_ns", 0), run))
+    ]
+
+
+def parse_scope(text: str) -> Scope:
+    for scope in SCOPES:
+        if text == scope:
+            return scope
+    raise Error(f"scope {text!r} is not known; give {' or '.join(SCOPES)}")
+
+
+class StoredJob:
+    """One or more job files or spools, which count as one job. No file stays open."""
+
+    def __init__(self, paths: Sequence[AnyPath]) -> None:
+        opened = [_open(os.fspath(path)) for path in paths]
+        self._inputs = _in_fixed_order([recording for recording, _ in opened])
+        self.metadata = [recording.metadata for recording in self._inputs]
+        self.recording = Combined(self._inputs)
+        #: Warnings about where the data came from.
+        self.remarks = [
+            Message(code="unmerged_spool", message=remark) for remark in sorted(r for _, r in opened if r)
+        ]
+        self._summaries: dict[tuple[Scope, str | None], Summary] = {}
+
+    def summary(
+        self,
+        *,
+        scope: str = "job",
+        work: float | str | None = None,
+        work_unit: str | None = None,
+        region: str | None = None,
+        gpus: str | None = None,
+    ) -> Summary:
+        """Summarize the job, with the options of ``hpcenergy summarize``. The caller may change the result."""
+        key = parse_scope(scope), gpus
+        amount = None if work is None else parse_work(work)
+        if key not in self._summaries:
+            self._summaries[key] = self._summarize(*key)
+        summary = with_efficiency(self._summaries[key], amount, work_unit, region)
+        summary = {**summary, "warnings": self.remarks + summary["warnings"]}
+        return copy.deepcopy(summary)
+
+    def measured_nodes(self, scope: Scope = "job") -> Iterator[tuple[Node, NodeEnergy | None]]:
+        """Go through the nodes, each with its power exactly as the summary counts it."""
+        return measure_nodes(self.recording.nodes(), AnalysisSettings.of(self.metadata, scope))
+
+    def _summarize(self, scope: Scope, gpus: str | None) -> Summary:
+        first, *others = self._inputs
+        is_default = not others and scope == "job" and gpus is None
+        if isinstance(first, JobFile) and is_default and (stored := first.stored_summary(analysis_digest())):
+            return stored
+        summarizer = Summarizer(self.metadata, self.recording.regions, scope, gpus)
+        for node in self.recording.nodes():
+            summarizer.add(node)
+            del node  # before the next is read
+        return summarizer.result()

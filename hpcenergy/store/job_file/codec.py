@@ -1,0 +1,92 @@
+"""The rows of a job file's tables, to and from the model's classes.
+
+The keys here are part of the file format. Decoding passes over keys and columns that it does not know.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from hpcenergy.model import codec
+from hpcenergy.model.recording import DECLARED, Node, Rank, Rows, SensorRecord
+
+NODE_COLUMNS = ["host", "complete", "details"]
+SENSOR_COLUMNS = ["node", "id", "domain", "source", "details"]
+RANK_COLUMNS = [
+    *("node", "rank", "begin_ns", "end_ns", "exited", "work"),
+    *("first_event", "event_count", "first_total", "total_count", "details"),
+]
+
+Row = tuple[int | float | str, ...]
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def known_columns(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
+    """Return stored rows with just the columns of ``dtype``."""
+    return rows if rows.dtype == dtype else rows[list(dtype.names or ())].astype(dtype)
+
+
+def encode_node(node: Node) -> Row:
+    problems = [codec.encode_problem(problem) for problem in node.problems]
+    details = {"machine": node.machine, "problems": problems, "clock_offset_ns": node.clock_offset_ns}
+    return node.host, int(node.complete), as_json(details)
+
+
+def decode_node(row: Any) -> Node:
+    """Return a node with no ranks or sensors yet."""
+    details = json.loads(row["details"])
+    return Node(
+        row["host"].decode(),
+        machine=details["machine"],
+        problems=[codec.decode_problem(problem) for problem in details["problems"]],
+        complete=bool(row["complete"]),
+        clock_offset_ns=details["clock_offset_ns"],
+    )
+
+
+def encode_rank(rank: Rank, node: int, events: tuple[int, int], totals: tuple[int, int]) -> Row:
+    """Encode a rank, given the first row and the count of its events and of its totals."""
+    details = {
+        "facts": rank.facts,
+        "notes": rank.notes,
+        "gpus": None if rank.gpus is None else [codec.encode_gpu(gpu) for gpu in rank.gpus],
+        "counts": rank.counts,
+        "declared": rank.declared.tolist(),
+    }
+    life = rank.begin_ns, rank.end_ns, int(rank.exited), float(rank.work)
+    return node, rank.number, *life, *events, *totals, as_json(details)
+
+
+def decode_rank(row: Any) -> Rank:
+    """Return a rank with no events or totals yet."""
+    details = json.loads(row["details"])
+    return Rank(
+        number=int(row["rank"]),
+        begin_ns=int(row["begin_ns"]),
+        end_ns=int(row["end_ns"]),
+        exited=bool(row["exited"]),
+        work=float(row["work"]),
+        facts=details["facts"],
+        notes=details["notes"],
+        gpus=details["gpus"] and [codec.decode_gpu(gpu) for gpu in details["gpus"]],
+        counts=details["counts"],
+        declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
+    )
+
+
+def encode_sensor(record: SensorRecord, node: int) -> Row:
+    details = codec.encode_sensor(record.sensor)
+    columns = [details.pop(key) for key in SENSOR_COLUMNS[1:-1]]
+    return node, *columns, as_json({**details, "users": record.users})
+
+
+def decode_sensor(row: Any) -> SensorRecord:
+    """Return a sensor's record with no traces yet."""
+    details = json.loads(row["details"]) | {key: row[key].decode() for key in SENSOR_COLUMNS[1:-1]}
+    return SensorRecord(codec.decode_sensor(details), users=details["users"])
