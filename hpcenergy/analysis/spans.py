@@ -10,6 +10,7 @@ _Key = TypeVar("_Key")
 
 
 def union(spans: Iterable[tuple[int, int]]) -> Spans:
+    """Sort spans, and join those that touch or overlap."""
     merged: Spans = []
     for begin, end in sorted(spans):
         if merged and begin <= merged[-1][1]:

@@ -95,7 +95,7 @@ class StoredJob:
         region: str | None = None,
         gpus: str | None = None,
     ) -> Summary:
-        """Summarize the job, with the options of ``hpcenergy summarize``. The caller may change the result."""
+        """Summarize the job, with the options of ``hpcenergy summarize``. The result is a copy."""
         key = parse_scope(scope), gpus
         amount = None if work is None else parse_work(work)
         if key not in self._summaries:

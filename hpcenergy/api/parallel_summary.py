@@ -29,7 +29,10 @@ def _serve(tasks: IO[bytes], answers: IO[bytes]) -> None:
 
 
 class _Helper:
-    """A plain fork, since the child must also end when this process is killed: its pipe tells it."""
+    """A process that analyses the nodes sent to it.
+
+    It is a plain fork and no pool, since it must also end when this process is killed: its pipe tells it.
+    """
 
     def __init__(self) -> None:
         (nodes_in, nodes_out), (answers_in, answers_out) = os.pipe(), os.pipe()
@@ -71,7 +74,7 @@ class _Helper:
 
 
 class _ParallelSummarizer(Summarizer):
-    """The helpers take turns, so the nodes are entered in their order."""
+    """A summarizer whose helpers take turns, so that results are merged in the nodes' order."""
 
     def __init__(self, metadata: JobMetadata, regions: RegionTree, helpers: list[_Helper]) -> None:
         super().__init__([metadata], regions)
@@ -107,6 +110,7 @@ class _ParallelSummarizer(Summarizer):
 
 @contextlib.contextmanager
 def summarizing(metadata: JobMetadata, regions: RegionTree, helpers: int) -> Iterator[Summarizer]:
+    """Give a summarizer that has up to so many helpers, and end them afterwards."""
     started: list[_Helper] = []
     try:
         # Where no more processes are allowed, those that did start will do.

@@ -15,7 +15,7 @@ _LOG_SECONDS = 10.0
 
 
 def tell(text: str) -> None:
-    """A closed or full stderr must not stop a merge, or change a job's exit status."""
+    """Print to stderr. If that is closed or full, it must not stop a merge or change a job's exit status."""
     with contextlib.suppress(OSError, ValueError):
         if sys.stderr:
             print(text, file=sys.stderr, flush=True)
@@ -26,7 +26,7 @@ def say(message: str) -> None:
 
 
 def progress(items: Sequence[_Item], what: str) -> Iterator[_Item]:
-    """Silent for quick work; then a bar on a terminal, or a line now and then in a log."""
+    """Go through items: silently at first, then with a bar on a terminal or a line now and then in a log."""
     due = time.monotonic() + _PATIENCE_SECONDS
     for done, item in enumerate(items):
         if time.monotonic() >= due:

@@ -66,7 +66,7 @@ app.command("template")(template.template)
 
 
 def _takes_next_word(word: str, valued: dict[str, bool]) -> bool:
-    """``valued`` says of each of our options whether it has a value."""
+    """Tell whether an option's value is the next word. ``valued`` says which options have one."""
     name, equals, _ = word.partition("=")
     if word.startswith("--"):
         if name in valued:
@@ -92,7 +92,7 @@ class _Line(NamedTuple):
 
 
 def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Line:
-    """Find the command, which is the first word after the recording options, and where the job's words begin."""
+    """Find the command, which is the first word after the options, and where the job's words begin."""
     at = 0
     while at < len(words) and words[at].startswith("-") and words[at] != "--":
         at += 1 + _takes_next_word(words[at], valued)
@@ -119,6 +119,7 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
 
 
 def run(words: Sequence[str]) -> int:
+    """Carry out a command line, and return the exit status."""
     group = typer.main.get_group(app)
     valued = {name: not getattr(option, "is_flag", True) for option in group.params for name in option.opts}
     valued |= dict.fromkeys(_HELP, False)
@@ -146,7 +147,7 @@ def run(words: Sequence[str]) -> int:
 
 
 def _tune_for_numpy() -> None:
-    """Only for this process: a job gets the environment that we were started with."""
+    """Make NumPy quicker in this process. A job still gets the environment that we were started with."""
     # A thread for each core takes longer to start than a small merge does, and gains a large one nothing.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Otherwise glibc hands each large array back to the kernel, and the next one faults in afresh.
@@ -157,6 +158,7 @@ def _tune_for_numpy() -> None:
 
 
 def main() -> None:
+    """Run as a program, and end quietly if the output's reader has gone."""
     _tune_for_numpy()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

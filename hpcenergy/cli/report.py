@@ -43,6 +43,7 @@ def check_report(path: str, plot: str | None = None) -> None:
 
 
 def write_report(page: Page, path: str, plot: str | None = None) -> None:
+    """Write a page, or its plots, in the form that the path's ending names."""
     from hpcenergy.render.report import files
 
     content = files.html(page) if _suffix(path) == ".html" else files.image(page, _suffix(path), plot)

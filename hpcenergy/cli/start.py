@@ -11,7 +11,7 @@ from hpcenergy.wrapper import caller_state
 
 
 def _callers_folders() -> list[str]:
-    """Where Python would also have looked for packages, had the command not hidden these variables."""
+    """Return where Python would also have looked for packages, had the command not hidden its variables."""
     given = {os.fsdecode(name): os.fsdecode(value) for name, value in caller_state.environment().items()}
     folders = given.get("PYTHONPATH", "").split(":")
     if site.ENABLE_USER_SITE and not given.get("PYTHONNOUSERSITE"):
@@ -21,6 +21,7 @@ def _callers_folders() -> list[str]:
 
 
 def main() -> None:
+    """Complete the import path, and run the command line."""
     # A module may provide NumPy or h5py. It comes last, so that it replaces nothing that we have.
     sys.path += [folder for folder in _callers_folders() if folder not in sys.path]
     # For ps and killall, the name that the user typed.

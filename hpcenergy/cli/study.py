@@ -35,7 +35,7 @@ def _source(context: typer.Context, name: str) -> str:
 
 
 def _given_options(context: typer.Context, but: set[str]) -> list[str]:
-    """Words that give these options again. Variables are spelled out, since sbatch may not export them."""
+    """Return words that give these options again. Variables become options: sbatch may not export them."""
     words = []
     for option in context.command.params:
         name = option.name or ""
@@ -73,7 +73,7 @@ def _bar(total: int) -> Iterator[Callable[[int, str], None]]:
 
 
 def _carry_out(runner: Runner, runs: list[PlannedRun], quiet: bool) -> int:
-    """Returns how many of the counted runs failed."""
+    """Do the runs with progress shown, and return how many of the counted ones failed."""
     failures = 0
     on_terminal = bool(sys.stderr and sys.stderr.isatty())
     with _bar(len(runs)) if on_terminal and not quiet else contextlib.nullcontext(lambda *_: None) as show:

@@ -12,7 +12,7 @@ from hpcenergy.system.native_paths import native_path
 
 
 def _purpose(script: str) -> str:
-    """A template says what it is for after its first empty comment."""
+    """Return what a template is for, which it says after its first empty comment."""
     return script.partition("\n#\n# ")[2].partition("\n")[0].rstrip(":")
 
 

@@ -7,7 +7,7 @@ from hpcenergy.model.sensor import is_uuid
 
 
 def parse_gpus(text: str | None) -> list[str] | None:
-    """The entries of --gpus, or None to judge by the evidence."""
+    """Return the entries of --gpus, or None to judge by the evidence."""
     if text is None or text == "auto":
         return None
     entries = [entry.strip() for entry in text.split(",")]

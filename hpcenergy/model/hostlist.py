@@ -7,7 +7,7 @@ import re
 
 
 def expand_hosts(hostlist: str) -> list[str]:
-    """Slurm's "gpu[01-02,07],login" as names."""
+    """Expand a list such as "gpu[01-02,07],login" into names."""
     hosts = []
     for name in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
         choices = []

@@ -76,6 +76,7 @@ class RegionTree:
         return len(self.parents)
 
     def add(self, parent: int, name: str, kind: str) -> int:
+        """Return a region's number, adding it if it is new. Past the limit, new names share one region."""
         if len(self) >= MAX_REGIONS and (parent, name, kind) not in self._numbers:
             name = CATCH_ALL
         number = self._numbers.setdefault((parent, name, kind), len(self))

@@ -24,8 +24,11 @@ class Choice(NamedTuple):
 
 
 def parse(text: str | None) -> Choice:
-    """``a,b`` is only these, ``-a`` is all but this, and ``gpu=a`` is this one for that domain.
-    The estimate stays as the last resort unless it is excluded by name."""
+    """Read the value of --sensors.
+
+    ``a,b`` is only these, ``-a`` is all but this, and ``gpu=a`` is this one for that domain. The estimate
+    stays as the last resort unless it is excluded by name.
+    """
     only: list[str] = []
     excluded: list[str] = []
     for_domain = {}

@@ -28,7 +28,7 @@ class Recording(Protocol):
 
 
 class Combined:
-    """``regions`` may grow as the nodes are read."""
+    """Several recordings as one, whose ``regions`` may grow as the nodes are read."""
 
     def __init__(self, inputs: Sequence[Recording]) -> None:
         self._inputs = inputs
@@ -43,6 +43,7 @@ class Combined:
         return self._inputs[0].nodes() if len(self._inputs) == 1 else map(self.node, self.hosts)
 
     def node(self, host: str) -> Node:
+        """Read a host from every recording that has it, and join its ranks and its sensors."""
         if len(self._inputs) == 1:
             return self._inputs[0].node(host)
         whole = Node(host)

@@ -10,7 +10,7 @@ from hpcenergy.model.recording import SensorRecord, Trace
 
 
 def _splice(pieces: list[Trace], mark_restarts: bool) -> Trace:
-    """Where pieces overlap, the one that began first is used."""
+    """Join pieces of one trace. Where they overlap, the one that began first is used."""
     first, *rest = sorted(pieces, key=lambda piece: int(piece.time_ns[0]))
     times, values = [first.time_ns], [first.values]
     for piece in rest:

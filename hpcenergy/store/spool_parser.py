@@ -29,7 +29,10 @@ class SpoolFile:
 
 
 def _holds_a_frame(rest: bytes) -> bool:
-    """If a whole frame follows, this is no cut but a wrong length. Every tick ends in a clock frame."""
+    """Tell whether a whole frame follows, which makes this a wrong length and not a cut.
+
+    Every tick ends in a clock frame, so those are looked for.
+    """
     clock_bytes = DTYPES[Frame.CLOCK].itemsize
     header = re.escape(clock_bytes.to_bytes(4, "little")) + b"(....)" + re.escape(bytes([Frame.CLOCK]))
     clocks = re.finditer(b"(?=%s(.{%d}))" % (header, clock_bytes), rest, re.DOTALL)
@@ -39,6 +42,7 @@ def _holds_a_frame(rest: bytes) -> bool:
 
 
 def parse(data: bytes, name: str) -> SpoolFile:
+    """Split a spool file's bytes into its records and rows, up to any damage."""
     damaged = not MAGIC.startswith(data[: len(MAGIC)])
     if not damaged and len(data) > len(MAGIC) and data[len(MAGIC)] > VERSION:
         raise Error(f"{name} was recorded by a newer hpcenergy; upgrade to read it")
@@ -80,7 +84,7 @@ def read(path: str) -> SpoolFile:
 
 
 def split(rows: Rows, column: str) -> dict[int, Rows]:
-    """The rows for each value of a 16-bit column, in their order."""
+    """Group rows by the value of a 16-bit column, keeping their order."""
     keys = np.ascontiguousarray(rows[column])
     if not len(keys) or keys.min() == keys.max():
         return {int(key): rows for key in keys[:1]}

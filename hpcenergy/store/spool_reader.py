@@ -37,7 +37,7 @@ from hpcenergy.system import gpu_profiles
 
 
 class SpoolReader:
-    """``regions`` grows as the nodes are read."""
+    """A spool as a recording, whose ``regions`` grow as the nodes are read."""
 
     def __init__(self, folder: SpoolFolder) -> None:
         self.path = folder.path
@@ -83,6 +83,7 @@ def _records(file: SpoolFile, kind: str) -> list[Stored]:
 
 
 def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
+    """Build one node from the files of all its samplers."""
     node = Node(host, complete=all(file.ended for file in files))
     cut = {"cut": 1} if any(file.cut for file in files) else {}
     files = [file for file in files if file.records]
@@ -195,7 +196,7 @@ def _events(pieces: list[Rows], region_of_path: Ints, offset_ns: int) -> Rows:
 
 
 def _totals(running: Rows, region_of_path: Ints, offset_ns: int) -> Rows:
-    """The spool has running totals, which a new sampler can repeat safely. A bin has their rise."""
+    """Turn the spool's running totals, which a new sampler can repeat safely, into each bin's rise."""
     order = np.argsort(running["path"], kind="stable")
     paths = running["path"][order]
     starts = np.flatnonzero(np.append(True, paths[1:] != paths[:-1]))

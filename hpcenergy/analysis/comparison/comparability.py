@@ -60,6 +60,7 @@ def _work(run: RunSummary) -> str:
 
 
 def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[RunSummary]) -> None:
+    """Warn of flawed runs, of estimates, and of runs that count energy in different ways."""
     kept = {id(run) for run in used}
     for run in given:
         if code := flaw(run):
@@ -88,7 +89,7 @@ def check_repeats(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
 
 
 def same_work(runs: Sequence[RunSummary]) -> bool:
-    """Also true where no run gives its work."""
+    """Tell whether all runs did the same work. That is also so where none gives its work."""
     works = [work for run in runs if (work := work_of(run))]
     if len(works) < len(runs):
         return not works

@@ -45,7 +45,7 @@ class _Point:
         return repeats.flaw(self.runs[0])
 
     def price(self, by_work: bool, energy: bool = False) -> Repeats | None:
-        """Seconds or joules for a unit of work. Without work, for a job or its share in weak scaling."""
+        """Return the seconds or joules per unit of work; without work, per job or per weak share."""
         costs = repeats.metered(self.costs) if energy else self.costs
         amounts = repeats.joules(costs) if energy else repeats.seconds(costs)
         if amounts is None or amounts.values.min() <= 0:
@@ -175,7 +175,10 @@ def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
 
 
 def scaling(runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None) -> Scaling:
-    """``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs."""
+    """Tabulate runs by label and size.
+
+    ``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs.
+    """
     points, warnings = _points(runs, region), Warnings()
     comparability.check_runs(warnings, runs, [run for point in points for run in point.runs])
 

@@ -57,7 +57,7 @@ def _log_variance_of_mean(values: Floats) -> float:
 
 
 def _scatter(values: Floats) -> tuple[float, float]:
-    """Where the true median lies. Order statistics reach 95% only from six runs on."""
+    """Return the range in which the true median lies. Order statistics reach 95% only from six runs on."""
     ordered, count = np.sort(values), len(values)
     if count in _T and ordered[0] > 0:
         middle, reach = np.median(values), math.exp(_T[count] * math.sqrt(_log_variance_of_mean(values)))
@@ -79,7 +79,7 @@ def quartiles(repeats: Repeats) -> list[float]:
 
 @functools.cache
 def _resampled_middles(count: int, side: int) -> NDArray[np.int64]:
-    """The ranks of each resample's two middle runs. They do not depend on the values, so are drawn once."""
+    """Draw the ranks of each resample's two middle runs. They do not depend on the values."""
     draws = np.sort(np.random.default_rng([_SEED, count, side]).integers(count, size=(_RESAMPLES, count)))
     return draws[:, [(count - 1) // 2, count // 2]].T.copy()
 
@@ -96,7 +96,7 @@ def _bootstrap(values: Floats, base: Floats) -> Floats:
 
 @functools.cache
 def _rank_cut(n: int, m: int) -> int:
-    """The greatest Mann-Whitney U that chance gives at most 2.5% of the time, or -1."""
+    """Return the greatest Mann-Whitney U that chance gives at most 2.5% of the time, or -1."""
     if n * m > _EXACT_PAIRS:
         return math.floor(n * m / 2 - 0.5 - 1.96 * math.sqrt(n * m * (n + m + 1) / 12))
     # The number of orders with each U is a coefficient of the Gaussian binomial.
@@ -110,10 +110,11 @@ def _rank_cut(n: int, m: int) -> int:
 
 
 def _guard(values: Floats, base: Floats, centre: float) -> Floats:
-    """A bootstrap of a few runs is too narrow: with three a side, it is wrong one time in ten.
+    """Return a second interval for the logarithm of the ratio, which holds for few runs too.
 
-    The Mann-Whitney interval keeps to 5% whatever the noise. Where there are too few runs for it,
-    Student's interval stands in, with the degrees of freedom of the smaller side.
+    A bootstrap of three runs a side is wrong one time in ten. The Mann-Whitney interval keeps to 5%
+    whatever the noise. Where there are too few runs for it, Student's interval stands in, with the degrees
+    of freedom of the smaller side.
     """
     fewest, cut = min(len(values), len(base)), _rank_cut(len(values), len(base))
     if fewest >= MIN_RUNS and cut >= 0:
@@ -124,7 +125,7 @@ def _guard(values: Floats, base: Floats, centre: float) -> Floats:
 
 
 def _measurement(repeats: Repeats, base: Repeats) -> Floats:
-    """How far down and up, in logarithms, sensors and models may move the ratio."""
+    """Return how far down and up, in logarithms, sensors and models may move the ratio."""
     if repeats.model is None or repeats.model != base.model:
         return np.hypot(np.log(repeats.error), np.log(base.error[::-1]))
     sensors = np.hypot(np.log(repeats.sensor_error), np.log(base.sensor_error[::-1]))
@@ -133,7 +134,7 @@ def _measurement(repeats: Repeats, base: Repeats) -> Floats:
 
 
 def ratio(repeats: Repeats, base: Repeats) -> Figure | None:
-    """The one median over the other. None if a run has 0, which is too little to have been measured."""
+    """Divide one median by the other. None if a run has 0, which is too little to have been measured."""
     if min(repeats.values.min(), base.values.min()) <= 0:
         return None
     value = float(np.median(repeats.values) / np.median(base.values))
@@ -145,7 +146,7 @@ def ratio(repeats: Repeats, base: Repeats) -> Figure | None:
 
 
 def verdict(quotient: Figure, fewest_runs: int) -> Verdict:
-    """What a ratio shows. Rounding in sums of floats is no difference."""
+    """Say what a ratio shows. Rounding in sums of floats is no difference."""
     if quotient.get("resolution") == "unresolved":
         return "unresolved"
     if fewest_runs < MIN_RUNS:
@@ -156,7 +157,7 @@ def verdict(quotient: Figure, fewest_runs: int) -> Verdict:
 
 
 def outlying_blocks(values: Floats) -> list[int]:
-    """Of values in order of time, the places of stretches that lie far to one side of the rest."""
+    """Find stretches of values, given in order of time, that lie far to one side of the rest."""
     count = len(values)
     if count <= 2 * _BLOCK or values.min() <= 0:
         return []

@@ -31,8 +31,10 @@ class CallBars(NamedTuple):
 
 
 def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBars:
-    """``steps`` is the rank in each job step. A row is one depth of one lane. Times are seconds from
-    ``origin_ns``."""
+    """Turn one rank's calls into bars, with a row for each depth of each lane.
+
+    ``steps`` is that rank in each job step. Times are seconds from ``origin_ns``.
+    """
     found = np.concatenate([calls(rank) for rank in steps])
     found = found[np.argsort(found["begin_ns"], kind="stable")]
     depths = np.zeros(len(regions), np.int64)
@@ -51,7 +53,7 @@ def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBar
 
 
 def _bars(row: int, begins: Floats, ends: Floats, regions: Ints, room: int) -> list[Bar]:
-    """Short calls that begin in one step of time merge. A long call always keeps its own bar."""
+    """Fit a row's calls into so many bars, by merging short ones that begin close together."""
     lengths, firsts = ends - begins, np.arange(len(begins))
     if len(begins) > room:
         step = max(ends.max() - begins[0], 1e-9) / (room // 2 - 1)

@@ -45,6 +45,7 @@ class _Steps:
         self.live, self.unread = np.zeros((2, size), bool)
 
     def add(self, curve: Curve, running: Floats, edges: Floats) -> None:
+        """Add a curve's energy and extremes to the steps, for the time in which the job was running."""
         knots = union(curve.seconds, running, edges)
         lengths, joules = np.diff(knots), np.diff(curve.at(knots)[VALUE])
         kept = (np.searchsorted(running, knots[:-1], "right") % 2 == 1) & (lengths > _INSTANT)
@@ -68,6 +69,7 @@ class _Steps:
         self.least[~self.live] = 0
 
     def series(self, edges: Floats) -> PowerBand:
+        """Return the steps up to the last edge, as watts."""
         size = len(edges) - 1
         mean = self.joules[:size] / np.diff(edges)
         # A node that ran for part of a step drew nothing of the job's in the rest.
@@ -80,12 +82,13 @@ class PowerSeries:
     """Sums the counted power of nodes that are added one at a time, and keeps none of them."""
 
     def __init__(self, begin_ns: int, seconds: float) -> None:
-        """``seconds`` is how long the job ran. Pauses between its job steps make the steps here longer."""
+        """Start at the job's beginning, with steps that suit a job of this many seconds."""
         self._begin_ns = begin_ns
         self._step, self._end = max(seconds / STEPS, 1e-4), 0.0
         self._domains: dict[EnergyDomain, _Steps] = {}
 
     def add(self, energy: NodeEnergy) -> None:
+        """Add a node. If it ends later than the steps reach, they are made longer."""
         running_ns = np.ravel(energy.spans)
         offset = (running_ns[0] - self._begin_ns) / 1e9
         running = (running_ns - running_ns[0]) / 1e9

@@ -61,7 +61,7 @@ class Activity:
 def summarize_activity(
     node: Node, uses: dict[str, Use], meters: list[Meter], running: Spans
 ) -> dict[SensorKey, Activity]:
-    """``meters`` come best first. Nothing is read between job steps, so the longest is judged."""
+    """Describe what each GPU did in the longest job step. ``meters`` come best first."""
     origin_ns = running[0][0]
     begin_ns, end_ns = max(running, key=lambda span: span[1] - span[0])
     curves = {meter.id: meter.curve for meter in reversed(meters) if meter.sensor.domain == "gpu"}
@@ -107,7 +107,7 @@ def _long_enough(time_ns: Ints) -> bool:
 
 
 def readings_of(record: SensorRecord, quantity: str, begin_ns: int, end_ns: int) -> tuple[Ints, Floats]:
-    """Those after ``begin_ns`` that did not fail."""
+    """Return the times and values of a quantity's good readings in a span."""
     if quantity not in record.traces:
         return np.zeros(0, np.int64), np.zeros(0)
     time_ns, values = record.traces[quantity]
@@ -124,7 +124,7 @@ def _joules(curve: Curve | None, begin_ns: int, end_ns: int) -> float | None:
 
 
 def _together(ranks: list[Rank]) -> list[int]:
-    """Those alive half way through the longest life. The ranks of successive steps share nothing."""
+    """Return the ranks alive half way through the longest life. Those of successive steps never meet."""
     if not ranks:
         return []
     longest = max(ranks, key=lambda rank: rank.end_ns - rank.begin_ns)
@@ -149,7 +149,7 @@ def _observe_work(activity: Activity, record: SensorRecord, begin_ns: int, end_n
 
 
 def _traffic(record: SensorRecord, direction: str, begin_ns: int, end_ns: int) -> Traffic | None:
-    """None unless it was sustained."""
+    """Return a GPU's PCIe traffic in one direction, or None unless it was sustained."""
     time_ns, moved = readings_of(record, f"pcie_{direction}", begin_ns, end_ns)
     moved, seconds = moved[1:], (time_ns[1:] - time_ns[:-1]) / 1e9
     sustained = len(moved) and 2 * np.count_nonzero(moved > seconds * _TRICKLE_BYTES_PER_SECOND) >= len(moved)

@@ -119,11 +119,12 @@ def _throttling(gpus: list[Activity], cause: str) -> Iterator[Finding]:
         worst = max(slowed, key=lambda gpu: gpu.throttled[cause])
         state = [(worst.clock_mhz, "MHz"), (worst.watts, "W"), (worst.celsius, "C")]
         means = ", ".join(f"{value:.0f} {unit}" for value, unit in state if value is not None)
+        on_average = f" (on average {means})" if means else ""
         yield Finding(
             code=f"{cause}_throttling",
             message=(
                 f"{_name(worst)} was slowed by {'its power limit' if cause == 'power' else 'heat'} for "
-                f"{worst.throttled[cause]:.0%} of its working time{f' (on average {means})' if means else ''}."
+                f"{worst.throttled[cause]:.0%} of its working time{on_average}."
                 f"{_likewise(len(slowed))}"
             ),
             evidence=Evidence(

@@ -19,6 +19,7 @@ _WORTH_SAVING = 0.1
 
 
 def separate_worlds(ranks: int) -> Iterator[Finding]:
+    """Report that so many ranks were each an MPI world of their own, if any were."""
     if ranks:
         yield Finding(
             code="separate_worlds",
@@ -34,6 +35,7 @@ def separate_worlds(ranks: int) -> Iterator[Finding]:
 def imbalance(
     ranks: list[RankTotals], times: TimeTable, regions: RegionTree, seconds: float
 ) -> Iterator[Finding]:
+    """Report an uneven load, judged by the waits in MPI or else by the time in regions."""
     if seconds < LEAST_SECONDS:
         return
     steady_seconds = seconds * (1 - START_UP)
@@ -45,7 +47,7 @@ def imbalance(
 
 
 def _uneven_waits(ranks: list[RankTotals], steady_seconds: float) -> Iterator[Finding]:
-    """What even the slowest rank waits is the cost of communication, and no imbalance."""
+    """Report uneven waits. What even the busiest rank waits is the cost of communication."""
     waits = np.array([rank.steady_mpi_seconds for rank in ranks])
     mean, least, slowest = float(waits.mean()), float(waits.min()), ranks[waits.argmin()]
     if mean - least >= _WORTH_SAVING * steady_seconds:
@@ -92,6 +94,7 @@ def _uneven_region(times: TimeTable, regions: RegionTree, steady_seconds: float)
 
 
 def waiting(ranks: list[RankTotals], total: Figure | None) -> Iterator[Finding]:
+    """Report the time and energy spent in blocking MPI calls, if those were recorded."""
     ranks = [rank for rank in ranks if rank.mpi_seconds is not None]
     if not ranks:
         return

@@ -44,6 +44,7 @@ class _Division:
         self._shares: dict[_Sharing, Curve | None] = {}
 
     def run(self) -> NodeResult:
+        """Divide every contribution among its ranks, and then among their regions."""
         for (_, sharers), shared in self._curves.items():
             if sharers:
                 ranks = [self._totals[position] for position in sharers]
@@ -81,7 +82,7 @@ class _Division:
             )
 
     def _fit_or_share(self, sharing: _Sharing) -> Curve | None:
-        """Attribute the curves that can be fitted, for all their ranks. Return a rank's part of the others."""
+        """Attribute the curves that can be fitted, and return one rank's part of the others."""
         domain, sharers = sharing
         lifetimes, plain = self._lifetimes[list(sharers)], []
         for curve in self._curves[sharing]:

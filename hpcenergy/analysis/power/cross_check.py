@@ -22,7 +22,7 @@ _GUESSED = 0.05
 
 
 def _ratio(one: Meter, other: Meter, spans: Floats) -> float:
-    """Of their energies while both were read; 1 if the difference is within their resolution."""
+    """Return the other's energy over this one's while both were read, or 1 if they agree."""
     knots = union(one.curve.seconds, other.curve.seconds, spans.ravel())
     both = ~one.curve.unread_at(knots) & ~other.curve.unread_at(knots)
     both &= np.searchsorted(spans.ravel(), knots[:-1], "right") % 2 == 1
@@ -37,7 +37,7 @@ def _is_flat(meter: Meter) -> bool:
 
 
 def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
-    """The first that most others agree with. One that never changes yields to one that does."""
+    """Choose the first meter that most others agree with. One that never changes yields to one that does."""
     ratios = [[1.0 if other is one else _ratio(one, other, spans) for other in measured] for one in measured]
     best = min(
         range(len(measured)),
@@ -64,7 +64,10 @@ def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter
 
 
 def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
-    """The meter to count for the parts that ``chosen`` covers. ``candidates`` come best first."""
+    """Return the meter to count for the parts that ``chosen`` covers, with its gaps filled by others.
+
+    ``candidates`` come best first.
+    """
     if chosen.sensor.model:
         return chosen
     same = [meter for meter in candidates if meter.parts == chosen.parts]

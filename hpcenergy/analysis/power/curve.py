@@ -17,7 +17,7 @@ VALUE, LOW, HIGH = range(3)
 
 @dataclass
 class Curve:
-    """Power is constant between two knots."""
+    """A sensor's energy against time. Power is constant between two knots."""
 
     #: Knots, in seconds from the start of the node's recording.
     seconds: Floats
@@ -42,7 +42,7 @@ class Curve:
         return np.array([np.interp(seconds, self.seconds, row) for row in self.joules])
 
     def during(self, spans: Floats) -> Floats:
-        """Value, low and high over spans given as rows of (begin, end)."""
+        """Return the value, low and high of the energy in spans, given as rows of (begin, end)."""
         joules = np.diff(self.at(spans.ravel()))[:, ::2].sum(axis=1)
         return np.broadcast_to(joules, 3).copy()
 
@@ -55,7 +55,7 @@ class Curve:
         return float(np.diff(self.unread_up_to(spans)).sum())
 
     def unread_at(self, knots: Floats) -> Mask:
-        """``unread`` for the stretches between other, finer knots."""
+        """Return ``unread`` for the stretches between other, finer knots."""
         if not self.unread.any():
             return np.zeros(len(knots) - 1, bool)
         return self.unread[
@@ -64,6 +64,7 @@ class Curve:
 
 
 def add(curves: Sequence[Curve]) -> Curve:
+    """Sum curves. The sum is as slow, and its lag as unsure, as the worst of them."""
     first = curves[0]
     if len(curves) == 1:
         return first
@@ -90,8 +91,10 @@ def add(curves: Sequence[Curve]) -> Curve:
 
 
 def share(curve: Curve, lifetimes: Floats) -> Curve:
-    """One rank's part, where the ranks alive at each moment have equal parts. ``lifetimes`` has a row
-    of (begin, end) for each."""
+    """Return one rank's part of a curve, where the ranks alive at each moment have equal parts.
+
+    ``lifetimes`` has a row of (begin, end) for each rank.
+    """
     if len(lifetimes) == 1:
         return curve
     knots = union(curve.seconds, np.sort(lifetimes.ravel()))
@@ -101,6 +104,7 @@ def share(curve: Curve, lifetimes: Floats) -> Curve:
 
 
 def subtract(whole: Curve, parts: Curve) -> Curve:
+    """Return what is left of a curve without another that it contains."""
     knots = union(whole.seconds, parts.seconds)
     inside = parts.at(knots)
     joules = whole.at(knots) - (inside[[VALUE, HIGH, LOW]] if len(inside) > 1 else inside)
@@ -118,7 +122,7 @@ def subtract(whole: Curve, parts: Curve) -> Curve:
 
 
 def only_during(curve: Curve, spans: Floats) -> Curve:
-    """No energy outside the spans."""
+    """Return the curve with no energy outside the spans."""
     knots = union(curve.seconds, spans.ravel())
     inside = np.searchsorted(spans.ravel(), knots[:-1], "right") % 2
     joules = running_sum(np.diff(curve.at(knots)) * inside)

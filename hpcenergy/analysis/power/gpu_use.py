@@ -95,7 +95,7 @@ def _shown_absent(rank: Rank, records: list[SensorRecord], pids_match: bool) -> 
 
 
 def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[int]:
-    """A card with two dies has one process list. A rank's variables say which die it was on."""
+    """List the ranks seen on one die. A card has one process list, so variables tell its dies apart."""
     dies = set(record.sensor.gpus)
     for user in record.users:
         narrowed = set() if user == FOREIGN_PROCESS else dies & (choices[user].taken or choices[user].allowed)
@@ -104,6 +104,7 @@ def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[i
 
 
 def infer_gpu_use(node: Node) -> dict[str, Use]:
+    """Judge, for each of a node's GPUs, whether the job used it and through which ranks."""
     records: dict[str, list[SensorRecord]] = {}
     for record in node.sensors:
         for gpu in record.sensor.gpus:

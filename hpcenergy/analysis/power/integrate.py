@@ -32,7 +32,7 @@ _OVERSHOOT = 1.25
 
 @dataclass
 class _Steps:
-    """Joules in each stretch between knots. NaN is a stretch that nothing is known about."""
+    """The joules in each stretch between knots. NaN is a stretch that nothing is known about."""
 
     seconds: Floats
     joules: Floats
@@ -61,7 +61,7 @@ class _Context:
 
 
 def integrate(record: SensorRecord, origin_ns: int, end_ns: int, warnings: Warnings) -> Curve | None:
-    """A curve that spans at least ``origin_ns`` to ``end_ns``, or None if the sensor gave nothing."""
+    """Turn a sensor's readings into a curve from ``origin_ns`` to ``end_ns``, or None if it gave none."""
     context = _Context(record, origin_ns, (end_ns - origin_ns) / 1e9, warnings)
     if record.sensor.model:
         return _estimate(context, record.sensor.model)
@@ -95,7 +95,7 @@ def _estimate(context: _Context, model: PowerModel) -> Curve:
 
 
 def _power_steps(context: _Context) -> _Steps | None:
-    """Trapezoids through the best kind of power reading, with the lesser kinds in its gaps."""
+    """Integrate the best kind of power reading by trapezoids, with the lesser kinds in its gaps."""
     seconds, watts, periods, broken = np.zeros(0), np.zeros(0), np.zeros(0), np.zeros(0)
     used: dict[str, float] = {}
     samples = None
@@ -254,7 +254,7 @@ def _fill(context: _Context, steps: _Steps, *also: float) -> Curve:
 
 
 def _reconcile(context: _Context, power: _Steps, counter: _Steps) -> Curve:
-    """Power gives the shape. The counter checks it, and supplies the energy of its gaps."""
+    """Make one curve of power and a counter. Power gives the shape; the counter checks it and fills gaps."""
     curve = _fill(context, power, counter.seconds[0], counter.seconds[-1])
     refresh = context.sensor.details.get("counter_refresh_seconds", 0.1)
     jitter = refresh * curve.seen_watts[1]

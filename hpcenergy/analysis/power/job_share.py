@@ -13,7 +13,7 @@ from hpcenergy.model.recording import Floats, Node
 
 
 def held_cpus(node: Node) -> int | None:
-    """How many of the node's CPUs the job was given, if that is not all of them."""
+    """Return how many of the node's CPUs the job was given, or None if it had them all."""
     facts = node.ranks[0].facts
     # The job's list, such as "24(x2),16", does not say which entry is this node's. The step's count does.
     counts = set(re.findall(r"(?:^|,)(\d+)", facts.get("SLURM_JOB_CPUS_PER_NODE", "")))
@@ -26,7 +26,7 @@ def held_cpus(node: Node) -> int | None:
 
 
 def fraction(node: Node, meter: Meter, uses: list[Use], warnings: Warnings) -> Floats | None:
-    """Value, low and high; None where nothing suggests that the hardware was shared."""
+    """Estimate the job's part of a meter as value, low and high, or None if it was not shared."""
     if meter.sensor.domain != "gpu":
         held, cpus = held_cpus(node), node.machine.get("cpus", 0)
         if held is None:

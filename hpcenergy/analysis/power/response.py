@@ -17,7 +17,7 @@ _TAU_ERROR_MS = 1.0
 
 @dataclass(frozen=True)
 class Response:
-    """In seconds. The errors are 95% half-widths."""
+    """A sensor's delay and time constant, in seconds. The errors are 95% half-widths."""
 
     delay: float
     tau: float
@@ -26,6 +26,7 @@ class Response:
 
     @classmethod
     def of(cls, sensor: Sensor, quantity: str) -> Response | None:
+        """Return the response that a sensor's record gives for one quantity, if any."""
         given = sensor.details.get("response", {}).get(quantity)
         if not given:
             return None
@@ -35,7 +36,7 @@ class Response:
         )
 
     def remembered(self, seconds: Floats) -> Floats:
-        """The part of a reading that is still there after so long."""
+        """Return the part of a reading that is still there after so long."""
         return np.exp(-seconds / self.tau)
 
 
@@ -48,8 +49,10 @@ class Samples(NamedTuple):
 
 
 def fresh_samples(seconds: Floats, watts: Floats, response: Response, period: float) -> Samples:
-    """A sensor that is polled faster than it changes repeats itself. The change came at some time
-    since the poll before."""
+    """Drop the repeats of a sensor that is polled faster than it changes.
+
+    Each change came at some time since the poll before, which adds to the delay's error.
+    """
     spacing = float(np.median(np.diff(seconds[:1000]))) if len(seconds) > 1 else period
     if spacing > period / 1.5:
         return Samples(seconds, watts, response)

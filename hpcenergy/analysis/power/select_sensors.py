@@ -31,7 +31,7 @@ class Meter:
 
 
 def build_meters(node: Node, origin_ns: int, end_ns: int, warnings: Warnings) -> list[Meter]:
-    """The dies of one package become one meter."""
+    """Make a meter of each sensor that gave readings. The dies of one package become one meter."""
     groups: dict[tuple[str, str], list[tuple[Sensor, Curve]]] = {}
     for record in node.sensors:
         sensor, curve = record.sensor, integrate(record, origin_ns, end_ns, warnings)
@@ -57,7 +57,7 @@ def build_meters(node: Node, origin_ns: int, end_ns: int, warnings: Warnings) ->
 
 
 def _mirrors(one: Floats | None, other: Floats | None) -> bool:
-    """Some processors show one package counter under every die. It may tick between two reads."""
+    """Tell whether two dies show the same package counter, which may tick between two reads."""
     if one is None or other is None:
         return False
     length = min(len(one), len(other))
@@ -65,11 +65,11 @@ def _mirrors(one: Floats | None, other: Floats | None) -> bool:
 
 
 def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter]:
-    """The meters that may count, best first.
+    """Return the meters that may count, best first.
 
-    Measured comes before estimated. Then a meter that contains others comes before them, since it
-    also sees the losses between them. Then the finer one in time. A source that the user chose
-    for a domain rules out every other meter of those parts.
+    Measured comes before estimated. Then a meter that contains others comes before them, since it also sees
+    the losses between them. Then the finer one in time. A source that the user chose for a domain rules out
+    every other meter of those parts.
     """
     usable = [meter for meter in meters if not is_unplaced(meter.sensor)]
     asked = [meter for meter in usable if for_domain.get(meter.sensor.domain) == meter.sensor.source]
@@ -93,7 +93,7 @@ def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter
 
 
 def select_disjoint(candidates: list[Meter], wanted: set[Part]) -> list[Meter]:
-    """Of ranked meters, those that cover as much of ``wanted`` as can be and share no part."""
+    """Choose meters that cover as much of ``wanted`` as can be and share no part. The best come first."""
 
     def greedy(first: list[Meter]) -> list[Meter]:
         chosen: list[Meter] = []

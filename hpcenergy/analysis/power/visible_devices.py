@@ -17,7 +17,7 @@ KOKKOS_NAMES = {"cuda": "cuda", "rocm": "hip"}
 
 
 def selected(gpus: list[Gpu], runtime: str, variables: Mapping[str, str]) -> list[str]:
-    """The IDs of the GPUs that a program of this runtime gets, in the order of its ordinals.
+    """Return the IDs of the GPUs that a program of this runtime gets, in the order of its ordinals.
 
     A GPU comes once for each of its tiles or MIG devices that is a device to the program.
     """
@@ -42,7 +42,7 @@ def _match(entry: str, gpus: list[Gpu]) -> Gpu | None:
 
 
 def _narrow(gpus: list[Gpu], value: str | None, *, repeat_ends: bool = False) -> list[Gpu]:
-    """As CUDA and ROCm read such a list: it ends at the first entry that names no one device."""
+    """Apply a list of devices as CUDA and ROCm do: it ends at the first entry that names no one device."""
     if value is None:
         return gpus
     chosen: list[Gpu] = []
@@ -59,7 +59,7 @@ def _cuda(gpus: list[Gpu], variables: Mapping[str, str]) -> list[Gpu]:
 
 
 def _rocm(gpus: list[Gpu], variables: Mapping[str, str]) -> list[Gpu]:
-    """ROCr filters first. HIP, or OpenCL with GPU_DEVICE_ORDINAL, then indexes what remains."""
+    """Select as ROCm does: ROCr filters first, and HIP or OpenCL then indexes what remains."""
     first, *others = (variables.get(name) for name in VARIABLES["rocm"])
     remaining = _narrow(gpus, first and first.upper(), repeat_ends=True)
     second = next(filter(None, others), None)
@@ -72,7 +72,7 @@ def _rocm(gpus: list[Gpu], variables: Mapping[str, str]) -> list[Gpu]:
 
 
 def _level_zero(cards: list[Gpu], variables: Mapping[str, str]) -> list[Gpu]:
-    """Intel's runtime skips an entry that names nothing, and keeps the hardware's order."""
+    """Select as Intel's runtime does: it skips entries that name nothing, and keeps the cards' order."""
     composite = variables.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
     devices = cards if composite else [card for card in cards for _ in range(len(card.aliases) or 1)]
     mask = variables.get("ZE_AFFINITY_MASK", "")

@@ -42,9 +42,12 @@ class Attribution:
 def attribute(
     timeline: Timeline, share: Curve, lifetimes: Floats, asynchronous: bool, unfitted: Floats | float = 1.0
 ) -> Attribution:
-    """``share`` is this rank's part of a sensor that ranks with these ``lives`` share. With
-    ``asynchronous`` the work of a region that was not fenced may have run outside it. ``unfitted``
-    is, for each segment, the part of its edges that no fit accounts for."""
+    """Divide one rank's share of a sensor among its regions, and bound what the sensor's lag may have moved.
+
+    ``lifetimes`` has a row of (begin, end) for each rank that shares the sensor. With ``asynchronous``, the
+    work of a region that was not fenced may have run outside it. ``unfitted`` is, for each segment, the
+    part of its edges that no fit accounts for.
+    """
     sharers = max(np.count_nonzero((lifetimes[:, 0] < timeline.end) & (lifetimes[:, 1] > timeline.begin)), 1)
     rows = [timeline.divide(np.diff(np.interp(timeline.knots, share.seconds, row))) for row in share.joules]
     joules = np.broadcast_to(rows, (3, timeline.tree.size)).copy()
@@ -78,7 +81,7 @@ def attribute(
 def widen_unfenced(
     lag_uncertainty: Floats, parts: tuple[Floats, Floats], unfenced: Mask, tree: TreeIndex
 ) -> None:
-    """An unfenced region may have caused anything from none to all of its fenced ancestor's energy."""
+    """Widen each unfenced region's range to anything from none to all of its fenced ancestor's energy."""
     if not unfenced.any():
         return
     ceiling = parts[INCLUSIVE].copy()

@@ -1,4 +1,9 @@
-"""A rank's events paired into calls."""
+"""A rank's events paired into calls.
+
+While a lane is paused its calls are only in the totals. Here a call lasts only as far as it is known: one
+that began in a pause is left out, and one whose end fell in a pause is cut at that pause. ``slices``
+follows the same rule, and then adds the ancestors that trace viewers need.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +15,7 @@ CALL = np.dtype([("begin_ns", "<i8"), ("end_ns", "<i8"), ("region", "<u4"), ("la
 
 
 def calls(rank: Rank | None) -> Rows:
-    """In order of their start. A call that began in a pause is only in the totals, and one whose
-    end fell in a pause is cut there."""
+    """Return a rank's calls in order of their start."""
     if rank is None:
         return np.empty(0, CALL)
     events = rank.events

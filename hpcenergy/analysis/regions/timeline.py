@@ -71,7 +71,10 @@ class Timeline:
         self.unclosed = sums_by(regions[edges == Edge.FORCED_END], None, size)
 
     def changes(self, column_of: Ints) -> tuple[Floats, Ints, Ints]:
-        """When each lane went from one column to another, given each region's. It ends in the root's."""
+        """Return when each lane changed its column, with the columns before and after.
+
+        ``column_of`` gives each region's column. Every lane ends in the root's.
+        """
         after = np.append(column_of[self.regions], np.zeros_like(column_of, shape=len(self._lasts)))
         before = np.roll(after, 1)
         before[len(self.regions) :] = after[self._lasts]
@@ -79,8 +82,10 @@ class Timeline:
         return np.append(self.starts, np.full(len(self._lasts), self.end)), before, after
 
     def divide(self, steps: Floats) -> Floats:
-        """Each region's own part of a quantity, given how much accrued between each two ``knots``.
-        What accrues outside regions is left out."""
+        """Divide a quantity among the innermost regions, given how much accrued between each two ``knots``.
+
+        What accrues outside regions is left out.
+        """
         if self._overlap:
             own = self._overlap.divide(steps, self)
         else:
@@ -89,8 +94,11 @@ class Timeline:
         return own
 
     def blurred_seconds(self, period: float, unfitted: Floats | float) -> tuple[Floats, Floats]:
-        """How much of each region's own time, and of its whole time, a sensor with this period
-        cannot tell from what came just before or after. ``unfitted`` weighs each segment."""
+        """Return how much of each region's time a sensor of this period mixes up with its neighbours'.
+
+        The first array is for the time without children, and the second for the time with them.
+        ``unfitted`` weighs each segment.
+        """
         tree = self.tree
         own = sums_by(self.regions, np.minimum(self.lengths, period / 2) * unfitted, tree.size)
         bin_seconds = 0.0
@@ -113,7 +121,7 @@ class Timeline:
 
 
 class _Overlap:
-    """Several lanes at once, or paused ones: each open lane has an equal part of each moment."""
+    """Several lanes at once, or paused ones. Each open lane has an equal part of each moment."""
 
     def __init__(self, timeline: Timeline, pausing: Mask, lasts: Ints, rank: Rank, origin_ns: int) -> None:
         count, totals = len(timeline.starts), rank.totals
@@ -149,12 +157,13 @@ class _Overlap:
         self._part = 1 / np.maximum(lanes, 1)
 
     def _how_many(self, segments: Mask) -> Floats:
-        """How many of these segments span each stretch between knots."""
+        """Count how many of these segments span each stretch between knots."""
         size = len(self.knots)
         changes = sums_by(self._first[segments], None, size) - sums_by(self._after[segments], None, size)
         return np.cumsum(changes)[:-1]
 
     def divide(self, steps: Floats, timeline: Timeline) -> Floats:
+        """Divide what accrued between each two knots among the open lanes, and then the paused ones."""
         steps = steps * self._part
         accrued = running_sum(steps)
         size = timeline.tree.size
@@ -167,7 +176,7 @@ class _Overlap:
         return own
 
     def blurred_seconds(self, period: float, size: int) -> Floats:
-        """A bin's energy is known, so a region that fills it is as sure as one that is absent."""
+        """Return each region's blurred time in bins. One that fills a bin is as sure as an absent one."""
         if not self._bins:
             return np.zeros(size)
         seconds = self._rows["own_ns"] / 1e9

@@ -9,6 +9,8 @@ from hpcenergy.model.recording import MPI_KIND, ROOT, Floats, Mask, RegionTree
 
 
 class TreeIndex:
+    """A region tree as arrays, for sums over many regions at once."""
+
     def __init__(self, regions: RegionTree) -> None:
         self.size = len(regions)
         self.parents = np.array(regions.parents, np.intp)
@@ -22,7 +24,7 @@ class TreeIndex:
         self.levels = [np.flatnonzero(depth == level) for level in range(1, max(depths) + 1)]
 
     def with_descendants(self, own: Floats | Mask) -> Floats:
-        """Sums along the last axis."""
+        """Add to each region's entry those of all its descendants, along the last axis."""
         total = own.astype(float)
         for level in reversed(self.levels):
             np.add.at(total.T, self.parents[level], total.T[level])

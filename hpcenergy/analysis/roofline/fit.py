@@ -16,7 +16,7 @@ _MOST_CONDITION = 300.0
 
 
 def _non_negative(design: Floats) -> Floats:
-    """The least squares of ``design @ terms - 1``. Three terms are few enough to try each subset."""
+    """Find the terms, none below 0, that minimise ``design @ terms - 1``. Three allow trying each subset."""
     candidates = [np.zeros(3)]
     for free in itertools.product([False, True], repeat=3):
         if any(free):
@@ -27,8 +27,10 @@ def _non_negative(design: Floats) -> Floats:
 
 
 def fit_power(gflops: Floats, gbytes: Floats, watts: Floats) -> PowerFit | None:
-    """Errors are relative, so that a point of low power weighs as much as any. None if the points do
-    not settle all three terms."""
+    """Fit power to the rates of flops and bytes, or return None if the points do not settle all terms.
+
+    Errors are relative, so that a point of low power weighs as much as any.
+    """
     if len(watts) < LEAST_POINTS:
         return None
     design = np.column_stack([np.ones(len(watts)), gflops, gbytes]) / watts[:, None]

@@ -13,7 +13,7 @@ from hpcenergy.model.results.summary import RegionEntry, Summary
 
 
 def _usual(series: list[Series], device: str) -> list[Series]:
-    """For each precision, the series most like an ordinary run. A job does not say its precision."""
+    """Choose, for each precision, the series most like an ordinary run. A job does not say its precision."""
     usable = [one for one in series if one["device"] == device and one["time_roofline"]["ridge"]]
     usable.sort(key=lambda one: (one["company"], one["memory"] != "device", one["data"]))
     firsts = {one["precision"]: one for one in reversed(usable)}
@@ -21,7 +21,7 @@ def _usual(series: list[Series], device: str) -> list[Series]:
 
 
 def _energy_roof(roofline: EnergyRoofline, intensity: float) -> float:
-    """Left of the line, a byte keeps its cost; right of it, a flop does."""
+    """Return the line's GFLOP/J at an intensity. Left of it a byte keeps its cost; right, a flop does."""
     line = np.log([(point["intensity"], point["gflops_per_joule"]) for point in roofline["line"]])
     at = np.log(intensity)
     return float(np.exp(np.interp(at, *line.T) + min(at - line[0, 0], 0)))
@@ -60,7 +60,7 @@ def _region(region: RegionEntry, devices: float, against: list[Series]) -> Place
 
 
 def with_job(result: Rooflines, summary: Summary) -> Rooflines:
-    """A job that used GPUs is taken to have done its declared work on them."""
+    """Place a job's regions on the rooflines. One that used GPUs is taken to have worked on them."""
     job, warnings = summary["job"], {}
     device = "gpu" if job["gpus"] else "cpu"
     against = _usual(result["series"], device)

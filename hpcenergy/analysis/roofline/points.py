@@ -65,7 +65,7 @@ class Unit:
 
 
 def key_of(path: list[str]) -> Key | None:
-    """None for a region that is no part of a roofline."""
+    """Return the point that a region's path stands for, or None if it is no part of a roofline."""
     text = "/".join(path)
     if match := _POINT.fullmatch(text):
         return Key(match[1], float(match[2]), float(match[3]))
@@ -156,7 +156,10 @@ def _watts(energy: NodeEnergy, meters: list[Meter], during: spans.Spans) -> Figu
 
 
 def _is_capped(energy: NodeEnergy, meter: Meter, device: str, during: spans.Spans) -> bool:
-    """The reasons come once a second, so a short point may have none of them."""
+    """Tell whether a limit held the device back, by its power or by the driver's reasons.
+
+    The reasons come once a second, so a short point may have none of them.
+    """
     limit = 0.0 if meter.sensor.model else meter.sensor.limit_watts
     if limit and energy.joules(meter.curve, during)[VALUE] >= _NEAR_LIMIT * limit * spans.seconds(during):
         return True

@@ -17,6 +17,7 @@ _FITTED = 0.05
 
 
 def job_energy(totals: NodeResult) -> Breakdown:
+    """Return the job's joules by domain."""
     figures: dict[BreakdownKey, Figure] = {
         name: figure(domain.joules, domain.bases) for name, domain in totals.domains.items()
     }

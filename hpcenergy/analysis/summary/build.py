@@ -34,7 +34,7 @@ class Summarizer:
         scope: Scope = "job",
         gpus: str | None = None,
     ) -> None:
-        """``metadata`` has an entry for each of the job's files. ``regions`` may grow as nodes are read."""
+        """Start on a job whose files have this metadata. ``regions`` may grow as nodes are read."""
         self._regions, self._settings = regions, AnalysisSettings.of(metadata, scope, gpus)
         self.totals = NodeResult()
 

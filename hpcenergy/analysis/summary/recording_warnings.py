@@ -112,7 +112,8 @@ def check_regions(
     has_ranges = "ranges" in reported.noted
     only_host_time = totals.gpus_used and has_regions and not (times.fenced + times.unfenced).any()
     if (has_ranges or only_host_time) and not any(one.get("sync") for one in metadata):
-        message = f"{'NVTX or ROCTx ranges' if has_ranges else 'Regions'} were not fenced: they mark the host's time"
+        what = "NVTX or ROCTx ranges" if has_ranges else "Regions"
+        message = f"{what} were not fenced: they mark the host's time"
         warnings.add("not_fenced", message, advice="--sync waits for the GPU at their edges.")
     if reported.counts["kernels"] and not has_regions:
         message = f"The program ran {plural(reported.counts['kernels'], 'Kokkos kernel')} and has no regions"

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Iterator
 
+from hpcenergy.analysis.arrays import rows
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import meter_series
 from hpcenergy.analysis.regions.calls import calls
@@ -16,7 +17,6 @@ from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
 from hpcenergy.model.recording import ROOT, Node
 from hpcenergy.model.sensor import UNITS
-from hpcenergy.render.export.columns import rows
 from hpcenergy.render.text.json_csv import spreadsheet_text
 
 _SENSOR = ["node", "sensor", "domain", "source"]
@@ -84,6 +84,7 @@ def _texts(*texts: str) -> list[str]:
 
 
 def write(source: ExportData, folder: str) -> list[str]:
+    """Write the tables into a folder, and return notes for the user."""
     tables, binned = _Tables(source), 0
     with contextlib.ExitStack() as stack:
         writers = []

@@ -26,7 +26,7 @@ def to_file(path: str, write: Writer) -> list[str]:
 
 
 def _check_folder(path: str) -> None:
-    """Only an earlier export moves aside: "-o results" must not rename the user's own folder."""
+    """Refuse a folder that is no earlier export: "-o results" must not rename the user's own."""
     if not os.path.exists(path) or os.path.isfile(path):
         return
     if os.path.samefile(path, ".") or not all(
@@ -36,6 +36,7 @@ def _check_folder(path: str) -> None:
 
 
 def to_folder(path: str, write: Writer) -> list[str]:
+    """Write an export as a folder, which appears whole or not at all."""
     path = os.path.normpath(path)
     with output_files.draft_of(path) as draft:
         _check_folder(path)

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import rows
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
+from hpcenergy.analysis.regions.slices import Slice, slices
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
 from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Node, Rank
 from hpcenergy.model.sensor import UNITS, is_uuid
-from hpcenergy.render.export.columns import numbered, rows
-from hpcenergy.render.export.slices import Slice, slices
+from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.cells import printable
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}
@@ -36,7 +37,7 @@ class _Events:
         self.binned = 0
 
     def _at(self, time_ns: int) -> str:
-        """Microseconds from the job's start: a double cannot hold the epoch's nanoseconds."""
+        """Give a time as microseconds from the job's start. A double cannot hold epoch nanoseconds."""
         return f'"ts":{max(time_ns - self._origin_ns, 0) / 1000:.3f}'
 
     def _name(self, what: str, pid: int, tid: int, name: str) -> str:
@@ -104,7 +105,7 @@ class _Events:
             yield f'{{"ph":"{phase}",{place},"name":"{name}","cat":"hpcenergy"}}'
 
     def _lane(self, pid: int, lane: int, calls: Iterator[tuple[int, Slice]]) -> Iterator[str]:
-        """As begins and ends, whose order settles the nesting of calls with equal times."""
+        """Give a lane's calls as begins and ends, whose order nests calls that have equal times."""
         tid = next(self._ids)
         yield self._name("thread", pid, tid, f"lane {lane}")
         place = f'"pid":{pid},"tid":{tid}'
@@ -148,6 +149,7 @@ def _short(name: str, host: str) -> str:
 
 
 def write(source: ExportData, path: str) -> list[str]:
+    """Write the trace, and return what it could not hold."""
     events = _Events(source)
     about = {"command": source.summary["job"]["command"], "origin_epoch_ns": source.origin_ns}
     with open(path, "x", encoding="ascii") as file:

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import rows
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.power.gpu_use import Use
+from hpcenergy.analysis.regions.slices import slices
 from hpcenergy.api.export import ExportData
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
-from hpcenergy.render.export.columns import numbered, rows
-from hpcenergy.render.export.slices import slices
+from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.json_csv import spreadsheet_text
 from hpcenergy.store.importers import trace_v1_metadata
 from hpcenergy.store.importers.nesting import KERNELS
@@ -56,7 +57,7 @@ class _Writer:
         self._job |= {"work": about["work"]} if about["work"] else {}
 
     def _name_and_category(self, region: int) -> tuple[str, str, bool]:
-        """Also whether these two give the region back."""
+        """Return a region's two cells, and whether they alone give the region back."""
         name, kind = self._source.regions.names[region], self._source.regions.kinds[region]
         cell = unicodedata.normalize("NFC", spreadsheet_text(name)).strip() or "(unnamed)"
         if kind not in (*KERNELS, "region"):
@@ -65,7 +66,7 @@ class _Writer:
         return cell, kind.upper() if kind in KERNELS else "USER_REGION", cell == name
 
     def _events(self, rank: Rank, path: Path) -> list[dict[str, object]]:
-        """Returns the marks: what is unusual about some events, each with the ranges of their ids."""
+        """Write a rank's calls. Return what is unusual about some of them, with the ranges of their ids."""
         regions = self._source.regions
         ids: dict[tuple[tuple[str, object], ...], list[list[int]]] = {}
 
@@ -98,7 +99,7 @@ class _Writer:
         return [dict(facts, ids=ranges) for facts, ranges in ids.items()]
 
     def _samples(self, found: list[MeterSeries], path: Path) -> list[dict[str, object]]:
-        """Returns what is known of each series."""
+        """Write a node's power, and return what is known of each series."""
         described = []
         domains = [_DOMAINS[series.meter.sensor.domain] for series in found]
         with open(path, "x", encoding="ascii") as file:
@@ -131,7 +132,7 @@ class _Writer:
         return facts
 
     def _rank_folder(self, rank: Rank) -> Path:
-        """Job steps repeat their ranks' numbers, and a program with no launcher has none."""
+        """Make a rank's folder. Job steps repeat their numbers, and a plain program has none."""
         numbers = itertools.chain([rank.number], self._unused)
         number = next(n for n in numbers if n >= 0 and n not in self._taken)
         self._taken.add(number)
@@ -140,6 +141,7 @@ class _Writer:
         return folder
 
     def add(self, node: Node, energy: NodeEnergy) -> None:
+        """Write a folder for each of a node's ranks. Each holds all of the node's power."""
         found = meter_series(energy)
         kept = [series for series in found if series.meter in (*energy.counted, energy.node_meter)]
         if len(kept) < len(found):
@@ -191,7 +193,7 @@ def _rank_facts(rank: Rank, position: int, uses: dict[str, Use]) -> dict[str, ob
 
 
 def _binned(rank: Rank, regions: RegionTree) -> dict[str, object]:
-    """The totals, and each pause and resume with its place among the events of all lanes in turn."""
+    """Describe the totals, and each pause and resume with its place among the events of all lanes in turn."""
     events = rank.events[np.argsort(rank.events["lane"], kind="stable")]
     places = np.flatnonzero(events["edge"] >= Edge.PAUSE)
     pauses, totals = events[places], rank.totals.copy()
@@ -214,6 +216,7 @@ def _binned(rank: Rank, regions: RegionTree) -> dict[str, object]:
 
 
 def write(source: ExportData, folder: str) -> list[str]:
+    """Write a folder for each rank, and return what the format could not hold."""
     if not source.summary["sensors"]:
         raise Error("the job has no power readings, which trace format v1 needs; use --format csv")
     writer = _Writer(source, Path(folder))

@@ -206,7 +206,7 @@ def _regions(base: Group, group: Group) -> list[Table]:
 
 
 def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Page:
-    """``result`` is that of ``analysis.compare``, and ``runs`` are each of its groups'."""
+    """Build the page of a comparison, given each of its groups' runs."""
     shown = result["groups"][:_MOST_GROUPS]
     labels = style.distinct((group["name"] for group in shown), 28)
     groups: list[Group] = [{**group, "name": label} for group, label in zip(shown, labels, strict=True)]

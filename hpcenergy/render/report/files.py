@@ -28,12 +28,12 @@ def _specification(chart: Any, plots: list[Plot]) -> dict[str, Any]:
 
 
 def _version() -> str | None:
-    """The Vega-Lite that Altair writes for, or else the newest that vl-convert has."""
+    """Return the Vega-Lite that Altair writes for, or None for the newest that vl-convert has."""
     return _VEGA_LITE if _VEGA_LITE in vl_convert.get_vegalite_versions() else None
 
 
 def image(page: Page, suffix: str, name: str | None = None) -> bytes:
-    """All the plots, one below another, or the one with this name."""
+    """Draw all the plots, one below another, or the one with this name."""
     if not page.plots:
         raise Error("there is nothing to plot, since no energy or region was recorded")
     plots = [plot for plot in page.plots if name in (None, plot.name)]
@@ -89,6 +89,7 @@ def _section(section: Section) -> str:
 
 
 def html(page: Page) -> bytes:
+    """Write a page as one HTML file that makes no request."""
     # The snippet is optional, which the package's stub does not say.
     vega = vl_convert.javascript_bundle(vl_version=_version())  # type: ignore[call-arg]
     scripts = [vega, (_HERE / "page.js").read_text()]

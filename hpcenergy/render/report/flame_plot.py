@@ -18,6 +18,7 @@ _ROW_HEIGHT = 24
 
 
 def flame(summary: Summary, colours: dict[str, str]) -> list[Plot]:
+    """Draw the regions by their energy, if there are any."""
     total, regions = summary["energy"]["total"], summary["regions"]
     if not (total and total["value"] and regions):
         return []

@@ -20,7 +20,7 @@ _MOST_ROWS = 300
 
 
 def _colours(summary: Summary) -> dict[str, str]:
-    """The heaviest names have a colour, which is the same in every plot."""
+    """Give the heaviest names a colour each, which is the same in every plot."""
     weights: Counter[str] = Counter()
     for region in summary["regions"]:
         weights[region["path"][-1]] += region_weight(region)  # type: ignore[assignment]
@@ -107,6 +107,7 @@ def _regions(summary: Summary) -> list[Section]:
 
 
 def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
+    """Build the page of one job."""
     job, colours = summary["job"], _colours(summary)
     return Page(
         shorten(job["label"] or job["command"] or "A job", 200),

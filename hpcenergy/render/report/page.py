@@ -79,7 +79,7 @@ def cell(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) ->
 
 
 def range_of(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
-    """Nothing if both ends would read the same."""
+    """Write a figure's range, or nothing if both ends would read the same."""
     text = span(figure, divisor, digits) if figure and divisor else ""
     return text if len(set(text.split(" to "))) > 1 else ""
 
@@ -97,7 +97,7 @@ def headline(name: str, figure: Figure | Rate | None, unit: str, divisor: float 
 
 
 def messages(title: str, entries: Sequence[Message | str], is_warning: bool = False) -> list[Section]:
-    """A section of findings or warnings, if there are any."""
+    """Make a section of findings or warnings, if there are any."""
     items = [
         shorten(entry if isinstance(entry, str) else entry["message"], 800)
         for entry in entries[:_MOST_MESSAGES]

@@ -15,7 +15,7 @@ _MOST_RANKS = 4096
 
 
 def _extremes(rows: Records, fields: list[str]) -> Records:
-    """Of each block of neighbours, the least and the most by each field."""
+    """Thin many ranks to the least and the most, by each field, of each block of neighbours."""
     if len(rows) <= _MOST_RANKS:
         return rows
     size = math.ceil(len(rows) * 2 * len(fields) / _MOST_RANKS)
@@ -29,6 +29,7 @@ def _extremes(rows: Records, fields: list[str]) -> Records:
 
 
 def ranks(summary: Summary) -> list[Plot]:
+    """Draw each rank's energy and time, if there are several."""
     entries = summary["ranks"]
     if len(entries) < 2:
         return []

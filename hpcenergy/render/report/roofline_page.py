@@ -24,6 +24,7 @@ def _headlines(series: Series) -> list[Headline]:
 
 
 def roofline_page(result: Rooflines) -> Page:
+    """Build the page of a machine's rooflines."""
     sections: list[Section] = [
         *messages("Warnings", result["warnings"], is_warning=True),
         *messages("Skipped", result["skipped"]),

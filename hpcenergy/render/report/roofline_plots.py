@@ -68,7 +68,7 @@ def _marks(base: Any, colour: Any, size: int) -> list[Any]:
 
 
 def _label_apart(rows: Records, labels: list[str], places: list[tuple[float, float]]) -> None:
-    """``places`` are in pixels. A label that would cover an earlier one is left to the tooltip."""
+    """Label rows at these places, in pixels. A label that would cover another is left to the tooltip."""
     taken: list[tuple[float, float, int]] = []
     for row, label, (x, y) in zip(rows, labels, places, strict=True):
         is_free = all(abs(x - a) > 3.3 * (len(label) + n) + 4 or abs(y - b) > 14 for a, b, n in taken)
@@ -143,6 +143,7 @@ def _heat_panel(series: Series, name: str, data: dict[str, Records]) -> Any:
 
 
 def heatmap(result: Rooflines) -> list[Plot]:
+    """Draw power against memory load and compute load, for each series that has it."""
     data: dict[str, Records] = {}
     panels = [
         _heat_panel(series, f"heat-{n}", data)
@@ -166,7 +167,7 @@ def _is_estimated(series: Series) -> bool:
 
 
 def _log_axis(low: float, high: float) -> Any:
-    """Decades, with 2 and 5 between them where there are few."""
+    """Make an axis of decades, with 2 and 5 between them where there are few."""
     factors = (1, 2, 5) if high / low < 2000 else (1,)
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     values = [value for power in powers for f in factors if low <= (value := f * 10.0**power) <= high]
@@ -232,7 +233,7 @@ def _roof_panel(
 
 
 def _roofs(result: Rooflines, series: list[Series], key: _RoofKey) -> tuple[Any, dict[str, Records]]:
-    """A panel for each device."""
+    """Draw a panel for each device."""
     devices, placed = list(dict.fromkeys(one["device"] for one in series)), result["placed"]
     data: dict[str, Records] = {}
     panels = [
@@ -257,6 +258,7 @@ def time_roofline(result: Rooflines) -> list[Plot]:
 
 
 def energy_roofline(result: Rooflines) -> list[Plot]:
+    """Draw GFLOP/J against intensity, for the series whose power is known."""
     series = [one for one in result["series"] if one["energy_roofline"]]
     if not series:
         return []

@@ -11,9 +11,11 @@ _SMOOTHING = 0.02
 
 
 def surface(loads: Floats, watts: Floats, steps: int) -> Floats:
-    """``loads`` has a row of two fractions for each point. The result has a row of two fractions and
-    watts for the middle of each cell among the points. It owes nothing to the fit, and so shows
-    where that fails."""
+    """Interpolate power between points, owing nothing to the fit, so that it shows where that fails.
+
+    ``loads`` has a row of two fractions for each point. The result has a row of two fractions and watts for
+    the middle of each cell among the points.
+    """
     middles = (np.arange(steps) + 0.5) / steps
     cells = np.stack(np.meshgrid(middles, middles), axis=-1).reshape(-1, 2)
     angles = np.linspace(0, 2 * np.pi, 180, endpoint=False)

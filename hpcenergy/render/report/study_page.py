@@ -63,7 +63,7 @@ def _name(point: Point, room: int) -> str:
 
 
 def _places(points: list[Point]) -> tuple[str, Records]:
-    """The title of the axis of size, and each point's place on it and series."""
+    """Return the title of the axis of size, and each point's place on it and series."""
     keys = list(dict.fromkeys((point["label"] or "", bool(point["gpus"])) for point in points))
     is_mixed = len({has_gpus for _, has_gpus in keys}) > 1
     names = (
@@ -170,7 +170,7 @@ def _headlines(result: Scaling) -> list[Headline]:
 
 
 def study_page(result: Scaling, name: str) -> Page:
-    """``result`` is that of ``analysis.scaling``."""
+    """Build the page of a scaling study."""
     points = result["points"][:_MOST_POINTS]
     quantities = _quantities(points)
 

@@ -52,7 +52,7 @@ CONFIG = {
 
 
 def source(name: str) -> Any:
-    """A chart of one entry of ``Plot.data``. Altair would validate each row of data given to it."""
+    """Start a chart of one entry of ``Plot.data``. Altair would validate each row of data given to it."""
     return alt.Chart(alt.NamedData(name=name))
 
 
@@ -61,8 +61,11 @@ def zoom(name: str) -> Any:
 
 
 def bar_labels(base: Any, begin: str, end: str, zoomed_by: str, whole: float) -> Any:
-    """Text in the part of each bar that is in view. A scale's name changes with the chart's place in a
-    figure, so the view comes from the zoom, which is empty until used."""
+    """Place text in the part of each bar that is in view.
+
+    A scale's name changes with the chart's place in a figure, so the view comes from the zoom, which is
+    empty until used.
+    """
     view = f"({zoomed_by}.{begin} || [0, {whole}])"
     left, right = f"max(datum.{begin}, {view}[0])", f"min(datum.{end}, {view}[1])"
     return (
@@ -74,7 +77,7 @@ def bar_labels(base: Any, begin: str, end: str, zoomed_by: str, whole: float) ->
 
 
 def _label(name: str, room: int) -> str:
-    """Vega groups rows in JavaScript objects, and loses a group named like one of their own members."""
+    """Shorten a name for a chart. Vega would lose a group named like a member of a JavaScript object."""
     label = shorten(name, room)
     return f"{label} " if _OBJECT_MEMBER.fullmatch(label) else label
 
@@ -113,14 +116,14 @@ def largest(figures: Iterable[Figure | Rate | None]) -> float:
 
 
 def qualified(title: str, figures: Sequence[Marks | None]) -> str:
-    """The title of an axis or a series, which says if any of its figures is in doubt."""
+    """Add to the title of an axis or a series whether any of its figures is in doubt."""
     is_unresolved = any(figure and figure.get("resolution") == "unresolved" for figure in figures)
     title += " ~ estimated" if any(map(is_estimated, figures)) else ""
     return f"{title} ? unresolved" if is_unresolved else title
 
 
 def dots(base: Any) -> list[Any]:
-    """Layers of points, which are hollow where a row's ``doubt`` is true."""
+    """Draw points, which are hollow where a row's ``doubt`` is true."""
     hole = base.mark_circle(size=26, opacity=alt.expr("datum.doubt ? 1 : 0"), aria=False)
     return [base.mark_circle(size=80, opacity=1), hole.encode(color=alt.value("white"))]
 
@@ -130,7 +133,7 @@ def panel_width(panels: int) -> int:
 
 
 def width_beside(labels: Iterable[str]) -> int:
-    """What is left for plots by an axis with these labels."""
+    """Return the width that an axis with these labels leaves for plots."""
     return WIDTH + 50 - min(7 * max(map(width, labels), default=0), _LABEL_LIMIT)
 
 
@@ -146,7 +149,7 @@ def bounds(figure: Figure | Rate, divisor: float = 1.0) -> dict[str, float]:
 
 
 def distinct(names: Iterable[str], room: int = 32) -> list[str]:
-    """Short labels. Equal ones get a number, or they would share a place on an axis."""
+    """Make short labels. Equal ones get a number, or they would share a place on an axis."""
     seen: dict[str, int] = {}
     labels = []
     for name in names:

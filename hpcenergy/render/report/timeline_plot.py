@@ -122,6 +122,7 @@ def _regions(
 
 
 def timeline(summary: Summary, job_timeline: JobTimeline, colours: dict[str, str]) -> list[Plot]:
+    """Draw power against time, above one rank's calls."""
     power, call_bars = job_timeline.power, job_timeline.bars
     unit, per = style.time_unit(power.edges[-1])
     x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=[0, power.edges[-1] / per], nice=False)

@@ -15,7 +15,7 @@ MARKS = {"?": "unresolved", "*": "fitted", "~": "estimated, in whole or part"}
 
 
 def printable(text: str) -> str:
-    """Control characters become escapes, so that a label cannot drive the terminal."""
+    """Turn control characters into escapes, so that a label cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -28,7 +28,7 @@ def width(text: str) -> int:
 
 
 def shorten(text: str, room: int) -> str:
-    """Both ends stay, since long kernel names often differ only at the end."""
+    """Cut text in the middle to fit, since long kernel names often differ only at the end."""
     if len(text) > 2 * room:
         text = text[:room] + text[-room:]
     text = printable(text)
@@ -43,7 +43,7 @@ def shorten(text: str, room: int) -> str:
 
 
 def number(value: float, digits: int = 3) -> str:
-    """At least this many significant digits, and no exponent in the everyday range."""
+    """Write a number with at least this many significant digits, and no exponent in the everyday range."""
     if value == 0:
         return "0"
     if not 1e-3 <= abs(value) < 1e9:
@@ -69,7 +69,7 @@ def legend(figures: Iterable[Marks | None]) -> list[str]:
 
 
 def marked(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
-    """The value, after ~ if it is estimated, and before ? or * if it is unresolved or fitted."""
+    """Write a figure's value with its marks. Where none follows, a space keeps the columns in line."""
     if figure is None or not divisor:
         return "- "
     before, after = marks_of(figure)
@@ -82,7 +82,7 @@ def span(figure: Figure | Rate, divisor: float = 1.0, digits: int = 3) -> str:
 
 
 def work_scale(unit: str, per: float) -> tuple[str, float]:
-    """A prefixed unit and its size. Cell iterations are always in millions, as papers give them."""
+    """Return a unit with a fitting prefix, and its size. Papers give cell iterations in millions."""
     sizes = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
     prefix = "M" if unit == "CI" else next((prefix for prefix, size in sizes.items() if per >= size), "")
     return prefix + shorten(unit, 16), sizes.get(prefix, 1.0)
@@ -96,7 +96,7 @@ def paragraph(text: str, first: str = "", rest: str = "  ") -> list[str]:
 
 
 def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The first ``left`` columns are set left and the others right."""
+    """Lay out rows of cells. The first ``left`` columns are set left and the others right."""
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

@@ -40,7 +40,7 @@ def _percent(fraction: float) -> str:
 
 
 def _change(change: Change | None) -> list[str]:
-    """The change, its interval and the verdict. An interval without a verdict would still read as one."""
+    """Write a change, its interval and its verdict. An interval without a verdict would still read as one."""
     if change is None:
         return ["- ", "", ""]
     before, after = marks_of(change)
@@ -68,7 +68,7 @@ def _job_rows(table: Medians) -> Rows:
 
 
 def _views(result: Comparison) -> Iterator[tuple[str, list[tuple[str, GroupTable]]]]:
-    """Each group's table with all its runs, and again without outliers if any group has them."""
+    """Give each group's table with all its runs, and again without outliers if any group has them."""
     groups = result["groups"]
     has_outliers = any(group["outliers"] for group in groups)
     yield "With all runs" if has_outliers else "", [(group["name"], group) for group in groups]
@@ -87,7 +87,7 @@ def largest_regions(
 
 
 def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
-    """The rows of the largest regions, and the number of the others."""
+    """Return the rows of the largest regions, and the number of the others."""
     pairs, hidden = largest_regions(base, table, most)
     rows = []
     for before, after in pairs:
@@ -104,7 +104,7 @@ _REGION_HEADER = ["", "Before ", "After ", "Change ", "95% interval", ""]
 
 
 def _sections(header: list[str], sections: list[tuple[str, Rows]]) -> list[str]:
-    """One table, with a heading above each section's rows."""
+    """Lay out one table, with a heading above each section's rows."""
     rows = [header, *(row for _, some in sections for row in some)]
     figures = columns([[f"  {row[0]}", *row[1:-1]] for row in rows])
     room = max(map(len, figures))

@@ -17,7 +17,7 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """The first row is the header. Every cell is escaped."""
+    """Write rows as a table, of which the first is the header. Every cell is escaped."""
     cells = [[markdown_text(cell.strip()) for cell in row] for row in rows]
     cells.insert(1, ["---" if n < left else "---:" for n in range(len(rows[0]))])
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)
@@ -28,7 +28,7 @@ def markdown_list(sentences: Sequence[str]) -> str:
 
 
 def fitted(rows: Sequence[Sequence[str]], keys: int, left: int = 0) -> list[list[str]]:
-    """One table or, where that is too wide, several that repeat the first ``keys`` columns."""
+    """Lay out one table or, where that is too wide, several that repeat the first ``keys`` columns."""
     widths = [max(map(width, column)) + 2 for column in zip(*rows, strict=True)]
     parts: list[list[int]] = []
     for column in range(keys, len(widths)):

@@ -17,7 +17,7 @@ def as_json(result: Mapping[str, object]) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. A leading apostrophe keeps it text."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     text = printable(text)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
@@ -60,7 +60,7 @@ def _cells(seconds: float | None, energy: Breakdown, own: Breakdown | None) -> l
 
 
 def summary_csv(summary: Summary) -> str:
-    """One row for the job, one for each region, and one for what lies outside regions."""
+    """Write one row for the job, one for each region, and one for what lies outside regions."""
     header = [
         *("path", "kind", "calls", "seconds", "joules", "joules_low", "joules_high", "basis", "resolution"),
         *("watts", "self_joules", *(f"{domain}_joules" for domain in DOMAINS), "gpu_resolution"),

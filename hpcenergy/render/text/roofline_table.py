@@ -55,7 +55,7 @@ def _fit_error(point: SweepPoint) -> str:
 
 
 def point_rows(series: Series) -> Rows:
-    """The first is the header."""
+    """Return a header, and a row for each of a series' points."""
     return [["Flop/byte", "Load", "GFLOP/s", "GB/s", "Watts ", "GFLOP/J ", "Fit is off"]] + [
         [
             f"{point['intensity']:g}",
@@ -110,6 +110,7 @@ def _power(series: Series) -> str:
 
 
 def remarks(series: Series) -> Iterator[tuple[str, str]]:
+    """Give the sentences that follow a series' table, each with its heading."""
     yield "Time", _time(series["time_roofline"])
     if energy := series["energy_roofline"]:
         yield (

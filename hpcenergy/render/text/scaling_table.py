@@ -53,7 +53,7 @@ def _power(points: list[Point]) -> list[str]:
 
 
 def _rates(points: list[Point], key: Literal["per_second", "per_kilojoule"], per: str) -> Columns:
-    """A column for each unit of work."""
+    """Return a column of one rate for each unit of work."""
     found = []
     for unit in dict.fromkeys(point["unit"] for point in points if point[key]):
         figures = [point[key] if point["unit"] == unit else None for point in points]
@@ -83,7 +83,7 @@ def _reach(figure: Figure | None) -> str:
 
 
 def _columns(result: Scaling) -> tuple[Columns, Columns, Columns]:
-    """Those that name a row, those of its rates, and those of its time and energy to solution."""
+    """Return the columns that name a row, those of its rates, and those of its time and energy."""
     points = result["points"]
     totals = [point["energy"]["total"] for point in points]
     keys = [
@@ -118,7 +118,7 @@ def _verdict(title: str, leader: Leader, points: list[Point]) -> str:
 
 
 def verdicts(result: Scaling) -> list[str]:
-    """Which is fastest and which most frugal, and how surely, as sentences."""
+    """Say in sentences which point is fastest and which takes the least energy, and how surely."""
     return [
         _verdict(title, leader, result["points"])
         for key, title in _LEADERS.items()

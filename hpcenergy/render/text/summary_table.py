@@ -153,7 +153,7 @@ def region_weight(region: RegionEntry) -> float:
 
 
 def heaviest_regions(regions: list[RegionEntry], most: int) -> list[RegionEntry]:
-    """Keep so many regions, in their order. A parent weighs no less than its child, so the tree stays whole."""
+    """Keep so many regions, in their order. No child outweighs its parent, so the tree stays whole."""
     heaviest = sorted(range(len(regions)), key=lambda n: -region_weight(regions[n]))[:most]
     return [regions[n] for n in sorted(heaviest)]
 
@@ -218,6 +218,7 @@ def _findings(summary: Summary) -> list[str]:
 
 
 def full(summary: Summary, show_all: bool = False) -> str:
+    """Write what ``hpcenergy summarize`` prints."""
     job = summary["job"]
     title = [shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)]
     title += paragraph(f"{_headline(summary)}; scope {summary['scope']}")
@@ -228,7 +229,7 @@ def full(summary: Summary, show_all: bool = False) -> str:
 
 
 def short(summary: Summary, path: str) -> str:
-    """What ends a job's log."""
+    """Write the few lines that end a job's log."""
     lines = paragraph(f"hpcenergy: {_headline(summary)}") + _equation(summary).lines
     total = summary["energy"]["total"]
     if total and total["basis"] != "measured":

@@ -14,5 +14,5 @@ NAME_BYTES = 256
 
 
 def checksum(values: Floats) -> int:
-    """HDF5's own passes a block that has turned to zeros, and zero is a possible reading."""
+    """Sum readings with CRC-32. HDF5's own check passes a block that has turned to zeros."""
     return zlib.crc32(np.ascontiguousarray(values, "<f8").data)

@@ -34,7 +34,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def _check_times(node: Node) -> None:
-    """A block that a file system lost reads as zeros, and those pass a Fletcher checksum."""
+    """Refuse a time of zero. A block that a file system lost reads so, and passes HDF5's checksum."""
     times = [rows["time_ns"] for rank in node.ranks for rows in (rank.events, rank.totals)]
     times += [trace.time_ns for record in node.sensors for trace in record.traces.values()]
     if not all(column.all() for column in times):
@@ -81,7 +81,7 @@ class JobFile:
                 ) from None
 
     def stored_summary(self, analysis: str) -> Summary | None:
-        """The summary made at the merge, if this very analysis made it."""
+        """Return the summary made at the merge, if this very analysis made it."""
         with self._open() as file:
             stored = file["summary"]
             return json.loads(stored[0]) if stored.attrs["analysis"] == analysis.encode() else None
@@ -148,7 +148,7 @@ class JobFile:
 
 
 class _Datasets(dict[str, h5py.Dataset]):
-    """Keeps each dataset open, and with it the chunk that the next node also needs."""
+    """The datasets by name. Each stays open, and with it the chunk that the next node also needs."""
 
     def __init__(self, file: h5py.File) -> None:
         self._file = file

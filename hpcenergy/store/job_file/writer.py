@@ -24,7 +24,7 @@ _TABLES = {"nodes": codec.NODE_COLUMNS, "sensors": codec.SENSOR_COLUMNS, "ranks"
 
 
 class _ForgivingFile(io.FileIO):
-    """HDF5 cannot close a file after a failed write, so the failure is kept from it until then."""
+    """A file that keeps a failed write from HDF5, which could not close the file afterwards."""
 
     failure: OSError | None = None
 
@@ -46,7 +46,7 @@ class _ForgivingFile(io.FileIO):
 
 
 def _text(*values: str) -> NDArray[Any]:
-    """Fixed-length, because HDF5 keeps variable-length text outside its checksums."""
+    """Make an array of fixed-length text, because HDF5 keeps variable-length text outside its checksums."""
     encoded = [value.encode(errors="backslashreplace") for value in values]
     return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
 
@@ -62,7 +62,7 @@ class _Column:
         self._written = self._length = 0
 
     def append(self, rows: NDArray[Any]) -> tuple[int, int]:
-        """Returns the first row and the count."""
+        """Add rows, and return the number of the first and their count."""
         self._waiting.append(rows)
         self._length += len(rows)
         if self._length - self._written >= 8 * _CHUNK_ROWS:
@@ -104,6 +104,7 @@ class JobWriter:
         self._samples: dict[str, tuple[_Column, _Column, list[tuple[int, ...]]]] = {}
 
     def add(self, node: Node) -> None:
+        """Write a node's events and readings, and keep its rows for the small tables."""
         number = len(self._tables["nodes"])
         self._tables["nodes"].append(codec.encode_node(node))
         for rank in node.ranks:
@@ -128,6 +129,7 @@ class JobWriter:
         return self._samples[quantity]
 
     def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
+        """Write all that describes the whole job, after the last node."""
         self._events.flush()
         self._totals.flush()
         self._file.require_group("samples")
@@ -173,6 +175,7 @@ class JobWriter:
 
 @contextlib.contextmanager
 def writing(path: str, compress: bool) -> Iterator[JobWriter]:
+    """Open a new job file, and raise any failure to write it once it is closed."""
     # Through a Python file HDF5 takes no lock, which many parallel file systems would refuse.
     with _ForgivingFile(path, "w+") as raw:
         try:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpcenergy.analysis.arrays import rows
 from hpcenergy.model.recording import ROOT, Edge, Rank, RegionTree
-from hpcenergy.render.export.columns import rows
 
 
 @dataclass(slots=True)
@@ -25,7 +25,10 @@ class Slice:
 
 
 def slices(rank: Rank, regions: RegionTree) -> list[Slice]:
-    """Lane by lane, in order of their start. What is open at both ends of a pause spans it."""
+    """Return a rank's calls lane by lane, in order of their start.
+
+    What is open at both ends of a pause spans it.
+    """
     found: list[Slice] = []
     by_lane = rank.events[np.argsort(rank.events["lane"], kind="stable")]
     for events in np.split(by_lane, np.flatnonzero(np.diff(by_lane["lane"])) + 1):
