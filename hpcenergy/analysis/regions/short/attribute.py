@@ -1,7 +1,13 @@
 """Dividing a GPU's energy among regions that are shorter than its sensor can see.
 
 In each block the measured energy is first shared by time. The fit then moves energy between the
-regions of the block, and never into or out of it.
+regions of the block, and never into or out of it. If the fitted powers w give the device the power
+p(t), a region gains
+
+    the integral, over its time, of p(t) - (the mean of p over the block)
+
+Summed over the blocks, this is linear in w: the columns gain ``transfer @ w`` joules, so the errors of
+w give the errors of the joules. schedule.py explains the words column, edge, row, block and span.
 """
 
 from __future__ import annotations
@@ -38,7 +44,11 @@ _BLOCKS_AT_ONCE = 8192
 
 
 def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: Floats) -> Attribution | None:
-    """For all the ranks that share the curve, which have these ``lives``. None if nothing is short."""
+    """Divide a curve's energy among the regions of the ranks that share it, fitting the short ones.
+
+    ``lifetimes`` (ranks, 2) has the begin and end of every rank that shares the curve. Returns None if
+    nothing is short, or if the sensor's response is not known.
+    """
     samples = curve.samples
     if samples is None or len(samples.seconds) < 3:
         return None
@@ -86,26 +96,30 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
 
 
 def _entered(timelines: list[Timeline]) -> Mask:
+    """Mark the regions (regions,) in which any rank spent exclusive time."""
     return np.asarray(np.any([timeline.own_seconds > 0 for timeline in timelines], axis=0))
 
 
 def _within(spans: Floats, seconds: Floats) -> Mask:
+    """Mark those of ``seconds`` that lie in one of the sorted ``spans`` (spans, 2)."""
     return np.asarray(places(spans.ravel(), seconds) & 1, bool)
 
 
 def _alive(lifetimes: Floats, seconds: Floats) -> Floats:
+    """Count the ranks that are alive at each of ``seconds``, as 1 at least."""
     begun, ended = (np.searchsorted(np.sort(edges), seconds, "right") for edges in lifetimes.T)
     return np.asarray(np.maximum(begun - ended, 1.0))
 
 
 class _Piece:
-    """A fit over some blocks, and what it means for each region's energy."""
+    """Fits the powers over some blocks, and gives the joules that they move and each region's error."""
 
     def __init__(
         self, schedule: Schedule, samples: Samples, curve: Curve, blocks: Ints, tree: TreeIndex
     ) -> None:
         self._spans = (samples.seconds - samples.response.delay)[blocks]
         self._lengths = np.diff(self._spans)[:, 0]
+        #: Each column's seconds in each block: (columns, blocks).
         self._occupancy = schedule.occupancy(self._spans)
         self._measured_watts = np.diff(curve.at(self._spans.ravel())[VALUE])[::2] / self._lengths
         self._period = curve.period
@@ -113,7 +127,7 @@ class _Piece:
         joules = self._occupancy @ self._measured_watts
         regions, members = _members(schedule.regions, tree)
 
-        # A watt more in one column moves these joules to each of the others.
+        # A watt more in one column moves these joules to each of the others: (columns, columns).
         transfer = _meetings(schedule, self._spans) - (self._occupancy / self._lengths) @ self._occupancy.T
         np.fill_diagonal(transfer, 0)
         np.fill_diagonal(transfer, -transfer.sum(axis=1))
@@ -127,16 +141,16 @@ class _Piece:
                 break
             found = fit(schedule, samples, blocks[chosen], spread_watts)
             self._sampled = chosen
-            own = self._error(found, transfer, np.eye(len(transfer)))
-            if not (
-                (own > RESOLVED / 2 * (joules + transfer @ found.watts)) & (seconds > 0.002 * seconds.sum())
-            ).any():
+            exclusive = self._error(found, transfer, np.eye(len(transfer)))
+            unsure = exclusive > RESOLVED / 2 * (joules + transfer @ found.watts)
+            if not (unsure & (seconds > 0.002 * seconds.sum())).any():
                 break
 
-        #: By region: its seconds in the blocks, and the 95% half-widths of its own and whole joules.
+        #: Each region's seconds in the blocks (regions,), and the 95% half-widths of its exclusive and
+        #: inclusive joules (2, regions).
         self.seconds, self.errors = np.zeros(tree.size), np.zeros((2, tree.size))
         self.seconds[schedule.regions] = np.maximum(seconds, 0)
-        self.errors[EXCLUSIVE, schedule.regions] = own
+        self.errors[EXCLUSIVE, schedule.regions] = exclusive
         self.errors[INCLUSIVE, regions] = self._error(found, transfer, members)
 
         inside = schedule.subset(slice(*np.searchsorted(schedule.seconds, self._spans.ravel()[[0, -1]])))
@@ -147,7 +161,10 @@ class _Piece:
         )
 
     def _choose(self, count: int, edges: Ints) -> Ints:
-        """Blocks spread evenly, and those in which each column is busiest, so that a rare one is seen."""
+        """Pick about ``count`` blocks to fit, given the number of ``edges`` in each (blocks,).
+
+        They are spread evenly. A column that they would miss adds the blocks in which it is busiest.
+        """
         count = min(count, len(edges), max(int(_MOST_EDGES / max(edges.mean(), 1)), 10))
         evenly = np.linspace(0, len(edges) - 1, count).round().astype(int)
         rare = self._occupancy[:, evenly].sum(axis=1) < 0.5 * self._occupancy.sum(axis=1) * count / len(edges)
@@ -155,7 +172,11 @@ class _Piece:
         return np.union1d(evenly, busiest)
 
     def _error(self, found: Fit, transfer: Floats, members: Floats) -> Floats:
-        """For sums of columns: the fit's error, and that of the blocks' measured energies."""
+        """Return the 95% half-width of the joules of some sums of columns, as (sums,).
+
+        ``members`` (sums, columns) says which columns each sum holds, and ``transfer`` is (columns, columns).
+        The error is the fit's, with that of the blocks' measured energies.
+        """
         occupancy = members @ self._occupancy
         # The readings weigh the moments between them unevenly, which the fit knows and a plain
         # integral does not.
@@ -168,7 +189,7 @@ class _Piece:
         return np.asarray(np.sqrt(found.error(members @ transfer) ** 2 + 1.96**2 * scatter + bias**2))
 
     def moved(self, seconds: Floats) -> Floats:
-        """A running total of the joules that the fit moves, which is 0 at every block's ends."""
+        """Return the joules that the fit has moved up to each of ``seconds``: 0 at every block's ends."""
         bounds = self._spans.ravel()
         level = np.interp(seconds, bounds, np.interp(bounds, self._knots, self._model))
         return np.asarray(
@@ -177,7 +198,7 @@ class _Piece:
 
 
 def _members(columns: Ints, tree: TreeIndex) -> tuple[Ints, Floats]:
-    """The columns' regions and their ancestors, and which columns each of those contains."""
+    """List the columns' regions and their ancestors (sums,), and the columns in each (sums, columns)."""
     chain = [columns]
     while chain[-1].any():
         chain.append(tree.parents[chain[-1]])
@@ -188,7 +209,10 @@ def _members(columns: Ints, tree: TreeIndex) -> tuple[Ints, Floats]:
 
 
 def _meetings(schedule: Schedule, spans: Floats) -> Floats:
-    """For how long each two columns held the device together, judged from random moments."""
+    """Estimate for how long each two columns held the device together, as (columns, columns).
+
+    It is the integral of the product of their shares, judged from random moments in the ``spans``.
+    """
     if schedule.ranks == 1:
         return np.zeros((len(schedule.regions),) * 2)
     elapsed = running_sum(np.diff(spans)[:, 0])
@@ -211,8 +235,12 @@ def _apply_fit(
     total: float,
     curve: Curve,
 ) -> None:
-    """Move the fit's joules. Regions that it cannot resolve keep their time's share, and divide
-    by time what it moved to or from them all. ``held`` is each region's own share of the device's time."""
+    """Add the fit's joules and errors to ``result``, which holds the shares by time.
+
+    Regions that the fit cannot resolve keep their time's share, and divide by time what it moved to or
+    from them all. ``moved`` (regions,) has the joules that each region gains, and ``held`` (regions,)
+    its exclusive share of the device's time. ``total`` is the device's joules.
+    """
     seconds, errors = sum(piece.seconds for piece in pieces), sum(piece.errors for piece in pieces)
     by_time = result.joules[VALUE].copy()
     by_time[ROOT] = max(total - by_time.sum(), 0)
@@ -226,10 +254,10 @@ def _apply_fit(
     watts = sums_by(group, moved * pooled, tree.size) / np.maximum(
         sums_by(group, seconds * pooled, tree.size), 1e-12
     )
-    own = np.maximum(by_time + np.where(pooled, watts[group] * seconds, moved), 0)
-    own *= total / max(own.sum(), 1e-12)
+    exclusive = np.maximum(by_time + np.where(pooled, watts[group] * seconds, moved), 0)
+    exclusive *= total / max(exclusive.sum(), 1e-12)
 
-    shown = np.array([own, tree.with_descendants(own)])
+    shown = np.array([exclusive, tree.with_descendants(exclusive)])
     # However little the fit knows, the device drew something that it can.
     times = np.array([held, tree.with_descendants(held)])
     room_down = np.maximum(shown - times * curve.possible_watts[0], 0)
@@ -239,12 +267,13 @@ def _apply_fit(
     # A value that is only a share must not pass for a fit, however narrow the bounds have made it.
     lacking = 2.01 * RESOLVED * shown - result.lag_uncertainty.sum(axis=1)
     result.lag_uncertainty[:, UP] += np.maximum(lacking, 0) * (unresolved & pooled)
-    own -= by_time
-    own[ROOT] = 0
-    result.joules += own
+    exclusive -= by_time
+    exclusive[ROOT] = 0
+    result.joules += exclusive
 
 
 def _mark_fitted(result: Attribution, timelines: list[Timeline], modelled: Mask, period: float) -> None:
+    """Record in ``result`` the joules of the regions whose calls are too short to measure directly."""
     tree = timelines[0].tree
     calls, own_seconds, seconds = (
         np.sum([getattr(t, name) for t in timelines], axis=0) for name in ("calls", "own_seconds", "seconds")

@@ -1,8 +1,30 @@
-"""One power for each column of a schedule, by least squares through the sensor's response.
+"""Fitting one power to each column of a schedule, by least squares through the sensor's response.
 
-Taking out the response turns each reading into a weighted mean of true power since the one
-before. Each block has a level of its own, so only differences between columns are fitted, and
-drift does not disturb them. docs/short-kernels.md has the reasoning.
+The response. A reading r follows true power P after a delay d, through an exponential:
+
+    tau dr/dt = P(t - d) - r(t)
+
+So with a = exp(-(t[n] - t[n-1]) / tau), the part of one reading that is left in the next,
+
+    y[n] = (r[n] - a r[n-1]) / (1 - a)
+
+is a weighted mean of true power over row n alone. Later moments weigh more: the last s seconds of the
+row have the weight (1 - exp(-s / tau)) / (1 - a).
+
+The model. Column c draws w[c] watts, and each block has a level of its own, which takes up drift:
+
+    y[n] = sum over c of w[c] X[c, n] + level[block of n] + noise
+
+The design matrix X (columns, rows) holds the weight of the moments of row n at which column c ran.
+Subtracting each block's mean from X and y removes the levels. Only differences between columns are
+then left to fit, and X and y below are these centred ones.
+
+The solution. With noise of variance v, and columns that are expected to differ by ``spread_watts``:
+
+    ridge = v / spread_watts^2 I        A = (X X' + ridge)^-1        w = A X y
+
+The error has a random part, the largest of several covariances of w, and a systematic part, the shifts
+of w under assumptions that may be wrong. ``fit`` gives both. docs/short-kernels.md has the reasons.
 """
 
 from __future__ import annotations
@@ -28,17 +50,24 @@ _SLIVERS = 0.01
 
 @dataclass
 class Fit:
+    """The fitted powers, and what is needed to give the error of any weighted sum of them."""
+
+    #: Each column's power, up to a constant that they all share: (columns,).
     watts: Floats
-    #: The covariances of the watts under the noise, by each way of reckoning it.
+    #: The covariances of the watts under the noise, by each way of reckoning it: (columns, columns) each.
     covariances: list[Floats]
-    #: How the watts move if the response is as wrong as it may be, in each of three ways, or the slivers.
+    #: How the watts move if the response, or the slivers' power, is as wrong as it may be: (columns,) each.
     shifts: list[Floats]
-    #: Each block's mean power, less what the columns explain.
+    #: Each block's mean power, less what the columns explain: (blocks,).
     levels: Floats
+    #: The standard deviation of a row about the fit.
     noise_watts: float
 
     def error(self, weights: Floats) -> Floats:
-        """The 95% half-width of each row of ``weights @ watts``."""
+        """Return the 95% half-width of ``weights @ watts``, for ``weights`` (sums, columns), as (sums,).
+
+        For each row u it is sqrt(1.96^2 max over covariances C of u C u' + sum over shifts s of (u s)^2).
+        """
         variance = np.max(
             [((weights @ covariance) * weights).sum(axis=1) for covariance in self.covariances], axis=0
         )
@@ -47,7 +76,11 @@ class Fit:
 
 
 class _Rows:
-    """The readings of some blocks, and the edges that bear on them."""
+    """The rows of some blocks: their readings, and the edges that bear on them.
+
+    ``sizes`` and ``firsts`` (blocks,) give each block's rows, and ``trust`` (rows,) each row's weight.
+    ``near`` has the edges in or close to the blocks.
+    """
 
     def __init__(self, schedule: Schedule, samples: Samples, blocks: Ints) -> None:
         rows = ranges(*blocks.T)
@@ -73,11 +106,16 @@ class _Rows:
         self._steps[ROOT, 0] += 1
 
     def true_watts(self, response: Response) -> Floats:
+        """Take the response out of the readings, which gives y (rows,) before it is centred."""
         remembered = response.remembered(self._lengths)
         return (self._watts - remembered * self._previous) / (1 - remembered)
 
     def design(self, response: Response, jitter: Floats | float = 0.0) -> Floats:
-        """For each column, its weight in each of ``true_watts``."""
+        """Return the design matrix X (columns, rows), before it is centred.
+
+        An edge counts in its own row by the weight of the time that is left of that row, and fully in all
+        later rows. ``jitter`` (near edges,) moves each edge by so many seconds.
+        """
         count = len(self._ends)
         felt = self.near.seconds + response.delay + jitter
         row = np.searchsorted(self._ends, felt)
@@ -92,9 +130,11 @@ class _Rows:
         return np.cumsum(steps, axis=1, out=steps)[:, :count]
 
     def slivers(self, design: Floats, ranks: int) -> Mask:
-        """Columns that hold next to no time, in stays shorter than any response is known to. Such is a
-        loop's own time between its kernels. Fitted, it would soak up any error in the delay, as a huge
-        power at every edge, and take that from the kernels."""
+        """Mark the columns (columns,) that hold next to no time, in stays too brief for the response.
+
+        Such is a loop's exclusive time between its kernels. Fitted, it would soak up any error in the delay,
+        as a huge power at every edge, and take that from the kernels.
+        """
         shares = design.mean(axis=1)
         stays = np.bincount(self.near.after, minlength=len(design))
         brief = np.where(shares * self._lengths.sum() * ranks < _SMEAR * stays, shares, 1)
@@ -102,17 +142,22 @@ class _Rows:
         return np.isin(np.arange(len(design)), order[np.cumsum(brief[order]) < _SLIVERS])
 
     def means(self, values: Floats) -> Floats:
+        """Return each block's weighted mean of ``values`` (..., rows), as (..., blocks)."""
         weights = self.trust**2
         return np.asarray(
             np.add.reduceat(values * weights, self.firsts, axis=-1) / np.add.reduceat(weights, self.firsts)
         )
 
     def centred(self, values: Floats) -> Floats:
+        """Subtract each block's mean from ``values`` (..., rows), and weigh each row by its trust."""
         return (values - np.repeat(self.means(values), self.sizes, axis=-1)) * self.trust
 
     def distrust_late_stamps(self, residuals: Floats) -> bool:
-        """A busy driver stamps some readings late. They count less, as far as they fit worse. Going by
-        the stamps, and not by each residual, leaves a column's unusual calls their full weight."""
+        """Lower the trust in readings that were stamped late, and say whether there were enough to do so.
+
+        A busy driver stamps some late. They count less, as far as they fit worse. Going by the stamps, and
+        not by each of the ``residuals`` (rows,), leaves a column's unusual calls their full weight.
+        """
         period = np.median(self._lengths)
         late = abs(self._lengths - period) > 0.05 * period
         if min(late.sum(), (~late).sum()) < 20:
@@ -122,6 +167,12 @@ class _Rows:
 
 
 class _Solution:
+    """The ridge solution w = A X y, found in turns with the noise variance v that its ridge depends on.
+
+    ``centred`` is X (columns, rows). ``gram`` is X X', and ``inverse`` is A; they and ``ridge`` are
+    (columns, columns). ``watts`` is w (columns,), ``residuals`` is y - w X (rows,), and ``variance`` is v.
+    """
+
     def __init__(self, rows: _Rows, design: Floats, readings: Floats, spread_watts: float) -> None:
         self.centred, target = rows.centred(design), rows.centred(readings)
         self.gram, moment = self.centred @ self.centred.T, self.centred @ target
@@ -138,8 +189,19 @@ class _Solution:
 
 
 def fit(schedule: Schedule, samples: Samples, blocks: Ints, spread_watts: float) -> Fit:
-    """``spread_watts`` is how far columns are expected to differ. What the readings say nothing
-    about stays at no difference, with an error of that size."""
+    """Fit each column's power to the readings in ``blocks`` (blocks, 2), and work out its errors.
+
+    ``spread_watts`` is how far columns are expected to differ. What the readings say nothing about stays
+    at no difference, with an error of that size.
+
+    The covariances are v A; the scatter between blocks, S S' with S[:, b] = A X_b residuals_b; and v A2
+    for each of three doubts about the response. A doubt gives another design X2 and other readings y2,
+    which are fitted to the same sums that the solution used:
+
+        C = X X2'        W = C' (X X')^-1        A2 = (W C + ridge)^-1        shift = A2 W X y2 - w
+
+    One more shift is what the slivers would add to w if they drew 1.96 ``spread_watts``.
+    """
     rows, response = _Rows(schedule, samples, blocks), samples.response
     design, readings = rows.design(response), rows.true_watts(response)
     slivers = rows.slivers(design, schedule.ranks)

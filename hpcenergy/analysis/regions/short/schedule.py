@@ -1,4 +1,13 @@
-"""What ran on a sensor's device when, in the form that a fit needs."""
+"""What ran on a sensor's device when, in the form that a fit needs.
+
+The words used in this package:
+
+    column  a region that gets a power of its own in the fit; column 0 is the root
+    edge    a moment at which one lane of one rank goes from one column to another
+    row     the time between two readings, moved earlier by the sensor's delay
+    block   a run of rows, of about a second, that keeps its measured energy
+    span    a begin and an end, in seconds
+"""
 
 from __future__ import annotations
 
@@ -24,21 +33,30 @@ _NOTICEABLE = 0.005
 
 @dataclass
 class Schedule:
-    """At each of ``seconds``, one lane left the column ``before`` for the column ``after``.
-    Column 0 is the root, where every rank begins."""
+    """The edges of all the ranks that share a device, in order of time.
+
+    At each of ``seconds``, one lane left the column ``before`` for the column ``after``; these three have
+    the shape (edges,). Every rank begins in the root's column.
+    """
 
     seconds: Floats
     before: Ints
     after: Ints
-    #: The region that each column stands for.
+    #: The region that each column stands for: (columns,).
     regions: Ints
     ranks: int
 
     def subset(self, edges: Mask | slice) -> Schedule:
+        """Return a schedule with only these edges, and the same columns."""
         return Schedule(self.seconds[edges], self.before[edges], self.after[edges], self.regions, self.ranks)
 
     def scatter(self, cells: Ints, weights: Floats | None, count: int) -> Floats:
-        """For each column and cell, what the edges in the cell add to the column, a rank's part each."""
+        """Add up the edges by column and cell, as an array (columns, count).
+
+        Each edge falls in one of ``cells`` (edges,). It adds its weight, or 1, to the column that it enters
+        and takes the same from the column that it leaves, divided by the number of ranks. A running sum
+        along the cells so gives each column's share of the device.
+        """
         size = len(self.regions) * count
         entering, leaving = (
             sums_by(side * count + cells, weights, size) for side in (self.after, self.before)
@@ -47,7 +65,7 @@ class Schedule:
         return entering.reshape(-1, count) / self.ranks
 
     def occupancy(self, spans: Floats) -> Floats:
-        """For each column, its seconds in each span."""
+        """Return each column's seconds in each of the sorted ``spans`` (spans, 2), as (columns, spans)."""
         bounds = spans.ravel()
         earlier = self.subset(slice(np.searchsorted(self.seconds, bounds[-1])))
         cells = places(bounds, earlier.seconds)
@@ -57,18 +75,20 @@ class Schedule:
         return held[:, ::2] * np.diff(spans)[:, 0] + since_edges[:, 1::2]
 
     def power(self, watts: Floats) -> Floats:
-        """After each edge, if each column draws these watts."""
+        """Return the device's power after each edge (edges,), if the columns draw ``watts`` (columns,)."""
         return float(watts[ROOT]) + np.cumsum(watts[self.after] - watts[self.before]) / self.ranks
 
 
 def build(timelines: list[Timeline], ranks: int) -> tuple[Schedule, Mask]:
-    """Also gives the regions that have a column to themselves. One that was not fenced, or is too
-    minor, shares its parent's."""
+    """Merge the timelines into one schedule, and say which regions have a column (regions,).
+
+    A region that was not fenced, or is not among the longest, shares its parent's column.
+    """
     tree = timelines[0].tree
-    own = np.sum([timeline.own_seconds for timeline in timelines], axis=0)
-    own[np.any([timeline.mostly_unfenced for timeline in timelines], axis=0)] = 0
-    own[ROOT] = np.inf
-    regions = np.sort(np.argsort(-own, kind="stable")[: min(MOST_COLUMNS, np.count_nonzero(own))])
+    exclusive = np.sum([timeline.own_seconds for timeline in timelines], axis=0)
+    exclusive[np.any([timeline.mostly_unfenced for timeline in timelines], axis=0)] = 0
+    exclusive[ROOT] = np.inf
+    regions = np.sort(np.argsort(-exclusive, kind="stable")[: min(MOST_COLUMNS, np.count_nonzero(exclusive))])
     column = np.full(tree.size, -1, np.int32)
     column[regions] = np.arange(len(regions))
     modelled = column >= 0
@@ -86,8 +106,10 @@ def build(timelines: list[Timeline], ranks: int) -> tuple[Schedule, Mask]:
 
 
 def blocks(schedule: Schedule, bounds: Floats, usable: Mask, period: float) -> Ints:
-    """Runs of rows around the short stretches, as pairs of the first row and the one after the
-    last. Row n lies between ``bounds[n]`` and ``bounds[n + 1]``."""
+    """Cut the time around short stretches into blocks (blocks, 2): the first row, and one past the last.
+
+    Row n lies between ``bounds[n]`` and ``bounds[n + 1]``, and is left out unless ``usable[n]``.
+    """
     lengths = np.diff(schedule.seconds)
     short = running_sum(np.where(lengths < LONG_PERIODS * period, lengths, 0))
     busy = np.diff(np.interp(bounds, schedule.seconds, short)) > _NOTICEABLE * period
