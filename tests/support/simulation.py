@@ -34,19 +34,28 @@ def kernel_calls(rng, style, kernels, seconds, lengths_ms=(1, 8), begin=1.0):
     return calls
 
 
+def _steps(calls, watts_of):
+    """When one rank's power changes, and the kernel and the watts from then on. Kernel -1 is none."""
+    steps = [(0.0, -1, IDLE_WATTS)]
+    for kernel, begin, end in calls:
+        slices = np.atleast_1d(watts_of(kernel, begin)).tolist()
+        steps += [(begin + (end - begin) * n / len(slices), kernel, watts) for n, watts in enumerate(slices)]
+        steps.append((end, -1, IDLE_WATTS))
+    return [np.array(column) for column in zip(*steps, strict=True)]
+
+
 def simulate(rng, ranks, watts_of, delay_ms=3.8, tau_ms=13.5, noise=0.01, drift=0.0, wrong=True):
-    """``ranks`` has each rank's calls, and ``watts_of(kernel, begin)`` is the GPU's power if it ran alone.
+    """``ranks`` has each rank's calls, and ``watts_of(kernel, begin)`` is the GPU's power if it ran alone:
+    one number, or one for each equal slice of the call.
     Returns the summary, and each kernel's true joules by the rule of equal shares."""
     end = max(calls[-1][2] for calls in ranks) + 1
-    edges = np.unique([0, end, *(time for calls in ranks for call in calls for time in call[1:])])
-    power, running = np.full(len(edges), IDLE_WATTS), []
-    for calls in ranks:
-        running.append(np.full(len(edges), -1))
-        for (kernel, begin, _), (first, after) in zip(
-            calls, np.searchsorted(edges, np.array(calls)[:, 1:]), strict=True
-        ):
-            running[-1][first:after] = kernel
-            power[first:after] += (watts_of(kernel, begin) - IDLE_WATTS) / len(ranks)
+    steps = [_steps(calls, watts_of) for calls in ranks]
+    edges = np.unique(np.concatenate([[end], *(seconds for seconds, _, _ in steps)]))
+    power, running = np.zeros(len(edges)), []
+    for seconds, kernels, watts in steps:
+        step = np.searchsorted(seconds, edges, "right") - 1
+        running.append(kernels[step])
+        power += watts[step] / len(ranks)
     power *= 1 + drift * edges / end
     joules = power[:-1] * np.diff(edges) / len(ranks)
     truth = {
@@ -74,6 +83,7 @@ def simulate(rng, ranks, watts_of, delay_ms=3.8, tau_ms=13.5, noise=0.01, drift=
 
 
 def varied(seed):
+    """Kernels of one power each, in any style, through any response."""
     rng = np.random.default_rng(seed)
     kernels = int(rng.integers(3, 9))
     longest_ms = rng.choice([2, 8, 8, 30])
@@ -94,3 +104,71 @@ def varied(seed):
         drift=rng.uniform(-0.05, 0.05),
         **response,
     )
+
+
+#: How a program's regions follow each other, and what goes on inside their calls.
+ORDERS = ["cycle", "beat", "random"]
+INSIDES = ["flat", "ramps", "steps", "warm-up", "waits", "all"]
+_SLICES = 24
+
+
+def _pattern(rng, inside):
+    """The watts of one region through a call."""
+    mean = rng.uniform(200, 600)
+    if inside == "all":
+        inside = rng.choice(["flat", "ramps", "steps"])
+    if inside == "ramps":
+        watts = mean + rng.uniform(-150, 150) * np.linspace(-1, 1, _SLICES)
+    elif inside == "steps":
+        changes = np.sort(rng.integers(1, _SLICES, rng.integers(1, 12)))
+        levels = mean + rng.uniform(-150, 150, len(changes) + 1)
+        watts = levels[np.searchsorted(changes, np.arange(_SLICES), "right")]
+    else:
+        watts = np.array([mean])
+    return watts.clip(IDLE_WATTS, 700)
+
+
+def _with_wait(pattern, busy, wait_first):
+    """The watts through a call in which the pattern fills only this part, and the GPU idles for the rest."""
+    done = np.append(0, np.cumsum(pattern - IDLE_WATTS)) * busy / len(pattern)
+    times = np.linspace(0, busy, len(done)) + wait_first * (1 - busy)
+    return IDLE_WATTS + np.diff(np.interp(np.linspace(0, 1, _SLICES + 1), times, done)) * _SLICES
+
+
+def program(seed, order, inside):
+    """A time-step loop of a few regions, of which one is often much the longest, on an H100.
+
+    The order is a fixed "cycle" of 5 to 80 ms; a cycle that is close enough to a multiple or a fraction
+    of the sensor's period to "beat" with it; or "random". Inside its calls a region's power is "flat",
+    or follows the same "ramps" or "steps" every time. With "warm-up" the GPU stands idle for a while in
+    each region's first call, as when kernels are compiled. With "waits" it does so in many of the calls
+    of one region, as when that waits for a message. With "all" these come together, and the calls'
+    lengths may scatter by up to a quarter."""
+    rng = np.random.default_rng([seed, ORDERS.index(order), INSIDES.index(inside)])
+    regions = int(rng.integers(3, 7))
+    cycle = 0.005 * 16 ** rng.random()
+    if order == "beat":
+        detuning = rng.choice([-1, 1]) * 10 ** rng.uniform(-3.5, -1.3)
+        cycle = 0.02 * rng.choice([1 / 3, 1 / 2, 2 / 3, 1, 1, 3 / 2, 2, 3]) * (1 + detuning)
+    usual = rng.lognormal(0, 1, regions)
+    usual *= cycle / usual.sum()
+    patterns = [_pattern(rng, inside) for _ in range(regions)]
+    wait_often, wait_seconds, wait_first = rng.choice([0.02, 0.2, 1]), 10 ** rng.uniform(-3.5, -2), seed % 2
+
+    scatter = rng.choice([0.005, 0.05, 0.25]) if inside == "all" else 0.005
+
+    calls, watts, now, end = [], {}, 1.0, rng.uniform(4, 9)
+    while now < end:
+        region = int(rng.integers(regions)) if order == "random" else len(calls) % regions
+        length, wait = usual[region] * rng.lognormal(0, scatter), 0.0
+        if inside in ("warm-up", "all") and len(calls) < regions:
+            wait = 10 ** rng.uniform(-2.5, -0.7)
+        elif inside in ("waits", "all") and region == 0 and rng.random() < wait_often:
+            wait = rng.exponential(wait_seconds)
+        watts[now] = patterns[region]
+        if wait:
+            watts[now] = _with_wait(patterns[region], length / (length + wait), wait_first)
+        calls.append((region, now, now + length + wait))
+        now += length + wait + 2e-6
+    noise, drift = rng.uniform(0.003, 0.02), rng.uniform(-0.05, 0.05)
+    return simulate(rng, [calls], lambda _, begin: watts[begin], noise=noise, drift=drift)
