@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 
@@ -11,6 +12,17 @@ from support.jobs import ROOT
 DATA = ROOT / "tests/data"
 with gzip.open(DATA / "golden-v1.json.gz") as file:
     GOLDEN = json.load(file)
+
+#: The release fitted one power to each region, so a slow first call or a ramp inside a call could put
+#: its neighbours far outside their ranges. Mending that changed how a GPU's energy is divided among
+#: regions, and nothing else. Only a changed value is let through here (": " follows it), not a lost key.
+_FIGURE = r"(value|low|high|resolution|quartiles/\d): "
+REFITTED = re.compile(
+    rf"/(regions/\d+/(self_)?energy|outside_regions)/(gpu|total)/{_FIGURE}"
+    rf"|/groups/\d+/regions/\d+/(joules|watts)/{_FIGURE}"
+    r"|/regions/\d+/advice"
+)
+REFITTED_WITH_ONE_REGION = re.compile(rf"/efficiency/per_kilojoule/{_FIGURE}")
 
 
 def near(number):
@@ -30,11 +42,41 @@ def differences(released, now, path=""):
         yield f"{path}: {released!r:.200} is now {now!r:.200}"
 
 
+def without_unresolved_warnings(printed):
+    return printed | {"warnings": [w for w in printed["warnings"] if w["code"] != "unresolved"]}
+
+
+def differences_outside_the_fit(command, released, now):
+    """Every file here has a fit, unless its GPU is left out."""
+    if "--gpus none" in command:
+        return list(differences(released, now))
+    exempt = [REFITTED, REFITTED_WITH_ONE_REGION] if "--region" in command else [REFITTED]
+    if command.startswith("summarize"):
+        released, now = without_unresolved_warnings(released), without_unresolved_warnings(now)
+    return [found for found in differences(released, now) if not any(rule.match(found) for rule in exempt)]
+
+
 @pytest.mark.parametrize("command", GOLDEN)
 def test_a_command_prints_what_the_release_did(command, capsys, monkeypatch):
     monkeypatch.chdir(DATA)
     run([*command.split(), "--format", "json"])
-    assert list(differences(GOLDEN[command], json.loads(capsys.readouterr().out))) == []
+    assert differences_outside_the_fit(command, GOLDEN[command], json.loads(capsys.readouterr().out)) == []
+
+
+def test_totals_calls_times_and_other_domains_are_not_exempt():
+    def printed(number):
+        energy = {"gpu": {"value": number}, "cpu": {"value": number}}
+        regions = [{"calls": number, "seconds": number, "energy": energy}]
+        return {"energy": energy, "regions": regions, "warnings": []}
+
+    found = differences_outside_the_fit("summarize", printed(1.0), printed(2.0))
+    assert [difference.split(":")[0] for difference in found] == [
+        "/energy/gpu/value",
+        "/energy/cpu/value",
+        "/regions/0/calls",
+        "/regions/0/seconds",
+        "/regions/0/energy/cpu/value",
+    ]
 
 
 def test_the_check_sees_a_lost_key_a_changed_number_and_a_changed_type():

@@ -1,13 +1,13 @@
 """Dividing a GPU's energy among regions that are shorter than its sensor can see.
 
 In each block the measured energy is first shared by time. The fit then moves energy between the
-regions of the block, and never into or out of it. If the fitted powers w give the device the power
-p(t), a region gains
+regions of the block, and never into or out of it. If the fitted powers w, with each stay's overtime,
+give the device the power p(t), a region gains
 
     the integral, over its time, of p(t) - (the mean of p over the block)
 
-Summed over the blocks, this is linear in w: the columns gain ``transfer @ w`` joules, so the errors of
-w give the errors of the joules. schedule.py explains the words column, edge, row, block and span.
+Summed over the blocks, the columns gain about ``transfer @ w`` joules, so the errors of w give the errors
+of the joules. schedule.py explains the words column, edge, stay, row, block and span.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from hpcenergy.analysis.regions.attribute import (
 from hpcenergy.analysis.regions.short import schedule as schedules
 from hpcenergy.analysis.regions.short.fit import Fit, fit
 from hpcenergy.analysis.regions.short.schedule import LONG_PERIODS, Schedule
+from hpcenergy.analysis.regions.short.variation import LEAST_STAY_SECONDS
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
@@ -120,7 +121,7 @@ class _Piece:
         self._spans = (samples.seconds - samples.response.delay)[blocks]
         self._lengths = np.diff(self._spans)[:, 0]
         #: Each column's seconds in each block: (columns, blocks).
-        self._occupancy = schedule.occupancy(self._spans)
+        self._occupancy, shares = schedule.occupancy(self._spans)
         self._measured_watts = np.diff(curve.at(self._spans.ravel())[VALUE])[::2] / self._lengths
         self._period = curve.period
         seconds = self._occupancy.sum(axis=1)
@@ -139,7 +140,7 @@ class _Piece:
             earlier, chosen = chosen, self._choose(count, edges)
             if len(chosen) <= len(earlier):
                 break
-            found = fit(schedule, samples, blocks[chosen], spread_watts)
+            found = fit(schedule, samples, blocks[chosen], shares[:, chosen], spread_watts)
             self._sampled = chosen
             exclusive = self._error(found, transfer, np.eye(len(transfer)))
             unsure = exclusive > RESOLVED / 2 * (joules + transfer @ found.watts)
@@ -153,12 +154,14 @@ class _Piece:
         self.errors[EXCLUSIVE, schedule.regions] = exclusive
         self.errors[INCLUSIVE, regions] = self._error(found, transfer, members)
 
-        inside = schedule.subset(slice(*np.searchsorted(schedule.seconds, self._spans.ravel()[[0, -1]])))
-        self._knots = np.concatenate([self._spans[0, :1], inside.seconds, self._spans[-1, 1:]])
-        # A constant makes no difference here, so the power before the first edge can be anything.
-        self._model = running_sum(
-            np.append(found.watts[ROOT], inside.power(found.watts)) * np.diff(self._knots)
-        )
+        long = np.flatnonzero(schedule.lengths > LEAST_STAY_SECONDS)
+        overtime_watts = found.terms.overtime_watts(schedule.stays(long), found.term_watts)
+        first, after = np.searchsorted(schedule.seconds, self._spans.ravel()[[0, -1]])
+        power = schedule.power(found.usual_watts, long, overtime_watts)[first : after + 1]
+        self._knots = np.concatenate([self._spans[0, :1], schedule.seconds[first:after], self._spans[-1, 1:]])
+        power *= np.diff(self._knots)
+        #: The fitted model's joules up to each knot.
+        self._model = running_sum(power)
 
     def _choose(self, count: int, edges: Ints) -> Ints:
         """Pick about ``count`` blocks to fit, given the number of ``edges`` in each (blocks,).
@@ -219,11 +222,8 @@ def _meetings(schedule: Schedule, spans: Floats) -> Floats:
     picks = np.sort(np.random.default_rng(0).uniform(0, elapsed[-1], 8192))
     block = np.searchsorted(elapsed, picks, "right") - 1
     moments = spans[block, 0] + picks - elapsed[block]
-    held = np.cumsum(
-        schedule.scatter(np.searchsorted(moments, schedule.seconds), None, len(moments) + 1), axis=1
-    )
-    held[ROOT] += 1
-    return np.asarray(held[:, :-1] @ held[:, :-1].T * elapsed[-1] / len(moments))
+    shares = schedule.shares(moments)
+    return np.asarray(shares @ shares.T * elapsed[-1] / len(moments))
 
 
 def _apply_fit(
