@@ -1,5 +1,7 @@
-// short_kernels solo|mix|loop SECONDS: four unlike kernels, each alone, or in random order for
-// 1 to 8 ms each, or in a fixed cycle of 11 ms.
+// short_kernels MODE SECONDS: four unlike kernels.
+//   solo, mix, loop          each alone, in random order for 1 to 8 ms, or in a fixed cycle of 11 ms; fenced
+//   brief-solo, brief-mix    alone or in random order for 0.05 to 0.7 ms, with no fence and no label
+//   graph                    a cycle of 0.2 ms, replayed as a CUDA graph
 #include <chrono>
 #include <cstdio>
 #include <random>
@@ -119,5 +121,32 @@ int main(int, char **arguments)
             for (Kernel &kernel : kernels)
                 run(kernel, kernel.loop_ms);
         });
+
+    cudaStream_t stream;
+    cudaStreamCreate(&stream);
+    std::uniform_real_distribution<> brief(0.05, 0.7);
+    auto enqueue = [&](const Kernel &kernel, double ms) {
+        kernel.function<<<kernel.blocks, THREADS, 0, stream>>>(out, in, (long)(ms * kernel.size_per_ms) + 1);
+    };
+    for (Kernel &kernel : kernels) {
+        if (mode != "brief-solo")
+            break;
+        phase("warm-up", 500, [&] { enqueue(kernel, brief(random)); });
+        phase(std::string("solo ") + kernel.name, duration_ms, [&] { enqueue(kernel, brief(random)); });
+    }
+    if (mode == "brief-mix")
+        phase(mode, duration_ms, [&] { enqueue(kernels[random() % 4], brief(random)); });
+    if (mode == "graph") {
+        cudaGraph_t graph;
+        cudaGraphExec_t executable;
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+        for (Kernel &kernel : kernels)
+            enqueue(kernel, kernel.loop_ms / 55);
+        if (cudaStreamEndCapture(stream, &graph) != cudaSuccess || cudaGraphInstantiate(&executable, graph, 0) != cudaSuccess)
+            return 1;
+        long replays = 0;
+        phase(mode, duration_ms, [&] { cudaGraphLaunch(executable, stream), replays++; });
+        printf("%ld replays\n", replays);
+    }
     return cudaDeviceSynchronize() != cudaSuccess;
 }

@@ -9,7 +9,8 @@ add_compile_options(-Wall -Wextra -Wshadow)
 add_library(hpcenergy SHARED
   hook/attach.c hook/paths.c hook/regions.c
   hook/kokkos.c hook/kokkos_chain.c hook/kokkos_sections.c
-  hook/nvtx.c hook/ranges.c hook/handles.c hook/device_sync.c
+  hook/nvtx.c hook/ranges.c hook/handles.c hook/devices.c
+  hook/gpu/find_cupti.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
   common/ask.c common/container.c common/process.c common/variables.c)
 # The hook has a thread-exit handler, so it must never be unloaded. A glibc older than 2.34 keeps
 # dlopen and threads in libraries of their own, which a newer one would not link by itself.
@@ -22,6 +23,9 @@ target_link_libraries(hpcenergy-interpose PRIVATE -Wl,--no-as-needed -l:libdl.so
 
 add_library(hpcenergy-roctx SHARED interpose/lookup.c interpose/roctx.c)
 target_link_libraries(hpcenergy-roctx PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+
+add_library(hpcenergy-cuda SHARED interpose/lookup.c interpose/cuda.c)
+target_link_libraries(hpcenergy-cuda PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 
 add_library(hpcenergy-drain SHARED drain.c common/process.c)
 
@@ -42,7 +46,8 @@ if(SKBUILD)
   install(TARGETS command DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 endif()
 
-install(TARGETS hpcenergy hpcenergy-interpose hpcenergy-roctx hpcenergy-drain hpcenergy-shim hpcenergy-keeper signal-witness
+install(TARGETS hpcenergy hpcenergy-interpose hpcenergy-roctx hpcenergy-cuda hpcenergy-drain
+  hpcenergy-shim hpcenergy-keeper signal-witness
   DESTINATION hpcenergy/_native)
 install(DIRECTORY include DESTINATION hpcenergy/_native)
 install(DIRECTORY ../slurm/ DESTINATION hpcenergy/_native/templates FILES_MATCHING PATTERN "*.sbatch")

@@ -42,7 +42,7 @@ struct __attribute__((packed)) total_row {
 #define GAP_WAIT_NS INT64_C(2000000000)
 
 struct place {
-    uint64_t event;
+    uint64_t event, gpu_row;
     uint32_t path;
 };
 
@@ -154,7 +154,7 @@ static void give_up_old_gaps(struct reader *reader)
         reader->death_ns = 0;
     }
     if (reader->new_death && !reader->death_ns) {
-        reader->at_death = (struct place){ACQUIRE(reader->file->head), path_count(reader->file)};
+        reader->at_death = (struct place){ACQUIRE(reader->file->head), ACQUIRE(reader->file->gpu_head), path_count(reader->file)};
         reader->death_ns = now_ns();
         reader->new_death = false;
     }
@@ -237,6 +237,38 @@ EXPORT size_t drain_events(struct reader *reader, int last, uint64_t rank, struc
                 within(event->time_ns, reader->begin_ns, latest_ns), what << 16 >> 16 | rank << 48};
     }
     PUBLISH(file->tail, tail);
+    return count;
+}
+
+/* Move GPU rows out of their ring in the same way. The rank takes the place of the lap. */
+EXPORT size_t drain_gpu_rows(struct reader *reader, int last, uint64_t rank, struct gpu_row *rows, size_t room)
+{
+    struct rank_file *file = reader->file;
+    uint64_t tail = RELAXED(file->gpu_tail), head = ACQUIRE(file->gpu_head);
+    int64_t latest_ns = now_ns();
+    size_t count = 0;
+    if (head - tail > GPU_RING_ROWS)
+        tail = head - GPU_RING_ROWS;
+    for (; tail != head && count < room && ACQUIRE(file->has_gpu_ring); tail++) {
+        struct gpu_row *slot = &file->gpu_ring[tail % GPU_RING_ROWS], *row = &rows[count];
+        uint64_t what = ACQUIRE(slot->what);
+        bool filled = what >> 48 == gpu_ring_lap(tail), is_named = true;
+        for (int shift = 0; shift < 48; shift += 16)
+            is_named &= (uint16_t)(what >> shift) < reader->next_path;
+        if (!filled || !is_named) {
+            if (last || (!filled && tail < reader->gaps_before.gpu_row))
+                continue;
+            break;
+        }
+        memcpy(row, slot, offsetof(struct gpu_row, what));
+        row->begin_ns = within(row->begin_ns, reader->begin_ns, latest_ns);
+        /* What is lost may be all that is yet to come. */
+        if (row->kind != GPU_LOST || row->end_ns != INT64_MAX)
+            row->end_ns = within(row->end_ns, row->begin_ns, latest_ns);
+        PUBLISH(row->what, what << 16 >> 16 | rank << 48);
+        count += row->kind <= GPU_PROCESS_ENDS;
+    }
+    PUBLISH(file->gpu_tail, tail);
     return count;
 }
 

@@ -62,7 +62,13 @@ def options(
         str | None, _option("work-unit", "Its unit; CI, cell iterations, by default.")
     ] = None,
     label: Annotated[str | None, _option("label", "A name for this run.")] = None,
-    kernels: Annotated[bool, _option("kernels", "Fence and time each Kokkos kernel and deep copy.")] = False,
+    kernels: Annotated[bool, _option("kernels", "Give the energy of each CUDA or Kokkos kernel.")] = False,
+    all_kernels: Annotated[
+        bool, _option("all-kernels", "Like --kernels, but trace every call, whatever it costs.")
+    ] = False,
+    cupti: Annotated[
+        str | None, _option("cupti", "The libcupti for --kernels, or its folder.", metavar="PATH")
+    ] = None,
     spaced: Annotated[
         bool, _option("spaced", "With --kernels, pause between them; a diagnostic run.")
     ] = False,
@@ -115,6 +121,8 @@ def options(
         for name in (name for name, source in sources.items() if source and source.name == "COMMANDLINE"):
             raise Error(f"--{name.replace('_', '-')} before {command} is for recording; see {command} --help")
         return
+    if all_kernels and (spaced or fence is Fence.always):
+        raise Error("--all-kernels traces kernels without fences; drop --spaced and --fence always")
     if spaced and (not kernels or fence is Fence.never):
         raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
     if (mpi or roctx) and no_preload:
@@ -131,7 +139,9 @@ def options(
         gpus=gpus,
         sensors=sensors,
         tdp_table=context.obj.tdp_table,
-        kernels=kernels,
+        kernels=kernels or all_kernels,
+        all_kernels=all_kernels,
+        cupti=os.path.abspath(cupti) if cupti else None,
         spaced=spaced,
         mpi=mpi,
         roctx=roctx,

@@ -37,8 +37,10 @@ class JobMetadata(TypedDict, total=False):
     gpus: str | None
     #: The value of --sensors.
     sensors: str | None
-    #: Whether --kernels was given.
+    #: Whether --kernels or --all-kernels was given.
     kernels: bool
+    #: Whether --all-kernels was given.
+    all_kernels: bool
     #: Whether --spaced was given.
     spaced: bool
     #: Whether --mpi was given.

@@ -46,6 +46,20 @@ TOTAL = np.dtype([("time_ns", "<i8"), ("region", "<u4"), *((name, "<i8") for nam
 #: The flops and bytes that a region declared as its own.
 DECLARED = np.dtype([("region", "<u4"), ("flops", "<f8"), ("bytes", "<f8")])
 
+#: One kernel or copy on a GPU. ``region`` launched it, and ``name`` is the region that only holds its name.
+#: ``launch`` is the driver's count of launches, or 0. ``track`` is a position in ``Rank.gpu_tracks``.
+#: ``starts_call`` marks the first work of each call of a Kokkos kernel.
+GPU_CALL = np.dtype(
+    [
+        *(("time_ns", "<i8"), ("end_ns", "<i8"), ("region", "<u4"), ("name", "<u4"), ("launch", "<u4")),
+        *(("track", "<u2"), ("stream", "<u2"), ("starts_call", "u1")),
+    ]
+)
+#: The kinds of those regions. They are children of the root, and no rank enters them.
+GPU_KERNEL_KIND, GPU_COPY_KIND = "gpu_kernel", "gpu_copy"
+#: The kinds of region that stand for one Kokkos kernel or copy.
+KOKKOS_WORK_KINDS = ("parallel_for", "parallel_reduce", "parallel_scan", "deep_copy")
+
 ROOT = 0
 CATCH_ALL = "(other regions)"
 #: The kind of region that a blocking MPI call is.
@@ -112,6 +126,20 @@ class SensorRecord:
 
 
 @dataclass
+class GpuTrack:
+    """What is known of one process's work on one GPU. Spans are pairs of begin and end."""
+
+    #: The GPU's UUID.
+    gpu: str
+    #: From when the process started CUDA to its end.
+    life: tuple[int, int]
+    #: All work that it launched in these spans was traced.
+    windows: list[tuple[int, int]]
+    #: Spans in which tracing failed, so that work is missing.
+    lost: list[tuple[int, int]]
+
+
+@dataclass
 class Rank:
     number: int  # -1 if no launcher said
     begin_ns: int
@@ -130,6 +158,9 @@ class Rank:
     events: Rows = field(default_factory=lambda: np.empty(0, EVENT))
     totals: Rows = field(default_factory=lambda: np.empty(0, TOTAL))
     declared: Rows = field(default_factory=lambda: np.empty(0, DECLARED))
+    #: In order of their start.
+    gpu_calls: Rows = field(default_factory=lambda: np.empty(0, GPU_CALL))
+    gpu_tracks: list[GpuTrack] = field(default_factory=list)
     #: Which file it came from, when several are combined.
     input_index: int = 0
 

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import time
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint16, c_uint64, c_void_p
 
 from hpcenergy.spool.format import COUNTS_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame, row_struct
@@ -14,7 +15,6 @@ from hpcenergy.spool.writer import SpoolWriter
 from hpcenergy.system.native_paths import native_path
 
 _STATUS = row_struct(Frame.STATUS)
-_EVENT_BYTES = row_struct(Frame.EVENTS).size
 _TOTAL_BYTES = row_struct(Frame.TOTALS).size
 _PATHS_PER_RECORD = 1000
 #: One ring's worth, so that a rank that fills its ring as fast as we drain it cannot hold us.
@@ -44,6 +44,7 @@ def _library() -> ctypes.PyDLL:
         ("reap", None, c_void_p),
         ("path", c_int, c_void_p, c_int, POINTER(_Path)),
         ("events", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
+        ("gpu_rows", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
         ("totals", c_size_t, c_void_p, c_int64, c_uint16, c_void_p, c_size_t),
         ("counts", None, c_void_p, c_size_t, c_void_p),
         ("forget", None, c_void_p),
@@ -104,20 +105,25 @@ class RankReader:
         return row if changed else b""
 
     def send_events(self, spool: SpoolWriter) -> None:
-        """Move the rank's new paths and events to the spool.
+        """Move the rank's new paths, events and GPU rows to the spool.
 
         What the spool has no room for stays in the ring, and the hook turns to totals.
         """
         last = self.end_ns != 0
         self._send_paths(spool, last)
-        room = len(_buffer) // _EVENT_BYTES
+        self._send_ring(spool, last, Frame.EVENTS, self._drain.drain_events)
+        self._send_ring(spool, last, Frame.GPU, self._drain.drain_gpu_rows)
+
+    def _send_ring(self, spool: SpoolWriter, last: bool, frame: Frame, drain: Callable[..., int]) -> None:
+        row_bytes = row_struct(frame).size
+        room = len(_buffer) // row_bytes
         for _ in range(_BUFFERS_PER_TURN):
             if not (spool.has_room or last):
                 return
-            count = self._drain.drain_events(self._handle, last, self.number, _buffer, room)
+            count = drain(self._handle, last, self.number, _buffer, room)
             if not count:
                 return
-            spool.add(Frame.EVENTS, ctypes.string_at(_buffer, count * _EVENT_BYTES))
+            spool.add(frame, ctypes.string_at(_buffer, count * row_bytes))
             self._drain.drain_forget(self._handle)
             if count < room:
                 return

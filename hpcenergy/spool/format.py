@@ -7,7 +7,7 @@ import struct
 from enum import IntEnum
 
 MAGIC = b"hpcenergy spool\n"
-VERSION = 1
+VERSION = 2
 SUFFIX = ".rec"
 
 #: The payload's length, its CRC-32 seeded with the frame's type, and the type.
@@ -24,6 +24,18 @@ class Frame(IntEnum):
     STATUS = 5
     CLOCK = 6
     END = 7
+    GPU = 8  # from version 2 on
+
+
+class GpuRow(IntEnum):
+    """What a row of a GPU frame is: work on the GPU, or a mark of what a process traced."""
+
+    KERNEL = 0
+    COPY = 1
+    WINDOW_OPENS = 2
+    WINDOW_CLOSES = 3
+    LOST = 4
+    PROCESS_ENDS = 5
 
 
 # The other frames hold packed rows, given as names and struct codes.
@@ -44,6 +56,15 @@ ROWS = {
         "rank": "H",
     },
     Frame.CLOCK: {"time_ns": "q", "epoch_ns": "q"},
+    Frame.GPU: {
+        "time_ns": "q",
+        "end_ns": "q",
+        "launch": "I",
+        "stream": "H",
+        "kind": "B",
+        "starts_call": "B",
+        **dict.fromkeys(["name", "path", "track", "rank"], "H"),
+    },
 }
 
 #: The kinds of path, by their number in launch/common/rank_file.h.

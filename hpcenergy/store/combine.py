@@ -52,8 +52,9 @@ class Combined:
             numbers = self.regions.adopt(self._inputs[number].regions)
             for rank in node.ranks:
                 rank.input_index = number
-                for rows in (rank.events, rank.totals, rank.declared):
+                for rows in (rank.events, rank.totals, rank.declared, rank.gpu_calls):
                     rows["region"] = numbers[rows["region"]]
+                rank.gpu_calls["name"] = numbers[rank.gpu_calls["name"]]
             for record in node.sensors:
                 record.inputs = frozenset({number})
                 record.users = [

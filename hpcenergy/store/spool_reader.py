@@ -32,6 +32,7 @@ from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame
 from hpcenergy.store import spool_parser
 from hpcenergy.store.splice import splice_sensors
+from hpcenergy.store.spool_gpu_rows import add_gpu_rows
 from hpcenergy.store.spool_parser import SpoolFile, split
 from hpcenergy.system import gpu_profiles
 
@@ -75,6 +76,7 @@ class _RankParts:
     counts: dict[int, list[float]] = field(default_factory=dict)
     events: list[Rows] = field(default_factory=list)
     totals: list[Rows] = field(default_factory=list)
+    gpu_rows: list[Rows] = field(default_factory=list)
     statuses: list[Any] = field(default_factory=list)
 
 
@@ -118,7 +120,7 @@ def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
 
 
 def _last_sign_of_life(file: SpoolFile) -> int:
-    timed = (Frame.CLOCK, Frame.READINGS, Frame.EVENTS, Frame.TOTALS)
+    timed = (Frame.CLOCK, Frame.READINGS, Frame.EVENTS, Frame.TOTALS, Frame.GPU)
     return max(int(file.rows[frame]["time_ns"][-4096:].max(initial=0)) for frame in timed)
 
 
@@ -134,12 +136,12 @@ def _gather_ranks(files: list[SpoolFile]) -> dict[str, _RankParts]:
         for record in _records(file, "counts"):
             numbered[record["rank"]].counts.update((row[0], row[1:]) for row in record["counts"])
         # Taken out of the file, so that a node's events are in memory once.
-        events, totals, statuses = (
-            split(file.rows.pop(frame), "rank") for frame in (Frame.EVENTS, Frame.TOTALS, Frame.STATUS)
-        )
+        frames = Frame.EVENTS, Frame.TOTALS, Frame.GPU, Frame.STATUS
+        events, totals, gpu_rows, statuses = (split(file.rows.pop(frame), "rank") for frame in frames)
         for number, parts in numbered.items():
             parts.events += [events[number]] if number in events else []
             parts.totals += [totals[number]] if number in totals else []
+            parts.gpu_rows += [gpu_rows[number]] if number in gpu_rows else []
             parts.statuses += [statuses[number][-1]] if number in statuses else []
     return ranks
 
@@ -182,6 +184,9 @@ def _rank(name: str, parts: _RankParts, last_ns: int, offset_ns: int, regions: R
         rank.events = _events(parts.events, region_of_path, offset_ns)
     if parts.totals:
         rank.totals = _totals(np.concatenate(parts.totals), region_of_path, offset_ns)
+    if parts.gpu_rows:
+        texts = {number: label for number, (_, _, label) in parts.paths.items()}
+        add_gpu_rows(rank, np.concatenate(parts.gpu_rows), texts, region_of_path, regions, offset_ns)
     return rank
 
 

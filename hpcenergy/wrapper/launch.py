@@ -71,6 +71,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "gpus": options.gpus,
         "sensors": options.sensors,
         "kernels": options.kernels,
+        "all_kernels": options.all_kernels,
         "spaced": options.spaced,
         "mpi": options.mpi,
         "roctx": options.roctx,
@@ -123,6 +124,8 @@ def prepare(command: list[str], options: Options) -> Prepared:
     _check_output(options.output, spool, command)
     if options.sensors and preflight.runs_here(command, launcher):
         preflight.check_sensors(options)
+    if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
+        raise Error(f"--cupti {options.cupti} does not exist; give the path of libcupti.so, or of its folder")
     if spool.exists():
         raise Error(f"the spool {spool.path} holds another run; merge it first, or give --spool a new folder")
     spool.create(_description(command, options, run, launcher or "none"))

@@ -21,6 +21,8 @@ class Options:
     gpus: str | None = None
     sensors: str | None = None
     kernels: bool = False
+    all_kernels: bool = False
+    cupti: str | None = None
     spaced: bool = False
     mpi: bool = False
     roctx: bool = False
@@ -35,3 +37,8 @@ class Options:
     tdp_table: dict[str, float] = field(default_factory=dict)
     ram_watts: float | None = None
     sysfs: str = "/sys"
+
+    @property
+    def traces_gpus(self) -> bool:
+        """Whether kernels are to be timed by CUPTI where that works, and not by fences."""
+        return self.kernels and not self.spaced and self.fence != "always"

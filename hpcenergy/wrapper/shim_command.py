@@ -85,7 +85,8 @@ def shim_command(
         f"{name}={os.environ[name]}" for name in ("PYTHONHOME", "LD_LIBRARY_PATH") if os.environ.get(name)
     ]
     hook, can_preload = _library("libhpcenergy.so")
-    interposers = {"interpose": options.mpi, "roctx": options.roctx}
+    watches_cuda = options.preload and can_preload and (options.traces_gpus or options.sync)
+    interposers = {"interpose": options.mpi, "roctx": options.roctx, "cuda": watches_cuda}
     settings = [
         ("run", run),
         ("spool", spool),
@@ -94,6 +95,9 @@ def shim_command(
         ("fence", FENCE_MODES.index(options.fence)),
         ("max-events", options.max_events),
         ("kernels", int(options.kernels)),
+        ("trace-gpus", int(options.traces_gpus)),
+        ("all-kernels", int(options.all_kernels)),
+        ("cupti", options.cupti or ""),
         ("spaced", int(options.spaced)),
         ("preload", int(options.preload and can_preload)),
         ("old-kokkos", int(options.old_kokkos)),

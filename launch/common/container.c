@@ -67,6 +67,12 @@ static void give_back(const char *variable, const char *users_variable)
         unsetenv(variable);
 }
 
+/* Another tool's library is left where it is. */
+static bool traces_gpus(void)
+{
+    return getenv(CUDA_VARIABLE) && getenv(HOOK_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), getenv(HOOK_VARIABLE)) == 0;
+}
+
 static bool plan(struct binding *binding, const char *inner_folder)
 {
     static const char *const naming_the_hook[] = {HOOK_VARIABLE, KOKKOS_VARIABLE, OLD_KOKKOS_VARIABLE, NVTX_VARIABLE};
@@ -91,6 +97,10 @@ static bool plan(struct binding *binding, const char *inner_folder)
             binding->settings[binding->count].name = naming_the_hook[i];
             binding->settings[binding->count++].value = binding->inner_hook;
         }
+    }
+    if (traces_gpus()) {
+        binding->settings[binding->count].name = CUDA_VARIABLE;
+        binding->settings[binding->count++].value = binding->inner_hook;
     }
     return true;
 }
@@ -200,5 +210,7 @@ char **arrange_container(char **command)
     give_back(KOKKOS_VARIABLE, NEXT_KOKKOS_VARIABLE);
     give_back(OLD_KOKKOS_VARIABLE, NEXT_KOKKOS_VARIABLE);
     give_back(NVTX_VARIABLE, NEXT_NVTX_VARIABLE);
+    if (traces_gpus())
+        unsetenv(CUDA_VARIABLE);
     return command;
 }

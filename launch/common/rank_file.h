@@ -21,12 +21,14 @@ enum {
     MAX_DEPTH = 128,
     TEXT_BYTES = 16 << 20,
     TEXT_STEP = 256 << 10,
+    GPU_RING_ROWS = 1 << 16,
 };
 
-/* These three are stored: keep them in step with hpcenergy/spool/format.py. */
-enum kind { REGION, SECTION, PARALLEL_FOR, PARALLEL_REDUCE, PARALLEL_SCAN, DEEP_COPY, SPACING, MPI_CALL, COUNTS = 254, NOTE };
+/* These four are stored: keep them in step with hpcenergy/spool/format.py. */
+enum kind { REGION, SECTION, PARALLEL_FOR, PARALLEL_REDUCE, PARALLEL_SCAN, DEEP_COPY, SPACING, MPI_CALL, GPU_TEXT = 253, COUNTS, NOTE };
 enum edge { BEGIN, END, FORCED_END, PAUSE, RESUME };
 enum fencing { CANNOT_FENCE, CAN_FENCE, FENCED };
+enum gpu_kind { GPU_KERNEL, GPU_COPY, GPU_WINDOW_OPENS, GPU_WINDOW_CLOSES, GPU_LOST, GPU_PROCESS_ENDS };
 
 enum fence_mode { FENCE_AUTO, FENCE_ALWAYS, FENCE_NEVER };
 
@@ -77,11 +79,21 @@ struct event {
     _Atomic uint64_t what;
 };
 
+/* A kernel or a copy on a GPU, or a mark of what was traced when. `what` is name | path << 16 | track << 32 |
+ * lap << 48, where the name and the track are paths of the kind GPU_TEXT. It is stored last, as in an event. */
+struct gpu_row {
+    int64_t begin_ns, end_ns;
+    uint32_t launch; /* the driver's count of launches, or 0 */
+    uint16_t stream;
+    uint8_t kind, starts_call;
+    _Atomic uint64_t what;
+};
+
 struct rank_file {
     uint64_t magic;
     int32_t pid;
     uint32_t fence_mode;
-    uint8_t time_kernels, space_kernels, sync_devices;
+    uint8_t time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels;
     uint64_t pid_namespace, start_ticks, event_budget;
     _Atomic int64_t begin_ns, end_ns;
     _Atomic uint32_t has_body, no_space, ever_paused, lanes_used, paths_used;
@@ -90,15 +102,19 @@ struct rank_file {
     char facts[7168]; /* key=value lines from the shim */
     _Alignas(128) _Atomic uint64_t head;
     _Alignas(128) _Atomic uint64_t tail;
+    _Atomic uint64_t gpu_head, gpu_tail;
+    _Atomic uint32_t has_gpu_ring;
+    char cupti_path[4092]; /* from --cupti */
 
     /* The body takes memory only from the rank's first event on. It starts at 64 KiB, which is a
      * whole number of pages on every architecture. */
-    char padding[65536 - 7560];
+    char padding[65536 - 11672];
     struct lane lanes[MAX_LANES];
     _Atomic uint16_t table[2 * MAX_PATHS];
     struct path paths[MAX_PATHS];
     struct event ring[RING_EVENTS];
     char text[TEXT_BYTES];
+    struct gpu_row gpu_ring[GPU_RING_ROWS];
 };
 
 _Static_assert(sizeof(struct path) == 64, "a path is one cache line");
@@ -114,5 +130,6 @@ static inline int64_t now_ns(void)
 }
 
 static inline uint64_t ring_lap(uint64_t index) { return (index / RING_EVENTS + 1) & 0xffff; }
+static inline uint64_t gpu_ring_lap(uint64_t index) { return (index / GPU_RING_ROWS + 1) & 0xffff; }
 
 #endif

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "../common/ask.h"
@@ -30,6 +31,7 @@ static pthread_once_t attach_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_key_t thread_exit_key;
 static bool has_exit_key;
+static struct lane *_Atomic main_lane;
 
 void lock_process(void) { pthread_mutex_lock(&process_lock); }
 void unlock_process(void) { pthread_mutex_unlock(&process_lock); }
@@ -53,6 +55,10 @@ __attribute__((constructor)) static void at_load(int count, char **words)
         claim_kokkos_variables(hook, false);
     if (getenv(NVTX_VARIABLE) && strcmp(getenv(NVTX_VARIABLE), hook) != 0)
         claim_nvtx_variable(hook);
+
+    /* Nsight, started beneath us, has put its own library in our place. */
+    if (getenv(CUDA_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), hook) != 0 && attached() && rank->trace_gpus)
+        hpcenergy_hook_note("gpu_trace", "other_tool");
 
     /* A script has started a container. Its runtime may never look at libc's environment, so it starts again. */
     const char *preloaded = getenv("LD_PRELOAD");
@@ -112,6 +118,14 @@ bool back_text(uint64_t end)
     return true;
 }
 
+bool back_gpu_ring(void)
+{
+    bool is_backed = reserve(rank, offsetof(struct rank_file, gpu_ring), sizeof *rank);
+    if (is_backed)
+        PUBLISH(rank->has_gpu_ring, 1);
+    return is_backed;
+}
+
 static int32_t owner_id(const struct rank_file *file)
 {
     return pid_namespace() == file->pid_namespace ? getpid() : -getpid();
@@ -137,6 +151,8 @@ static void in_forked_child(void)
 {
     this_thread = (struct thread){.forked = true};
     self = 0;
+    main_lane = NULL;
+    gpu_state = NOT_TRACED;
     unlock_process();
 }
 
@@ -241,9 +257,21 @@ struct lane *claim_thread_lane(void)
     struct lane *lane = this_thread.lane = claim_lane();
     if (lane && has_exit_key)
         pthread_setspecific(thread_exit_key, lane);
+    if (lane && syscall(SYS_gettid) == getpid())
+        main_lane = lane;
     if (lane && first_in_process)
         note_device_variables();
     return lane;
+}
+
+/* A thread with no region open works for the main one, as PyTorch's does in a backward pass. */
+uint32_t launching_path(void)
+{
+    const struct lane *lane = this_thread.lane;
+    uint32_t path = this_thread.counted ? this_thread.counted : lane ? RELAXED(lane->current) : 0;
+    if (!path && (lane = main_lane) && lane != this_thread.lane)
+        path = RELAXED(lane->current);
+    return path % MAX_PATHS;
 }
 
 void wake_sampler(void)

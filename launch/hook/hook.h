@@ -2,6 +2,7 @@
 #ifndef HPCENERGY_HOOK_H
 #define HPCENERGY_HOOK_H
 
+#include <errno.h>
 #include <stdbool.h>
 
 #include "../common/rank_file.h"
@@ -13,6 +14,9 @@ struct thread {
     struct lane *lane;
     uint64_t dropped; /* open regions that found no lane */
     bool forked;
+    uint32_t counted, counted_depth; /* the innermost open region that is only counted, and how many are open */
+    bool is_new_call;                /* its Kokkos kernel has launched nothing yet */
+    bool is_probing;                 /* its CUDA calls are ours */
 };
 
 extern __thread struct thread this_thread;
@@ -24,6 +28,9 @@ struct lane *claim_lane(void);
 struct lane *claim_thread_lane(void);
 bool owns_lane(struct lane *lane); /* false in a child that was forked after the claim */
 bool back_text(uint64_t end);
+bool back_gpu_ring(void);
+/* The region that work belongs to if this thread launches it now. */
+uint32_t launching_path(void);
 void wake_sampler(void);
 void lock_process(void);
 void unlock_process(void);
@@ -41,6 +48,9 @@ uint32_t find_path(struct lane *lane, uint32_t parent, enum kind kind, const cha
  * then call again with FENCED. */
 bool region_begin(enum kind kind, const char *label, enum fencing fencing);
 bool region_end(enum fencing fencing);
+/* A call that is counted and not timed, which costs less. */
+void region_count(enum kind kind, const char *label);
+void region_end_count(void);
 /* For what may overlap other regions, or end on another thread. NULL is a valid handle. */
 struct lane *span_begin(enum kind kind, const char *label, bool may_sync);
 void span_end(struct lane *lane, bool may_sync);
@@ -48,8 +58,23 @@ void span_end(struct lane *lane, bool may_sync);
 uint32_t region_depth(void);
 void region_end_at(uint32_t depth);
 
-/* device_sync.c */
-void wait_for_device(void);
+/* devices.c. Waiting returns false, without having waited, where that could break a CUDA graph's capture. */
+bool wait_for_device(void);
+bool cuda_wait_unless_graphs(void); /* from a thread of our own */
+bool cuda_uses_one_primary_context(void);
+bool cuda_device_uuid(int device, uint8_t uuid[16]);
+
+/* gpu/session.c: whether CUPTI times this process's kernels. */
+extern _Atomic enum gpu_state { NOT_TRACED, IN_WINDOW, BETWEEN_WINDOWS } gpu_state;
+
+#define MILLISECOND INT64_C(1000000)
+
+static inline void sleep_ns(int64_t length_ns)
+{
+    struct timespec rest = {length_ns / (1000 * MILLISECOND), length_ns % (1000 * MILLISECOND)};
+    while (nanosleep(&rest, &rest) != 0 && errno == EINTR)
+        continue;
+}
 
 EXPORT int hpcenergy_hook_push(const char *label, int fencing);
 EXPORT void hpcenergy_hook_begin(int kind, const char *label); /* for the interposer; never fenced */
@@ -57,6 +82,9 @@ EXPORT int hpcenergy_hook_pop(int fencing);
 EXPORT void hpcenergy_hook_add_work(double amount);
 EXPORT void hpcenergy_hook_add_counts(double flops, double bytes);
 EXPORT void hpcenergy_hook_note(const char *key, const char *value);
+/* For the CUDA interposer. */
+EXPORT void hpcenergy_hook_capture(int change);
+EXPORT void hpcenergy_hook_leave_cupti(void);
 
 /* ranges.c. Push and pop return the range's level in its domain. An id of 0 asks for a new one. */
 EXPORT int hpcenergy_hook_range_push(const void *domain, const char *label);

@@ -33,7 +33,9 @@ static void fence(void)
 
 static inline enum fencing region_fencing(void)
 {
-    return RELAXED(kokkos_fence) && !RELAXED(host_kernels) ? CAN_FENCE : CANNOT_FENCE;
+    /* Where CUPTI times the kernels, nothing needs a fence. */
+    bool is_traced = RELAXED(gpu_state) != NOT_TRACED;
+    return RELAXED(kokkos_fence) && !RELAXED(host_kernels) && !is_traced ? CAN_FENCE : CANNOT_FENCE;
 }
 
 static enum fencing kernel_fencing(void) { return in_kernel.depth ? CANNOT_FENCE : region_fencing(); }
@@ -52,6 +54,25 @@ static inline void end(enum fencing fencing)
         fence();
         region_end(FENCED);
     }
+}
+
+/* Between CUPTI's windows, launches come so fast that even reading the clock for each would show. */
+static void begin_work(enum kind kind, const char *label, bool on_host)
+{
+    this_thread.is_new_call = true;
+    if (this_thread.counted_depth || (!on_host && RELAXED(gpu_state) == BETWEEN_WINDOWS))
+        region_count(kind, label);
+    else
+        begin(kind, label, kernel_fencing());
+}
+
+static void end_work(void)
+{
+    this_thread.is_new_call = false;
+    if (this_thread.counted_depth)
+        region_end_count();
+    else
+        end(kernel_fencing());
 }
 
 static bool timing_kernels(void) { return from_kokkos() && thread_lane() && rank->time_kernels; }
@@ -77,7 +98,7 @@ static void begin_kernel(enum kind kind, const char *label, uint32_t device)
     if (!on_host && device >> 17 != RELAXED(last_device))
         note_device(device);
     if (rank->time_kernels)
-        begin(kind, label, kernel_fencing());
+        begin_work(kind, label, on_host);
     if (in_kernel.depth++ == 0 && (in_kernel.on_host = on_host))
         host_kernels++;
 }
@@ -91,10 +112,8 @@ static void space_out(void)
         return;
     int program_errno = errno;
     uint64_t chance = (uint64_t)now_ns() * UINT64_C(0x9e3779b97f4a7c15) >> 32;
-    struct timespec rest = {.tv_nsec = LEAST_PAUSE_NS + (long)(chance % (MOST_PAUSE_NS - LEAST_PAUSE_NS))};
     region_begin(SPACING, "(pause)", CANNOT_FENCE);
-    while (nanosleep(&rest, &rest) != 0 && errno == EINTR)
-        continue;
+    sleep_ns(LEAST_PAUSE_NS + (int64_t)(chance % (MOST_PAUSE_NS - LEAST_PAUSE_NS)));
     region_end(CANNOT_FENCE);
     errno = program_errno;
 }
@@ -106,7 +125,7 @@ static void end_kernel(void)
     if (--in_kernel.depth == 0 && in_kernel.on_host)
         host_kernels--;
     if (rank->time_kernels)
-        end(kernel_fencing());
+        end_work();
     if (rank->space_kernels)
         space_out();
 }
@@ -135,7 +154,7 @@ void kokkosp_begin_deep_copy(struct kokkos_space to, const char *to_label, const
         char *label;
         if (asprintf(&label, "%s (%.64s) <- %s (%.64s)", to_label, to.name, from_label, from.name) < 0)
             label = NULL;
-        begin(DEEP_COPY, label, kernel_fencing());
+        begin_work(DEEP_COPY, label, false);
         free(label);
     }
     PASS_ON(begin_deep_copy, to, to_label, to_data, from, from_label, from_data, bytes);
@@ -145,7 +164,7 @@ void kokkosp_end_deep_copy(void)
 {
     PASS_ON(end_deep_copy);
     if (timing_kernels())
-        end(kernel_fencing());
+        end_work();
 }
 
 void kokkosp_push_profile_region(const char *label)

@@ -38,6 +38,11 @@ static void count_fence(struct lane *lane, int64_t time_ns)
     BUMP(lane->fence_ns, (uint64_t)(time_ns - lane->fence_asked_ns));
 }
 
+/* Given in place of FENCED when the fence could not be done after all. It is stored as CAN_FENCE. */
+#define UNSAFE_TO_FENCE ((enum fencing)(FENCED + 1))
+
+static enum fencing fence(void) { return wait_for_device() ? FENCED : UNSAFE_TO_FENCE; }
+
 static inline bool begin(struct lane *lane, enum kind kind, const char *label, enum fencing fencing)
 {
     uint32_t parent = RELAXED(lane->current), number = 0;
@@ -58,6 +63,7 @@ static inline bool begin(struct lane *lane, enum kind kind, const char *label, e
     }
     if (fencing == FENCED)
         count_fence(lane, time_ns);
+    fencing = fencing == UNSAFE_TO_FENCE ? CAN_FENCE : fencing;
     path->fencing = (uint8_t)fencing;
     if (lane_move(rank, lane, number, BEGIN, fencing, time_ns))
         wake_sampler();
@@ -84,7 +90,7 @@ static inline bool end(struct lane *lane, enum fencing fencing)
     }
     if (fencing == FENCED)
         count_fence(lane, time_ns);
-    if (lane_move(rank, lane, number, END, fencing, time_ns))
+    if (lane_move(rank, lane, number, END, fencing == UNSAFE_TO_FENCE ? CAN_FENCE : fencing, time_ns))
         wake_sampler();
     return false;
 }
@@ -96,6 +102,27 @@ bool region_begin(enum kind kind, const char *label, enum fencing fencing)
         return begin(lane, kind, label, fencing);
     this_thread.dropped++;
     return false;
+}
+
+void region_count(enum kind kind, const char *label)
+{
+    struct lane *lane = thread_lane();
+    uint32_t parent = this_thread.counted_depth ? this_thread.counted : lane ? RELAXED(lane->current) : 0;
+    bool has_room = lane && !lane->skipped && rank->paths[parent].depth < MAX_DEPTH;
+    /* Without a path, the calls inside it have none either. */
+    uint32_t number = has_room && (parent || !this_thread.counted_depth) ? find_path(lane, parent, kind, label) : 0;
+    this_thread.counted_depth++;
+    this_thread.counted = number;
+    if (!number)
+        return;
+    BUMP(rank->paths[number].calls, 1);
+    if (!RELAXED(rank->ever_paused))
+        PUBLISH(rank->ever_paused, 1);
+}
+
+void region_end_count(void)
+{
+    this_thread.counted = --this_thread.counted_depth ? rank->paths[this_thread.counted].parent : 0;
 }
 
 bool region_end(enum fencing fencing)
@@ -118,10 +145,8 @@ struct lane *span_begin(enum kind kind, const char *label, bool may_sync)
 {
     enum fencing fencing = own_fencing(may_sync);
     struct lane *lane = claim_lane();
-    if (lane && begin(lane, kind, label, fencing)) {
-        wait_for_device();
-        begin(lane, kind, label, FENCED);
-    }
+    if (lane && begin(lane, kind, label, fencing))
+        begin(lane, kind, label, fence());
     return lane;
 }
 
@@ -129,21 +154,23 @@ void span_end(struct lane *lane, bool may_sync)
 {
     if (!lane || !owns_lane(lane))
         return;
-    if (end(lane, own_fencing(may_sync))) {
-        wait_for_device();
-        end(lane, FENCED);
-    }
+    if (end(lane, own_fencing(may_sync)))
+        end(lane, fence());
     lane_release(rank, lane, 0);
+}
+
+/* Where CUPTI times the kernels, a region needs no fence. */
+static inline enum fencing unless_traced(enum fencing fencing)
+{
+    return fencing == CAN_FENCE && RELAXED(gpu_state) != NOT_TRACED && !rank->sync_devices ? CANNOT_FENCE : fencing;
 }
 
 int hpcenergy_hook_push(const char *label, int fencing)
 {
     if (fencing != CANNOT_FENCE)
-        return region_begin(REGION, label, fencing);
-    if (region_begin(REGION, label, own_fencing(true))) {
-        wait_for_device();
-        region_begin(REGION, label, FENCED);
-    }
+        return region_begin(REGION, label, unless_traced(fencing));
+    if (region_begin(REGION, label, own_fencing(true)))
+        region_begin(REGION, label, fence());
     return false;
 }
 
@@ -152,14 +179,12 @@ void hpcenergy_hook_begin(int kind, const char *label) { region_begin(kind, labe
 int hpcenergy_hook_pop(int fencing)
 {
     if (fencing != CANNOT_FENCE)
-        return region_end(fencing);
+        return region_end(unless_traced(fencing));
     /* Only a region that began with a fence ends with one. */
     const struct lane *lane = this_thread.lane;
     bool was_fenced = lane && rank->sync_devices && rank->paths[lane->current % MAX_PATHS].fencing != CANNOT_FENCE;
-    if (region_end(was_fenced ? CAN_FENCE : CANNOT_FENCE)) {
-        wait_for_device();
-        region_end(FENCED);
-    }
+    if (region_end(was_fenced ? CAN_FENCE : CANNOT_FENCE))
+        region_end(fence());
     return false;
 }
 

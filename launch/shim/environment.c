@@ -29,6 +29,9 @@ void set_hook_variables(const struct settings *settings, const char *rank_file)
         return;
     claim_kokkos_variables(hook, settings->old_kokkos);
     claim_nvtx_variable(hook);
+    /* CUDA loads one such library, and a tool that is there already, such as Nsight, keeps its place. */
+    if (settings->trace_gpus && !(getenv(CUDA_VARIABLE) && *getenv(CUDA_VARIABLE)))
+        setenv(CUDA_VARIABLE, hook, 1);
     setenv(HOOK_VARIABLE, hook, 1);
     setenv(RANK_VARIABLE, rank_file, 1);
     if (settings->preload) {

@@ -71,6 +71,9 @@ static void parse(char **words, struct settings *settings)
         else if (IS("fence")) settings->fence_mode = (uint32_t)number;
         else if (IS("max-events")) settings->event_budget = number;
         else if (IS("kernels")) settings->time_kernels = number;
+        else if (IS("trace-gpus")) settings->trace_gpus = number;
+        else if (IS("all-kernels")) settings->all_kernels = number;
+        else if (IS("cupti")) settings->cupti = value;
         else if (IS("spaced")) settings->space_kernels = number;
         else if (IS("preload")) settings->preload = number;
         else if (IS("old-kokkos")) settings->old_kokkos = number;
@@ -106,6 +109,9 @@ static struct rank_file *create_rank_file(const struct settings *settings, int f
     file->time_kernels = settings->time_kernels;
     file->space_kernels = settings->space_kernels;
     file->sync_devices = settings->sync_devices;
+    file->trace_gpus = settings->trace_gpus;
+    file->all_kernels = settings->all_kernels;
+    snprintf(file->cupti_path, sizeof file->cupti_path, "%s", settings->cupti);
     file->event_budget = settings->event_budget;
     file->paths_used = 1;
     file->begin_ns = now_ns();
@@ -197,7 +203,7 @@ static void exec_as_srun_does(char **program)
 
 int main(int count, char **words)
 {
-    static struct settings settings = {.run = "", .spool = "", .hook = "", .launcher = ""};
+    static struct settings settings = {.run = "", .spool = "", .hook = "", .launcher = "", .cupti = ""};
     if (count > 1)
         parse(words + 1, &settings);
     if (count == 2 && strcmp(words[1], "--place") == 0) {

@@ -16,10 +16,10 @@ struct words {
 
 /* From the command line, as built by hpcenergy/wrapper/shim_command.py. */
 struct settings {
-    const char *run, *spool, *hook, *launcher, *name;
+    const char *run, *spool, *hook, *launcher, *name, *cupti;
     uint32_t fence_mode;
     uint64_t event_budget;
-    bool time_kernels, space_kernels, sync_devices, preload, old_kokkos, search_first;
+    bool time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, preload, old_kokkos, search_first;
     struct words sampler, sampler_environment, search, interposers;
     char **program;
 };

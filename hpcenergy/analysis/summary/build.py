@@ -79,6 +79,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         ranks=ranks,
         programs=program_entries(ranks),
         regions=entries,
+        kernels=[],
         findings=_findings(totals, job, len(metadata), times, regions),
         warnings=warnings.as_json(),
     )
@@ -103,6 +104,8 @@ def _job_facts(totals: NodeResult, metadata: list[JobMetadata], is_complete: boo
         kernels=reported.counts["kernels"],
         fences=reported.counts["fences"],
         fence_seconds=reported.counts["fence_ns"] / 1e9 / max(reported.ranks, 1),
+        kernel_timing=None,
+        traced_fraction=None,
     )
 
 

@@ -35,6 +35,7 @@ def region_entries(
                 seconds_min=min(float(times.least[number]), seconds),
                 seconds_max=max(float(times.most[number]), seconds),
                 self_seconds=float(times.own_seconds[number]) / ranks,
+                gpu_seconds=None,
                 ranks=ranks,
                 unclosed=int(times.unclosed[number]),
                 unfenced=int(times.unfenced[number]),

@@ -48,6 +48,8 @@ class StudyIdentity(TypedDict):
     sensors: str | None
     #: Whether --kernels was given.
     kernels: bool
+    #: Whether --all-kernels was given.
+    all_kernels: bool
     #: Whether --spaced was given.
     spaced: bool
     #: Whether --mpi was given.
@@ -234,6 +236,7 @@ class Plan:
             "gpus": options.gpus,
             "sensors": options.sensors,
             "kernels": options.kernels,
+            "all_kernels": options.all_kernels,
             "spaced": options.spaced,
             "mpi": options.mpi,
             "roctx": options.roctx,

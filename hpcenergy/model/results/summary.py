@@ -47,6 +47,10 @@ class JobFacts(TypedDict):
     fences: int
     #: The mean time that a rank spent in those waits.
     fence_seconds: float
+    #: How --kernels timed the kernels, or None if it was not given or saw none.
+    kernel_timing: Literal["cupti", "fences"] | None
+    #: The part of the kernels' time that CUPTI traced, or None without it. The rest is extrapolated.
+    traced_fraction: float | None
 
 
 class Efficiency(TypedDict):
@@ -143,6 +147,7 @@ class RegionEntry(_UnresolvedRegionKeys):
     #: Its calls, summed over ranks.
     calls: int
     #: Its time with its children: summed over threads, and the mean over the ranks that entered it.
+    #: If it launched kernels that CUPTI traced, this is its time on the GPU's side, with the idle time.
     seconds: float
     #: The least of those ranks' times.
     seconds_min: float
@@ -150,6 +155,9 @@ class RegionEntry(_UnresolvedRegionKeys):
     seconds_max: float
     #: Like ``seconds``, without its children.
     self_seconds: float
+    #: How long the kernels and copies that it and its children launched ran, summed over ranks. None
+    #: unless CUPTI traced the job.
+    gpu_seconds: float | None
     #: How many ranks entered it.
     ranks: int
     #: Calls that were still open when their thread or rank ended.
@@ -164,6 +172,32 @@ class RegionEntry(_UnresolvedRegionKeys):
     energy: Breakdown
     #: Joules without its children. Those of all regions and ``outside_regions`` sum to the total.
     self_energy: Breakdown
+
+
+#: "idle" is the time between a GPU's first and last kernel in which nothing ran, and "outside" the time
+#: before and after those. "untraced" is time of which nothing is known.
+KernelKind = Literal["kernel", "copy", "idle", "outside", "untraced"]
+
+
+class KernelEntry(TypedDict):
+    """All calls of one kernel or kind of copy, or time in which no kernel is known to have run."""
+
+    #: The Kokkos label, or else the demangled name. A row that is no kernel has words in brackets.
+    name: str
+    #: What the row is.
+    kind: KernelKind
+    #: The path of the innermost region that holds all of its launches, which may be empty.
+    region: list[str]
+    #: Its calls, summed over ranks. They are extrapolated if its time is, but exact for a Kokkos kernel.
+    calls: int | None
+    #: Its time, summed over calls and GPUs.
+    seconds: Figure
+    #: Its part of the joules of all rows, or None if no GPU gave readings.
+    share: float | None
+    #: The GPU's mean power while it ran.
+    watts: Figure | None
+    #: Its GPU energy. Kernels that run at once have equal parts of that moment.
+    joules: Figure | None
 
 
 class Evidence(TypedDict, total=False):
@@ -249,6 +283,8 @@ class Summary(TypedDict):
     programs: list[ProgramEntry]
     #: Depth first, so a parent comes before its children.
     regions: list[RegionEntry]
+    #: Ranked by energy, and empty unless CUPTI traced the job. The rows sum to the GPUs' energy.
+    kernels: list[KernelEntry]
     #: What may have wasted energy.
     findings: list[Finding]
     #: What limits the figures.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpcenergy.model import codec
-from hpcenergy.model.recording import DECLARED, Node, Rank, Rows, SensorRecord
+from hpcenergy.model.recording import DECLARED, GpuTrack, Node, Rank, Rows, SensorRecord
 
 NODE_COLUMNS = ["host", "complete", "details"]
 SENSOR_COLUMNS = ["node", "id", "domain", "source", "details"]
@@ -19,6 +19,7 @@ RANK_COLUMNS = [
     *("node", "rank", "begin_ns", "end_ns", "exited", "work"),
     *("first_event", "event_count", "first_total", "total_count", "details"),
 ]
+GPU_TRACE_COLUMNS = ["rank", "first_call", "call_count", "tracks"]
 
 Row = tuple[int | float | str, ...]
 
@@ -78,6 +79,25 @@ def decode_rank(row: Any) -> Rank:
         counts=details["counts"],
         declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
     )
+
+
+def encode_gpu_trace(rank: Rank, row: int, calls: tuple[int, int]) -> Row:
+    """Encode a rank's tracks, given its row in /ranks, and the first row and the count of its GPU calls."""
+    tracks = [
+        {"gpu": track.gpu, "life": track.life, "windows": track.windows, "lost": track.lost}
+        for track in rank.gpu_tracks
+    ]
+    return row, *calls, as_json(tracks)
+
+
+def decode_gpu_tracks(row: Any) -> list[GpuTrack]:
+    def spans(pairs: list[list[int]]) -> list[tuple[int, int]]:
+        return [(begin_ns, end_ns) for begin_ns, end_ns in pairs]
+
+    return [
+        GpuTrack(track["gpu"], spans([track["life"]])[0], spans(track["windows"]), spans(track["lost"]))
+        for track in json.loads(row["tracks"])
+    ]
 
 
 def encode_sensor(record: SensorRecord, node: int) -> Row:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import EVENT, TOTAL, Node, RegionTree, Trace
+from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Node, RegionTree, Trace
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.store.job_file import codec, layout
 
@@ -24,9 +24,10 @@ from hpcenergy.store.job_file import codec, layout
 class _Index:
     regions: RegionTree
     nodes: dict[str, np.void]
-    ranks: dict[str, list[np.void]]
+    ranks: dict[str, list[tuple[int, np.void]]]
     sensors: dict[str, list[tuple[int, np.void]]]
-    samples: dict[int, dict[str, tuple[slice, int]]]
+    samples: dict[int, dict[str, tuple[slice, int]]] = field(default_factory=dict)
+    gpu_traces: dict[int, np.void] = field(default_factory=dict)
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
@@ -35,7 +36,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 def _check_times(node: Node) -> None:
     """Refuse a time of zero. A block that a file system lost reads so, and passes HDF5's checksum."""
-    times = [rows["time_ns"] for rank in node.ranks for rows in (rank.events, rank.totals)]
+    times = [rows["time_ns"] for rank in node.ranks for rows in (rank.events, rank.totals, rank.gpu_calls)]
     times += [trace.time_ns for record in node.sensors for trace in record.traces.values()]
     if not all(column.all() for column in times):
         raise ValueError("a time of zero")
@@ -95,9 +96,11 @@ class JobFile:
                 regions.add(parent, long_names.get(str(number)) or name.decode(), kind.decode())
             nodes = {row["host"].decode(): row for row in file["nodes"][:]}
             hosts = list(nodes)
-            index = _Index(regions, nodes, {host: [] for host in hosts}, {host: [] for host in hosts}, {})
-            for row in file["ranks"][:]:
-                index.ranks[hosts[row["node"]]].append(row)
+            index = _Index(regions, nodes, {host: [] for host in hosts}, {host: [] for host in hosts})
+            for number, row in enumerate(file["ranks"][:]):
+                index.ranks[hosts[row["node"]]].append((number, row))
+            if "gpu_traces" in file:
+                index.gpu_traces = {int(row["rank"]): row for row in file["gpu_traces"][:]}
             for number, row in enumerate(file["sensors"][:]):
                 index.sensors[hosts[row["node"]]].append((number, row))
             for quantity, group in file["samples"].items():
@@ -129,11 +132,15 @@ class JobFile:
 
     def _node(self, data: _Datasets, host: str) -> Node:
         node = codec.decode_node(self._index.nodes[host])
-        for row in self._index.ranks[host]:
+        for number, row in self._index.ranks[host]:
             rank = codec.decode_rank(row)
             events = data["events"][row["first_event"] : row["first_event"] + row["event_count"]]
             totals = data["totals"][row["first_total"] : row["first_total"] + row["total_count"]]
             rank.events, rank.totals = codec.known_columns(events, EVENT), codec.known_columns(totals, TOTAL)
+            if (traced := self._index.gpu_traces.get(number)) is not None:
+                calls = data["gpu_calls"][traced["first_call"] : traced["first_call"] + traced["call_count"]]
+                rank.gpu_calls = codec.known_columns(calls, GPU_CALL)
+                rank.gpu_tracks = codec.decode_gpu_tracks(traced)
             node.ranks.append(rank)
         for number, row in self._index.sensors[host]:
             record = codec.decode_sensor(row)

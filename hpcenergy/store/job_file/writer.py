@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import hpcenergy
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import EVENT, TOTAL, Edge, Fencing, Node, RegionTree
+from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Edge, Fencing, Node, RegionTree
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import UNITS
 from hpcenergy.store.job_file import codec, layout
@@ -101,6 +101,8 @@ class JobWriter:
         legends = {"edge": _legend(Edge), "fencing": _legend(Fencing)}
         self._events = _Column(file, "events", EVENT, compress, time_units=_EPOCH, **legends)
         self._totals = _Column(file, "totals", TOTAL, compress, time_units=_EPOCH)
+        self._gpu_calls = _Column(file, "gpu_calls", GPU_CALL, compress, time_units=_EPOCH)
+        self._gpu_traces: list[codec.Row] = []
         self._samples: dict[str, tuple[_Column, _Column, list[tuple[int, ...]]]] = {}
 
     def add(self, node: Node) -> None:
@@ -109,6 +111,9 @@ class JobWriter:
         self._tables["nodes"].append(codec.encode_node(node))
         for rank in node.ranks:
             events, totals = self._events.append(rank.events), self._totals.append(rank.totals)
+            if rank.gpu_tracks:
+                calls = self._gpu_calls.append(rank.gpu_calls)
+                self._gpu_traces.append(codec.encode_gpu_trace(rank, len(self._tables["ranks"]), calls))
             self._tables["ranks"].append(codec.encode_rank(rank, number, events, totals))
         for record in node.sensors:
             for quantity, trace in record.traces.items():
@@ -132,6 +137,9 @@ class JobWriter:
         """Write all that describes the whole job, after the last node."""
         self._events.flush()
         self._totals.flush()
+        if self._gpu_traces:
+            self._gpu_calls.flush()
+            self._table("gpu_traces", codec.GPU_TRACE_COLUMNS, self._gpu_traces)
         self._file.require_group("samples")
         for quantity, (times, values, index) in self._samples.items():
             times.flush()

@@ -1,0 +1,50 @@
+/* Tracing a CUDA program's kernels with CUPTI: what its parts share. docs/kernels.md has the design. */
+#ifndef HPCENERGY_GPU_H
+#define HPCENERGY_GPU_H
+
+#include "../hook.h"
+#include "cupti.h"
+
+/* find_cupti.c: load each libcupti in turn into `cupti`, until `accept` returns true for one.
+ * Returns NULL, or why there is none. */
+extern struct cupti cupti;
+const char *find_cupti(const char *users_path, bool (*accept)(void));
+
+/* launches.c: the calls that start work on a GPU. */
+struct launch {
+    uint16_t path;
+    bool starts_call; /* the first work of this call of a Kokkos kernel */
+};
+void watch_calls(void *subscriber, bool watch);
+void on_api_call(void *data, int domain, uint32_t id, const struct api_call *call);
+/* The launch that a record belongs to, which then no longer counts as awaited. */
+struct launch take_launch(uint32_t correlation);
+void await_launches(bool await);
+bool launches_went_missing(void);
+/* Why detaching could harm the program, once that is so. It is never unset. */
+extern _Atomic bool must_stay_attached;
+/* The launches seen, and the kernels of graphs. Tracing costs the program about the same for each. */
+extern _Atomic uint64_t traced_work;
+
+/* records.c: from CUPTI's buffers to the rank's ring. */
+bool records_start(void);
+void name_devices(void);
+void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records);
+void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used);
+void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns);
+extern _Atomic int buffers_out;
+
+/* schedule.c: when to trace. */
+struct schedule {
+    int64_t credit_ns, opened_ns, checked_ns;
+    uint64_t work_at_opening, work_at_check;
+};
+void schedule_open(struct schedule *schedule, bool is_first);
+bool schedule_is_spent(struct schedule *schedule);
+int64_t schedule_wait_ns(const struct schedule *schedule);
+
+/* session.c */
+void first_launch(void);
+void detach_if_asked(void);
+
+#endif

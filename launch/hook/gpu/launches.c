@@ -1,0 +1,107 @@
+/* The driver calls that start work on a GPU: which region made each, and whether its record came. */
+#include <string.h>
+
+#include "gpu.h"
+
+enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE };
+enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17 };
+
+_Atomic bool must_stay_attached;
+_Atomic uint64_t traced_work;
+
+static uint8_t calls[MOST_IDS];
+/* By correlation id, which counts the driver's calls: the path, and the two flags above. */
+static _Atomic uint32_t launches[REMEMBERED];
+static _Atomic bool awaiting;
+static _Atomic int64_t awaited, arrived;
+static _Atomic int captures, threads_inside;
+
+/* By name, since each CUDA adds variants of these. */
+static enum call call_named(const char *name)
+{
+    static const struct {
+        const char *prefix;
+        enum call call;
+    } known[] = {
+        {"cuLaunchHostFunc", OTHER},          {"cuLaunch", KERNEL},
+        {"cuGraphLaunch", GRAPH},             {"cuMemcpy", TRANSFER},
+        {"cuMemset", TRANSFER},               {"cuStreamBeginCapture", CAPTURE_BEGIN},
+        {"cuStreamEndCapture", CAPTURE_END},  {"cuGraphInstantiate", GRAPH_MADE},
+    };
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)
+            return known[i].call;
+    return OTHER;
+}
+
+void watch_calls(void *subscriber, bool watch)
+{
+    static bool named;
+    for (uint32_t id = 1; id < MOST_IDS; id++) {
+        const char *name = NULL;
+        if (!named && cupti.GetCallbackName(DOMAIN_DRIVER, id, &name) == 0 && name)
+            calls[id] = (uint8_t)call_named(name);
+        /* A capture may begin in one window and end in a later one. */
+        if (calls[id] != OTHER && (watch || calls[id] < CAPTURE_BEGIN))
+            cupti.EnableCallback(watch, subscriber, DOMAIN_DRIVER, id);
+    }
+    named = true;
+    threads_inside = 0;
+}
+
+static void remember(enum call call, uint32_t correlation)
+{
+    bool is_awaited = call != TRANSFER && RELAXED(awaiting) && RELAXED(captures) <= 0;
+    uint32_t entry = launching_path() | (is_awaited ? AWAITED : 0);
+    if (this_thread.is_new_call) {
+        this_thread.is_new_call = false;
+        entry |= STARTS_CALL;
+    }
+    PUBLISH(launches[correlation % REMEMBERED], entry);
+    awaited += is_awaited;
+    traced_work++;
+}
+
+void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api)
+{
+    (void)data;
+    enum call call = domain == DOMAIN_DRIVER && id < MOST_IDS && !this_thread.is_probing ? calls[id] : OTHER;
+    if (call == OTHER)
+        return;
+    /* Detaching waits for the GPU, which would break a capture, and has crashed programs with graphs. */
+    if (call == GRAPH || call >= CAPTURE_BEGIN)
+        must_stay_attached = true;
+    if (call >= CAPTURE_BEGIN) {
+        if (api->site != SITE_ENTER)
+            captures += call == CAPTURE_BEGIN ? *api->result == 0 : call == CAPTURE_END && captures > 0 ? -1 : 0;
+    } else if (api->site == SITE_ENTER) {
+        /* Nor is it safe while another thread submits work. */
+        if (threads_inside++ > 0)
+            must_stay_attached = true;
+        first_launch();
+        remember(call, api->correlation);
+    } else {
+        threads_inside--;
+        if (*api->result != 0)
+            take_launch(api->correlation);
+        detach_if_asked();
+    }
+}
+
+struct launch take_launch(uint32_t correlation)
+{
+    uint32_t entry = atomic_fetch_and(&launches[correlation % REMEMBERED], ~(uint32_t)(AWAITED | STARTS_CALL));
+    arrived += (entry & AWAITED) != 0;
+    return (struct launch){(uint16_t)entry, entry & STARTS_CALL};
+}
+
+void await_launches(bool await)
+{
+    if (await)
+        awaited = arrived = 0;
+    awaiting = await;
+}
+
+/* Then the GPU was not idle where it seems so: another tool took the records, or CUPTI cannot see into a
+ * graph that was made without it. One launch may have been under way as the window closed. */
+bool launches_went_missing(void) { return awaited - arrived > 1 + awaited / 100; }

@@ -1,0 +1,195 @@
+/* From CUPTI's buffers of records to rows in the rank's ring. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "gpu.h"
+
+/* CUPTI returns a buffer once it is full, so a small one keeps what a kill can lose small. */
+enum { BUFFER_BYTES = 128 << 10, MOST_BUFFERS = 256, MOST_DEVICES = 64, CACHED_NAMES = 256 };
+/* Each of the rank's processes may overshoot a full ring by one row. */
+enum { RING_ROOM = GPU_RING_ROWS - MAX_LANES, MOST_WAIT_MS = 1000 };
+
+_Atomic int buffers_out;
+
+/* Only one thread at a time may add paths to a lane. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct lane *lane;
+static uint32_t process, devices[MOST_DEVICES];
+static int64_t latest_ns, overflow_ns;
+
+static uint32_t number_of(const char *text) { return find_path(lane, 0, GPU_TEXT, text); }
+
+bool records_start(void)
+{
+    lane = back_gpu_ring() ? claim_lane() : NULL;
+    char text[64];
+    snprintf(text, sizeof text, "%d-%lld", getpid(), (long long)now_ns());
+    return lane && (process = number_of(text));
+}
+
+/* A device is named as its process, and then as NVML names it. CUDA's own number differs between processes. */
+void name_devices(void)
+{
+    uint8_t u[16];
+    char text[128];
+    pthread_mutex_lock(&lock);
+    for (int device = 0; device < MOST_DEVICES && cuda_device_uuid(device, u); device++) {
+        int length = snprintf(text, sizeof text, "%s GPU", rank->text + rank->paths[process].text);
+        for (int i = 0; i < 16; i++)
+            length += sprintf(text + length, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", u[i]);
+        devices[device] = number_of(text);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static bool has_room(void) { return RELAXED(rank->gpu_head) - ACQUIRE(rank->gpu_tail) < RING_ROOM; }
+
+static void store(struct gpu_row row, uint64_t name, uint64_t path, uint64_t track)
+{
+    uint64_t index = atomic_fetch_add(&rank->gpu_head, 1);
+    struct gpu_row *slot = &rank->gpu_ring[index % GPU_RING_ROWS];
+    memcpy(slot, &row, offsetof(struct gpu_row, what));
+    PUBLISH(slot->what, name | path << 16 | track << 32 | gpu_ring_lap(index) << 48);
+    if ((index + 1) % (GPU_RING_ROWS / 4) == 0)
+        wake_sampler();
+}
+
+/* This runs in a thread of CUPTI's or ours, so it may wait a little for the sampler. What still finds no
+ * room is dropped, and its time is marked as lost with the next row that fits. */
+static void put(struct gpu_row row, uint64_t name, uint64_t path, uint64_t track)
+{
+    for (int waited = 0; !has_room() && !overflow_ns && waited < MOST_WAIT_MS; waited += 10) {
+        wake_sampler();
+        sleep_ns(10 * MILLISECOND);
+    }
+    if (!has_room()) {
+        overflow_ns = overflow_ns && overflow_ns < row.begin_ns ? overflow_ns : row.begin_ns;
+        return;
+    }
+    if (overflow_ns)
+        store((struct gpu_row){.begin_ns = overflow_ns, .end_ns = now_ns(), .kind = GPU_LOST}, 0, 0, process);
+    overflow_ns = 0;
+    store(row, name, path, track);
+}
+
+void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns)
+{
+    pthread_mutex_lock(&lock);
+    put((struct gpu_row){.begin_ns = begin_ns, .end_ns = end_ns, .kind = (uint8_t)kind}, 0, 0, process);
+    latest_ns = kind == GPU_WINDOW_OPENS ? begin_ns : latest_ns;
+    pthread_mutex_unlock(&lock);
+}
+
+static void put_loss(int64_t begin_ns)
+{
+    put((struct gpu_row){.begin_ns = begin_ns, .end_ns = now_ns(), .kind = GPU_LOST}, 0, 0, process);
+}
+
+/* A kernel's name keeps its address within one buffer, and may be kilobytes long. */
+struct names {
+    const char *text[CACHED_NAMES];
+    uint16_t number[CACHED_NAMES];
+};
+
+static uint32_t number_of_name(struct names *names, const char *text)
+{
+    size_t slot = (size_t)((uintptr_t)text * UINT64_C(0x9e3779b97f4a7c15) >> 56) % CACHED_NAMES;
+    if (names->text[slot] != text) {
+        names->text[slot] = text;
+        names->number[slot] = (uint16_t)number_of(text);
+        /* Such a kernel waits for others, which could wait for ever while detaching holds back launches. */
+        if (strstr(text, "nccl") || strstr(text, "nvshmem"))
+            must_stay_attached = true;
+    }
+    return names->number[slot];
+}
+
+static const char *transfer_name(const struct record *record)
+{
+    if (record->kind == ACTIVITY_FILL)
+        return "(memset)";
+    if (record->kind == ACTIVITY_PEER_COPY)
+        return "(copy to another GPU)";
+    switch (record->direction) {
+    case HOST_TO_DEVICE:
+    case HOST_TO_ARRAY:
+        return "(copy to GPU)";
+    case DEVICE_TO_HOST:
+    case ARRAY_TO_HOST:
+        return "(copy from GPU)";
+    default:
+        return "(copy within GPU)";
+    }
+}
+
+static void take_record(const struct record *record, int64_t offset_ns, struct names *names)
+{
+    static uint32_t first_device = UINT32_MAX;
+    struct gpu_row row = {.begin_ns = (int64_t)record->start + offset_ns, .end_ns = (int64_t)record->end + offset_ns};
+    uint32_t device, correlation;
+    const char *name;
+    if (record->kind == ACTIVITY_KERNEL) {
+        const struct kernel_record *kernel = (const void *)record;
+        device = kernel->device, correlation = kernel->correlation, name = kernel->name ? kernel->name : "(unnamed)";
+        row.kind = GPU_KERNEL, row.stream = (uint16_t)kernel->stream;
+        /* The driver numbers its launches even while we are detached. A graph's kernels keep their numbers. */
+        row.launch = kernel->graph ? 0 : (uint32_t)kernel->grid_id;
+        traced_work += kernel->graph != 0;
+    } else if (record->kind == ACTIVITY_COPY || record->kind == ACTIVITY_FILL || record->kind == ACTIVITY_PEER_COPY) {
+        const struct copy_record *copy = (const void *)record;
+        if (record->kind == ACTIVITY_COPY && record->direction == HOST_TO_HOST)
+            return;
+        device = copy->device, name = transfer_name(record);
+        correlation = record->kind == ACTIVITY_PEER_COPY ? copy->peer_correlation : copy->correlation;
+        row.kind = GPU_COPY, row.stream = (uint16_t)copy->stream;
+    } else {
+        return;
+    }
+    struct launch launch = take_launch(correlation);
+    uint32_t number = number_of_name(names, name);
+    /* Work that has not ended, or for whose times the device had no memory. */
+    if (!record->start || record->end < record->start || device >= MOST_DEVICES || !devices[device]) {
+        put_loss(record->start ? row.begin_ns : latest_ns);
+        return;
+    }
+    /* One device's work may wait for what the program has yet to launch on another. */
+    if (first_device != device && first_device != UINT32_MAX)
+        must_stay_attached = true;
+    first_device = device;
+    row.starts_call = launch.starts_call;
+    latest_ns = row.end_ns;
+    put(row, number, launch.path, devices[device]);
+}
+
+void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records)
+{
+    *buffer = buffers_out < MOST_BUFFERS ? malloc(BUFFER_BYTES) : NULL;
+    *size = *buffer ? BUFFER_BYTES : 0;
+    *most_records = 0;
+    buffers_out += *buffer != NULL;
+}
+
+void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used)
+{
+    (void)size;
+    /* CUPTI's clock is the time of day, and ours is monotonic. */
+    uint64_t theirs = 0;
+    int64_t before_ns = now_ns();
+    cupti.GetTimestamp(&theirs);
+    int64_t offset_ns = before_ns / 2 + now_ns() / 2 - (int64_t)theirs;
+    size_t dropped = 0;
+    cupti.ActivityGetNumDroppedRecords(context, stream, &dropped);
+
+    struct names names = {0};
+    pthread_mutex_lock(&lock);
+    if (dropped)
+        put_loss(latest_ns);
+    for (struct record *record = NULL; used && cupti.ActivityGetNextRecord(buffer, used, &record) == 0;)
+        take_record(record, offset_ns, &names);
+    pthread_mutex_unlock(&lock);
+    buffers_out -= buffer != NULL;
+    free(buffer);
+}

@@ -1,0 +1,84 @@
+/* When to trace, so that it costs about 1% of the program's time and the spool stays bounded.
+ *
+ * Tracing earns credit as time passes, and spends it on each launch. While the credit lasts, everything
+ * is traced. After that there are windows, with waits between them that earn what each one cost.
+ */
+#include "gpu.h"
+
+/* What a launch-bound program lost for each traced launch on an H200, and for attaching and detaching. */
+#define LAUNCH_COST_NS 2500
+#define ATTACH_COST_NS (12 * MILLISECOND)
+#define ALLOWED 0.01
+/* Enough for the start-up of most programs, and for all of a short one. */
+#define FIRST_CREDIT_NS (60 * MILLISECOND)
+#define WINDOW_CREDIT_NS (15 * MILLISECOND)
+#define SHORTEST_WINDOW_NS (60 * MILLISECOND)
+#define SLOT_NS (INT64_C(1) << 26)
+#define MOST_LEVELS 24
+
+/* Even --all-kernels turns to windows after so many budgets of rows, or the spool would have no bound. */
+#define ALL_KERNELS_BUDGETS 5.0
+
+/* The rows that count against the rank's budget. Under --all-kernels this starts below zero. */
+static double rows_spent(void)
+{
+    return (double)RELAXED(rank->gpu_head) - (rank->all_kernels ? ALL_KERNELS_BUDGETS * (double)rank->event_budget : 0);
+}
+
+/* Less is allowed as the rank's budget of rows is used, so the budget lasts for a job of any length. */
+static double allowed(void)
+{
+    double left = 1 - rows_spent() / (double)(rank->event_budget + 1);
+    return left > 0 ? ALLOWED * left * left : 0;
+}
+
+void schedule_open(struct schedule *schedule, bool is_first)
+{
+    int64_t time_ns = now_ns();
+    uint64_t work = is_first ? 0 : traced_work;
+    *schedule = (struct schedule){is_first ? FIRST_CREDIT_NS : WINDOW_CREDIT_NS, time_ns, time_ns, work, work};
+}
+
+bool schedule_is_spent(struct schedule *schedule)
+{
+    int64_t time_ns = now_ns();
+    uint64_t work = traced_work;
+    schedule->credit_ns += (int64_t)(allowed() * (double)(time_ns - schedule->checked_ns));
+    if (schedule->credit_ns > FIRST_CREDIT_NS)
+        schedule->credit_ns = FIRST_CREDIT_NS;
+    schedule->credit_ns -= (int64_t)(work - schedule->work_at_check) * LAUNCH_COST_NS;
+    schedule->checked_ns = time_ns;
+    schedule->work_at_check = work;
+    return rows_spent() >= 0 && schedule->credit_ns < 0 && time_ns - schedule->opened_ns >= SHORTEST_WINDOW_NS;
+}
+
+/* One slot of each block of 2^level, at an irregular place so that it cannot beat with the program's steps.
+ * It is also the slot of every smaller block that holds it, and goes by the time of day. So all ranks trace
+ * at the same moments, however often each does: they stall together, and a shared GPU is seen whole. */
+static int64_t slot_of(int64_t block, int level)
+{
+    for (; level > 0; level--) {
+        uint64_t hash = ((uint64_t)block * MOST_LEVELS + (uint64_t)level) * UINT64_C(0x9e3779b97f4a7c15);
+        hash = (hash ^ hash >> 32) * UINT64_C(0xd6e8feb86659fd93);
+        block = 2 * block + (int64_t)(hash >> 63);
+    }
+    return block;
+}
+
+int64_t schedule_wait_ns(const struct schedule *schedule)
+{
+    double launches = (double)(traced_work - schedule->work_at_opening);
+    double earned_ns = allowed() * (double)(schedule->checked_ns - schedule->opened_ns);
+    double owed_ns = launches * LAUNCH_COST_NS - earned_ns;
+    /* The first credit is a gift. */
+    owed_ns = (schedule->work_at_opening ? owed_ns : WINDOW_CREDIT_NS) + ATTACH_COST_NS;
+    int level = 0;
+    while (level < MOST_LEVELS - 1 && allowed() * (double)(SLOT_NS << level) < owed_ns)
+        level++;
+
+    struct timespec day;
+    clock_gettime(CLOCK_REALTIME, &day);
+    int64_t time_ns = day.tv_sec * INT64_C(1000000000) + day.tv_nsec, block = time_ns / (SLOT_NS << level);
+    int64_t wait_ns = slot_of(block, level) * SLOT_NS - time_ns;
+    return wait_ns > 0 ? wait_ns : slot_of(block + 1, level) * SLOT_NS - time_ns;
+}

@@ -1,0 +1,258 @@
+/* A process's life with CUPTI: attaching when CUDA starts, windows, detaching between them, and the end.
+ *
+ * CUPTI slows every launch for as long as it is attached, even with nothing enabled, so we detach between
+ * windows. Attaching and detaching both wait for the GPU and hold back launches meanwhile. Where that
+ * could harm the program (see must_stay_attached), we only disable.
+ */
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "gpu.h"
+
+#define CHECK_NS (20 * MILLISECOND)
+#define FLUSH_NS (250 * MILLISECOND)
+#define DRAIN_NS (10000 * MILLISECOND)
+#define END_WAIT_NS (2000 * MILLISECOND)
+
+_Atomic enum gpu_state gpu_state;
+
+static _Atomic enum { DETACHED, ATTACHED, ASKED_TO_DETACH, DETACHING } attachment;
+/* Held by whoever calls CUPTI to change something, which is nearly always our own thread. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic bool is_over, has_launched;
+static bool has_other_tool;
+static pid_t our_pid;
+static void *subscriber;
+static int64_t opened_ns;
+
+static const int activities[] = {ACTIVITY_KERNEL, ACTIVITY_COPY, ACTIVITY_FILL, ACTIVITY_PEER_COPY};
+
+static void tell(const char *status) { hpcenergy_hook_note("gpu_trace", status); }
+
+static void disable(void)
+{
+    for (size_t i = 0; i < sizeof activities / sizeof *activities; i++)
+        cupti.ActivityDisable(activities[i]);
+}
+
+static bool open_window(void)
+{
+    if (attachment == DETACHED) {
+        int error = cupti.Subscribe(&subscriber, on_api_call, NULL);
+        has_other_tool = error == ERROR_OTHER_SUBSCRIBER;
+        if (error)
+            return false;
+    }
+    opened_ns = now_ns();
+    watch_calls(subscriber, true);
+    if ((attachment == DETACHED && cupti.ActivityRegisterCallbacks(give_buffer, take_buffer) != 0) ||
+        cupti.ActivityEnable(ACTIVITY_KERNEL) != 0) {
+        cupti.Unsubscribe(subscriber);
+        attachment = DETACHED;
+        return false;
+    }
+    for (size_t i = 1; i < sizeof activities / sizeof *activities; i++)
+        cupti.ActivityEnable(activities[i]);
+    attachment = ATTACHED;
+    await_launches(true);
+    gpu_state = IN_WINDOW;
+    if (has_launched)
+        put_mark(GPU_WINDOW_OPENS, opened_ns, opened_ns);
+    return true;
+}
+
+/* Waits so long for the work that was launched in the window. False if some of it has not ended by then. */
+static bool close_window(int64_t patience_ns)
+{
+    int64_t closed_ns = now_ns();
+    gpu_state = BETWEEN_WINDOWS;
+    await_launches(false);
+    disable();
+    while (cupti.ActivityFlushAll(0) == 0 && buffers_out && now_ns() - closed_ns < patience_ns && !is_over)
+        sleep_ns(2 * MILLISECOND);
+    bool has_drained = !buffers_out;
+    cupti.ActivityFlushAll(FLUSH_FORCED);
+    if (has_launched) {
+        if (launches_went_missing())
+            put_mark(GPU_LOST, opened_ns, closed_ns);
+        put_mark(GPU_WINDOW_CLOSES, closed_ns, closed_ns);
+    }
+    return has_drained;
+}
+
+/* CUPTI can be detached only as one of the program's own calls returns. */
+void detach_if_asked(void)
+{
+    __typeof__(+attachment) asked = ASKED_TO_DETACH;
+    if (RELAXED(attachment) == asked && atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
+        attachment = !must_stay_attached && cupti.Finalize() == 0 ? DETACHED : ATTACHED;
+}
+
+static void stop_asking_to_detach(void)
+{
+    __typeof__(+attachment) asked = ASKED_TO_DETACH;
+    atomic_compare_exchange_strong(&attachment, &asked, ATTACHED);
+    while (attachment == DETACHING)
+        sleep_ns(MILLISECOND);
+}
+
+static void give_up(const char *status)
+{
+    is_over = true;
+    if (has_launched)
+        put_mark(GPU_LOST, now_ns(), INT64_MAX);
+    tell(status);
+}
+
+/* Takes the lock, unless tracing has ended meanwhile. */
+static bool go_on(void)
+{
+    pthread_mutex_lock(&lock);
+    if (is_over)
+        pthread_mutex_unlock(&lock);
+    return !is_over;
+}
+
+static bool trace_until_spent(struct schedule *schedule)
+{
+    for (int64_t flushed_ns = now_ns(); !schedule_is_spent(schedule); sleep_ns(CHECK_NS)) {
+        if (now_ns() - flushed_ns < FLUSH_NS)
+            continue;
+        if (!go_on())
+            return false;
+        cupti.ActivityFlushAll(0);
+        pthread_mutex_unlock(&lock);
+        flushed_ns = now_ns();
+    }
+    if (!go_on())
+        return false;
+    /* A kernel that runs on and on may be waiting for the program, which detaching would hold up. */
+    if (!close_window(DRAIN_NS) || !cuda_uses_one_primary_context())
+        must_stay_attached = true;
+    if (must_stay_attached)
+        watch_calls(subscriber, false);
+    else
+        attachment = ASKED_TO_DETACH;
+    pthread_mutex_unlock(&lock);
+    return true;
+}
+
+static bool trace_again(void)
+{
+    if (!go_on())
+        return false;
+    stop_asking_to_detach();
+    /* If a kernel is waiting for the program, only this thread waits with it, and not the program too. */
+    if (attachment == DETACHED && !cuda_wait_unless_graphs())
+        must_stay_attached = true;
+    if (!is_over && !open_window())
+        give_up(has_other_tool ? "other_tool" : "refused");
+    pthread_mutex_unlock(&lock);
+    return !is_over;
+}
+
+static void *control(void *unused)
+{
+    (void)unused;
+    struct schedule schedule;
+    for (bool is_first = true;; is_first = false) {
+        schedule_open(&schedule, is_first);
+        if (!trace_until_spent(&schedule))
+            return NULL;
+        sleep_ns(schedule_wait_ns(&schedule));
+        if (!trace_again())
+            return NULL;
+    }
+}
+
+/* Ends tracing for good, and returns with the lock. Our thread may be stuck waiting for the GPU. */
+static bool take_over(void)
+{
+    is_over = true;
+    for (int64_t since_ns = now_ns(); pthread_mutex_trylock(&lock) != 0; sleep_ns(MILLISECOND))
+        if (now_ns() - since_ns > END_WAIT_NS)
+            return false;
+    return true;
+}
+
+static void at_cuda_exit(void)
+{
+    if (getpid() != our_pid || is_over || !take_over())
+        return;
+    stop_asking_to_detach();
+    if (gpu_state == IN_WINDOW)
+        close_window(0);
+    put_mark(GPU_PROCESS_ENDS, now_ns(), now_ns());
+    pthread_mutex_unlock(&lock);
+}
+
+static void start_tracing(void)
+{
+    int program_errno = errno;
+    if (!records_start()) {
+        tell("no_space");
+        is_over = true;
+        disable();
+        gpu_state = NOT_TRACED;
+        return;
+    }
+    name_devices();
+    put_mark(GPU_WINDOW_OPENS, opened_ns, opened_ns);
+    has_launched = true;
+    /* Registered after CUDA's own handlers, so that it runs before them. */
+    atexit(at_cuda_exit);
+    /* The program's signals must not land in our thread. */
+    sigset_t all, before;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, control, NULL) == 0)
+        pthread_detach(thread);
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    errno = program_errno;
+}
+
+/* Many helpers of a program start CUDA and launch nothing. They get no thread, and leave no trace. */
+void first_launch(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_tracing);
+}
+
+static bool try_first_window(void) { return !has_other_tool && open_window(); }
+
+/* CUDA calls this as it starts, if CUDA_INJECTION64_PATH names us. */
+EXPORT int InitializeInjection(void)
+{
+    int program_errno = errno;
+    if (attached() && rank->trace_gpus && !our_pid) {
+        our_pid = getpid();
+        char path[sizeof rank->cupti_path] = "";
+        for (size_t i = 0; i + 1 < sizeof path && rank->cupti_path[i]; i++)
+            path[i] = rank->cupti_path[i];
+        const char *failure = is_over ? "other_tool" : find_cupti(path, try_first_window);
+        tell(has_other_tool ? "other_tool" : failure ? failure : "cupti");
+        is_over = failure != NULL;
+    }
+    errno = program_errno;
+    return 1;
+}
+
+/* CUPTI serves one tool at a time. The interposer calls this when the program's own profiler asks for it. */
+void hpcenergy_hook_leave_cupti(void)
+{
+    if (is_over || !take_over())
+        return;
+    if (getpid() == our_pid) {
+        stop_asking_to_detach();
+        if (gpu_state == IN_WINDOW)
+            close_window(0);
+        if (attachment == ATTACHED && (must_stay_attached || cupti.Finalize() != 0))
+            cupti.Unsubscribe(subscriber);
+        give_up("other_tool");
+    }
+    pthread_mutex_unlock(&lock);
+}
