@@ -39,15 +39,16 @@ def run(*words, **options):
     return Run(seconds, usage.ru_maxrss / 1024, Path("stdout.txt").read_text())
 
 
-def slowdown(what, command, seconds_in, pairs, target_percent):
+def slowdown(what, command, seconds_in, pairs, target_percent, options=()):
     """Bare and recorded runs take turns going first. ``seconds_in`` reads the program's own timing."""
     percents = []
     for pair in range(pairs):
-        order = [[], [*HPCENERGY, "-q", "run", "--"]][:: 1 if pair % 2 else -1]
+        order = [[], [*HPCENERGY, "-q", *options, "run", "--"]][:: 1 if pair % 2 else -1]
         seconds = {bool(prefix): seconds_in(run(*prefix, *command).stdout) for prefix in order}
         percents.append(100 * (seconds[True] / seconds[False] - 1))
     mean, error = statistics.mean(percents), 2 * statistics.stdev(percents) / pairs**0.5
     result = f"{mean:+.2f}% ± {error:.2f} over {pairs} pairs"
+    print(what, *(f"{percent:+.2f}%" for percent in percents), file=sys.stderr)
     return Row(what, result, f"under {target_percent}%", mean < target_percent)
 
 

@@ -40,7 +40,7 @@ def main():
         if not os.path.exists(f"{name}.h5"):
             if not os.path.exists("short_kernels"):
                 run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
-            options = ["--kernels", *["--spaced"] * (name == "spaced")]
+            options = ["--kernels", *(["--spaced"] if name == "spaced" else ["--fence=always"])]
             run(*HPCENERGY, "-o", f"{name}.h5", *options, "run", "--", "./short_kernels", *words)
 
     solo = watts(hpcenergy.load("solo.h5").summary(), with_range=False)

@@ -64,9 +64,12 @@ def summarize(
     gpus: Annotated[
         str | None, typer.Option(metavar="LIST", help="GPUs that count: auto, all, none, or 0,2.")
     ] = None,
-    show_all: Annotated[bool, typer.Option("--all", help="List every region in the table.")] = False,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every region and kernel in the tables.")
+    ] = False,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Make the CSV the table of kernels.")] = False,
 ) -> None:
-    """Print a job's energy, in all and by region."""
+    """Print a job's energy, in all, by region and by kernel."""
     from hpcenergy.api.open import StoredJob
     from hpcenergy.render.text import json_csv, summary_table
 
@@ -76,10 +79,14 @@ def summarize(
     )
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")
+    if kernels and not summary["kernels"]:
+        say("no kernel was traced, so there is no table of kernels; record a CUDA program with --kernels")
     if format is Format.json:
         print(json_csv.as_json(summary))
     elif format is Format.csv:
-        print(json_csv.summary_csv(summary))
+        print(json_csv.kernels_csv(summary) if kernels else json_csv.summary_csv(summary))
+        if summary["kernels"] and not kernels:
+            say("this is the table of regions; add --kernels for the table of kernels")
         for warning in summary["warnings"]:
             say(warning["message"])
     else:

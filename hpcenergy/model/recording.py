@@ -107,6 +107,12 @@ class RegionTree:
             numbers.append(self.add(numbers[parent], name, kind))
         return np.array(numbers, np.uint32)
 
+    def common_ancestor(self, first: int, second: int) -> int:
+        """Return the innermost region that holds both."""
+        while first != second:
+            first, second = min(first, second), self.parents[max(first, second)]
+        return first
+
     def path(self, region: int) -> list[str]:
         names = []
         while region != ROOT:

@@ -54,6 +54,8 @@ class Completeness:
     counts: Counter[str] = field(default_factory=Counter)
     #: The keys of ``Rank.notes`` that any rank had.
     noted: set[str] = field(default_factory=set)
+    #: What any rank noted of how tracing its kernels went.
+    gpu_notes: set[str] = field(default_factory=set)
     has_events: bool = False
     containers: set[str] = field(default_factory=set)
     #: For each region, the flops and bytes of each rank that declared some.
@@ -72,6 +74,7 @@ class Completeness:
             self.input(index).merge(ranks)
         self.counts.update(other.counts)
         self.noted |= other.noted
+        self.gpu_notes |= other.gpu_notes
         self.has_events |= other.has_events
         self.containers |= other.containers
         for region, counts in other.declared.items():
@@ -109,7 +112,8 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
         found.input(rank.input_index).merge(_one_rank(rank, node.host, metadata))
         found.counts.update(rank.counts)
         found.noted.update(rank.notes)
-        found.has_events |= bool(len(rank.events) or rank.work)
+        found.gpu_notes.update(rank.notes.get("gpu_trace", []))
+        found.has_events |= bool(len(rank.events) or rank.work or rank.gpu_tracks)
         found.containers.update(rank.notes.get("container") or filter(None, [rank.facts.get("container")]))
         for region, *counts in rank.declared.tolist():
             found.declared.setdefault(region, []).append(counts)

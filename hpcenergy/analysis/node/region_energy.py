@@ -7,6 +7,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.findings.gpu_activity import START_UP
 from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.kernel_energy import trace_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
@@ -23,7 +24,7 @@ _Sharing = tuple[EnergyDomain, tuple[int, ...]]
 
 
 def attribute_regions(energy: NodeEnergy, tree: TreeIndex) -> NodeResult:
-    """Return a result that holds only the ranks' totals and the regions' times and energies."""
+    """Return a result that holds only the ranks' totals, the kernels, and the regions' times and energies."""
     return _Division(energy, tree).run()
 
 
@@ -37,6 +38,10 @@ class _Division:
         self._result = NodeResult(ranks=list({id(totals): totals for totals in self._totals}.values()))
         self._with_events = [position for position, rank in enumerate(self._ranks) if len(rank.events)]
         self._timelines: dict[int, Timeline] = {}
+        self._kernels = trace_node(energy, tree)
+        self._result.kernels = self._kernels.totals
+        #: By the curve's identity, how the curves of traced GPUs are divided.
+        self._traced = {id(one.curve): regions for one, regions in self._kernels.attributed}
         self._curves: dict[_Sharing, list[Curve]] = {}
         for one in energy.contributions:
             self._curves.setdefault((one.domain, one.ranks), []).append(one.curve)
@@ -49,15 +54,18 @@ class _Division:
             if sharers:
                 ranks = [self._totals[position] for position in sharers]
                 rank_totals.add_shares(ranks, self._lifetimes[list(sharers)], shared)
+        for one, regions in self._kernels.attributed:
+            self._result.domain(one.domain).regions.add(regions)
         seconds: dict[int, Floats] = {}
         steady: list[Floats] = []
         steady_from = self._lifetimes.max() * START_UP
         for position in self._with_events:
             totals, timeline = self._totals[position], self._timeline(position)
-            self._result.times.add_rank(timeline)
+            whole, own = self._kernels.region_seconds(position, timeline)
+            self._result.times.add_rank(timeline, whole, own)
             steady.append(_own_seconds_after(steady_from, timeline, self._ranks[position], self._origin_ns))
             rank_totals.add_waits(totals, timeline, steady[-1])
-            seconds[id(totals)] = seconds.get(id(totals), 0) + timeline.seconds
+            seconds[id(totals)] = seconds.get(id(totals), 0) + whole
             for sharing in (sharing for sharing in self._curves if position in sharing[1]):
                 self._attribute(position, sharing)
             del timeline, self._timelines[position]
@@ -82,15 +90,16 @@ class _Division:
             )
 
     def _fit_or_share(self, sharing: _Sharing) -> Curve | None:
-        """Attribute the curves that can be fitted, and return one rank's part of the others."""
+        """Attribute the curves that can be fitted, and return one rank's part of those not traced either."""
         domain, sharers = sharing
         lifetimes, plain = self._lifetimes[list(sharers)], []
         for curve in self._curves[sharing]:
-            members = (
-                [position for position in self._with_events if position in sharers] if curve.samples else []
-            )
+            traced = self._traced.get(id(curve))
+            members = [n for n in self._with_events if n in sharers] if curve.samples or traced else []
             timelines = [self._timeline(position) for position in members]
-            if fitted := timelines and attribute_short_regions(curve, timelines, lifetimes):
+            if traced:
+                rank_totals.add_waiting_energy([self._totals[n] for n in members], timelines, traced)
+            elif fitted := timelines and attribute_short_regions(curve, timelines, lifetimes):
                 self._add(domain, members, fitted)
             else:
                 plain.append(curve)

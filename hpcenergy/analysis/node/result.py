@@ -8,6 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.findings.gpu_activity import Activity
+from hpcenergy.analysis.kernels.totals import KernelTotals
 from hpcenergy.analysis.node.completeness import Completeness
 from hpcenergy.analysis.regions.attribute import Attribution
 from hpcenergy.analysis.regions.rank_totals import RankTotals
@@ -51,6 +52,7 @@ class NodeResult:
     #: Whether other jobs shared any of the hardware.
     is_shared: bool = False
     times: RegionTimes = field(default_factory=RegionTimes)
+    kernels: KernelTotals = field(default_factory=KernelTotals)
     ranks: list[RankTotals] = field(default_factory=list)
     sensors: list[SensorEntry] = field(default_factory=list)
     #: When each GPU was counted.
@@ -80,6 +82,7 @@ class NodeResult:
         self.total_bases |= other.total_bases
         self.is_shared |= other.is_shared
         self.times.merge(other.times)
+        self.kernels.merge(other.kernels)
         self.ranks += other.ranks
         self.sensors += other.sensors
         spans.merge_into(self.gpu_spans, other.gpu_spans)

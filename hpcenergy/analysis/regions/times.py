@@ -41,10 +41,11 @@ class RegionTimes:
         #: Rows of the least, the most and the steady most. The least is negated, so that all are maxima.
         self._extremes = np.zeros((3, 0))
 
-    def add_rank(self, timeline: Timeline) -> None:
+    def add_rank(self, timeline: Timeline, seconds: Floats, own_seconds: Floats) -> None:
+        """Add a rank's calls, and its time in each region with and without its children."""
         entered = (timeline.calls > 0) | (timeline.seconds > 0)
         counts = timeline.fenced, timeline.unfenced, timeline.unclosed, timeline.binned_calls
-        rows = np.array([entered, timeline.calls, timeline.seconds, timeline.own_seconds, *counts])
+        rows = np.array([entered, timeline.calls, seconds, own_seconds, *counts])
         self._sums = padded_sum(self._sums, rows)
 
     def add_spread(self, seconds: Floats, steady_seconds: Floats) -> None:

@@ -9,11 +9,11 @@ from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, INCLUSIVE, RESOLVED, UP, Attribution
 from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.model.recording import ROOT, Floats
+from hpcenergy.model.recording import ROOT, Floats, Ints
 from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Breakdown, BreakdownKey, Figure
 
-#: A region is marked as fitted if more than this part of its energy rests on a fit.
-_FITTED = 0.05
+#: A figure is marked as fitted or as estimated if more than this part of it rests on a fit or on windows.
+MARKED = 0.05
 
 
 def job_energy(totals: NodeResult) -> Breakdown:
@@ -64,18 +64,25 @@ class RegionFigures:
     def _of(self, which: int, region: int) -> Breakdown:
         figures = {}
         for key, rows in self._rows.items():
-            *bounds, resolution = rows[which][region]
-            figures[key] = figure(bounds, self._bases[key])
+            *bounds, resolution, is_extrapolated = rows[which][region]
+            figures[key] = figure(
+                bounds, {*self._bases[key], "estimated"} if is_extrapolated else self._bases[key]
+            )
             figures[key]["resolution"] = RESOLUTIONS[int(resolution)]
         return breakdown(figures)
 
 
+def resolution_index(joules: Floats, down: Floats, up: Floats, fitted: Floats) -> Ints:
+    """Return the position in ``RESOLUTIONS`` for joules with these errors, of which so many rest on a fit."""
+    return np.where((down + up) / 2 > RESOLVED * joules, 2, fitted > MARKED * joules)
+
+
 def _rows(attribution: Attribution, tree: TreeIndex) -> list[list[list[float]]]:
-    """Return value, low, high and the index of the resolution, by [EXCLUSIVE or INCLUSIVE][region]."""
+    """Return value, low, high, resolution and whether extrapolated, by [EXCLUSIVE or INCLUSIVE][region]."""
     joules = np.array([attribution.joules, tree.with_descendants(attribution.joules)])
     down, up = attribution.lag_uncertainty[:, DOWN], attribution.lag_uncertainty[:, UP]
-    unresolved = (down + up) / 2 > RESOLVED * joules[:, VALUE]
-    resolution = np.where(unresolved, 2, attribution.fitted > _FITTED * joules[:, VALUE])
-    columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution]
+    resolution = resolution_index(joules[:, VALUE], down, up, attribution.fitted)
+    is_extrapolated = attribution.extrapolated > MARKED * joules[:, VALUE]
+    columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution, is_extrapolated]
     rows: list[list[list[float]]] = np.stack(columns, axis=-1).tolist()
     return rows

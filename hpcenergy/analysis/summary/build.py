@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.findings import gpu_findings, rank_findings
+from hpcenergy.analysis.findings import gpu_findings, idle_between_kernels, rank_findings
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.summary import breakdowns, recording_warnings
+from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
 from hpcenergy.analysis.summary.regions import region_entries
 from hpcenergy.analysis.summary.resolution_advice import advise
@@ -62,10 +63,12 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     )
     times = totals.times.table(len(regions))
     figures = breakdowns.RegionFigures(totals, settings.regions)
-    entries = region_entries(regions, settings.regions, times, figures, totals.completeness)
+    entries = region_entries(regions, settings.regions, times, figures, totals)
+    kernels = kernel_table.kernel_entries(totals.kernels, regions, times)
+    kernel_table.check_tracing(totals, regions, times, warnings)
     recording_warnings.check_options(totals, settings, warnings)
     recording_warnings.check_regions(totals, settings, regions, times, warnings)
-    advise(entries, totals.responses, job["perturbed"], warnings)
+    advise(entries, totals.responses, job, warnings)
     ranks = rank_entries(totals.ranks)
     return Summary(
         schema=SCHEMA,
@@ -79,8 +82,11 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         ranks=ranks,
         programs=program_entries(ranks),
         regions=entries,
-        kernels=[],
-        findings=_findings(totals, job, len(metadata), times, regions),
+        kernels=kernels,
+        findings=[
+            *_findings(totals, job, len(metadata), times, regions),
+            *idle_between_kernels.find(kernels, totals.kernels),
+        ],
         warnings=warnings.as_json(),
     )
 
@@ -104,8 +110,8 @@ def _job_facts(totals: NodeResult, metadata: list[JobMetadata], is_complete: boo
         kernels=reported.counts["kernels"],
         fences=reported.counts["fences"],
         fence_seconds=reported.counts["fence_ns"] / 1e9 / max(reported.ranks, 1),
-        kernel_timing=None,
-        traced_fraction=None,
+        kernel_timing=kernel_table.kernel_timing(totals, metadata),
+        traced_fraction=kernel_table.traced_fraction(totals.kernels),
     )
 
 

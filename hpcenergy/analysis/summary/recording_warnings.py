@@ -99,30 +99,33 @@ def check_regions(
         warnings.add(
             "unclosed", f"Regions left open were closed at their rank's end: {names(times.unclosed)}"
         )
-    if binned := int(times.binned_calls.sum()):
+    # Between CUPTI's windows, Kokkos kernels are only counted.
+    is_traced = bool(totals.kernels.gpus)
+    if binned := int(times.binned_calls[~(settings.regions.is_kokkos_work & is_traced)].sum()):
         cause = (
             "the budget of --max-events" if reported.counts["over_budget"] else "what the sampler could drain"
         )
         message = f"{plural(binned, 'call')} beyond {cause} are kept as totals for each second"
         advice = "Calls and time are exact; energy within a second is shared by time."
         warnings.add("binned", message, advice=advice)
-    if totals.gpus_used and times.unfenced.any():
+    if totals.gpus_used and times.unfenced.any() and not (is_traced and reported.gpu_notes == {"cupti"}):
         message = f"GPU energy is unresolved in regions not fenced: {names(times.unfenced)}"
         warnings.add("unfenced", message, advice="--fence always fences them, at a cost in speed.")
     has_ranges = "ranges" in reported.noted
     only_host_time = totals.gpus_used and has_regions and not (times.fenced + times.unfenced).any()
-    if (has_ranges or only_host_time) and not any(one.get("sync") for one in metadata):
+    if (has_ranges or only_host_time) and not is_traced and not any(one.get("sync") for one in metadata):
         what = "NVTX or ROCTx ranges" if has_ranges else "Regions"
         message = f"{what} were not fenced: they mark the host's time"
         warnings.add("not_fenced", message, advice="--sync waits for the GPU at their edges.")
     if reported.counts["kernels"] and not has_regions:
         message = f"The program ran {plural(reported.counts['kernels'], 'Kokkos kernel')} and has no regions"
         warnings.add("kernels_only", message, advice="Record with --kernels to see each kernel's energy.")
-    elif not reported.has_events and "kokkos_interface" not in reported.noted:
-        _explain_silence(reported, metadata, warnings)
+    elif not reported.has_events and reported.noted.isdisjoint({"kokkos_interface", "gpu_trace"}):
+        _explain_silence(totals, metadata, warnings)
 
 
-def _explain_silence(reported: Completeness, metadata: list[JobMetadata], warnings: Warnings) -> None:
+def _explain_silence(totals: NodeResult, metadata: list[JobMetadata], warnings: Warnings) -> None:
+    reported = totals.completeness
     if reported.containers:
         message = (
             f"No region arrived from inside {some_of(sorted(reported.containers))}; the total is not affected"
@@ -135,4 +138,6 @@ def _explain_silence(reported: Completeness, metadata: list[JobMetadata], warnin
     elif not any(one.get("imported") for one in metadata):
         is_known = any(one.get("old_kokkos") for one in metadata)
         advice = "" if is_known else "Kokkos 3.6 and older need --old-kokkos."
+        if totals.gpus_used and not any(one.get("kernels") for one in metadata):
+            advice = f"Record with --kernels to see the kernels of any CUDA program. {advice}"
         warnings.add("no_events", "No Kokkos event or annotated region arrived", advice=advice)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.analysis.node.completeness import Completeness
+from hpcenergy.analysis.arrays import padded_sum
+from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.summary.breakdowns import RegionFigures
@@ -13,14 +14,16 @@ from hpcenergy.model.results.summary import RegionEntry
 
 
 def region_entries(
-    regions: RegionTree, tree: TreeIndex, times: TimeTable, figures: RegionFigures, reported: Completeness
+    regions: RegionTree, tree: TreeIndex, times: TimeTable, figures: RegionFigures, totals: NodeResult
 ) -> list[RegionEntry]:
     """List the regions that any rank entered, depth first."""
+    reported, kernels = totals.completeness, totals.kernels
+    gpu_seconds = tree.with_descendants(padded_sum(np.zeros(tree.size), kernels.region_seconds))
     declared = np.zeros((3, tree.size))
     for region, counts in reported.declared.items():
         declared[:, region] = *np.sum(counts, axis=0), 1
     flops, moved, declares = tree.with_descendants(declared)
-    entries, most_ranks = [], reported.ranks
+    entries, most_ranks, unknown = [], reported.ranks, kernels.never_traced - kernels.launchers.keys()
     for number in _depth_first(regions, times):
         # A rank of each of several job steps is still one rank.
         ranks = min(int(times.ranks[number]), most_ranks)
@@ -35,7 +38,7 @@ def region_entries(
                 seconds_min=min(float(times.least[number]), seconds),
                 seconds_max=max(float(times.most[number]), seconds),
                 self_seconds=float(times.own_seconds[number]) / ranks,
-                gpu_seconds=None,
+                gpu_seconds=float(gpu_seconds[number]) if kernels.gpus and number not in unknown else None,
                 ranks=ranks,
                 unclosed=int(times.unclosed[number]),
                 unfenced=int(times.unfenced[number]),

@@ -5,16 +5,17 @@ from __future__ import annotations
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model.recording import MPI_KIND
-from hpcenergy.model.results.summary import RegionEntry
+from hpcenergy.model.results.summary import JobFacts, RegionEntry
 
 #: With fewer calls than this, it is the noise that leaves a region unresolved.
 _ENOUGH_CALLS = 100
 #: Even spaced out, a kernel this brief hardly shows in a reading.
 _TOO_BRIEF_SECONDS = 0.001
+_MOSTLY_TRACED = 0.8
 
 
-def _remedy(region: RegionEntry, responses: set[str], spaced: bool) -> str:
-    calls = region["calls"] / region["ranks"]
+def _remedy(region: RegionEntry, responses: set[str], job: JobFacts) -> str:
+    calls, spaced = region["calls"] / region["ranks"], job["perturbed"]
     if "prior" in responses:
         return "Run hpcenergy calibrate once on this kind of GPU, and record again."
     if "unknown" in responses:
@@ -23,6 +24,8 @@ def _remedy(region: RegionEntry, responses: set[str], spaced: bool) -> str:
         return "Run for longer, so that they are called more often."
     if region["seconds"] / calls < _TOO_BRIEF_SECONDS:
         return "They last under a millisecond: use a larger problem, or a region around several."
+    if (job["traced_fraction"] or 1) < _MOSTLY_TRACED:
+        return "Too little was traced: record with --all-kernels."
     if spaced and "default" in responses:
         return "Run hpcenergy calibrate on this GPU and record again, for longer if you can."
     if spaced:
@@ -32,9 +35,9 @@ def _remedy(region: RegionEntry, responses: set[str], spaced: bool) -> str:
     return "They come in too regular a cycle: record once with --kernels --spaced."
 
 
-def advise(regions: list[RegionEntry], responses: set[str], spaced: bool, warnings: Warnings) -> None:
+def advise(regions: list[RegionEntry], responses: set[str], job: JobFacts, warnings: Warnings) -> None:
     """Give each region whose GPU energy is unresolved its ``advice``, and warn once for each remedy."""
-    if spaced:
+    if job["perturbed"]:
         message = "This run was spaced out with pauses, so its time and its totals are not the real job's"
         warnings.add("perturbed", message, advice="Use only its kernels' figures.")
     unresolved = [
@@ -49,7 +52,7 @@ def advise(regions: list[RegionEntry], responses: set[str], spaced: bool, warnin
         if region["unfenced"]:
             region["advice"] = "Record with --fence always."
         else:
-            region["advice"] = _remedy(region, responses, spaced)
+            region["advice"] = _remedy(region, responses, job)
             names.setdefault(region["advice"], []).append(repr(region["path"][-1][:40]))
     for remedy, some in names.items():
         warnings.add(

@@ -188,8 +188,10 @@ class KernelEntry(TypedDict):
     kind: KernelKind
     #: The path of the innermost region that holds all of its launches, which may be empty.
     region: list[str]
-    #: Its calls, summed over ranks. They are extrapolated if its time is, but exact for a Kokkos kernel.
+    #: Its calls, summed over ranks, or None if the row is no kernel or copy.
     calls: int | None
+    #: Whether the calls are extrapolated from windows. Those of a Kokkos kernel never are.
+    calls_estimated: bool
     #: Its time, summed over calls and GPUs.
     seconds: Figure
     #: Its part of the joules of all rows, or None if no GPU gave readings.

@@ -77,3 +77,30 @@ def summary_csv(summary: Summary) -> str:
         rows.append(["/".join(region["path"]), region["kind"], region["calls"], *cells])
     rows.append(["(outside regions)", "outside", None, *_cells(None, outside, outside)])
     return as_csv(header, [row + [None] * (len(header) - len(row)) for row in rows])
+
+
+def kernels_csv(summary: Summary) -> str:
+    """Write the kernel table. It divides the same joules as the regions, so it is a table of its own."""
+    header = [
+        *("name", "kind", "region", "calls", "calls_estimated", "seconds", "seconds_low", "seconds_high"),
+        *("share", "watts", "watts_low", "watts_high", "joules", "joules_low", "joules_high"),
+        *("basis", "resolution"),
+    ]
+    rows = [
+        [
+            *(
+                entry["name"],
+                entry["kind"],
+                "/".join(entry["region"]),
+                entry["calls"],
+                entry["calls_estimated"],
+            ),
+            *bounds_of(entry["seconds"]),
+            entry["share"],
+            *bounds_of(entry["watts"]),
+            *bounds_of(entry["joules"]),
+            *marks_cells(entry["joules"] or entry["seconds"]),
+        ]
+        for entry in summary["kernels"]
+    ]
+    return as_csv(header, rows)

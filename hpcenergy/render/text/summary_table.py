@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural, sensor_label
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS
 from hpcenergy.model.results.figure import (
     DOMAINS,
     Breakdown,
@@ -30,6 +31,7 @@ from hpcenergy.render.text.cells import (
     span,
     work_scale,
 )
+from hpcenergy.render.text.kernel_table import kernel_lines, timing_sentence, unresolved_sentence
 
 DOMAIN_NAMES = {
     "gpu": "GPU",
@@ -160,6 +162,9 @@ def heaviest_regions(regions: list[RegionEntry], most: int) -> list[RegionEntry]
 
 def _regions(summary: Summary, show_all: bool) -> _Block:
     regions = summary["regions"]
+    if summary["kernels"] and not show_all:
+        # The table of kernels has these.
+        regions = [one for one in regions if one["kind"] not in KOKKOS_WORK_KINDS or one["gpu_seconds"] == 0]
     if not regions:
         return _Block([])
     shown = regions if show_all else heaviest_regions(regions, _MOST_REGIONS)
@@ -192,12 +197,17 @@ def _regions(summary: Summary, show_all: bool) -> _Block:
     return _Block(lines, marks)
 
 
+def _kernels(summary: Summary, show_all: bool) -> _Block:
+    return _Block(*kernel_lines(summary["kernels"], show_all)) if summary["kernels"] else _Block([])
+
+
 def _legend(summary: Summary, blocks: list[_Block]) -> list[str]:
     sentences = legend(figure for block in blocks for figure in block.figures)
     sentences.append(
         "Ranges leave out the sensors' own tolerance" + (", 5% for NVIDIA." if _has_nvml(summary) else ".")
     )
     job = summary["job"]
+    sentences += filter(None, [timing_sentence(job), unresolved_sentence(summary["kernels"])])
     if job["fences"]:
         sentences.append(f"A rank spent {number(job['fence_seconds'])} s in our fences.")
     if job["kernels"]:
@@ -223,6 +233,7 @@ def full(summary: Summary, show_all: bool = False) -> str:
     title = [shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)]
     title += paragraph(f"{_headline(summary)}; scope {summary['scope']}")
     tables = [_equation(summary), _sensors(summary), _programs(summary), _regions(summary, show_all)]
+    tables.append(_kernels(summary, show_all))
     notes = [_legend(summary, tables), warning_lines(summary["warnings"]), _findings(summary)]
     blocks = [title, *(table.lines for table in tables), *notes]
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -234,6 +245,7 @@ def short(summary: Summary, path: str) -> str:
     total = summary["energy"]["total"]
     if total and total["basis"] != "measured":
         lines.append(f"~ {MARKS['~']}: the total is {span(total)} J.")
+    lines += paragraph(timing_sentence(summary["job"]))
     lines += warning_lines(
         [warning for warning in summary["warnings"] if warning["code"] not in _MINOR_WARNINGS]
     )

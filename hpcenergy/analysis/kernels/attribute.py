@@ -1,0 +1,111 @@
+"""Dividing a traced GPU's energy among its kernels, and so among the regions that launched them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.kernels import idle
+from hpcenergy.analysis.kernels.device import Device, Time
+from hpcenergy.analysis.kernels.extrapolate import fill_gaps
+from hpcenergy.analysis.kernels.sampling import weigh_calls
+from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
+from hpcenergy.analysis.power.curve import VALUE, Curve
+from hpcenergy.analysis.regions.attribute import INCLUSIVE, UP, Attribution, attribute
+from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
+from hpcenergy.model.recording import ROOT, Floats
+
+
+@dataclass
+class TracedGpu:
+    """What one GPU adds to a result."""
+
+    kernels: KernelTotals
+    regions: Attribution
+    #: Each region's part of the GPU's time, without its children's and with its idle time.
+    own_seconds: Floats
+
+
+def attribute_kernels(
+    device: Device, curve: Curve, profile_idle_watts: float | None, ends: Floats, exact: Floats
+) -> TracedGpu:
+    """Divide a GPU's energy. ``ends`` and ``exact`` are as for ``weigh_calls``."""
+    timeline = device.timeline()
+    lifetimes = np.array([[timeline.begin, timeline.end]])
+    found = attribute_short_regions(curve, [timeline], lifetimes) or attribute(
+        timeline, curve, lifetimes, False
+    )
+    seconds = timeline.own_seconds
+    del timeline
+    idle_watts = idle.idle_watts(device, curve) or profile_idle_watts
+    if idle_watts:
+        idle.lower_to_idle_power(device, curve, found, seconds, idle_watts)
+    weights = weigh_calls(device, curve, idle_watts, ends, exact)
+    added, time_errors = fill_gaps(device, curve, found, seconds, weights, idle_watts)
+
+    size, lengths = device.tree.size, device.calls.ends - device.calls.begins
+    paused = (lengths - device.call_shares) * device.calls.is_interrupted
+    lengths -= paused
+    sums = np.zeros((len(Sum), size))
+    sums[: Sum.HIGH + 1], sums[[Sum.DOWN, Sum.UP]] = found.joules, found.lag_uncertainty[INCLUSIVE]
+    sums[Sum.FITTED], sums[Sum.EXTRAPOLATED] = found.fitted[INCLUSIVE], found.extrapolated[INCLUSIVE]
+    sums[Sum.CALLS] = sums_by(device.call_leaves, 1 + weights.calls, size)
+    sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
+    sums[Sum.TRACED_SECONDS], sums[Sum.SECONDS_ERROR] = np.minimum(seconds, sums[Sum.SECONDS]), time_errors
+    for row, each in ((Sum.TRACED_SECONDS, lengths), (Sum.SECONDS, lengths * (1 + weights.calls))):
+        sums[row, device.kernels] = sums_by(device.call_leaves, each, size)[device.kernels]
+    sums[Sum.SECONDS_ERROR, device.kernels] = (
+        weights.errors * (sums[Sum.SECONDS] - sums[Sum.TRACED_SECONDS])
+    )[device.kernels]
+    # Under MPS it was not paused after all, and half of that time's energy is its own.
+    doubtful = sums_by(device.call_leaves, paused * (1 + weights.calls), size)
+    sums[Sum.SECONDS_ERROR] += doubtful
+    sums[Sum.UP] += doubtful * curve.seen_watts[1] / 2
+    own_seconds = sums_by(device.region_of, sums[Sum.HELD_SECONDS], device.regions.size)
+    return TracedGpu(_by_name(device, curve, sums), _by_region(device, curve, found), own_seconds)
+
+
+def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
+    """Add up the leaves' ``sums`` (Sum, nodes) as the rows of the kernel table."""
+    size, names, kernels = device.regions.size, device.kernel_names, sums[:, device.kernels]
+    # Nothing tells which of two kernels that ran at once drew the power.
+    beside_others = np.clip(1 - kernels[Sum.HELD_SECONDS] / np.maximum(kernels[Sum.SECONDS], 1e-30), 0, 1)
+    kernels[Sum.DOWN] += kernels[Sum.VALUE] * beside_others
+    kernels[Sum.UP] += kernels[Sum.VALUE] * beside_others / np.maximum(1 - beside_others, 0.1)
+
+    launchers = device.region_of[device.kernels]
+    totals = KernelTotals(
+        kernels=np.array([sums_by(names, row, size) for row in kernels]),
+        other=np.array([sums[:, device.leaves(kind)].sum(axis=1) for kind in Time]).T,
+        region_seconds=sums_by(launchers, kernels[Sum.SECONDS], size),
+        never_traced=set(np.flatnonzero(device.host.never_traced).tolist()),
+        bases=set(curve.bases),
+        gpus=1,
+    )
+    for name, region in zip(names.tolist(), launchers.tolist(), strict=True):
+        totals.launchers.setdefault(name, set()).add(region)
+    return totals
+
+
+def _by_region(device: Device, curve: Curve, found: Attribution) -> Attribution:
+    """Fold the device's tree back into the job's regions."""
+    size, host, calls = device.regions.size, device.host, device.calls
+
+    def folded(inclusive: Floats) -> Floats:
+        return np.array([inclusive[..., size : 2 * size], inclusive[..., :size]])
+
+    joules = np.array([sums_by(device.region_of, row, size) for row in found.joules])
+    joules[:, ROOT] = 0
+    errors = folded(found.lag_uncertainty[INCLUSIVE])
+    # What was not traced may have been the work of any short region inside its anchor.
+    unknown = sum(found.joules[VALUE, device.leaves(kind)] for kind in (Time.UNTRACED, Time.GAP))
+    errors[:, UP] += np.maximum(unknown, 0)[host.anchor] * (host.anchor != np.arange(size)) * (host.calls > 0)
+    # A Kokkos kernel that was never traced is taken to be no longer than the longest that was.
+    longest = (calls.ends - calls.begins).max(initial=0)
+    most = np.minimum(
+        host.calls * longest * curve.possible_watts[1], curve.during(device.coverage.gaps)[VALUE]
+    )
+    errors[:, UP] += most * host.never_traced
+    return Attribution(joules, errors, folded(found.fitted[INCLUSIVE]), folded(found.extrapolated[INCLUSIVE]))

@@ -1,0 +1,84 @@
+"""What was traced on a GPU, and when."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcenergy.analysis.kernels.pieces import common, union, without
+from hpcenergy.model.recording import Floats, GpuTrack, Rank, Rows
+
+#: A queue of work from before a window has surely ended so long after it opens.
+_QUEUE_SECONDS = 1.0
+#: CUPTI's clock may differ from ours by this much.
+_SKEW_SECONDS = 0.001
+#: A window that closes so soon before its process's end, or so long after its last work, was the last word.
+_END_SECONDS, _QUIET_SECONDS = 0.01, 0.05
+
+
+class Source(NamedTuple):
+    """One process's work on the GPU."""
+
+    #: The rank's position in ``Node.ranks``.
+    position: int
+    track: GpuTrack
+    calls: Rows
+
+
+@dataclass
+class Coverage:
+    """A GPU's time in four sets of spans that do not overlap, in the curves' seconds."""
+
+    #: Every process on it was being traced, so what is not a kernel is idle time.
+    traced: Floats
+    #: Between windows. What ran here is extrapolated.
+    gaps: Floats
+    #: Tracing failed, or a rank that is not traced was running. Nothing is assumed of this time.
+    untraced: Floats
+    #: Before the first kernel, and after the last.
+    outside: Floats
+
+
+def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
+    """List the processes that were traced on any of these GPUs."""
+    return [
+        Source(position, track, rank.gpu_calls[rank.gpu_calls["track"] == number])
+        for position, rank in enumerate(ranks)
+        for number, track in enumerate(rank.gpu_tracks)
+        if track.gpu in gpus
+    ]
+
+
+def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns: int) -> Coverage:
+    """Divide the spans for which the job ``held`` a GPU. In the ``blind`` ones, untraced ranks used it."""
+    active, gaps, lost = [], [], [blind]
+    for source in sources:
+        life_end = (source.track.life[1] - origin_ns) / 1e9
+        begins, ends = ((source.calls[name] - origin_ns) / 1e9 for name in ("time_ns", "end_ns"))
+        windows = (np.array(source.track.windows, np.int64).reshape(-1, 2) - origin_ns) / 1e9
+        close = windows[-1, 1] if len(windows) else life_end
+        goes_on = life_end - close > _END_SECONDS and close - ends.max() < _QUIET_SECONDS
+        active.append(np.array([[begins[0], max(life_end if goes_on else 0, ends.max())]]))
+        gaps.append(without(active[-1], _on_the_gpu(windows, begins, ends)))
+        lost.append((np.array(source.track.lost, np.int64).reshape(-1, 2) - origin_ns) / 1e9)
+    untraced = common(held, union(*lost))
+    known = without(common(held, union(*active)), untraced)
+    return Coverage(
+        without(known, *gaps), common(known, union(*gaps)), untraced, without(held, known, untraced)
+    )
+
+
+def _on_the_gpu(windows: Floats, begins: Floats, ends: Floats) -> Floats:
+    """Move windows from the host's time to the GPU's, which runs work some time after its launch."""
+    windows = windows.copy()
+    firsts = np.searchsorted(begins, np.append(windows[:, 0] - _SKEW_SECONDS, np.inf))
+    for window, first, after in zip(windows, firsts[:-1], firsts[1:], strict=True):
+        window[0] += _QUEUE_SECONDS
+        if after > first:
+            window[:] = min(window[0], begins[first]), max(window[1], ends[first:after].max())
+    if len(windows):
+        # Nothing ran before the first.
+        windows[0, 0] = min(windows[0, 0], begins[0])
+    return windows

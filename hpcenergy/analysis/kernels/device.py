@@ -1,0 +1,135 @@
+"""What held a GPU at each moment, as a timeline that the attribution of regions can take.
+
+Its tree is the job's regions, with a node under each for the region's own part. Under that come the leaves:
+one for each kernel that the region launched, and one for each ``Time`` in which no kernel is known to run.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+
+from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.kernels.coverage import Coverage, Source
+from hpcenergy.analysis.kernels.host import Host
+from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, without
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.model.recording import EVENT, ROOT, Edge, Floats, Ints, Rank
+
+#: A shorter rest belongs with the kernels around it. In a longer one the GPU is waiting for the host.
+BRIEF_SECONDS = 0.001
+
+
+class Time(IntEnum):
+    """The kinds of time that is no kernel's."""
+
+    BRIEF_IDLE = 0
+    LONG_IDLE = 1
+    OUTSIDE = 2
+    UNTRACED = 3
+    GAP = 4
+
+
+class Calls:
+    """A GPU's kernels and copies in traced time, in order of their start. Each array is (calls,)."""
+
+    def __init__(self, sources: list[Source], traced: Floats, origin_ns: int) -> None:
+        rows = np.concatenate([source.calls for source in sources])
+        begins = (rows["time_ns"] - origin_ns) / 1e9
+        kept = np.flatnonzero(np.searchsorted(traced.ravel(), begins, "right") % 2)
+        kept = kept[np.argsort(begins[kept], kind="stable")]
+        #: Which of the sources each came from.
+        self.sources = np.arange(len(sources)).repeat([len(source.calls) for source in sources])[kept]
+        self.begins, self.ends = begins[kept], (rows["end_ns"][kept] - origin_ns) / 1e9
+        self.regions, self.names = (rows[name][kept].astype(np.intp) for name in ("region", "name"))
+        self.launches, self.starts_call = rows["launch"][kept].astype(np.int64), rows["starts_call"][kept] > 0
+        #: Those that hold a whole call of another process. Processes on one GPU take turns, unless MPS is
+        #: on, and a kernel's clock runs on while it is paused.
+        self.is_interrupted = np.zeros(len(kept), bool)
+        gpus = np.array([source.track.gpu for source in sources])
+        for number, gpu in enumerate(gpus):
+            own = self.sources == number
+            others = (gpus == gpu)[self.sources] & ~own
+            following = np.searchsorted(self.begins[others], self.begins[own], "right")
+            self.is_interrupted[own] = np.append(self.ends[others], np.inf)[following] < self.ends[own]
+
+
+class Device:
+    """One GPU's calls, and the tree and the timeline that are made of them."""
+
+    def __init__(self, calls: Calls, coverage: Coverage, host: Host, regions: TreeIndex) -> None:
+        self.calls, self.coverage, self.host, self.regions = calls, coverage, host, regions
+        size = regions.size
+        # All work of a Kokkos kernel goes by its label.
+        names = np.where(regions.is_kokkos_work[calls.regions], calls.regions, calls.names)
+        pairs, which = np.unique(calls.regions * size + names, return_inverse=True)
+        first_kernel = (2 + len(Time)) * size
+        #: The kernels' leaves, the region that holds the name of each (kernels,), and each call's leaf.
+        self.kernels, self.kernel_names = first_kernel + np.arange(len(pairs)), pairs % size
+        self.call_leaves: Ints = first_kernel + which
+        #: The region that each node belongs to.
+        self.region_of = np.append(np.tile(np.arange(size), 2 + len(Time)), pairs // size)
+        self.tree = TreeIndex.of_parents(
+            np.concatenate([regions.parents, np.arange(size), size + self.region_of[2 * size :]])
+        )
+
+        work = self._work()
+        #: Each call's part of the GPU's time, which is less than its length if others ran beside it.
+        self.call_shares = sums_by(work.labels, work.lengths, len(which))
+        #: Every moment that the job held the GPU, labelled with its leaf.
+        self.pieces = Pieces.joined([work.relabelled(self.call_leaves), *self._rest(work)])
+
+    def leaves(self, kind: Time) -> Ints:
+        """Return each region's leaf for this kind of time."""
+        return (2 + kind) * self.regions.size + np.arange(self.regions.size)
+
+    def _work(self) -> Pieces:
+        """Give each moment to the calls that ran in it. Labels are calls.
+
+        A kernel that may have been paused comes after the others, and a copy after all kernels.
+        """
+        calls, free = self.calls, self.coverage.traced
+        every = Pieces(calls.begins, calls.ends, np.arange(len(calls.begins)))
+        claims = np.where(self.regions.is_gpu_copy[calls.names], 2, calls.is_interrupted)
+        work = []
+        for claim in range(3):
+            running = every.subset(claims == claim).within(free)
+            work.append(in_turns(running))
+            free = without(free, running.spans())
+        return Pieces.joined(work)
+
+    def _rest(self, work: Pieces) -> list[Pieces]:
+        """Label the time in which no call is known to have run."""
+        calls, coverage = self.calls, self.coverage
+        idle = without(coverage.traced, np.c_[calls.begins, calls.ends])
+        is_brief = np.diff(idle)[:, 0] < BRIEF_SECONDS
+        following = np.searchsorted(work.begins, idle[is_brief].mean(axis=1))
+        launchers = np.append(self.host.launcher[calls.regions[work.labels]], ROOT)
+        owners = self.regions.common_ancestors(launchers[following - 1], launchers[following])
+        return [
+            Pieces(idle[is_brief, 0], idle[is_brief, 1], self.leaves(Time.BRIEF_IDLE)[owners]),
+            self.host.regions_in(idle[~is_brief]).relabelled(self.leaves(Time.LONG_IDLE)),
+            self.host.regions_in(coverage.outside).relabelled(self.leaves(Time.OUTSIDE)),
+            self.host.anchors_in(coverage.untraced).relabelled(self.leaves(Time.UNTRACED)),
+            self.host.anchors_in(coverage.gaps).relabelled(self.leaves(Time.GAP)),
+        ]
+
+    def timeline(self) -> Timeline:
+        """Make the timeline. Time between job steps goes to the root."""
+        coverage, pieces = self.coverage, self.pieces
+        hull = np.array([[pieces.begins[0], pieces.ends.max()]])
+        between = without(hull, coverage.traced, coverage.gaps, coverage.untraced, coverage.outside)
+        pieces = Pieces.joined([pieces.subset(pieces.lengths > 0), Pieces.of(between, ROOT)])
+        pieces = pieces.subset(np.diff(pieces.labels, prepend=-1) != 0)
+        events = np.zeros(len(pieces.labels), EVENT)
+        events["time_ns"], events["region"] = np.rint(pieces.begins * 1e9), pieces.labels
+        events["edge"] = Edge.RESUME
+        begin_ns, end_ns = (round(seconds * 1e9) for seconds in hull[0])
+        timeline = Timeline(Rank(0, begin_ns, end_ns, events=events), self.tree, 0)
+        # A node is entered whenever one of its leaves follows a leaf that is not its own.
+        stayed = self.tree.common_ancestors(pieces.labels[:-1], pieces.labels[1:])
+        entries = sums_by(pieces.labels, None, self.tree.size) - sums_by(stayed, None, self.tree.size)
+        timeline.calls = self.tree.with_descendants(entries)
+        return timeline

@@ -1,0 +1,89 @@
+"""Which regions the host was in, for the times at which no traced kernel says whose the GPU was.
+
+The host may be far ahead of the GPU. So while untraced work runs, only a long region is sure to hold the
+work that it launched. Such a region is an anchor. So is one that no window ever saw, as nothing else is
+known of it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, union, without
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.model.recording import ROOT, Floats, Ints, Mask, Rank
+
+#: The mean call of an anchor lasts this long at least.
+_LONG_SECONDS = 0.2
+
+
+class Host:
+    """The regions of the ranks that share a GPU. Those that are open at once take equal turns."""
+
+    def __init__(
+        self,
+        ranks: list[tuple[Rank, Timeline]],
+        tree: TreeIndex,
+        launched: Mask,
+        traced: Floats,
+        origin_ns: int,
+    ) -> None:
+        """Take the ranks that have events. ``launched`` marks the regions that launched a traced call."""
+        sums = np.zeros((3, tree.size))
+        for _, timeline in ranks:
+            sums += timeline.calls, timeline.binned_calls, timeline.seconds
+        #: Each region's calls, and those of them that were only counted or are only in totals.
+        self.calls, self.binned_calls, seconds = sums
+        #: The Kokkos kernels and copies of which no call was traced.
+        self.never_traced = tree.is_kokkos_work & (self.calls > 0) & (seconds == 0)
+        self.never_traced &= tree.with_descendants(launched) == 0
+        #: Each region or, for a Kokkos kernel on the GPU, the region around it: no idle time is a kernel's.
+        self.launcher = _nearest(tree, ~(tree.is_kokkos_work & (tree.with_descendants(launched) > 0)))
+        parts = [part for rank, timeline in ranks for part in _open_regions(rank, timeline, origin_ns)]
+        self._pieces = Pieces.joined(parts).relabelled(self.launcher)
+
+        in_windows = sums_by(self._pieces.within(traced).labels, None, tree.size)
+        is_seen = tree.with_descendants(in_windows + launched) > 0
+        is_anchor = (seconds > 0) & ((seconds >= _LONG_SECONDS * self.calls) | ~is_seen)
+        #: Each region's innermost anchor, which may be itself or the root.
+        self.anchor = _nearest(tree, is_anchor & (self.launcher == np.arange(tree.size)))
+
+    def regions_in(self, spans: Floats) -> Pieces:
+        """Label all of these spans with the innermost regions."""
+        return _filled(self._pieces.within(spans), spans)
+
+    def anchors_in(self, spans: Floats) -> Pieces:
+        """Label all of these spans with the innermost anchors."""
+        return _filled(self._pieces.within(spans).relabelled(self.anchor), spans)
+
+
+def _nearest(tree: TreeIndex, marked: Mask) -> Ints:
+    """Return each region's innermost marked ancestor, which may be itself, or else the root."""
+    nearest = np.arange(tree.size)
+    for level in tree.levels:
+        nearest[level] = np.where(marked[level], level, nearest[tree.parents[level]])
+    return nearest
+
+
+def _filled(pieces: Pieces, spans: Floats) -> Pieces:
+    return Pieces.joined([in_turns(pieces), Pieces.of(without(spans, pieces.spans()), ROOT)])
+
+
+def _open_regions(rank: Rank, timeline: Timeline, origin_ns: int) -> list[Pieces]:
+    """List when each region was innermost. A bin of totals goes to the region that holds all of its time."""
+    segments = Pieces(timeline.starts, timeline.starts + timeline.lengths, timeline.regions)
+    found = [segments.subset((segments.labels != ROOT) & (timeline.lengths > 0))]
+    timed = rank.totals[rank.totals["own_ns"] > 0]
+    if len(timed):
+        bin_ends_ns = np.unique(rank.totals["time_ns"])
+        bounds = np.append(timeline.begin, (bin_ends_ns - origin_ns) / 1e9)
+        bins, firsts, which = np.unique(
+            np.searchsorted(bin_ends_ns, timed["time_ns"]), return_index=True, return_inverse=True
+        )
+        regions = timed["region"].astype(np.intp)
+        # These all lie on the path of the bin's first region, where the outermost has the lowest number.
+        holders = np.minimum.reduceat(timeline.tree.common_ancestors(regions, regions[firsts][which]), firsts)
+        found.append(Pieces(bounds[bins], bounds[bins + 1], holders).within(union(timeline.pauses)))
+    return found

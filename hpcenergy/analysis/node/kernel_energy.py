@@ -1,0 +1,144 @@
+"""Which of a node's GPUs were traced, and what their kernels give the node's result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hpcenergy.analysis import spans
+from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.kernels.attribute import TracedGpu, attribute_kernels
+from hpcenergy.analysis.kernels.coverage import Source, find_coverage, sources_on
+from hpcenergy.analysis.kernels.device import Calls, Device, Time
+from hpcenergy.analysis.kernels.host import Host
+from hpcenergy.analysis.kernels.pieces import union
+from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
+from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
+from hpcenergy.analysis.power.curve import Curve
+from hpcenergy.analysis.regions.attribute import Attribution
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.model.recording import Floats, Mask, Rank
+
+#: With more of its time untraced, a GPU's time for a region would be only a part of the region's.
+_MOST_UNTRACED = 0.02
+
+
+@dataclass
+class NodeKernels:
+    """What tracing adds to the analysis of a node."""
+
+    totals: KernelTotals = field(default_factory=KernelTotals)
+    #: The contributions that were divided by their kernels, with what each region got of them.
+    attributed: list[tuple[Contribution, Attribution]] = field(default_factory=list)
+    #: By a rank's position, for each of its GPUs: the regions that the GPU times, and their own time.
+    _times: dict[int, list[tuple[Mask, Floats]]] = field(default_factory=dict)
+
+    def region_seconds(self, position: int, timeline: Timeline) -> tuple[Floats, Floats]:
+        """Return a rank's time in each region, with and without its children.
+
+        The host leaves a region long before the GPU has done its work. So a region that launched any has
+        its time on the GPU's side, which is what fences would have given it.
+        """
+        if position not in self._times:
+            return timeline.seconds, timeline.own_seconds
+        timed, own = (np.array(side) for side in zip(*self._times[position], strict=True))
+        gpus = timed.sum(axis=0)
+        whole, own = (
+            (timed * each).sum(axis=0) / np.maximum(gpus, 1)
+            for each in (timeline.tree.with_descendants(own), own)
+        )
+        return np.where(gpus, whole, timeline.seconds), np.where(gpus, own, timeline.own_seconds)
+
+    def add(
+        self, energy: NodeEnergy, tree: TreeIndex, sources: list[Source], one: Contribution | None
+    ) -> bool:
+        """Analyse one GPU, which has no contribution if it gave no readings. False if nothing was traced."""
+        ranks, origin_ns = energy.node.ranks, energy.origin_ns
+        traced = {source.position for source in sources}
+        sharers = sorted(traced.union(one.ranks if one else ()))
+        blind = [(ranks[n].begin_ns, ranks[n].end_ns) for n in sharers if one and _is_blind(energy, one, n)]
+        held = energy.seconds(one.spans if one else energy.spans)
+        coverage = find_coverage(sources, held, union(energy.seconds(blind)), origin_ns)
+        calls = Calls(sources, coverage.traced, origin_ns)
+        if not len(calls.begins):
+            return False
+        timelines = {n: Timeline(ranks[n], tree, origin_ns) for n in sharers if len(ranks[n].events)}
+        launched = sums_by(calls.regions, None, tree.size) > 0
+        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, launched, coverage.traced, origin_ns)
+        del timelines
+
+        is_all = len(sources) == sum(len(ranks[n].gpu_tracks) for n in sharers) and not len(coverage.untraced)
+        gpu = attribute_kernels(
+            Device(calls, coverage, host, tree),
+            one.curve if one else _no_readings(held),
+            one.meter.sensor.details.get("idle_watts") if one else None,
+            np.array([(source.track.life[1] - origin_ns) / 1e9 for source in sources]),
+            _launching_calls(sources, host, tree) * is_all,
+        )
+        if one:
+            self.attributed.append((one, gpu.regions))
+            gpu.kernels.is_shared = any(use.has_foreign_processes for use in energy.uses_of(one.meter))
+            # The sensor's own range, as the job's total has it.
+            rows = gpu.kernels.kernels.sum(axis=1) + gpu.kernels.other.sum(axis=1)
+            gpu.kernels.other[: Sum.HIGH + 1, Time.OUTSIDE] += one.joules - rows[: Sum.HIGH + 1]
+        else:
+            gpu.kernels.bases = set()
+        self.totals.merge(gpu.kernels)
+        is_whole = np.diff(coverage.untraced).sum() <= _MOST_UNTRACED * np.diff(held).sum()
+        for position in traced:
+            self._note_times(
+                position, [one for one in sources if one.position == position], gpu, tree, is_whole
+            )
+        return True
+
+    def _note_times(
+        self, position: int, sources: list[Source], gpu: TracedGpu, tree: TreeIndex, is_whole: bool
+    ) -> None:
+        counts = np.sum([sums_by(source.calls["region"], None, tree.size) for source in sources], axis=0)
+        timed = (tree.with_descendants(counts) > 0) & (tree.is_kokkos_work | is_whole)
+        self._times.setdefault(position, []).append((timed, gpu.own_seconds))
+
+
+def trace_node(energy: NodeEnergy, tree: TreeIndex) -> NodeKernels:
+    """Divide the energy of each GPU on which kernels were traced."""
+    found, ranks = NodeKernels(), energy.node.ranks
+    unread = {track.gpu for rank in ranks for track in rank.gpu_tracks}
+    for one in energy.contributions:
+        gpus = list(one.meter.sensor.gpus) if one.domain in ("gpu", "combined") else []
+        sources = sources_on(gpus, ranks)
+        unread.difference_update(gpus)
+        if not (sources and found.add(energy, tree, sources, one)) and one.domain == "gpu":
+            kind = Time.UNTRACED if any(_is_blind(energy, one, n) for n in one.ranks) else Time.OUTSIDE
+            seconds = spans.seconds(one.spans)
+            found.totals.merge(KernelTotals.without_kernels(kind, seconds, one.joules, one.curve.bases))
+    for gpu in sorted(unread):
+        found.add(energy, tree, sources_on([gpu], ranks), None)
+    return found
+
+
+def _is_blind(energy: NodeEnergy, one: Contribution, position: int) -> bool:
+    """Tell whether a rank may have run kernels on this GPU that nothing traced."""
+    rank: Rank = energy.node.ranks[position]
+    if "gpu_trace" in rank.notes:
+        return "cupti" not in rank.notes["gpu_trace"]
+    # It may never have started CUDA.
+    records = (
+        record for record in energy.node.sensors if set(record.sensor.gpus) & set(one.meter.sensor.gpus)
+    )
+    return any(position in record.users for record in records) or not any(
+        r.gpu_tracks for r in energy.node.ranks
+    )
+
+
+def _launching_calls(sources: list[Source], host: Host, tree: TreeIndex) -> Floats:
+    """Return how many calls of each Kokkos kernel launched work. One over an empty range launches none."""
+    started = sum(sums_by(one.calls["region"], one.calls["starts_call"], tree.size) for one in sources)
+    timed = host.calls - host.binned_calls
+    return np.asarray(host.calls * np.minimum(started / np.maximum(timed, 1), 1) * tree.is_kokkos_work)
+
+
+def _no_readings(held: Floats) -> Curve:
+    """Make a curve with no energy, so that the kernels of a GPU that is not counted still get their times."""
+    return Curve(held.ravel()[[0, -1]], np.zeros((1, 2)), 1.0, (0, 0), (0, 0), np.zeros(1, bool))

@@ -1,0 +1,133 @@
+"""The summary's kernel table, and what is to be said about how the kernels were timed."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal
+
+import numpy as np
+
+from hpcenergy.analysis.figures import figure, scaled
+from hpcenergy.analysis.kernels.device import Time
+from hpcenergy.analysis.kernels.names import kernel_name
+from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
+from hpcenergy.analysis.node.result import NodeResult
+from hpcenergy.analysis.regions.times import TimeTable
+from hpcenergy.analysis.summary.breakdowns import MARKED, resolution_index
+from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.recording import GPU_COPY_KIND, KOKKOS_WORK_KINDS, Floats, RegionTree
+from hpcenergy.model.results.figure import RESOLUTIONS, Basis
+from hpcenergy.model.results.summary import KernelEntry, KernelKind
+
+_OTHER_ROWS: list[tuple[str, KernelKind, list[Time]]] = [
+    ("(idle between kernels)", "idle", [Time.BRIEF_IDLE, Time.LONG_IDLE]),
+    ("(before and after the kernels)", "outside", [Time.OUTSIDE]),
+    ("(not traced)", "untraced", [Time.UNTRACED, Time.GAP]),
+]
+#: What the hook notes when it cannot trace: the cause, and the way out.
+_FAILURES = {
+    "absent": ("libcupti was not found", "Load the CUDA toolkit's module, or give --cupti its path."),
+    "version": ("libcupti is not of CUDA 11.8 to 13", "Give --cupti the path of one that is."),
+    "refused": ("libcupti would not start", "Give --cupti one that is no newer than the driver."),
+    "other_tool": ("another profiler wanted CUPTI, so we stepped aside", "Run the two in separate jobs."),
+    "no_space": ("/dev/shm had no room", "Free 3 MiB there for each rank."),
+}
+
+
+def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) -> list[KernelEntry]:
+    """List the kernels and the GPUs' other time, ranked by energy. Kernels of one name have one row."""
+    if not totals.gpus:
+        return []
+    rows: dict[tuple[str, KernelKind], list[int]] = {}
+    for number in sorted(totals.launchers):
+        kind: KernelKind = "copy" if regions.kinds[number] in (GPU_COPY_KIND, "deep_copy") else "kernel"
+        rows.setdefault((kernel_name(regions, number, number), kind), []).append(number)
+    whole = totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE].sum()
+    entries = []
+    for (name, kind), numbers in rows.items():
+        entries.append(_entry(name, kind, totals.kernels[:, numbers].sum(axis=1), whole, totals.bases))
+        is_kokkos = [regions.kinds[number] in KOKKOS_WORK_KINDS for number in numbers]
+        calls = np.where(is_kokkos, times.calls[numbers], totals.kernels[Sum.CALLS, numbers])
+        launchers = {
+            regions.parents[number] if labelled else region
+            for number, labelled in zip(numbers, is_kokkos, strict=True)
+            for region in totals.launchers[number]
+        }
+        entries[-1]["calls"] = round(calls.sum())
+        traced, seconds = totals.kernels[[Sum.TRACED_SECONDS, Sum.SECONDS]][:, numbers].sum(axis=1)
+        entries[-1]["calls_estimated"] = bool(seconds > traced and not all(is_kokkos))
+        entries[-1]["region"] = regions.path(functools.reduce(regions.common_ancestor, launchers))
+    for name, kind, columns in _OTHER_ROWS:
+        sums = totals.other[:, columns].sum(axis=1)
+        if kind != "untraced" or sums[Sum.SECONDS] > 1e-6 or sums[Sum.VALUE] > 1e-6:
+            entries.append(_entry(name, kind, sums, whole, totals.bases))
+    return sorted(entries, key=lambda entry: (-(entry["share"] or 0), -entry["seconds"]["value"]))
+
+
+def _entry(name: str, kind: KernelKind, sums: Floats, whole: float, bases: set[Basis]) -> KernelEntry:
+    seconds, error, held = sums[[Sum.SECONDS, Sum.SECONDS_ERROR, Sum.HELD_SECONDS]]
+    is_extrapolated = seconds - sums[Sum.TRACED_SECONDS] > MARKED * seconds
+    marks: set[Basis] = {"measured", "estimated"} if is_extrapolated else {"measured"}
+    time = figure([seconds, max(seconds - error, sums[Sum.TRACED_SECONDS]), seconds + error], marks)
+    entry = KernelEntry(
+        name=name,
+        kind=kind,
+        region=[],
+        calls=None,
+        calls_estimated=False,
+        seconds=time,
+        share=None,
+        watts=None,
+        joules=None,
+    )
+    if bases:
+        value, down, up = sums[[Sum.VALUE, Sum.DOWN, Sum.UP]]
+        joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases | (marks - {"measured"}))
+        joules["resolution"] = RESOLUTIONS[int(resolution_index(value, down, up, sums[Sum.FITTED]))]
+        entry["joules"], entry["share"] = joules, joules["value"] / whole if whole else 0.0
+        entry["watts"] = scaled(joules, float(1 / held)) if held > 0 else None
+    return entry
+
+
+def traced_fraction(totals: KernelTotals) -> float | None:
+    """Return the traced part of the kernels' time. Time of which nothing is known counts as theirs."""
+    unknown = totals.other[Sum.SECONDS, [Time.UNTRACED, Time.GAP]].sum()
+    whole = totals.kernels[Sum.SECONDS].sum() + unknown
+    return float(min(totals.kernels[Sum.TRACED_SECONDS].sum() / whole, 1)) if totals.gpus and whole else None
+
+
+def kernel_timing(totals: NodeResult, metadata: list[JobMetadata]) -> Literal["cupti", "fences"] | None:
+    if totals.kernels.gpus:
+        return "cupti"
+    is_asked = any(one.get("kernels") and one.get("fence") != "never" for one in metadata)
+    return "fences" if is_asked and totals.completeness.counts["kernels"] else None
+
+
+def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, warnings: Warnings) -> None:
+    """Warn of what CUPTI could not trace, and of fences that a graph's capture ruled out."""
+    notes, kernels = totals.completeness.gpu_notes, totals.kernels
+    for status in sorted(notes & _FAILURES.keys()):
+        cause, advice = _FAILURES[status]
+        if kernels.gpus:
+            result = "Some kernels were not traced"
+        else:
+            result = (
+                "Kokkos kernels were fenced"
+                if totals.completeness.counts["fences"]
+                else "No kernel was traced"
+            )
+        warnings.add("not_traced", f"{result}: {cause}", advice=advice)
+    if missed := sorted(kernels.never_traced - kernels.launchers.keys()):
+        names = some_of(list(dict.fromkeys(repr(regions.names[number][:40]) for number in missed)))
+        message = (
+            f"{plural(int(times.calls[missed].sum()), 'Kokkos call')} ran only while tracing was off, "
+            f"and their energy is in the other rows: {names}"
+        )
+        warnings.add("never_traced", message, advice="--all-kernels traces every call.")
+    if "graph_capture" in totals.completeness.noted:
+        message = "--sync left out its fences wherever they might have broken the capture of a CUDA graph"
+        warnings.add(
+            "graph_capture", message, advice="--kernels gives regions their GPU energy without them."
+        )
