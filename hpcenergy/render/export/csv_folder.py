@@ -7,7 +7,7 @@ import csv
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from hpcenergy.analysis.arrays import rows
 from hpcenergy.analysis.node.energy import NodeEnergy
@@ -15,16 +15,23 @@ from hpcenergy.analysis.node.meter_series import meter_series
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
-from hpcenergy.model.recording import ROOT, Node
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS, ROOT, Node, Rank
 from hpcenergy.model.sensor import UNITS
+from hpcenergy.render.export.gpu_calls import STATE_NAMES, TRACED, CallNames, TracedTime, trace_states
 from hpcenergy.render.text.json_csv import spreadsheet_text
 
 _SENSOR = ["node", "sensor", "domain", "source"]
+#: Written only if the job has some.
+_GPU_CALLS = "gpu_calls.csv"
 HEADERS = {
     "calls.csv": ["node", "rank", "lane", "path", "kind", "begin_seconds", "end_seconds"],
     "binned_calls.csv": ["node", "rank", "path", "kind", "end_seconds", "calls", "self_seconds"],
     "samples.csv": [*_SENSOR, "quantity", "unit", "seconds", "value"],
     "power.csv": [*_SENSOR, "counted", "begin_seconds", "end_seconds", "watts", "basis"],
+    _GPU_CALLS: [
+        *("node", "rank", "gpu", "track", "stream", "path", "name", "kind"),
+        *("begin_seconds", "end_seconds", "full_name"),
+    ],
 }
 
 _Rows = Iterator[list[object]]
@@ -36,6 +43,9 @@ class _Tables:
         self._region = functools.cache(
             lambda number: _texts("/".join(regions.path(number)), regions.kinds[number])
         )
+        self._kinds, self._call_names = regions.kinds, CallNames(regions)
+        self._gpu_cells = functools.cache(self._path_name_and_kind)
+        self._given_in_full: set[str] = set()
 
     def _seconds(self, time_ns: int) -> str:
         return f"{(time_ns - self._origin_ns) / 1e9:.9f}"
@@ -53,7 +63,39 @@ class _Tables:
             found, who = rank.totals[rank.totals["region"] != ROOT], [*_texts(node.host), rank.number]
             columns = (found[key] for key in ("region", "time_ns", "calls", "own_ns"))
             for region, time_ns, count, own_ns in rows(*columns):
-                yield [*who, *self._region(region), self._seconds(time_ns), count, own_ns / 1e9]
+                # Between CUPTI's windows a Kokkos kernel is counted and not timed.
+                is_untimed = not own_ns and rank.gpu_tracks and self._kinds[region] in KOKKOS_WORK_KINDS
+                seconds = None if is_untimed else own_ns / 1e9
+                yield [*who, *self._region(region), self._seconds(time_ns), count, seconds]
+
+    def _path_name_and_kind(self, region: int, name: int) -> list[str]:
+        called = self._call_names.of(region, name)
+        return [self._region(region)[0], spreadsheet_text(called.short), called.kind]
+
+    def gpu_calls(self, rank: Rank, host: str) -> _Rows:
+        """Give the stretches in which a rank's GPU calls are missing, and then the calls."""
+        whose = [
+            [*_texts(host), rank.number, *_texts(track.gpu), n] for n, track in enumerate(rank.gpu_tracks)
+        ]
+        for who, track in zip(whose, rank.gpu_tracks, strict=True):
+            for state, *times in trace_states(track):
+                if state != TRACED:
+                    yield [
+                        *who,
+                        None,
+                        None,
+                        f"({STATE_NAMES[state]})",
+                        state,
+                        *map(self._seconds, times),
+                        None,
+                    ]
+        columns = (rank.gpu_calls[key] for key in ("track", "stream", "region", "name", "time_ns", "end_ns"))
+        for position, stream, region, name, *times in rows(*columns):
+            called, full = self._call_names.of(region, name), None
+            if called.short not in self._given_in_full:
+                self._given_in_full.add(called.short)
+                full = spreadsheet_text(called.full)
+            yield [*whose[position], stream, *self._gpu_cells(region, name), *map(self._seconds, times), full]
 
     def samples(self, node: Node) -> _Rows:
         for record in node.sensors:
@@ -85,17 +127,26 @@ def _texts(*texts: str) -> list[str]:
 
 def write(source: ExportData, folder: str) -> list[str]:
     """Write the tables into a folder, and return notes for the user."""
-    tables, binned = _Tables(source), 0
+    tables, traced, binned = _Tables(source), TracedTime(), 0
     with contextlib.ExitStack() as stack:
-        writers = []
-        for name, header in HEADERS.items():
+
+        @functools.cache
+        def writer_of(name: str) -> Callable[[Iterable[list[object]]], None]:
             file = stack.enter_context(open(os.path.join(folder, name), "x", encoding="utf-8", newline=""))
-            writers.append(csv.writer(file, lineterminator="\n"))
-            writers[-1].writerow(header)
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(HEADERS[name])
+            return writer.writerows
+
+        writers = [writer_of(name) for name in HEADERS if name != _GPU_CALLS]
         for node, energy in source.nodes:
-            binned += sum(int(rank.totals["calls"].sum()) for rank in node.ranks)
             power = tables.power(energy) if energy else iter([])
             contents = tables.calls(node), tables.binned_calls(node), tables.samples(node), power
-            for writer, content in zip(writers, contents, strict=True):
-                writer.writerows(content)
-    return [f"{plural(binned, 'call')} kept only as totals are in binned_calls.csv"] if binned else []
+            for write_rows, content in zip(writers, contents, strict=True):
+                write_rows(content)
+            for rank in node.ranks:
+                binned += int(rank.totals["calls"].sum())
+                traced.add(rank)
+                if len(rank.gpu_calls):
+                    writer_of(_GPU_CALLS)(tables.gpu_calls(rank, node.host))
+    notes = [f"{plural(binned, 'call')} kept only as totals are in binned_calls.csv"] if binned else []
+    return notes + traced.notes(f"the untraced and lost rows of {_GPU_CALLS} show when")

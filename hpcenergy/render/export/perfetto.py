@@ -14,8 +14,9 @@ from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.regions.slices import Slice, slices
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
-from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Node, Rank
+from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Node, Rank, Rows
 from hpcenergy.model.sensor import UNITS, is_uuid
+from hpcenergy.render.export.gpu_calls import STATE_NAMES, CallNames, TracedTime, trace_states
 from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.cells import printable
 
@@ -34,7 +35,9 @@ class _Events:
         # Perfetto takes a thread whose id is a process's for that process's main thread.
         self._ids = itertools.count(1)
         self._labels: dict[int, str] = {}
+        self._call_names = CallNames(source.regions)
         self.binned = 0
+        self.traced = TracedTime()
 
     def _at(self, time_ns: int) -> str:
         """Give a time as microseconds from the job's start. A double cannot hold epoch nanoseconds."""
@@ -118,6 +121,58 @@ class _Events:
         for _, end_ns in reversed(stack):
             yield f'{{"ph":"E",{place},{self._at(end_ns)}}}'
 
+    def _gpu_label(self, region: int, name: int, in_full: bool = False) -> str:
+        called = self._call_names.of(region, name)
+        arguments = {"region": "/".join(self._source.regions.path(region))}
+        arguments |= {"full_name": called.full} if in_full and called.full != called.short else {}
+        listed = ",".join(f'"{key}":{_text(value)}' for key, value in arguments.items() if value)
+        label = f'"name":{_text(called.short)},"cat":"gpu_{called.kind}"'
+        return f'{label},"args":{{{listed}}}' if listed else label
+
+    def _stream(self, pid: int, title: str, calls: Rows, labels: dict[tuple[int, int], str]) -> Iterator[str]:
+        """Give a stream's calls. Perfetto drops slices that overlap, so those go to further tracks.
+
+        ``labels`` has what the rank's earlier calls were given. The first of each has its name in full.
+        """
+        tids: list[int] = []
+        ends: list[int] = []
+        for begin_ns, end_ns, region, name in rows(
+            *(calls[key] for key in ("time_ns", "end_ns", "region", "name"))
+        ):
+            # Perfetto may read a time 1 ns early, so calls that touch count as overlapping.
+            row = next((row for row, busy_ns in enumerate(ends) if busy_ns < begin_ns), len(ends))
+            if row == len(ends):
+                tids.append(next(self._ids))
+                ends.append(0)
+                yield self._name("thread", pid, tids[row], f"{title}, overlap {row}" if row else title)
+            ends[row] = end_ns
+            if not (label := labels.get((region, name))):
+                label = self._gpu_label(region, name, in_full=True)
+                labels[region, name] = self._gpu_label(region, name)
+            length_ns = max(end_ns - max(begin_ns, self._origin_ns), 0)
+            when = f'{self._at(begin_ns)},"dur":{length_ns / 1000:.3f}'
+            yield f'{{"ph":"X","pid":{pid},"tid":{tids[row]},{when},{label}}}'
+
+    def _gpus(self, pid: int, rank: Rank, host: str) -> Iterator[str]:
+        """Give, for each GPU of each of a rank's processes, when it was traced and then its streams."""
+        self.traced.add(rank)
+        calls = rank.gpu_calls
+        labels: dict[tuple[int, int], str] = {}
+        keys = calls["track"].astype(np.uint32) << 16 | calls["stream"]
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        gpus = [f"GPU {_short(track.gpu, host)}" for track in rank.gpu_tracks]
+        for position, (track, gpu, number) in enumerate(
+            zip(rank.gpu_tracks, gpus, numbered(gpus), strict=True)
+        ):
+            title, tid = f"{gpu} (process {number + 1})" if number else gpu, next(self._ids)
+            yield self._name("thread", pid, tid, f"{title} tracing")
+            for state, begin_ns, end_ns in trace_states(track):
+                yield from self._span(pid, tid, STATE_NAMES[state], begin_ns, end_ns)
+            for key in np.unique(keys[keys >> 16 == position]):
+                own = order[np.searchsorted(keys, key) : np.searchsorted(keys, key, "right")]
+                yield from self._stream(pid, f"{title} stream {key & 0xFFFF}", calls[own], labels)
+
     def _rank(self, rank: Rank, host: str) -> Iterator[str]:
         pid = next(self._ids)
         name = f"rank {rank.number}" if rank.number >= 0 else "process"
@@ -135,6 +190,7 @@ class _Events:
             times = np.append(events["time_ns"], max(rank.end_ns, events["time_ns"][-1])).tolist()
             for at in np.flatnonzero(events["edge"] == Edge.PAUSE).tolist():
                 yield from self._span(pid, tid, "calls kept only as totals", times[at], times[at + 1])
+        yield from self._gpus(pid, rank, host)
 
     def __iter__(self) -> Iterator[str]:
         for node, energy in self._source.nodes:
@@ -156,8 +212,5 @@ def write(source: ExportData, path: str) -> list[str]:
         file.write('{"traceEvents":[')
         file.writelines(f"{',' if at else ''}\n{event}" for at, event in enumerate(events))
         file.write(f'\n],"displayTimeUnit":"ns","otherData":{json.dumps(about)}}}\n')
-    if events.binned:
-        return [
-            f"{plural(events.binned, 'call')} kept only as totals have no slices; a track marks their time"
-        ]
-    return []
+    binned = f"{plural(events.binned, 'call')} kept only as totals have no slices; a track marks their time"
+    return ([binned] if events.binned else []) + events.traced.notes("each GPU's tracing track shows when")

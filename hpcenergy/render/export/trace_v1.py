@@ -42,6 +42,8 @@ _LOSSES = {
     "uncounted": "sensors that are not in the total, such as those of unused GPUs, are left out",
     "range": "the range that short gaps or sensors in dispute add to the total is kept only as a warning",
     "fit": "the GPU's raw samples are left out, so short regions cannot be fitted again",
+    "gpu_calls": "traced GPU kernels and copies are left out, so regions have only their time on the host; "
+    "use --format perfetto or csv for them",
 }
 
 
@@ -159,6 +161,7 @@ class _Writer:
                 first = folder / POWER
                 described = self._samples(kept, first)
             self.lost |= {"binned"} if rank.totals["calls"].any() else set()
+            self.lost |= {"gpu_calls"} if len(rank.gpu_calls) else set()
             machine = {key: node.machine.get(key) for key in _MACHINE if key in node.machine}
             extra = {
                 "version": trace_v1_metadata.VERSION,
