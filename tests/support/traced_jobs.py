@@ -28,7 +28,7 @@ def call(name, begin, end, stream=7, track=0, in_solve=False):
 
 def traced(calls, *tracks):
     """A job of 10 s, all in the region "solve". A call whose name starts with "copy" is a copy."""
-    job = one_rank(10, gpu(power=steady(300, 10)), calls=[("solve", 0, 10)])
+    job = one_rank(10, gpu(power=steady(300, 10)), calls=[("solve", 0, 10)], notes={"gpu_trace": ["cupti"]})
     rows = []
     for name, begin, end, stream, position, in_solve in sorted(calls, key=lambda one: one[1]):
         named = job.regions.add(ROOT, name, GPU_COPY_KIND if name.startswith("copy") else GPU_KERNEL_KIND)
@@ -42,7 +42,7 @@ def traced(calls, *tracks):
 
 def kokkos_in_a_window():
     """The kernel "flux" is traced twice in the first 2 s, and then counted 8 times."""
-    job = traced([call("_Z6launchv", at, at + 0.5) for at in (0.25, 1.25)], track([(0, 2)]))
+    job = traced([call("_Z6launchv", at, at + 0.5) for at in (0.25, 1.5)], track([(0, 2)]))
     rank, flux = job.nodes[0].ranks[0], job.regions.add(job.region("solve"), "flux", "parallel_for")
     rank.gpu_calls["region"], rank.gpu_calls["starts_call"] = flux, 1
     edges = [(0.2, Edge.BEGIN), (0.21, Edge.END), (1.2, Edge.BEGIN), (1.21, Edge.END)]

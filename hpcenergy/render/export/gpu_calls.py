@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hpcenergy.analysis.kernels.names import kernel_name
 from hpcenergy.model.recording import GPU_COPY_KIND, GpuTrack, Rank, RegionTree
 from hpcenergy.render.text.cells import shorten
+from hpcenergy.render.text.kernel_table import short_name
 
 #: A C++ kernel's name can have thousands of characters, which is too many to repeat for each call.
 _LONGEST_NAME = 100
@@ -42,7 +43,7 @@ class CallNames:
     def _of(self, region: int, name: int) -> CallName:
         full = kernel_name(self._regions, region, name)
         if full not in self._short:
-            short = stem = full if len(full) <= _LONGEST_NAME else shorten(full, _LONGEST_NAME)
+            short = stem = full if len(full) <= _LONGEST_NAME else shorten(short_name(full), _LONGEST_NAME)
             while short in self._taken:
                 self._numbers[stem] += 1
                 short = f"{stem} #{self._numbers[stem] + 1}"

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from hpcenergy.analysis.arrays import rows
+from hpcenergy.analysis.downsample.launches import launched_kernels, untimed_kernels, without_regions
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.power.gpu_use import Use
@@ -44,6 +45,7 @@ _LOSSES = {
     "fit": "the GPU's raw samples are left out, so short regions cannot be fitted again",
     "gpu_calls": "traced GPU kernels and copies are left out, so regions have only their time on the host; "
     "use --format perfetto or csv for them",
+    "windows": "Kokkos kernels are left out, since only those in the traced windows have times",
 }
 
 
@@ -142,6 +144,14 @@ class _Writer:
         folder.mkdir()
         return folder
 
+    def _without_partial_kernels(self, rank: Rank) -> Rank:
+        """Leave out Kokkos kernels that were timed only in windows. A reader would take those for all."""
+        regions = self._source.regions
+        if not untimed_kernels(rank, regions):
+            return rank
+        self.lost.add("windows")
+        return without_regions(rank, launched_kernels(rank, regions), regions)
+
     def add(self, node: Node, energy: NodeEnergy) -> None:
         """Write a folder for each of a node's ranks. Each holds all of the node's power."""
         found = meter_series(energy)
@@ -153,7 +163,7 @@ class _Writer:
         if any(spans != energy.spans for spans in energy.gpu_spans.values()):
             self.lost.add("shared")
         first, described = None, []
-        for position, rank in enumerate(node.ranks):
+        for position, rank in enumerate(map(self._without_partial_kernels, node.ranks)):
             folder = self._rank_folder(rank)
             if first:
                 shutil.copyfile(first, folder / POWER)

@@ -6,11 +6,13 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hpcenergy
 from hpcenergy.cli.main import run
-from support.synthetic import gpu, one_rank, steady
+from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge
+from support.synthetic import gpu, ns, one_rank, steady
 from support.traced_jobs import call, kokkos_in_a_window, traced, track
 
 #: They differ only deep inside.
@@ -133,3 +135,23 @@ def test_trace_v1_says_that_it_leaves_out_gpu_calls_and_makes_no_regions_of_them
     back = hpcenergy.load("back.h5").summary()
     assert [region["path"] for region in back["regions"]] == [["solve"]]
     assert back["energy"]["gpu"]["value"] == pytest.approx(3000)
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_trace_v1_does_not_pass_off_the_kokkos_kernels_of_a_window_as_all(is_paused, capsys):
+    job = kokkos_in_a_window()
+    if is_paused:
+        # The lane runs out of events inside the kernel's second launch, and gets more in a later one.
+        rank, solve = job.nodes[0].ranks[0], job.region("solve")
+        flux = rank.events["region"][1]
+        edges = [(1.2, Edge.PAUSE), (1.7, Edge.RESUME), (1.8, Edge.END)]
+        pause = np.array([(ns(at), flux, 0, edge, 0) for at, edge in edges], EVENT)
+        rank.events = np.concatenate([rank.events[:4], pause, rank.events[5:]])
+        totals = [(ns(1.2), ROOT, 0, 0, 0, 0), (ns(1.7), flux, 3, 2e8, 0, 0), (ns(1.7), solve, 0, 3e8, 0, 0)]
+        rank.totals = np.append(np.array(totals, TOTAL), rank.totals)
+    export(job, "trace-v1")
+    assert "Kokkos kernels are left out" in capsys.readouterr().err
+    assert "flux" not in Path("job-trace-v1/rank_0/events.csv").read_text()
+    assert run(["import", "job-trace-v1", "-o", "back.h5"]) == 0
+    (region,) = hpcenergy.load("back.h5").summary()["regions"]
+    assert (region["path"], region["calls"], region["seconds"]) == (["solve"], 1, pytest.approx(10))
