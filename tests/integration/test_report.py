@@ -19,6 +19,7 @@ from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
 from support.jobs import need_program
 from support.synthetic import EPOCH_NS, Recording, estimate, gpu, one_rank, steady
+from support.traced_jobs import call, traced
 
 HOSTILE = [
     "<img src=x onerror=window.hit=1>",
@@ -166,6 +167,16 @@ def test_a_jobs_page_marks_doubt_zooms_and_keeps_names_as_text(show):
         page.wait_for_function(f"() => {in_view} < {0.9 * before}")
     page.dblclick("#timeline canvas", position={"x": 400, "y": 100})
     page.wait_for_function(f"() => {in_view} > 19.9")
+
+
+def test_a_click_shows_a_kernels_whole_name_as_text(show):
+    name = f"solver::apply<solver::Flux, {'double, ' * 200}int>({CLOSING}, {HOSTILE[0]})"
+    traced([call(name, 1, 9)]).write("job.h5")
+    page = show("job.h5")
+    assert page.inner_text("details") == "apply<Flux>"
+    page.click("summary")
+    assert page.inner_text("details p") == name
+    assert page.evaluate("[...document.querySelectorAll('.wide')].every(e => e.scrollWidth <= e.clientWidth)")
 
 
 def test_a_folder_is_a_study(show, tmp_path):

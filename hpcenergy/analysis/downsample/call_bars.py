@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpcenergy.analysis.downsample.launches import launched_kernels, without_regions
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import Floats, Ints, Rank, RegionTree
@@ -28,6 +29,8 @@ class CallBars(NamedTuple):
     bars: list[Bar]
     #: Rows beyond MOST_ROWS.
     left_out: int
+    #: Whether it launched Kokkos kernels that CUPTI traced. Those have no bars.
+    has_launches: bool
 
 
 def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBars:
@@ -35,7 +38,8 @@ def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBar
 
     ``steps`` is that rank in each job step. Times are seconds from ``origin_ns``.
     """
-    found = np.concatenate([calls(rank) for rank in steps])
+    launches = [region for rank in steps for region in launched_kernels(rank, regions)]
+    found = np.concatenate([calls(without_regions(rank, launches, regions)) for rank in steps])
     found = found[np.argsort(found["begin_ns"], kind="stable")]
     depths = np.zeros(len(regions), np.int64)
     for depth, level in enumerate(TreeIndex(regions).levels):
@@ -49,7 +53,7 @@ def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBar
         own = found[keys == rows[row]]
         begins, ends = ((own[name] - origin_ns) / 1e9 for name in ("begin_ns", "end_ns"))
         bars += _bars(row, begins, ends, own["region"], (MOST_BARS - len(bars)) // (len(order) - done))
-    return CallBars(steps[0].number, bars, len(rows) - len(order))
+    return CallBars(steps[0].number, bars, len(rows) - len(order), bool(launches))
 
 
 def _bars(row: int, begins: Floats, ends: Floats, regions: Ints, room: int) -> list[Bar]:

@@ -68,11 +68,22 @@ def _plot(plot: Plot) -> str:
     )
 
 
+def _number_cell(text: str) -> str:
+    value, _, remark = text.partition("\n")
+    return f"<td>{escape(value)}{_element('div', remark, 'class=note style=margin:0') if remark else ''}</td>"
+
+
 def _table(table: Table) -> str:
     lines = ["<tr>" + "".join(_element("th", name) for name in table.header) + "</tr>"]
-    for (name, *cells), depth in zip(table.rows, table.depths or [0] * len(table.rows), strict=True):
-        first = _element("td", name, f'style="padding-left:{0.5 + min(depth, 12)}em"')
-        lines.append("<tr>" + first + "".join(_element("td", cell) for cell in cells) + "</tr>")
+    depths = table.depths or [0] * len(table.rows)
+    for row, ((name, *cells), depth) in enumerate(zip(table.rows, depths, strict=True)):
+        content = escape(name)
+        if row in table.details:
+            summary = _element("summary", name, 'style="cursor:pointer"')
+            content = f"<details>{summary}{_element('p', table.details[row], 'class=note')}</details>"
+        first = f'<td style="padding-left:{0.5 + min(depth, 12)}em">{content}</td>'
+        start = '<tr style="vertical-align:top">' if table.details else "<tr>"
+        lines.append(start + first + "".join(map(_number_cell, cells)) + "</tr>")
     return f'<div class="wide"><table><thead>{lines[0]}</thead>{"".join(lines[1:])}</table></div>'
 
 

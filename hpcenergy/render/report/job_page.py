@@ -10,6 +10,7 @@ from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Figure, Rate
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.flame_plot import flame
+from hpcenergy.render.report.kernel_section import kernels
 from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, headline, messages, ranged
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
@@ -117,6 +118,7 @@ def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
             *messages("Findings", summary["findings"]),
             *messages("Warnings", summary["warnings"], is_warning=True),
             *timeline(summary, job_timeline, colours),
+            *kernels(summary),
             *flame(summary, colours),
             *ranks(summary),
             *_domains(summary),

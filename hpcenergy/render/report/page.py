@@ -46,10 +46,13 @@ class Table:
     title: str
     #: The first column is text, and the others are numbers.
     header: list[str]
+    #: A number may have a second line, which is set smaller.
     rows: list[list[str]]
     note: str = ""
     #: How far each row is indented.
     depths: list[int] = field(default_factory=list)
+    #: By the number of a row: more text for its first cell, which a click shows.
+    details: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass

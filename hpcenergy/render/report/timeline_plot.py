@@ -144,6 +144,8 @@ def timeline(summary: Summary, job_timeline: JobTimeline, colours: dict[str, str
             notes.append(f"{plural(call_bars.left_out, 'row')} of deeper regions or other threads left out.")
         if any(warning["code"] == "binned" for warning in summary["warnings"]):
             notes.append("Calls that were kept only as totals have no bars.")
+    if call_bars and call_bars.has_launches:
+        notes.append("Kokkos kernels have no bars; hpcenergy export shows the traced ones on their streams.")
     if not parts:
         return []
     with warnings.catch_warnings():

@@ -1,0 +1,74 @@
+"""The table of a job's kernels."""
+
+from __future__ import annotations
+
+from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.wording import plural
+from hpcenergy.model.results.figure import Figure
+from hpcenergy.model.results.summary import KernelEntry, Summary
+from hpcenergy.render.report.page import Section, Table, cell, range_of
+from hpcenergy.render.text.cells import shorten
+from hpcenergy.render.text.kernel_table import short_name, timing_sentence
+
+MOST_KERNELS = 30
+#: PyTorch's longest names have about 5,000 characters.
+_LONGEST_NAME = 10_000
+
+
+def _sum_of(rest: list[KernelEntry]) -> KernelEntry:
+    """Make one row of several kernels."""
+    calls = [one["calls"] for one in rest if one["calls"] is not None]
+    shares = [one["share"] for one in rest if one["share"] is not None]
+    return KernelEntry(
+        name=f"({plural(len(rest), 'smaller kernel')})",
+        kind="kernel",
+        region=[],
+        calls=sum(calls) if len(calls) == len(rest) else None,
+        seconds=add_figures([one["seconds"] for one in rest]) or rest[0]["seconds"],
+        share=sum(shares) if len(shares) == len(rest) else None,
+        watts=None,
+        joules=add_figures([one["joules"] for one in rest]),
+    )
+
+
+def _percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def _above_range(figure: Figure | None) -> str:
+    """Write a figure with its range on a second line, which leaves the table's width to the names."""
+    return f"{cell(figure)}\n{range_of(figure)}".strip()
+
+
+def _row(entry: KernelEntry) -> list[str]:
+    return [
+        shorten(short_name(entry["name"]), 120),
+        "" if entry["calls"] is None else f"{entry['calls']:,}",
+        _above_range(entry["seconds"]),
+        _percent(entry["share"]),
+        _above_range(entry["watts"]),
+        _above_range(entry["joules"]),
+    ]
+
+
+def kernels(summary: Summary) -> list[Section]:
+    """List the largest kernels, and all time in which none is known to have run. One row sums the rest."""
+    entries = summary["kernels"]
+    if not entries:
+        return []
+    work = [n for n, entry in enumerate(entries) if entry["kind"] in ("kernel", "copy")]
+    summed = set(work[MOST_KERNELS:] if len(work) > MOST_KERNELS + 1 else [])
+    shown = [entry for n, entry in enumerate(entries) if n not in summed]
+    if summed:
+        shown.append(_sum_of([entries[n] for n in sorted(summed)]))
+    rows = [_row(entry) for entry in shown]
+    names = (shorten(entry["name"], _LONGEST_NAME) for entry in shown)
+    details = {n: name for n, name in enumerate(names) if name != rows[n][0]}
+    notes = [timing_sentence(summary["job"]), "Calls, seconds and joules are sums over ranks and GPUs."]
+    notes.append("Share is of the GPUs' energy. A range stands below its figure.")
+    notes += ["Click a name to see it in full."] if details else []
+    notes += ["hpcenergy summarize --all lists every kernel."] if summed else []
+    header = ["Kernel", "Calls", "Seconds", "Share", "Watts", "Joules"]
+    return [Table("GPU kernels", header, rows, " ".join(notes), details=details)]

@@ -1,0 +1,76 @@
+"""Traced kernels in a job's report."""
+
+import pytest
+
+from hpcenergy.analysis.downsample.call_bars import call_bars
+from hpcenergy.api.job_timeline import job_timeline
+from hpcenergy.api.open import StoredJob
+from hpcenergy.render.report.job_page import job_page
+from hpcenergy.render.report.kernel_section import MOST_KERNELS, kernels
+from support.synthetic import EPOCH_NS, gpu, one_rank, steady
+from support.traced_jobs import call, kokkos_in_a_window, traced
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return lambda job: StoredJob([job.write(tmp_path / "job.h5")])
+
+
+def column(table, name):
+    at = next(n for n, title in enumerate(table.header) if title.startswith(name))
+    return [
+        float(row[at].split()[0].replace("<0.1", "0").strip("~?*%").replace(",", ""))
+        for row in table.rows
+        if row[at]
+    ]
+
+
+def test_rows_keep_their_rank_and_add_up_with_the_small_kernels_in_one(stored):
+    calls = [call(f"k{n}", n / 5, n / 5 + 0.2 - n / 1e6) for n in range(MOST_KERNELS + 10)]
+    summary = stored(traced(calls)).summary()
+    (table,) = kernels(summary)
+    names = [row[0] for row in table.rows]
+    assert names[0] == "(before and after the kernels)"
+    assert names[1:-2] == [entry["name"] for entry in summary["kernels"][1 : MOST_KERNELS + 1]]
+    assert names[-2:] == ["(idle between kernels)", "(10 smaller kernels)"]
+    assert sum(column(table, "Calls")) == len(calls)
+    assert sum(column(table, "Seconds")) == pytest.approx(10, rel=0.005)
+    assert sum(column(table, "Share")) == pytest.approx(100, rel=0.005)
+    assert sum(column(table, "Joules")) == pytest.approx(3000, rel=0.005)
+
+
+def test_extrapolated_figures_are_marked_and_the_traced_share_is_given(stored):
+    summary = stored(kokkos_in_a_window()).summary()
+    (table,) = kernels(summary)
+    _, calls, seconds, _, _, joules = next(row for row in table.rows if row[0] == "flux")
+    assert calls == "10"
+    assert seconds[0] == joules[0] == "~"
+    assert " to " in seconds.splitlines()[1]
+    assert f"traced {summary['job']['traced_fraction']:.0%}" in table.note
+
+
+def test_without_power_readings_energy_is_unknown_and_not_zero():
+    job = traced([call(f"k{n}", n / 5, n / 5 + 0.1) for n in range(MOST_KERNELS + 2)])
+    job.nodes[0].sensors.clear()
+    (table,) = kernels(job.summary())
+    assert {cell for row in table.rows for cell in row[3:]} == {"-"}
+
+
+def test_a_job_without_traced_kernels_has_no_table():
+    assert kernels(one_rank(10, gpu(power=steady(300, 10))).summary()) == []
+
+
+def test_the_timeline_has_no_bars_for_the_launches_of_traced_kokkos_kernels(stored):
+    job = stored(kokkos_in_a_window())
+    plot = job_page(job.summary(), job_timeline(job, job.summary())).plots[0]
+    names = {row["id"]: row["region"] for row in plot.data["names"]}
+    assert [names[bar["id"]] for bar in plot.data["bars"]] == ["solve"]
+    assert "Kokkos kernels have no bars" in plot.note
+
+
+def test_kokkos_kernels_that_were_not_traced_keep_their_bars():
+    job = kokkos_in_a_window()
+    rank = job.nodes[0].ranks[0]
+    rank.gpu_calls, rank.gpu_tracks = rank.gpu_calls[:0], []
+    bars = call_bars([rank], job.regions, EPOCH_NS).bars
+    assert sorted(job.regions.names[bar.region] for bar in bars) == ["flux", "flux", "solve"]
