@@ -24,6 +24,7 @@ def _sum_of(rest: list[KernelEntry]) -> KernelEntry:
         kind="kernel",
         region=[],
         calls=sum(calls) if len(calls) == len(rest) else None,
+        calls_estimated=any(one["calls_estimated"] for one in rest),
         seconds=add_figures([one["seconds"] for one in rest]) or rest[0]["seconds"],
         share=sum(shares) if len(shares) == len(rest) else None,
         watts=None,
@@ -45,7 +46,7 @@ def _above_range(figure: Figure | None) -> str:
 def _row(entry: KernelEntry) -> list[str]:
     return [
         shorten(short_name(entry["name"]), 120),
-        "" if entry["calls"] is None else f"{entry['calls']:,}",
+        "" if entry["calls"] is None else f"{'~' if entry['calls_estimated'] else ''}{entry['calls']:,}",
         _above_range(entry["seconds"]),
         _percent(entry["share"]),
         _above_range(entry["watts"]),

@@ -8,7 +8,7 @@ from hpcenergy.api.open import StoredJob
 from hpcenergy.render.report.job_page import job_page
 from hpcenergy.render.report.kernel_section import MOST_KERNELS, kernels
 from support.synthetic import EPOCH_NS, gpu, one_rank, steady
-from support.traced_jobs import call, kokkos_in_a_window, traced
+from support.traced_jobs import call, kokkos_in_a_window, traced, track
 
 
 @pytest.fixture
@@ -47,6 +47,12 @@ def test_extrapolated_figures_are_marked_and_the_traced_share_is_given(stored):
     assert seconds[0] == joules[0] == "~"
     assert " to " in seconds.splitlines()[1]
     assert f"traced {summary['job']['traced_fraction']:.0%}" in table.note
+
+
+def test_extrapolated_calls_are_marked_also_in_the_sum_of_small_kernels(stored):
+    calls = [call(f"k{n % 40}", n / 200, (n + 1) / 200) for n in range(400)]
+    (table,) = kernels(stored(traced(calls, track([(0, 2)]))).summary())
+    assert [row[1] for row in table.rows if row[1]] == [*["~50"] * MOST_KERNELS, "~500"]
 
 
 def test_without_power_readings_energy_is_unknown_and_not_zero():
