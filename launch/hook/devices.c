@@ -66,8 +66,9 @@ static bool program_has_graphs(void)
         return true;
     this_thread.is_probing = true;
     probes++;
+    bool is_known = false;
     if (cuda.cuStreamBeginCapture_v2(stream, RELAXED_CAPTURE) == 0) {
-        cuda.cuStreamGetCaptureInfo(stream, &status, &id);
+        is_known = cuda.cuStreamGetCaptureInfo(stream, &status, &id) == 0;
         if (cuda.cuStreamEndCapture(stream, &graph) == 0)
             cuda.cuGraphDestroy(graph);
     }
@@ -75,13 +76,16 @@ static bool program_has_graphs(void)
     cuda.cuStreamDestroy_v2(stream);
     if (id > probes)
         has_graphs = true;
-    return has_graphs;
+    return has_graphs || !is_known;
 }
 
 void hpcenergy_hook_capture(int change)
 {
     sees_captures = true;
-    open_captures += change;
+    /* The program may try to end a capture that it never began. */
+    for (int open = open_captures; open + change >= 0;)
+        if (atomic_compare_exchange_weak(&open_captures, &open, open + change))
+            break;
 }
 
 /* Waiting for a context breaks every capture in it. */

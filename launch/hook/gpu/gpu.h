@@ -6,7 +6,7 @@
 #include "cupti.h"
 
 /* find_cupti.c: load each libcupti in turn into `cupti`, until `accept` returns true for one.
- * Returns NULL, or why there is none. */
+ * Returns NULL, or why there is none, and notes the path and version of the last that it tried. */
 extern struct cupti cupti;
 const char *find_cupti(const char *users_path, bool (*accept)(void));
 
@@ -28,7 +28,6 @@ extern _Atomic uint64_t traced_work;
 
 /* records.c: from CUPTI's buffers to the rank's ring. */
 bool records_start(void);
-void name_devices(void);
 void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records);
 void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used);
 void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns);

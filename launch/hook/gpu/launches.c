@@ -15,6 +15,8 @@ static _Atomic uint32_t launches[REMEMBERED];
 static _Atomic bool awaiting;
 static _Atomic int64_t awaited, arrived;
 static _Atomic int captures, threads_inside;
+/* A window may open in the middle of a call, of which we then see only the exit. */
+static __thread int calls_entered;
 
 /* By name, since each CUDA adds variants of these. */
 static enum call call_named(const char *name)
@@ -46,7 +48,6 @@ void watch_calls(void *subscriber, bool watch)
             cupti.EnableCallback(watch, subscriber, DOMAIN_DRIVER, id);
     }
     named = true;
-    threads_inside = 0;
 }
 
 static void remember(enum call call, uint32_t correlation)
@@ -76,11 +77,13 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api
             captures += call == CAPTURE_BEGIN ? *api->result == 0 : call == CAPTURE_END && captures > 0 ? -1 : 0;
     } else if (api->site == SITE_ENTER) {
         /* Nor is it safe while another thread submits work. */
+        calls_entered++;
         if (threads_inside++ > 0)
             must_stay_attached = true;
         first_launch();
         remember(call, api->correlation);
-    } else {
+    } else if (calls_entered) {
+        calls_entered--;
         threads_inside--;
         if (*api->result != 0)
             take_launch(api->correlation);

@@ -22,27 +22,30 @@ static int64_t latest_ns, overflow_ns;
 
 static uint32_t number_of(const char *text) { return find_path(lane, 0, GPU_TEXT, text); }
 
-bool records_start(void)
-{
-    lane = back_gpu_ring() ? claim_lane() : NULL;
-    char text[64];
-    snprintf(text, sizeof text, "%d-%lld", getpid(), (long long)now_ns());
-    return lane && (process = number_of(text));
-}
-
 /* A device is named as its process, and then as NVML names it. CUDA's own number differs between processes. */
-void name_devices(void)
+static void name_devices(void)
 {
     uint8_t u[16];
     char text[128];
-    pthread_mutex_lock(&lock);
     for (int device = 0; device < MOST_DEVICES && cuda_device_uuid(device, u); device++) {
         int length = snprintf(text, sizeof text, "%s GPU", rank->text + rank->paths[process].text);
         for (int i = 0; i < 16; i++)
             length += sprintf(text + length, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", u[i]);
         devices[device] = number_of(text);
     }
+}
+
+bool records_start(void)
+{
+    char text[64];
+    snprintf(text, sizeof text, "%d-%lld", getpid(), (long long)now_ns());
+    pthread_mutex_lock(&lock);
+    lane = back_gpu_ring() ? claim_lane() : NULL;
+    bool has_started = lane && (process = number_of(text));
+    if (has_started)
+        name_devices();
     pthread_mutex_unlock(&lock);
+    return has_started;
 }
 
 static bool has_room(void) { return RELAXED(rank->gpu_head) - ACQUIRE(rank->gpu_tail) < RING_ROOM; }
@@ -172,22 +175,34 @@ void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records)
     buffers_out += *buffer != NULL;
 }
 
+/* CUPTI's clock is the time of day, and ours is monotonic. The quickest reading is the one least interrupted. */
+static int64_t clock_offset_ns(void)
+{
+    int64_t offset_ns = 0, quickest_ns = INT64_MAX;
+    for (int reading = 0; reading < 3; reading++) {
+        uint64_t theirs = 0;
+        int64_t before_ns = now_ns();
+        cupti.GetTimestamp(&theirs);
+        int64_t took_ns = now_ns() - before_ns;
+        if (took_ns < quickest_ns)
+            quickest_ns = took_ns, offset_ns = before_ns + took_ns / 2 - (int64_t)theirs;
+    }
+    return offset_ns;
+}
+
 void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used)
 {
     (void)size;
-    /* CUPTI's clock is the time of day, and ours is monotonic. */
-    uint64_t theirs = 0;
-    int64_t before_ns = now_ns();
-    cupti.GetTimestamp(&theirs);
-    int64_t offset_ns = before_ns / 2 + now_ns() / 2 - (int64_t)theirs;
+    int64_t offset_ns = clock_offset_ns();
     size_t dropped = 0;
     cupti.ActivityGetNumDroppedRecords(context, stream, &dropped);
 
     struct names names = {0};
     pthread_mutex_lock(&lock);
-    if (dropped)
+    /* Before the first launch there is no ring, and a record can only be of the driver's own work. */
+    if (process && dropped)
         put_loss(latest_ns);
-    for (struct record *record = NULL; used && cupti.ActivityGetNextRecord(buffer, used, &record) == 0;)
+    for (struct record *record = NULL; process && used && cupti.ActivityGetNextRecord(buffer, used, &record) == 0;)
         take_record(record, offset_ns, &names);
     pthread_mutex_unlock(&lock);
     buffers_out -= buffer != NULL;

@@ -26,7 +26,7 @@ static _Atomic bool is_over, has_launched;
 static bool has_other_tool;
 static pid_t our_pid;
 static void *subscriber;
-static int64_t opened_ns;
+static int64_t opened_ns, closed_ns; /* the second is 0 once the window has been judged */
 
 static const int activities[] = {ACTIVITY_KERNEL, ACTIVITY_COPY, ACTIVITY_FILL, ACTIVITY_PEER_COPY};
 
@@ -46,7 +46,6 @@ static bool open_window(void)
         if (error)
             return false;
     }
-    opened_ns = now_ns();
     watch_calls(subscriber, true);
     if ((attachment == DETACHED && cupti.ActivityRegisterCallbacks(give_buffer, take_buffer) != 0) ||
         cupti.ActivityEnable(ACTIVITY_KERNEL) != 0) {
@@ -57,6 +56,7 @@ static bool open_window(void)
     for (size_t i = 1; i < sizeof activities / sizeof *activities; i++)
         cupti.ActivityEnable(activities[i]);
     attachment = ATTACHED;
+    opened_ns = now_ns();
     await_launches(true);
     gpu_state = IN_WINDOW;
     if (has_launched)
@@ -64,10 +64,32 @@ static bool open_window(void)
     return true;
 }
 
+/* Until its closing mark is stored, a window reads as one that a kill cut short. */
+static void judge_window(void)
+{
+    if (has_launched && closed_ns) {
+        if (launches_went_missing())
+            put_mark(GPU_LOST, opened_ns, closed_ns);
+        put_mark(GPU_WINDOW_CLOSES, closed_ns, closed_ns);
+    }
+    closed_ns = 0;
+}
+
+/* A record may come after its window has closed, even though CUPTI held no buffer for it. */
+static void collect_late_records(void)
+{
+    while (attachment == ATTACHED && !is_over && closed_ns && now_ns() - closed_ns < DRAIN_NS &&
+           cupti.ActivityFlushAll(0) == 0 && launches_went_missing())
+        sleep_ns(CHECK_NS);
+    if (attachment == ATTACHED)
+        cupti.ActivityFlushAll(FLUSH_FORCED);
+    judge_window();
+}
+
 /* Waits so long for the work that was launched in the window. False if some of it has not ended by then. */
 static bool close_window(int64_t patience_ns)
 {
-    int64_t closed_ns = now_ns();
+    closed_ns = now_ns();
     gpu_state = BETWEEN_WINDOWS;
     await_launches(false);
     disable();
@@ -75,11 +97,8 @@ static bool close_window(int64_t patience_ns)
         sleep_ns(2 * MILLISECOND);
     bool has_drained = !buffers_out;
     cupti.ActivityFlushAll(FLUSH_FORCED);
-    if (has_launched) {
-        if (launches_went_missing())
-            put_mark(GPU_LOST, opened_ns, closed_ns);
-        put_mark(GPU_WINDOW_CLOSES, closed_ns, closed_ns);
-    }
+    if (!launches_went_missing())
+        judge_window();
     return has_drained;
 }
 
@@ -104,6 +123,8 @@ static void give_up(const char *status)
     is_over = true;
     if (has_launched)
         put_mark(GPU_LOST, now_ns(), INT64_MAX);
+    else
+        gpu_state = NOT_TRACED;
     tell(status);
 }
 
@@ -145,6 +166,7 @@ static bool trace_again(void)
     if (!go_on())
         return false;
     stop_asking_to_detach();
+    collect_late_records();
     /* If a kernel is waiting for the program, only this thread waits with it, and not the program too. */
     if (attachment == DETACHED && !cuda_wait_unless_graphs())
         must_stay_attached = true;
@@ -185,6 +207,7 @@ static void at_cuda_exit(void)
     stop_asking_to_detach();
     if (gpu_state == IN_WINDOW)
         close_window(0);
+    collect_late_records();
     put_mark(GPU_PROCESS_ENDS, now_ns(), now_ns());
     pthread_mutex_unlock(&lock);
 }
@@ -199,7 +222,6 @@ static void start_tracing(void)
         gpu_state = NOT_TRACED;
         return;
     }
-    name_devices();
     put_mark(GPU_WINDOW_OPENS, opened_ns, opened_ns);
     has_launched = true;
     /* Registered after CUDA's own handlers, so that it runs before them. */
@@ -250,6 +272,7 @@ void hpcenergy_hook_leave_cupti(void)
         stop_asking_to_detach();
         if (gpu_state == IN_WINDOW)
             close_window(0);
+        collect_late_records();
         if (attachment == ATTACHED && (must_stay_attached || cupti.Finalize() != 0))
             cupti.Unsubscribe(subscriber);
         give_up("other_tool");
