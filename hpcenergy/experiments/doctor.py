@@ -15,14 +15,41 @@ from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results import SCHEMA
-from hpcenergy.model.results.doctor import DoctorReport, Estimated, NodeCheck, ProblemEntry, SensorCheck
+from hpcenergy.model.results.doctor import (
+    CuptiCheck,
+    DoctorReport,
+    Estimated,
+    NodeCheck,
+    ProblemEntry,
+    SensorCheck,
+)
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import Domain
 from hpcenergy.store.spool_reader import SpoolReader
 from hpcenergy.wrapper.options import Options
 
-# Long enough to tell a dead counter from a slow one.
-_PROGRAM = "import time, hpcenergy\nwith hpcenergy.region('doctor'): time.sleep(1.5)"
+# The region is long enough to tell a dead counter from a slow one. Starting CUDA makes the hook look for
+# libcupti and note what it found; a child does that, since a broken driver may crash or hang.
+_PROGRAM = """
+import contextlib, subprocess, sys, time, hpcenergy
+with hpcenergy.region('doctor'): time.sleep(1.5)
+start_cuda = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+with contextlib.suppress(subprocess.TimeoutExpired):
+    subprocess.run([sys.executable, '-S', '-c', start_cuda], stderr=subprocess.DEVNULL, timeout=60)
+"""
+_GET_CUPTI = (
+    "load the CUDA module, or pip install nvidia-cuda-cupti (nvidia-cuda-cupti-cu12 for CUDA 12), "
+    "or give --cupti PATH"
+)
+#: By the hook's note.
+_CUPTI_PROBLEMS = {
+    "cupti": None,
+    "absent": f"libcupti was not found; {_GET_CUPTI}",
+    "version": f"this libcupti is not of CUDA 11.8 to 13; {_GET_CUPTI}",
+    "refused": "this libcupti does not work with the driver; give --cupti one no newer than the driver",
+    "other_tool": "another profiler has CUPTI; run without it, and unset CUDA_INJECTION64_PATH",
+}
+_NO_CUDA = "CUDA did not start, or did not load the hook; check that a CUDA program runs here"
 _OF_INTEREST = {
     "dead_sensor",
     "frozen_sensor",
@@ -50,10 +77,8 @@ def versions() -> dict[str, str | None]:
 
 
 def examine(launcher: list[str], options: Options) -> DoctorReport:
-    with recorded(launcher, [sys.executable, "-c", _PROGRAM], replace(options, gpus="all")) as (
-        spool,
-        status,
-    ):
+    options = replace(options, gpus="all", kernels=True, spaced=False, fence="auto")
+    with recorded(launcher, [sys.executable, "-c", _PROGRAM], options) as (spool, status):
         if not spool.hosts:
             raise Error(
                 f"the trial job recorded nothing, and ended with status {status}; see its messages above"
@@ -99,6 +124,17 @@ def _describe(node: Node, spool: SpoolReader) -> NodeCheck:
         ],
         "warnings": [warning for warning in summary["warnings"] if warning["code"] in _OF_INTEREST],
         "hook": {"loads": bool(node.ranks) and all(len(rank.events) and rank.exited for rank in node.ranks)},
+        "cupti": _check_cupti(node) if any(entry["source"] == "nvml" for entry in entries) else None,
+    }
+
+
+def _check_cupti(node: Node) -> CuptiCheck:
+    notes = next((rank.notes for rank in node.ranks if "gpu_trace" in rank.notes), {})
+    status, path, version = (notes.get(key, [""])[-1] for key in ("gpu_trace", "cupti_path", "cupti_version"))
+    return {
+        "path": path or None,
+        "version": int(version) if version else None,
+        "problem": _CUPTI_PROBLEMS.get(status, _NO_CUDA),
     }
 
 

@@ -65,6 +65,17 @@ class HookCheck(TypedDict):
     loads: bool
 
 
+class CuptiCheck(TypedDict):
+    """Whether --kernels can trace CUDA kernels."""
+
+    #: The libcupti that works, or else the last that was tried.
+    path: str | None
+    #: CUPTI's number for its interface: 18 for CUDA 11.8, up to 28 for 12.9, then such as 130001.
+    version: int | None
+    #: Why kernels cannot be traced, and what to do. None if they can.
+    problem: str | None
+
+
 class NodeCheck(TypedDict):
     """What one node can measure."""
 
@@ -84,6 +95,8 @@ class NodeCheck(TypedDict):
     warnings: list[Message]
     #: Whether regions can be recorded.
     hook: HookCheck
+    #: None without an NVIDIA GPU.
+    cupti: CuptiCheck | None
 
 
 class DoctorReport(TypedDict):

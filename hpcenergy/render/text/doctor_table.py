@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from hpcenergy.analysis.wording import plural
-from hpcenergy.model.results.doctor import DoctorReport, NodeCheck
+from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck
 from hpcenergy.render.text.cells import columns, number, paragraph, shorten
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
+
+
+def _cupti(check: CuptiCheck) -> list[str]:
+    problem, version = check["problem"], check["version"]
+    lines = paragraph(
+        f"CUDA kernels can NOT be traced: {problem}." if problem else "CUDA kernels can be traced."
+    )
+    if check["path"]:
+        lines.append(f"    {check['path']}" + (f" (interface version {version})" if version else ""))
+    return lines
 
 
 def _node(node: NodeCheck) -> list[str]:
@@ -50,6 +60,7 @@ def _node(node: NodeCheck) -> list[str]:
     return [
         *lines,
         "The hook loads." if node["hook"]["loads"] else "The hook does NOT load, so regions will be missing.",
+        *(_cupti(node["cupti"]) if node["cupti"] else []),
     ]
 
 

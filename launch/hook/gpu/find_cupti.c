@@ -20,6 +20,9 @@ static const char *const toolkit_variables[] = {"CUDA_HOME", "CUDA_PATH", "CUDA_
 struct search {
     bool (*accept)(void);
     const char *failure;
+    /* Of the last library that was tried. */
+    uint32_t version;
+    char path[PATH_MAX];
 };
 
 static bool try_file(struct search *search, const char *path)
@@ -30,10 +33,14 @@ static bool try_file(struct search *search, const char *path)
         return false;
     }
     bool whole = true;
-    uint32_t version = 0;
 #define LOOK_UP(name, parameters) whole &= (*(void **)&cupti.name = dlsym(library, "cupti" #name)) != NULL;
     CUPTI_FUNCTIONS(LOOK_UP)
-    if (!whole || cupti.GetVersion(&version) != 0 || version < OLDEST_CUPTI || version >= FIRST_UNKNOWN_CUPTI) {
+    Dl_info place;
+    bool is_placed = cupti.GetVersion && dladdr(*(void **)&cupti.GetVersion, &place);
+    snprintf(search->path, sizeof search->path, "%s", is_placed ? place.dli_fname : path);
+    if (!cupti.GetVersion || cupti.GetVersion(&search->version) != 0)
+        search->version = 0;
+    if (!whole || search->version < OLDEST_CUPTI || search->version >= FIRST_UNKNOWN_CUPTI) {
         dlerror();
         dlclose(library);
         search->failure = "version";
@@ -135,10 +142,14 @@ static bool try_all(struct search *search)
 
 const char *find_cupti(const char *users_path, bool (*accept)(void))
 {
-    struct search search = {accept, "absent"};
-    if (*users_path)
-        return try_folders(&search, users_path, strlen(users_path), in_toolkit) || try_file(&search, users_path)
-                   ? NULL
-                   : search.failure;
-    return try_all(&search) ? NULL : search.failure;
+    struct search search = {.accept = accept, .failure = "absent"};
+    bool is_found = *users_path ? try_folders(&search, users_path, strlen(users_path), in_toolkit) || try_file(&search, users_path)
+                                : try_all(&search);
+    char version[16];
+    snprintf(version, sizeof version, "%u", search.version);
+    if (*search.path)
+        hpcenergy_hook_note("cupti_path", search.path);
+    if (search.version)
+        hpcenergy_hook_note("cupti_version", version);
+    return is_found ? NULL : search.failure;
 }
