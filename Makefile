@@ -11,6 +11,8 @@ BUILT_FROM := pyproject.toml $(shell find launch slurm 2>/dev/null)
 SHELL_SCRIPTS = $(shell find $(wildcard .ci benchmarks examples launch slurm tests) -type f \
 	-exec awk '/^.!.*[\/ ](ba)?sh( |$$)/ { print FILENAME } { nextfile }' {} +)
 
+CUPTI_HEADERS := $(addprefix build/cupti/,11.8 12.9 13.5)
+
 .PHONY: demo install test unit lint
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
@@ -23,7 +25,7 @@ demo: $(VENV)/.demo-installed
 
 install: $(VENV)/.demo-installed
 
-test: $(VENV)/.dev-installed $(VENV)/.peclet-installed
+test: $(VENV)/.dev-installed $(VENV)/.peclet-installed $(CUPTI_HEADERS)
 	@# The tests start hpcenergy thousands of times, also where Python is told to keep no bytecode.
 	@"$(BIN)/python" -m compileall -q hpcenergy
 	"$(BIN)/python" -m pytest -n 3 --ignore=tests/integration/mpi
@@ -70,3 +72,14 @@ $(VENV)/.dev-installed: $(BUILT_FROM) | $(VENV)/bin/pip
 $(VENV)/.peclet-installed: | $(VENV)/bin/pip
 	$(INSTALL) --only-binary :all: peclet-flow==1.4.0 && touch $@ || \
 		echo "No peclet-flow wheel could be installed, so its tests will be skipped."
+
+# NVIDIA's headers, to which a test holds the hook's record layout. They stay out of the environment, where
+# the versions would collide and the hook would find their libcupti.
+build/cupti/11.8: WHEELS = nvidia-cuda-cupti-cu11==11.8.87 nvidia-cuda-runtime-cu11==11.8.89
+build/cupti/12.9: WHEELS = nvidia-cuda-cupti-cu12==12.9.79 nvidia-cuda-runtime-cu12==12.9.79
+build/cupti/13.5: WHEELS = nvidia-cuda-cupti==13.5.76 nvidia-cuda-runtime==13.5.76
+$(CUPTI_HEADERS): | $(VENV)/bin/pip
+	@rm -rf $@.part
+	$(INSTALL) --only-binary :all: --no-deps --target $@.part $(WHEELS) && \
+		rm -r $@.part/nvidia/*/lib && mv $@.part $@ || \
+		echo "No wheel of CUPTI $(@F) could be installed, so its test will be skipped."
