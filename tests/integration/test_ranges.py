@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cuda import FakeCuda
 from support.jobs import ROOT, Shell, calls, codes, need, need_program, regions
 
 NVTX_CALLS = {
@@ -35,9 +36,8 @@ def built(tmp_path_factory):
     builder.compile("nvtx_ranges.c", *include, "-ldl", "-pthread")
     builder.compile("nvtx_logger.c", *include, "-shared", "-fPIC")
     builder.compile(
-        ROOT / "tests/support/fake_runtime.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-    ).rename(builder.folder / "libcuda.so.1")
-    builder.compile("roctx_ranges.c", builder.folder / "libcuda.so.1", f"-Wl,-rpath,{builder.folder}")
+        "roctx_ranges.c", builder.compile(ROOT / "tests/support/fake_roctx.c", "-shared", "-fPIC")
+    )
     return builder.folder
 
 
@@ -62,7 +62,7 @@ def test_a_users_own_nvtx_tool_sees_what_it_would_without_us(shell, built, by_sc
 
 
 def test_sync_makes_a_range_last_as_long_as_the_work_that_it_launched(shell, built):
-    shell.env["LD_LIBRARY_PATH"] = built
+    FakeCuda(shell)
     plain, synced = (
         shell.record(*option, "run", "--", built / "nvtx_ranges", "async") for option in ([], ["--sync"])
     )

@@ -1,4 +1,4 @@
-"""The C parts under the sanitizers, driven by tests/programs/sanitizer_stress.c."""
+"""The C parts under the sanitizers, driven by tests/programs/sanitizer_stress.c and cuda_stress.c."""
 
 import os
 import platform
@@ -7,20 +7,26 @@ from pathlib import Path
 
 import pytest
 
+from support.cuda import FakeCuda, Traced
 from support.jobs import PROGRAMS, ROOT, need, wait_until
 
 LAUNCH = ROOT / "launch"
 COMMON = sorted(LAUNCH.glob("common/*.c"))
+HOOK = sorted(LAUNCH.glob("hook/**/*.c"))
 SOURCES = {
     "hpcenergy-shim": sorted(set(LAUNCH.glob("shim/*.c")) - {LAUNCH / "shim/keeper.c"}),
     "hpcenergy-keeper": [LAUNCH / "shim/keeper.c", LAUNCH / "shim/node_folder.c"],
-    "stress": [PROGRAMS / "sanitizer_stress.c", *sorted(LAUNCH.glob("hook/*.c"))],
+    "stress": [PROGRAMS / "sanitizer_stress.c", *HOOK],
 }
 THREADS, STEPS, LABELS, SECTIONS, CHILDREN, MAX_DEPTH = 4, 40_000, 10_000, 500, 20, 128
 
 
-def build(shell, sanitizers):
+def build(shell, sanitizers, programs):
     """Returns the words that must go in front of what it built."""
+    # The keeper has no standard error, so reports go to files.
+    shell.env |= dict.fromkeys(["UBSAN_OPTIONS", "TSAN_OPTIONS"], f"log_path={shell.folder}/report")
+    # The leak check needs ptrace, which containers often forbid.
+    shell.env["ASAN_OPTIONS"] = f"log_path={shell.folder}/report:detect_leaks=0"
     flags = ["-g", "-O1", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
     # Linked as shared libraries, UBSan beside ASan ignores log_path.
     flags += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-static-libubsan"]
@@ -33,7 +39,7 @@ def build(shell, sanitizers):
     need(works and shell.run(*prefix, "./a.out", status=None).returncode == 0, f"-fsanitize={sanitizers}")
     shell.run("cc", *flags, "-c", *COMMON)
     common = [f"{source.stem}.o" for source in COMMON]
-    for name, sources in SOURCES.items():
+    for name, sources in programs.items():
         shell.run("cc", *flags, *sources, *common, "-o", name, "-pthread", "-ldl")
     return prefix
 
@@ -41,11 +47,7 @@ def build(shell, sanitizers):
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_c_parts_keep_exact_counts_under_stress_with_no_sanitizer_report(shell, sanitizers):
     folder = shell.folder
-    # The keeper has no standard error, so reports go to files.
-    shell.env |= dict.fromkeys(["UBSAN_OPTIONS", "TSAN_OPTIONS"], f"log_path={folder}/report")
-    # The leak check needs ptrace, which containers often forbid.
-    shell.env["ASAN_OPTIONS"] = f"log_path={folder}/report:detect_leaks=0"
-    prefix = build(shell, sanitizers)
+    prefix = build(shell, sanitizers, SOURCES)
 
     sampler = [folder / "stress", "sampler", folder / "started", folder / "stop"]
     settings = [f"--run={os.urandom(6).hex()}", f"--spool={folder}", f"--hook={folder}/stress"]
@@ -86,3 +88,16 @@ def test_the_c_parts_keep_exact_counts_under_stress_with_no_sanitizer_report(she
         "(other regions)": unnamed,
         "stray_ends": 0,
     }
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_tracing_kernels_gives_no_sanitizer_report(shell, sanitizers):
+    driver = FakeCuda(shell).folder / "libcuda.so.1"
+    prefix = build(shell, sanitizers, {"stress": [PROGRAMS / "cuda_stress.c", *HOOK, driver]})
+    program = "env", "-u", "CUDA_INJECTION64_PATH", *prefix, "./stress"
+    result = shell.hpcenergy("--kernels", "--no-preload", "run", "--", *program, status=None)
+    reports = "".join(path.read_text() for path in shell.folder.glob("report.*"))
+    assert (reports, result.returncode) == ("", 0)
+    traced = Traced.read(shell.folder / "job.h5")
+    assert len(traced.track.windows) >= 2
+    assert set(traced.counts()) == {"alone", "in a thread", "(copy to GPU)"}

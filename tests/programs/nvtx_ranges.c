@@ -58,9 +58,9 @@ int main(int count, char **words)
         every_kind();
         return 0;
     }
-    void (*launch)(int) = (void (*)(int))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "launch");
+    int (*launch)(const char *, int, int, double) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "fake_launch");
     nvtxRangePushA("launch");
-    launch(500000);
+    launch("slow", 0, 0, 0.5);
     nvtxRangePop();
     return 0;
 }

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import hpcenergy
+from support.cuda import Traced
 from support.jobs import ROOT, assert_adds_up, calls, regions, watts
 
 DATA = ROOT / "tests/data"
@@ -36,3 +37,15 @@ def test_a_version_1_spool_merges_whole(shell):
     assert regions(summary)["step/flux"]["flops"] == 24 * 2e9
     assert watts(summary, "gpu") == pytest.approx(200, rel=0.001)
     assert_adds_up(summary)
+
+
+def test_a_version_2_spool_merges_with_its_kernels(shell):
+    shutil.copytree(DATA / "spool-v2", shell.folder / "spool")
+    summary = shell.record("merge", "spool", "-o", "job.h5")
+    assert (summary["job"]["complete"], calls(summary)["step/flux"]) == (True, 10)
+    traced = Traced.read(shell.folder / "job.h5")
+    rows = traced.rank.gpu_calls
+    assert traced.names() == ["(copy to GPU)", "cuda_parallel_launch", "_Z6updatePd"] * 10
+    assert traced.launching_regions() == ["step", "step/flux", "step"] * 10
+    assert (rows["end_ns"] - rows["time_ns"]).tolist() == [1_000_000, 30_000_000, 10_000_000] * 10
+    assert (len(traced.track.windows), traced.track.lost) == (1, [])

@@ -1,0 +1,130 @@
+"""A program's side of the test CUDA driver. Scripts of support.cuda.FakeCuda have it as ``gpu``."""
+
+import contextlib
+import ctypes
+import os
+import time
+from ctypes import byref, c_double, c_int, c_uint64, c_void_p
+
+driver = ctypes.CDLL("libcuda.so.1")
+#: CUPTI's kind and direction for each sort of transfer.
+TRANSFERS = {"to": (1, 1), "from": (1, 2), "within": (1, 8), "host": (1, 9), "fill": (2, 0), "peer": (22, 10)}
+_KOKKOS_CUDA = 2 << 24
+_Callback = ctypes.CFUNCTYPE(None, c_int)
+
+
+def start():
+    driver.cuInit(0)
+
+
+def launch(name, seconds=1e-6, *, device=0, stream=7):
+    return driver.fake_launch(name.encode(), device, stream, c_double(seconds))
+
+
+def transfer(sort, seconds=1e-6, *, device=0, stream=7):
+    driver.fake_transfer(*TRANSFERS[sort], device, stream, c_double(seconds))
+
+
+def sync():
+    driver.cuCtxSynchronize()
+
+
+def _first_of(name):
+    """A function as a program that was linked with it would find it: a preloaded library comes first."""
+    return getattr(ctypes.CDLL(None), name, None)
+
+
+def begin_capture(stream=7, *, by_driver=False):
+    """A program with a static runtime calls the driver, where no interposer sees it."""
+    begin = (not by_driver and _first_of("cudaStreamBeginCapture")) or driver.cuStreamBeginCapture_v2
+    begin(c_void_p(stream), 0)
+
+
+def end_capture(stream=7, *, by_driver=False):
+    """Return the graph, or None if the capture was broken or had not begun."""
+    end, graph = (
+        (not by_driver and _first_of("cudaStreamEndCapture")) or driver.cuStreamEndCapture,
+        c_void_p(),
+    )
+    if end(c_void_p(stream), byref(graph)):
+        return None
+    driver.fake_instantiate(graph.value)
+    return graph.value
+
+
+def graph_of(*names, seconds=1e-6):
+    begin_capture()
+    for name in names:
+        launch(name, seconds)
+    return end_capture()
+
+
+def replay(graph):
+    driver.fake_replay(graph)
+
+
+def loaded_cuptis():
+    with open("/proc/self/maps") as maps:
+        return sorted({line.split(maxsplit=5)[-1].strip() for line in maps if "/libcupti" in line})
+
+
+def variable(name):
+    """One of the ``fake_`` integers of the driver, or of the libcupti that is loaded."""
+    library = driver if hasattr(driver, f"fake_{name}") else ctypes.CDLL(loaded_cuptis()[0])
+    return c_int.in_dll(library, f"fake_{name}")
+
+
+def repeat(step, *, windows=1, then=0):
+    """Call ``step`` quickly while traced and slowly while not, until so many windows have closed, and
+    ``then`` more times. Return the number of calls."""
+    start()
+    opened, tracing, count = variable("windows"), variable("tracing"), 0
+    while opened.value - tracing.value < windows or (then := then - 1) >= 0:
+        step()
+        count += 1
+        if not tracing.value or count % 200 == 0:
+            time.sleep(0.001)
+    return count
+
+
+def start_profiler():
+    """Ask for CUPTI as torch.profiler does. Return CUPTI's result."""
+    library = ctypes.CDLL("libcupti.so.13")
+    subscribe = _first_of("cuptiSubscribe") or library.cuptiSubscribe
+    return subscribe(byref(c_void_p()), _ignore, None)
+
+
+@_Callback
+def _ignore(_):
+    pass
+
+
+class Kokkos:
+    """Calls the tool as Kokkos does, and counts the fences that it asks for."""
+
+    class _Interface(ctypes.Structure):
+        _fields_ = (("fence", _Callback), ("padding", c_void_p * 31))
+
+    def __init__(self):
+        start()
+        self.fences = 0
+        self._tool = ctypes.CDLL(os.environ["KOKKOS_TOOLS_LIBS"])
+        self._interface = self._Interface(_Callback(self._fence))
+        self._tool.kokkosp_init_library(0, c_uint64(20240906), 0, None)
+        self._tool.kokkosp_provide_tool_programming_interface(1, self._interface)
+
+    def _fence(self, _):
+        self.fences += 1
+        sync()
+
+    @contextlib.contextmanager
+    def region(self, label):
+        self._tool.kokkosp_push_profile_region(label.encode())
+        yield
+        self._tool.kokkosp_pop_profile_region()
+
+    def parallel_for(self, label, seconds=1e-6, *, launches=1):
+        self._tool.kokkosp_begin_parallel_for(label.encode(), _KOKKOS_CUDA, byref(c_uint64()))
+        for _ in range(launches):
+            launch("cuda_parallel_launch", seconds)
+        self._tool.kokkosp_end_parallel_for(c_uint64())

@@ -1,0 +1,245 @@
+/* Stands in for libcuda.so.1, and for the runtime's calls that capture a graph. Its GPUs are FAKE_CUDA_UUIDS.
+ *
+ * As on an H200: the count of launches goes on while no tool is attached, a graph's kernels keep their
+ * numbers, all graphs and captures are numbered in turn, waiting for the GPU breaks an open capture, and a
+ * tool sees nothing of a graph that was made before it came.
+ */
+#include "fake_cuda.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { DEVICES = 8, STREAMS = 32, NAMES = 1024, GRAPHS = 16, NODES = 64, PROBE_STREAM = STREAMS - 1 };
+enum { KERNEL_KIND = 10, FILL_KIND = 2, INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
+
+static struct graph {
+    struct fake_work nodes[NODES];
+    int count;
+    bool is_broken, is_seen;
+} graphs[GRAPHS];
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static const struct fake_tool *_Atomic tool;
+static _Atomic uint32_t correlations;
+static _Atomic bool is_active[DEVICES];
+static int64_t busy_until_ns[DEVICES][STREAMS], launches;
+static int capturing[STREAMS], graph_count;
+static uint64_t graph_ids, probe_id;
+static char uuids[DEVICES][41];
+static int device_count;
+static __thread void *current;
+
+/* For tests to read, and to make each launch stay so long inside the driver. */
+_Atomic int fake_syncs, fake_launch_microseconds;
+
+void fake_attach(const struct fake_tool *new_tool) { tool = new_tool; }
+
+int64_t fake_epoch_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void report(const struct fake_work *work)
+{
+    const struct fake_tool *seen_by = tool;
+    if (seen_by)
+        seen_by->work(work);
+}
+
+static void start(void)
+{
+    const char *all = getenv("FAKE_CUDA_UUIDS"), *visible = getenv("CUDA_VISIBLE_DEVICES");
+    for (size_t i = 0; i < (visible ? strlen(visible) + 1 : strlen(all) + 1) / (visible ? 2 : 41); i++)
+        memcpy(uuids[device_count++], all + 41 * (visible ? (size_t)(visible[2 * i] - '0') : i), 40);
+    const char *path = getenv("CUDA_INJECTION64_PATH");
+    void *library = path ? dlopen(path, RTLD_NOW) : NULL;
+    int (*initialize)(void) = library ? dlsym(library, "InitializeInjection") : NULL;
+    if (initialize)
+        initialize();
+}
+
+int cuInit(unsigned flags)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start);
+    return flags ? INVALID_VALUE : 0;
+}
+
+/* Work of the driver's own, which belongs to no call. */
+void fake_unprompted_fill(void) { report(&(struct fake_work){.kind = FILL_KIND, .start_ns = fake_epoch_ns()}); }
+
+static uint32_t enter(enum fake_call call)
+{
+    cuInit(0);
+    const struct fake_tool *seen_by = tool;
+    uint32_t correlation = ++correlations;
+    if (seen_by)
+        seen_by->call(call, false, correlation, 0);
+    return correlation;
+}
+
+static int leave(enum fake_call call, uint32_t correlation, int result)
+{
+    const struct fake_tool *seen_by = tool;
+    if (seen_by)
+        seen_by->call(call, true, correlation, result);
+    return result;
+}
+
+static const char *kept(const char *name)
+{
+    static char *names[NAMES];
+    int i = 0;
+    while (names[i] && strcmp(names[i], name) != 0)
+        i++;
+    return names[i] ? names[i] : (names[i] = strdup(name));
+}
+
+static void enqueue(struct fake_work *work)
+{
+    int64_t *until_ns = &busy_until_ns[work->device][work->stream], now_ns = fake_epoch_ns();
+    work->start_ns = *until_ns > now_ns ? *until_ns : now_ns;
+    *until_ns = work->start_ns + work->length_ns;
+}
+
+static int submit(enum fake_call call, struct fake_work work)
+{
+    work.correlation = enter(call);
+    if (work.device >= device_count)
+        return leave(call, work.correlation, INVALID_DEVICE);
+    if (fake_launch_microseconds)
+        usleep((unsigned)fake_launch_microseconds);
+    is_active[work.device] = true;
+    current = &is_active[work.device];
+    pthread_mutex_lock(&lock);
+    work.name = work.name ? kept(work.name) : NULL;
+    work.grid_id = work.name ? ++launches : 0;
+    struct graph *graph = capturing[work.stream] ? &graphs[capturing[work.stream]] : NULL;
+    if (graph)
+        graph->nodes[graph->count++] = work;
+    else
+        enqueue(&work);
+    pthread_mutex_unlock(&lock);
+    if (!graph)
+        report(&work);
+    return leave(call, work.correlation, 0);
+}
+
+int fake_launch(const char *name, int device, int stream, double seconds)
+{
+    return submit(LAUNCH, (struct fake_work){KERNEL_KIND, 0, device, stream, name, .length_ns = (int64_t)(seconds * 1e9 + 0.5)});
+}
+
+int fake_transfer(int kind, int direction, int device, int stream, double seconds)
+{
+    struct fake_work work = {kind, direction, device, stream, NULL, .length_ns = (int64_t)(seconds * 1e9 + 0.5)};
+    return submit(kind == FILL_KIND ? FILL : COPY, work);
+}
+
+int cuCtxSynchronize(void)
+{
+    int64_t until_ns = 0;
+    pthread_mutex_lock(&lock);
+    for (int stream = 0; stream < STREAMS; stream++) {
+        graphs[capturing[stream]].is_broken = true;
+        for (int device = 0; device < DEVICES; device++)
+            until_ns = busy_until_ns[device][stream] > until_ns ? busy_until_ns[device][stream] : until_ns;
+    }
+    pthread_mutex_unlock(&lock);
+    for (int64_t rest_ns; (rest_ns = until_ns - fake_epoch_ns()) > 0;)
+        usleep((unsigned)(rest_ns / 1000));
+    fake_syncs++;
+    return 0;
+}
+
+/* A stream is a small number. So is a graph, and the one that an empty probe gives is 0. */
+int cuStreamBeginCapture_v2(intptr_t stream, int mode)
+{
+    (void)mode;
+    uint32_t correlation = enter(BEGIN_CAPTURE);
+    pthread_mutex_lock(&lock);
+    graph_ids++;
+    if (stream == PROBE_STREAM)
+        probe_id = graph_ids;
+    else
+        capturing[stream] = ++graph_count;
+    pthread_mutex_unlock(&lock);
+    return leave(BEGIN_CAPTURE, correlation, 0);
+}
+
+int cuStreamEndCapture(intptr_t stream, intptr_t *graph)
+{
+    uint32_t correlation = enter(END_CAPTURE);
+    pthread_mutex_lock(&lock);
+    *graph = capturing[stream];
+    capturing[stream] = 0;
+    int result = stream == PROBE_STREAM ? 0 : !*graph ? NOT_CAPTURING : graphs[*graph].is_broken ? CAPTURE_BROKEN : 0;
+    pthread_mutex_unlock(&lock);
+    return leave(END_CAPTURE, correlation, result);
+}
+
+int cudaStreamBeginCapture(intptr_t stream, int mode) { return cuStreamBeginCapture_v2(stream, mode); }
+int cudaStreamEndCapture(intptr_t stream, intptr_t *graph) { return cuStreamEndCapture(stream, graph); }
+
+int fake_instantiate(int graph)
+{
+    uint32_t correlation = enter(INSTANTIATE);
+    graphs[graph].is_seen = tool != NULL;
+    return leave(INSTANTIATE, correlation, 0);
+}
+
+int fake_replay(int graph)
+{
+    uint32_t correlation = enter(REPLAY);
+    for (int i = 0; i < graphs[graph].count; i++) {
+        struct fake_work work = graphs[graph].nodes[i];
+        work.correlation = correlation;
+        work.graph = (uint32_t)graph;
+        pthread_mutex_lock(&lock);
+        enqueue(&work);
+        pthread_mutex_unlock(&lock);
+        if (graphs[graph].is_seen)
+            report(&work);
+    }
+    return leave(REPLAY, correlation, 0);
+}
+
+int cuStreamGetCaptureInfo(intptr_t stream, int *status, uint64_t *id)
+{
+    *status = 1;
+    *id = probe_id;
+    return stream == PROBE_STREAM ? 0 : INVALID_VALUE;
+}
+
+int cuDeviceGetUuid(uint8_t *uuid, int device)
+{
+    if (device >= device_count)
+        return INVALID_DEVICE;
+    for (const char *digits = uuids[device] + strlen("GPU"); *digits; digits += 2) {
+        digits += *digits == '-';
+        sscanf(digits, "%2hhx", uuid++);
+    }
+    return 0;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
+{
+    *flags = 0;
+    *active = device < device_count && is_active[device];
+    return device < device_count ? 0 : INVALID_DEVICE;
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &is_active[device], 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { return device < device_count ? 0 : INVALID_DEVICE; }
+int cuCtxGetCurrent(void **context) { return *context = current, 0; }
+int cuCtxSetCurrent(void *context) { return current = context, 0; }
+int cuStreamCreate(intptr_t *stream, unsigned flags) { return (void)flags, *stream = PROBE_STREAM, 0; }
+int cuStreamDestroy_v2(intptr_t stream) { return stream == PROBE_STREAM ? 0 : INVALID_VALUE; }
+int cuGraphDestroy(intptr_t graph) { return graph ? INVALID_VALUE : 0; }

@@ -1,0 +1,33 @@
+/* What the test libcuda.so.1 offers to programs, and to the test libcupti. */
+#ifndef FAKE_CUDA_H
+#define FAKE_CUDA_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Work is queued on a stream of a device, and a call returns at once. `kind` and `direction` are CUPTI's. */
+int cuInit(unsigned flags);
+int cuCtxSynchronize(void);
+int fake_launch(const char *name, int device, int stream, double seconds);
+int fake_transfer(int kind, int direction, int device, int stream, double seconds);
+
+/* CUPTI's numbers for the calls that the driver reports. */
+enum fake_call { LAUNCH = 307, COPY = 306, FILL = 216, BEGIN_CAPTURE = 539, END_CAPTURE = 496, INSTANTIATE = 643, REPLAY = 514 };
+
+struct fake_work {
+    int kind, direction, device, stream;
+    const char *name;
+    int64_t length_ns, start_ns, grid_id;
+    uint32_t correlation, graph;
+};
+
+struct fake_tool {
+    void (*call)(enum fake_call call, bool is_exit, uint32_t correlation, int result);
+    void (*work)(const struct fake_work *work);
+};
+
+/* NULL detaches. */
+void fake_attach(const struct fake_tool *tool);
+int64_t fake_epoch_ns(void);
+
+#endif
