@@ -26,7 +26,7 @@ def watts():
     if not os.path.exists("short_kernels"):
         run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
     solo = record("brief-solo", "run", "--", "./short_kernels", "brief-solo", 2)
-    mix = record("brief-mix", "--kernels", "run", "--", "./short_kernels", "brief-mix", 15)
+    mix = record("brief-mix", "--kernels", "run", "--", "./short_kernels", "brief-mix", 45)
     fitted = {entry["name"].partition("(")[0]: entry["watts"] for entry in mix["kernels"]}
     for region in solo["regions"]:
         if name := region["path"][0].partition("solo ")[2]:

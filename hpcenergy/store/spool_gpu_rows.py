@@ -57,6 +57,7 @@ def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrack:
 
     opens, closes, ends = ([time_ns for time_ns, _ in of(kind)] for kind in _EDGES)
     lost, end_ns = of(GpuRow.LOST), ends[0] if ends else rank_end_ns
+    end_ns = max([end_ns, *closes])
     windows = []
     for open_ns, next_ns in zip(opens, [*opens[1:], end_ns], strict=False):
         close_ns = next((time_ns for time_ns in closes if open_ns <= time_ns <= next_ns), None)

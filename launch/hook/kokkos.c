@@ -9,6 +9,8 @@
 /* Bits 31-24 of a device id, from Kokkos 3.6 on. Bits 23-17 are the CUDA or HIP ordinal. */
 enum { SERIAL, OPENMP, CUDA, HIP, HPX = 5, THREADS };
 
+/* Of so many Kokkos kernels, some have reached the GPU. */
+enum { SURELY_LAUNCHED = 20 };
 enum { LEAST_PAUSE_NS = 10000000, MOST_PAUSE_NS = 30000000 };
 
 static void (*_Atomic kokkos_fence)(uint32_t device);
@@ -21,6 +23,8 @@ static __thread struct {
     uint32_t depth;
     bool on_host;
 } in_kernel;
+
+static __thread uint64_t cuda_kernels;
 
 static void fence(void)
 {
@@ -97,6 +101,8 @@ static void begin_kernel(enum kind kind, const char *label, uint32_t device)
     BUMP(lane->kernels, 1);
     if (!on_host && device >> 17 != RELAXED(last_device))
         note_device(device);
+    if (type == CUDA && ++cuda_kernels == SURELY_LAUNCHED)
+        expect_launches();
     if (rank->time_kernels)
         begin_work(kind, label, on_host);
     if (in_kernel.depth++ == 0 && (in_kernel.on_host = on_host))

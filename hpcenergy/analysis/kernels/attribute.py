@@ -74,6 +74,10 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
     beside_others = np.clip(1 - kernels[Sum.HELD_SECONDS] / np.maximum(kernels[Sum.SECONDS], 1e-30), 0, 1)
     kernels[Sum.DOWN] += kernels[Sum.VALUE] * beside_others
     kernels[Sum.UP] += kernels[Sum.VALUE] * beside_others / np.maximum(1 - beside_others, 0.1)
+    most = curve.possible_watts[1] * (kernels[Sum.SECONDS] + kernels[Sum.SECONDS_ERROR])
+    kernels[Sum.UP] = np.minimum(
+        kernels[Sum.UP], np.maximum(most - kernels[Sum.VALUE], kernels[Sum.VALUE] / 3)
+    )
 
     launchers = device.region_of[device.kernels]
     totals = KernelTotals(
@@ -83,6 +87,7 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
         never_traced=set(np.flatnonzero(device.host.never_traced).tolist()),
         bases=set(curve.bases),
         gpus=1,
+        most_watts=curve.possible_watts[1],
     )
     for name, region in zip(names.tolist(), launchers.tolist(), strict=True):
         totals.launchers.setdefault(name, set()).add(region)

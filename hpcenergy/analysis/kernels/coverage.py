@@ -14,8 +14,8 @@ from hpcenergy.model.recording import Floats, GpuTrack, Rank, Rows
 _QUEUE_SECONDS = 1.0
 #: CUPTI's clock may differ from ours by this much.
 _SKEW_SECONDS = 0.001
-#: A window that closes so soon before its process's end, or so long after its last work, was the last word.
-_END_SECONDS, _QUIET_SECONDS = 0.01, 0.05
+#: A window that closes so soon before its process's end was closed by that end.
+_END_SECONDS = 0.01
 
 
 class Source(NamedTuple):
@@ -59,7 +59,7 @@ def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns:
         begins, ends = ((source.calls[name] - origin_ns) / 1e9 for name in ("time_ns", "end_ns"))
         windows = (np.array(source.track.windows, np.int64).reshape(-1, 2) - origin_ns) / 1e9
         close = windows[-1, 1] if len(windows) else life_end
-        goes_on = life_end - close > _END_SECONDS and close - ends.max() < _QUIET_SECONDS
+        goes_on = life_end - close > _END_SECONDS
         active.append(np.array([[begins[0], max(life_end if goes_on else 0, ends.max())]]))
         gaps.append(without(active[-1], _on_the_gpu(windows, begins, ends)))
         lost.append((np.array(source.track.lost, np.int64).reshape(-1, 2) - origin_ns) / 1e9)

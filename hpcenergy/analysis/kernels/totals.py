@@ -39,6 +39,8 @@ class KernelTotals:
     bases: set[Basis] = field(default_factory=set)
     #: How many GPUs were traced.
     gpus: int = 0
+    #: The most that any of them can draw for a moment.
+    most_watts: float = 0.0
     #: Whether other jobs used any of them, whose kernels then look like idle time.
     is_shared: bool = False
 
@@ -51,6 +53,7 @@ class KernelTotals:
         self.never_traced |= other.never_traced
         self.bases |= other.bases
         self.gpus += other.gpus
+        self.most_watts = max(self.most_watts, other.most_watts)
         self.is_shared |= other.is_shared
 
     @classmethod

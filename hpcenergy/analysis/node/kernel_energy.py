@@ -121,8 +121,10 @@ def trace_node(energy: NodeEnergy, tree: TreeIndex) -> NodeKernels:
 def _is_blind(energy: NodeEnergy, one: Contribution, position: int) -> bool:
     """Tell whether a rank may have run kernels on this GPU that nothing traced."""
     rank: Rank = energy.node.ranks[position]
-    if "gpu_trace" in rank.notes:
-        return "cupti" not in rank.notes["gpu_trace"]
+    if statuses := rank.notes.get("gpu_trace"):
+        # Where tracing failed half way, the track says from when.
+        has_failed = statuses != ["cupti"] and not any(track.lost for track in rank.gpu_tracks)
+        return has_failed or not (rank.gpu_tracks or rank.exited)
     # It may never have started CUDA.
     records = (
         record for record in energy.node.sensors if set(record.sensor.gpus) & set(one.meter.sensor.gpus)

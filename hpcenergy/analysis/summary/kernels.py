@@ -31,6 +31,7 @@ _FAILURES = {
     "absent": ("libcupti was not found", "Load the CUDA toolkit's module, or give --cupti its path."),
     "version": ("libcupti is not of CUDA 11.8 to 13", "Give --cupti the path of one that is."),
     "refused": ("libcupti would not start", "Give --cupti one that is no newer than the driver."),
+    "blind": ("libcupti reported no launch", "Give --cupti one of the program's own CUDA version."),
     "other_tool": ("another profiler wanted CUPTI, so we stepped aside", "Run the two in separate jobs."),
     "no_space": ("/dev/shm had no room", "Free 3 MiB there for each rank."),
 }
@@ -44,10 +45,9 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
     for number in sorted(totals.launchers):
         kind: KernelKind = "copy" if regions.kinds[number] in (GPU_COPY_KIND, "deep_copy") else "kernel"
         rows.setdefault((kernel_name(regions, number, number), kind), []).append(number)
-    whole = totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE].sum()
     entries = []
     for (name, kind), numbers in rows.items():
-        entries.append(_entry(name, kind, totals.kernels[:, numbers].sum(axis=1), whole, totals.bases))
+        entries.append(_entry(name, kind, totals.kernels[:, numbers].sum(axis=1), totals))
         is_kokkos = [regions.kinds[number] in KOKKOS_WORK_KINDS for number in numbers]
         calls = np.where(is_kokkos, times.calls[numbers], totals.kernels[Sum.CALLS, numbers])
         launchers = {
@@ -62,11 +62,11 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
     for name, kind, columns in _OTHER_ROWS:
         sums = totals.other[:, columns].sum(axis=1)
         if kind != "untraced" or sums[Sum.SECONDS] > 1e-6 or sums[Sum.VALUE] > 1e-6:
-            entries.append(_entry(name, kind, sums, whole, totals.bases))
+            entries.append(_entry(name, kind, sums, totals))
     return sorted(entries, key=lambda entry: (-(entry["share"] or 0), -entry["seconds"]["value"]))
 
 
-def _entry(name: str, kind: KernelKind, sums: Floats, whole: float, bases: set[Basis]) -> KernelEntry:
+def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> KernelEntry:
     seconds, error, held = sums[[Sum.SECONDS, Sum.SECONDS_ERROR, Sum.HELD_SECONDS]]
     is_extrapolated = seconds - sums[Sum.TRACED_SECONDS] > MARKED * seconds
     marks: set[Basis] = {"measured", "estimated"} if is_extrapolated else {"measured"}
@@ -82,12 +82,15 @@ def _entry(name: str, kind: KernelKind, sums: Floats, whole: float, bases: set[B
         watts=None,
         joules=None,
     )
-    if bases:
+    if bases := totals.bases:
+        whole = float(totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE].sum())
         value, down, up = sums[[Sum.VALUE, Sum.DOWN, Sum.UP]]
         joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases | (marks - {"measured"}))
         joules["resolution"] = RESOLUTIONS[int(resolution_index(value, down, up, sums[Sum.FITTED]))]
         entry["joules"], entry["share"] = joules, joules["value"] / whole if whole else 0.0
-        entry["watts"] = scaled(joules, float(1 / held)) if held > 0 else None
+        if held > 0:
+            watts = entry["watts"] = scaled(joules, float(1 / held))
+            watts["high"] = max(min(watts["high"], float(totals.most_watts)), watts["value"])
     return entry
 
 
@@ -108,6 +111,8 @@ def kernel_timing(totals: NodeResult, metadata: list[JobMetadata]) -> Literal["c
 def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, warnings: Warnings) -> None:
     """Warn of what CUPTI could not trace, and of fences that a graph's capture ruled out."""
     notes, kernels = totals.completeness.gpu_notes, totals.kernels
+    if notes == {"cupti"} and totals.gpus_used and not kernels.gpus:
+        notes = {"blind"}
     for status in sorted(notes & _FAILURES.keys()):
         cause, advice = _FAILURES[status]
         if kernels.gpus:
@@ -122,8 +127,8 @@ def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, war
     if missed := sorted(kernels.never_traced - kernels.launchers.keys()):
         names = some_of(list(dict.fromkeys(repr(regions.names[number][:40]) for number in missed)))
         message = (
-            f"{plural(int(times.calls[missed].sum()), 'Kokkos call')} ran only while tracing was off, "
-            f"and their energy is in the other rows: {names}"
+            "Some Kokkos kernels or copies ran only while tracing was off, so the other rows hold their "
+            f"energy: {plural(int(times.calls[missed].sum()), 'call')} of {names}"
         )
         warnings.add("never_traced", message, advice="--all-kernels traces every call.")
     if "graph_capture" in totals.completeness.noted:

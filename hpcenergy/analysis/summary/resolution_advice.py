@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
-from hpcenergy.model.recording import MPI_KIND
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS, MPI_KIND
 from hpcenergy.model.results.summary import JobFacts, RegionEntry
 
 #: With fewer calls than this, it is the noise that leaves a region unresolved.
@@ -53,6 +53,9 @@ def advise(regions: list[RegionEntry], responses: set[str], job: JobFacts, warni
             region["advice"] = "Record with --fence always."
         else:
             region["advice"] = _remedy(region, responses, job)
+            # The table of kernels says why these are unresolved.
+            if job["kernel_timing"] == "cupti" and region["kind"] in KOKKOS_WORK_KINDS:
+                continue
             names.setdefault(region["advice"], []).append(repr(region["path"][-1][:40]))
     for remedy, some in names.items():
         warnings.add(

@@ -12,6 +12,8 @@ from hpcenergy.render.text.cells import WIDTH, columns, marked, shorten
 
 _MOST_KERNELS = 20
 _WORTH_A_WORD = 0.02
+#: So few seconds that were not traced are not worth a row.
+_MOMENT = 0.002
 #: A traced part above this is all of it, but for rounding.
 _ALL = 0.9995
 _NAMESPACES = re.compile(r"(?:\(anonymous namespace\)|\w+)::")
@@ -38,6 +40,8 @@ def short_name(name: str) -> str:
     function, _, arguments = text.partition("<")
     words = [word for word in re.findall(r"\w+", arguments) if not _PLAIN_WORDS.fullmatch(word)]
     function = function.strip() or name
+    if function.startswith("cuda_parallel_launch") and len(words) > 1:
+        function, *words = dict.fromkeys(words)
     return f"{function}<{', '.join(dict.fromkeys(words))}>" if words else function
 
 
@@ -79,6 +83,11 @@ def kernel_lines(entries: list[KernelEntry], show_all: bool) -> tuple[list[str],
     kernels = [entry for entry in entries if entry["calls"] is not None]
     smaller = [] if show_all or len(kernels) <= _MOST_KERNELS + 1 else kernels[_MOST_KERNELS:]
     left_out = set(map(id, smaller))
+    left_out |= {
+        id(one)
+        for one in entries
+        if one["kind"] == "untraced" and one["seconds"]["value"] < _MOMENT and not show_all
+    }
     shown = [entry for entry in entries if id(entry) not in left_out]
 
     def summed(some: list[KernelEntry]) -> list[str]:

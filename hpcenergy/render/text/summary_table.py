@@ -44,8 +44,17 @@ DOMAIN_NAMES = {
 _MOST_REGIONS = 40
 _MOST_SENSORS = 12
 _MOST_INDENT = 12
+_TRIFLE = 0.001
 #: The short form leaves these to the full one.
-_MINOR_WARNINGS = {"estimated", "polled_power", "missing_samples", "not_fenced", "unresolved", "gpu_in_doubt"}
+_MINOR_WARNINGS = {
+    "estimated",
+    "polled_power",
+    "missing_samples",
+    "not_fenced",
+    "unresolved",
+    "gpu_in_doubt",
+    "never_traced",
+}
 
 
 class _Block(NamedTuple):
@@ -160,11 +169,20 @@ def heaviest_regions(regions: list[RegionEntry], most: int) -> list[RegionEntry]
     return [regions[n] for n in sorted(heaviest)]
 
 
+def _without_traced_kernels(summary: Summary) -> list[RegionEntry]:
+    """Leave out the Kokkos kernels that the table of kernels has, and those on the host that are trifles."""
+    if not summary["kernels"]:
+        return summary["regions"]
+    return [
+        region
+        for region in summary["regions"]
+        if region["kind"] not in KOKKOS_WORK_KINDS
+        or (region["gpu_seconds"] == 0 and region["seconds"] > _TRIFLE * summary["job"]["seconds"])
+    ]
+
+
 def _regions(summary: Summary, show_all: bool) -> _Block:
-    regions = summary["regions"]
-    if summary["kernels"] and not show_all:
-        # The table of kernels has these.
-        regions = [one for one in regions if one["kind"] not in KOKKOS_WORK_KINDS or one["gpu_seconds"] == 0]
+    regions = summary["regions"] if show_all else _without_traced_kernels(summary)
     if not regions:
         return _Block([])
     shown = regions if show_all else heaviest_regions(regions, _MOST_REGIONS)
@@ -194,6 +212,8 @@ def _regions(summary: Summary, show_all: bool) -> _Block:
     )
     if len(shown) < len(regions):
         lines.append(f"{plural(len(regions) - len(shown), 'smaller region')} not shown; --all lists them.")
+    if len(regions) < len(summary["regions"]):
+        lines.append("Kokkos kernels are not part of Own. They are below; --all lists them here too.")
     return _Block(lines, marks)
 
 

@@ -44,6 +44,6 @@ int64_t schedule_wait_ns(const struct schedule *schedule);
 
 /* session.c */
 void first_launch(void);
-void detach_if_asked(void);
+void call_returns(void);
 
 #endif

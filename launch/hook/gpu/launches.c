@@ -87,7 +87,7 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api
         threads_inside--;
         if (*api->result != 0)
             take_launch(api->correlation);
-        detach_if_asked();
+        call_returns();
     }
 }
 

@@ -67,7 +67,7 @@ static int64_t slot_of(int64_t block, int level)
 
 int64_t schedule_wait_ns(const struct schedule *schedule)
 {
-    double launches = (double)(traced_work - schedule->work_at_opening);
+    double launches = (double)(schedule->work_at_check - schedule->work_at_opening);
     double earned_ns = allowed() * (double)(schedule->checked_ns - schedule->opened_ns);
     double owed_ns = launches * LAUNCH_COST_NS - earned_ns;
     /* The first credit is a gift. */

@@ -14,12 +14,14 @@
 
 #define CHECK_NS (20 * MILLISECOND)
 #define FLUSH_NS (250 * MILLISECOND)
-#define DRAIN_NS (10000 * MILLISECOND)
+#define DRAIN_NS (3000 * MILLISECOND)
+#define CALL_WAIT_NS (50 * MILLISECOND)
 #define END_WAIT_NS (2000 * MILLISECOND)
 
 _Atomic enum gpu_state gpu_state;
 
 static _Atomic enum { DETACHED, ATTACHED, ASKED_TO_DETACH, DETACHING } attachment;
+static _Atomic enum { NOT_ASKED, ASKED_TO_STOP, STOPPING } stop;
 /* Held by whoever calls CUPTI to change something, which is nearly always our own thread. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool is_over, has_launched;
@@ -46,6 +48,8 @@ static bool open_window(void)
         if (error)
             return false;
     }
+    /* Before enabling, so that no call of this window can seem to belong to the one before. */
+    opened_ns = now_ns();
     watch_calls(subscriber, true);
     if ((attachment == DETACHED && cupti.ActivityRegisterCallbacks(give_buffer, take_buffer) != 0) ||
         cupti.ActivityEnable(ACTIVITY_KERNEL) != 0) {
@@ -56,7 +60,6 @@ static bool open_window(void)
     for (size_t i = 1; i < sizeof activities / sizeof *activities; i++)
         cupti.ActivityEnable(activities[i]);
     attachment = ATTACHED;
-    opened_ns = now_ns();
     await_launches(true);
     gpu_state = IN_WINDOW;
     if (has_launched)
@@ -86,15 +89,30 @@ static void collect_late_records(void)
     judge_window();
 }
 
-/* Waits so long for the work that was launched in the window. False if some of it has not ended by then. */
-static bool close_window(int64_t patience_ns)
+static void stop_if_asked(void)
 {
+    __typeof__(+stop) asked = ASKED_TO_STOP;
+    if (RELAXED(stop) != asked || !atomic_compare_exchange_strong(&stop, &asked, STOPPING))
+        return;
     closed_ns = now_ns();
     gpu_state = BETWEEN_WINDOWS;
     await_launches(false);
     disable();
+    stop = NOT_ASKED;
+}
+
+/* Waits so long for the work that was launched in the window. False if some of it has not ended by then.
+ *
+ * Disabling in the middle of a launch can leave a record that never completes. So the program's own thread
+ * does it, as a call returns, unless no call comes. */
+static bool close_window(int64_t patience_ns)
+{
+    stop = ASKED_TO_STOP;
+    for (int64_t asked_ns = now_ns(); stop != NOT_ASKED; sleep_ns(MILLISECOND))
+        if (!patience_ns || now_ns() - asked_ns > CALL_WAIT_NS)
+            stop_if_asked();
     while (cupti.ActivityFlushAll(0) == 0 && buffers_out && now_ns() - closed_ns < patience_ns && !is_over)
-        sleep_ns(2 * MILLISECOND);
+        sleep_ns(MILLISECOND + (now_ns() - closed_ns) / 8);
     bool has_drained = !buffers_out;
     cupti.ActivityFlushAll(FLUSH_FORCED);
     if (!launches_went_missing())
@@ -103,8 +121,9 @@ static bool close_window(int64_t patience_ns)
 }
 
 /* CUPTI can be detached only as one of the program's own calls returns. */
-void detach_if_asked(void)
+void call_returns(void)
 {
+    stop_if_asked();
     __typeof__(+attachment) asked = ASKED_TO_DETACH;
     if (RELAXED(attachment) == asked && atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
         attachment = !must_stay_attached && cupti.Finalize() == 0 ? DETACHED : ATTACHED;
@@ -205,10 +224,12 @@ static void at_cuda_exit(void)
     if (getpid() != our_pid || is_over || !take_over())
         return;
     stop_asking_to_detach();
+    /* An open window lasts to the very end. */
+    int64_t end_ns = now_ns();
     if (gpu_state == IN_WINDOW)
         close_window(0);
     collect_late_records();
-    put_mark(GPU_PROCESS_ENDS, now_ns(), now_ns());
+    put_mark(GPU_PROCESS_ENDS, end_ns, end_ns);
     pthread_mutex_unlock(&lock);
 }
 
@@ -261,6 +282,15 @@ EXPORT int InitializeInjection(void)
     }
     errno = program_errno;
     return 1;
+}
+
+/* A CUPTI that is older than the program's CUDA may start, and then see none of its launches. */
+void expect_launches(void)
+{
+    if (gpu_state != NOT_TRACED && !has_launched && go_on()) {
+        give_up("blind");
+        pthread_mutex_unlock(&lock);
+    }
 }
 
 /* CUPTI serves one tool at a time. The interposer calls this when the program's own profiler asks for it. */
