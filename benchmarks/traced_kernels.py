@@ -13,7 +13,8 @@ from common import HERE, HPCENERGY, Row, run, slowdown
 
 import hpcenergy
 
-STEPS = 4200
+#: How long a run of the solver is to last.
+SECONDS = 23
 
 
 def record(name, *words):
@@ -38,7 +39,8 @@ def watts():
 
 def cost(pairs):
     """A launch-bound Kokkos solver on one core, and its times from windows against a full trace."""
-    command = ["taskset", "-c", max(os.sched_getaffinity(0)), sys.executable, HERE / "flow.py", 64, STEPS]
+    command = ["taskset", "-c", max(os.sched_getaffinity(0)), sys.executable, HERE / "flow.py", 64]
+    command.append(round(SECONDS * 400 / float(run(*command, 400).stdout.split()[-2])))
     seconds = []
 
     def own_timing(stdout):

@@ -23,6 +23,8 @@ void await_launches(bool await);
 bool launches_went_missing(void);
 /* Why detaching could harm the program, once that is so. It is never unset. */
 extern _Atomic bool must_stay_attached;
+/* Whether two threads have ever submitted work at once, and whether any has launched a kernel or a graph. */
+extern _Atomic bool has_concurrent_calls, has_seen_launch;
 /* The launches seen, and the kernels of graphs. Tracing costs the program about the same for each. */
 extern _Atomic uint64_t traced_work;
 
@@ -32,6 +34,7 @@ void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records);
 void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used);
 void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns);
 extern _Atomic int buffers_out;
+extern _Atomic bool has_kernel_records;
 
 /* schedule.c: when to trace. */
 struct schedule {

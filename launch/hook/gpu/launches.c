@@ -6,7 +6,7 @@
 enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE };
 enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17 };
 
-_Atomic bool must_stay_attached;
+_Atomic bool must_stay_attached, has_concurrent_calls, has_seen_launch;
 _Atomic uint64_t traced_work;
 
 static uint8_t calls[MOST_IDS];
@@ -79,7 +79,9 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api
         /* Nor is it safe while another thread submits work. */
         calls_entered++;
         if (threads_inside++ > 0)
-            must_stay_attached = true;
+            must_stay_attached = has_concurrent_calls = true;
+        if (call != TRANSFER && !RELAXED(has_seen_launch))
+            has_seen_launch = true;
         first_launch();
         remember(call, api->correlation);
     } else if (calls_entered) {

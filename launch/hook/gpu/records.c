@@ -13,6 +13,7 @@ enum { BUFFER_BYTES = 128 << 10, MOST_BUFFERS = 256, MOST_DEVICES = 64, CACHED_N
 enum { RING_ROOM = GPU_RING_ROWS - MAX_LANES, MOST_WAIT_MS = 1000 };
 
 _Atomic int buffers_out;
+_Atomic bool has_kernel_records;
 
 /* Only one thread at a time may add paths to a lane. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -141,6 +142,7 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
         /* The driver numbers its launches even while we are detached. A graph's kernels keep their numbers. */
         row.launch = kernel->graph ? 0 : (uint32_t)kernel->grid_id;
         traced_work += kernel->graph != 0;
+        has_kernel_records = true;
     } else if (record->kind == ACTIVITY_COPY || record->kind == ACTIVITY_FILL || record->kind == ACTIVITY_PEER_COPY) {
         const struct copy_record *copy = (const void *)record;
         if (record->kind == ACTIVITY_COPY && record->direction == HOST_TO_HOST)

@@ -7,11 +7,11 @@
 
 /* What a launch-bound program lost for each traced launch on an H200, and for attaching and detaching. */
 #define LAUNCH_COST_NS 2500
-#define ATTACH_COST_NS (12 * MILLISECOND)
+#define ATTACH_COST_NS (20 * MILLISECOND)
 #define ALLOWED 0.01
 /* Enough for the start-up of most programs, and for all of a short one. */
 #define FIRST_CREDIT_NS (60 * MILLISECOND)
-#define WINDOW_CREDIT_NS (15 * MILLISECOND)
+#define WINDOW_CREDIT_NS (10 * MILLISECOND)
 #define SHORTEST_WINDOW_NS (60 * MILLISECOND)
 #define SLOT_NS (INT64_C(1) << 26)
 #define MOST_LEVELS 24

@@ -120,13 +120,18 @@ static bool close_window(int64_t patience_ns)
     return has_drained;
 }
 
-/* CUPTI can be detached only as one of the program's own calls returns. */
+/* CUPTI can be detached only as one of the program's own calls returns. So it is with callbacks: turned off
+ * in the middle of a call, they leave that thread's correlation id stuck for good. */
 void call_returns(void)
 {
     stop_if_asked();
     __typeof__(+attachment) asked = ASKED_TO_DETACH;
-    if (RELAXED(attachment) == asked && atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
-        attachment = !must_stay_attached && cupti.Finalize() == 0 ? DETACHED : ATTACHED;
+    if (RELAXED(attachment) != asked || !atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
+        return;
+    bool is_detached = !must_stay_attached && cupti.Finalize() == 0;
+    if (!is_detached && !has_concurrent_calls)
+        watch_calls(subscriber, false);
+    attachment = is_detached ? DETACHED : ATTACHED;
 }
 
 static void stop_asking_to_detach(void)
@@ -156,9 +161,25 @@ static bool go_on(void)
     return !is_over;
 }
 
+/* A CUPTI that is older than the program's CUDA may start, and then report no launch. Any records that it
+ * does give cannot be told apart by region. */
+void expect_launches(void)
+{
+    if (gpu_state != IN_WINDOW || has_seen_launch || !go_on())
+        return;
+    disable();
+    if (has_launched)
+        put_mark(GPU_LOST, opened_ns, now_ns());
+    give_up("blind");
+    gpu_state = NOT_TRACED;
+    pthread_mutex_unlock(&lock);
+}
+
 static bool trace_until_spent(struct schedule *schedule)
 {
     for (int64_t flushed_ns = now_ns(); !schedule_is_spent(schedule); sleep_ns(CHECK_NS)) {
+        if (has_kernel_records)
+            expect_launches();
         if (now_ns() - flushed_ns < FLUSH_NS)
             continue;
         if (!go_on())
@@ -172,10 +193,7 @@ static bool trace_until_spent(struct schedule *schedule)
     /* A kernel that runs on and on may be waiting for the program, which detaching would hold up. */
     if (!close_window(DRAIN_NS) || !cuda_uses_one_primary_context())
         must_stay_attached = true;
-    if (must_stay_attached)
-        watch_calls(subscriber, false);
-    else
-        attachment = ASKED_TO_DETACH;
+    attachment = ASKED_TO_DETACH;
     pthread_mutex_unlock(&lock);
     return true;
 }
@@ -282,15 +300,6 @@ EXPORT int InitializeInjection(void)
     }
     errno = program_errno;
     return 1;
-}
-
-/* A CUPTI that is older than the program's CUDA may start, and then see none of its launches. */
-void expect_launches(void)
-{
-    if (gpu_state != NOT_TRACED && !has_launched && go_on()) {
-        give_up("blind");
-        pthread_mutex_unlock(&lock);
-    }
 }
 
 /* CUPTI serves one tool at a time. The interposer calls this when the program's own profiler asks for it. */
