@@ -32,6 +32,16 @@ void claim_kokkos_variables(const char *hook, bool old_kokkos)
         setenv(OLD_KOKKOS_VARIABLE, hook, 1);
 }
 
+bool wants_cuda_variable(const char *program)
+{
+    static const char *const tools[] = {"ncu", "nv-nsight-cu-cli", "nsys", "nvprof", "compute-sanitizer", NULL};
+    const char *slash = strrchr(program, '/');
+    for (const char *const *tool = tools; *tool; tool++)
+        if (strcmp(slash ? slash + 1 : program, *tool) == 0)
+            return true;
+    return false;
+}
+
 void claim_nvtx_variable(const char *hook)
 {
     chain(NVTX_VARIABLE, NEXT_NVTX_VARIABLE, hook);

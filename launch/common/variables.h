@@ -20,5 +20,7 @@ extern const char *const device_variables[];
 void claim_kokkos_variables(const char *hook, bool old_kokkos);
 /* The same for NVTX. */
 void claim_nvtx_variable(const char *hook);
+/* Whether a program is one of NVIDIA's tools. Nsight Compute refuses to start if CUDA's variable is set. */
+bool wants_cuda_variable(const char *program);
 
 #endif

@@ -30,7 +30,8 @@ void set_hook_variables(const struct settings *settings, const char *rank_file)
     claim_kokkos_variables(hook, settings->old_kokkos);
     claim_nvtx_variable(hook);
     /* CUDA loads one such library, and a tool that is there already, such as Nsight, keeps its place. */
-    if (settings->trace_gpus && !(getenv(CUDA_VARIABLE) && *getenv(CUDA_VARIABLE)))
+    bool is_taken = getenv(CUDA_VARIABLE) && *getenv(CUDA_VARIABLE);
+    if (settings->trace_gpus && !is_taken && !wants_cuda_variable(settings->program[0]))
         setenv(CUDA_VARIABLE, hook, 1);
     setenv(HOOK_VARIABLE, hook, 1);
     setenv(RANK_VARIABLE, rank_file, 1);

@@ -93,7 +93,7 @@ static bool try_wheels(struct search *search)
     struct loaded loaded;
     char tried[PATH_MAX] = "";
     for (int nth = 0; find_loaded(&loaded, packages, nth); nth++) {
-        strstr(loaded.path, packages)[sizeof packages - 1] = '\0';
+        strstr(loaded.path, packages)[sizeof packages - 2] = '\0';
         if (strcmp(loaded.path, tried) != 0 && try_folders(search, loaded.path, strlen(loaded.path), in_wheels))
             return true;
         strcpy(tried, loaded.path);

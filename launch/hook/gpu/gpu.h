@@ -25,6 +25,7 @@ bool launches_went_missing(void);
 extern _Atomic bool must_stay_attached;
 /* Whether two threads have ever submitted work at once, and whether any has launched a kernel or a graph. */
 extern _Atomic bool has_concurrent_calls, has_seen_launch;
+extern _Atomic int threads_inside; /* a call that starts work */
 /* The launches seen, and the kernels of graphs. Tracing costs the program about the same for each. */
 extern _Atomic uint64_t traced_work;
 

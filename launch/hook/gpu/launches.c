@@ -7,6 +7,7 @@ enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MA
 enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17 };
 
 _Atomic bool must_stay_attached, has_concurrent_calls, has_seen_launch;
+_Atomic int threads_inside;
 _Atomic uint64_t traced_work;
 
 static uint8_t calls[MOST_IDS];
@@ -14,7 +15,7 @@ static uint8_t calls[MOST_IDS];
 static _Atomic uint32_t launches[REMEMBERED];
 static _Atomic bool awaiting;
 static _Atomic int64_t awaited, arrived;
-static _Atomic int captures, threads_inside;
+static _Atomic int captures;
 /* A window may open in the middle of a call, of which we then see only the exit. */
 static __thread int calls_entered;
 

@@ -5,13 +5,13 @@
  */
 #include "gpu.h"
 
-/* What a launch-bound program lost for each traced launch on an H200, and for attaching and detaching. */
+/* What a launch-bound program on one core lost for each traced launch, and for attaching and detaching, on an H100. */
 #define LAUNCH_COST_NS 2500
-#define ATTACH_COST_NS (20 * MILLISECOND)
+#define ATTACH_COST_NS (70 * MILLISECOND)
 #define ALLOWED 0.01
 /* Enough for the start-up of most programs, and for all of a short one. */
 #define FIRST_CREDIT_NS (60 * MILLISECOND)
-#define WINDOW_CREDIT_NS (10 * MILLISECOND)
+#define WINDOW_CREDIT_NS (20 * MILLISECOND)
 #define SHORTEST_WINDOW_NS (60 * MILLISECOND)
 #define SLOT_NS (INT64_C(1) << 26)
 #define MOST_LEVELS 24
@@ -71,7 +71,7 @@ int64_t schedule_wait_ns(const struct schedule *schedule)
     double earned_ns = allowed() * (double)(schedule->checked_ns - schedule->opened_ns);
     double owed_ns = launches * LAUNCH_COST_NS - earned_ns;
     /* The first credit is a gift. */
-    owed_ns = (schedule->work_at_opening ? owed_ns : WINDOW_CREDIT_NS) + ATTACH_COST_NS;
+    owed_ns = (schedule->work_at_opening ? owed_ns : WINDOW_CREDIT_NS) + (must_stay_attached ? 0 : ATTACH_COST_NS);
     int level = 0;
     while (level < MOST_LEVELS - 1 && allowed() * (double)(SLOT_NS << level) < owed_ns)
         level++;

@@ -89,11 +89,25 @@ static void collect_late_records(void)
     judge_window();
 }
 
-static void stop_if_asked(void)
+/* Disabling in the middle of a launch can leave a record that never completes, and that thread is never
+ * traced again. So it is done as a call returns, and the other threads wait for it as theirs return. */
+static void stop_if_asked(bool at_any_price)
 {
     __typeof__(+stop) asked = ASKED_TO_STOP;
-    if (RELAXED(stop) != asked || !atomic_compare_exchange_strong(&stop, &asked, STOPPING))
+    if (RELAXED(stop) == NOT_ASKED)
         return;
+    int64_t since_ns = now_ns();
+    if (!atomic_compare_exchange_strong(&stop, &asked, STOPPING)) {
+        while (stop == STOPPING && now_ns() - since_ns < CALL_WAIT_NS)
+            sleep_ns(MILLISECOND / 10);
+        return;
+    }
+    if (has_concurrent_calls)
+        sleep_ns(MILLISECOND / 2);
+    if (threads_inside > 0 && !at_any_price) {
+        stop = ASKED_TO_STOP;
+        return;
+    }
     closed_ns = now_ns();
     gpu_state = BETWEEN_WINDOWS;
     await_launches(false);
@@ -101,16 +115,15 @@ static void stop_if_asked(void)
     stop = NOT_ASKED;
 }
 
-/* Waits so long for the work that was launched in the window. False if some of it has not ended by then.
- *
- * Disabling in the middle of a launch can leave a record that never completes. So the program's own thread
- * does it, as a call returns, unless no call comes. */
+/* Waits so long for the work that was launched in the window. False if some of it has not ended by then. */
 static bool close_window(int64_t patience_ns)
 {
     stop = ASKED_TO_STOP;
-    for (int64_t asked_ns = now_ns(); stop != NOT_ASKED; sleep_ns(MILLISECOND))
-        if (!patience_ns || now_ns() - asked_ns > CALL_WAIT_NS)
-            stop_if_asked();
+    for (int64_t asked_ns = now_ns(); stop != NOT_ASKED; sleep_ns(MILLISECOND)) {
+        bool is_late = is_over || now_ns() - asked_ns > CALL_WAIT_NS * 4;
+        if (is_late || now_ns() - asked_ns > CALL_WAIT_NS)
+            stop_if_asked(is_late);
+    }
     while (cupti.ActivityFlushAll(0) == 0 && buffers_out && now_ns() - closed_ns < patience_ns && !is_over)
         sleep_ns(MILLISECOND + (now_ns() - closed_ns) / 8);
     bool has_drained = !buffers_out;
@@ -124,7 +137,7 @@ static bool close_window(int64_t patience_ns)
  * in the middle of a call, they leave that thread's correlation id stuck for good. */
 void call_returns(void)
 {
-    stop_if_asked();
+    stop_if_asked(false);
     __typeof__(+attachment) asked = ASKED_TO_DETACH;
     if (RELAXED(attachment) != asked || !atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
         return;
