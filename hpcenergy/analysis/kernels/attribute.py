@@ -29,9 +29,9 @@ class TracedGpu:
 
 
 def attribute_kernels(
-    device: Device, curve: Curve, profile_idle_watts: float | None, ends: Floats, exact: Floats
+    device: Device, curve: Curve, profile_idle_watts: float | None, exact: Floats
 ) -> TracedGpu:
-    """Divide a GPU's energy. ``ends`` and ``exact`` are as for ``weigh_calls``."""
+    """Divide a GPU's energy. ``exact`` is as for ``weigh_calls``."""
     timeline = device.timeline()
     lifetimes = np.array([[timeline.begin, timeline.end]])
     found = attribute_short_regions(curve, [timeline], lifetimes) or attribute(
@@ -42,7 +42,7 @@ def attribute_kernels(
     idle_watts = idle.idle_watts(device, curve) or profile_idle_watts
     if idle_watts:
         idle.lower_to_idle_power(device, curve, found, seconds, idle_watts)
-    weights = weigh_calls(device, curve, idle_watts, ends, exact)
+    weights = weigh_calls(device, curve, idle_watts, exact)
     added, time_errors = fill_gaps(device, curve, found, seconds, weights, idle_watts)
 
     size, lengths = device.tree.size, device.calls.ends - device.calls.begins
@@ -54,11 +54,17 @@ def attribute_kernels(
     sums[Sum.CALLS] = sums_by(device.call_leaves, 1 + weights.calls, size)
     sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
     sums[Sum.TRACED_SECONDS], sums[Sum.SECONDS_ERROR] = np.minimum(seconds, sums[Sum.SECONDS]), time_errors
-    for row, each in ((Sum.TRACED_SECONDS, lengths), (Sum.SECONDS, lengths * (1 + weights.calls))):
-        sums[row, device.kernels] = sums_by(device.call_leaves, each, size)[device.kernels]
-    sums[Sum.SECONDS_ERROR, device.kernels] = (
-        weights.errors * (sums[Sum.SECONDS] - sums[Sum.TRACED_SECONDS])
-    )[device.kernels]
+    # A kernel's seconds are the lengths of its calls, which may overlap. They shrink with the time that
+    # it held if the gaps had no room for all that the sample stands for.
+    traced, untraced, claimed = (
+        sums_by(device.call_leaves, each, size)
+        for each in (lengths, lengths * weights.calls, device.call_shares * weights.calls)
+    )
+    cut = untraced * np.maximum(claimed - added, 0) / np.maximum(claimed, 1e-30)
+    kernels = device.kernels
+    sums[Sum.TRACED_SECONDS, kernels] = traced[kernels]
+    sums[Sum.SECONDS, kernels] = (traced + untraced - cut)[kernels]
+    sums[Sum.SECONDS_ERROR, kernels] = weights.time_errors(untraced)[kernels] + cut[kernels]
     # Under MPS it was not paused after all, and half of that time's energy is its own.
     doubtful = sums_by(device.call_leaves, paused * (1 + weights.calls), size)
     sums[Sum.SECONDS_ERROR] += doubtful
@@ -71,9 +77,11 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
     """Add up the leaves' ``sums`` (Sum, nodes) as the rows of the kernel table."""
     size, names, kernels = device.regions.size, device.kernel_names, sums[:, device.kernels]
     # Nothing tells which of two kernels that ran at once drew the power.
-    beside_others = np.clip(1 - kernels[Sum.HELD_SECONDS] / np.maximum(kernels[Sum.SECONDS], 1e-30), 0, 1)
-    kernels[Sum.DOWN] += kernels[Sum.VALUE] * beside_others
-    kernels[Sum.UP] += kernels[Sum.VALUE] * beside_others / np.maximum(1 - beside_others, 0.1)
+    joules, seconds, held = kernels[[Sum.VALUE, Sum.SECONDS, Sum.HELD_SECONDS]]
+    watts = np.where(held > seconds / 10, joules / np.maximum(held, 1e-30), curve.seen_watts[1])
+    given_to_others = np.maximum(seconds - held, 0) * watts
+    kernels[Sum.DOWN] += np.minimum(given_to_others, joules)
+    kernels[Sum.UP] += given_to_others
     most = curve.possible_watts[1] * (kernels[Sum.SECONDS] + kernels[Sum.SECONDS_ERROR])
     kernels[Sum.UP] = np.minimum(
         kernels[Sum.UP], np.maximum(most - kernels[Sum.VALUE], kernels[Sum.VALUE] / 3)
@@ -84,7 +92,8 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
         kernels=np.array([sums_by(names, row, size) for row in kernels]),
         other=np.array([sums[:, device.leaves(kind)].sum(axis=1) for kind in Time]).T,
         region_seconds=sums_by(launchers, kernels[Sum.SECONDS], size),
-        never_traced=set(np.flatnonzero(device.host.never_traced).tolist()),
+        missed=set(np.flatnonzero(device.host.never_traced).tolist()),
+        with_work=set(np.flatnonzero(device.host.has_work).tolist()),
         bases=set(curve.bases),
         gpus=1,
         most_watts=curve.possible_watts[1],
@@ -96,7 +105,7 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
 
 def _by_region(device: Device, curve: Curve, found: Attribution) -> Attribution:
     """Fold the device's tree back into the job's regions."""
-    size, host, calls = device.regions.size, device.host, device.calls
+    size, host, coverage = device.regions.size, device.host, device.coverage
 
     def folded(inclusive: Floats) -> Floats:
         return np.array([inclusive[..., size : 2 * size], inclusive[..., :size]])
@@ -107,10 +116,7 @@ def _by_region(device: Device, curve: Curve, found: Attribution) -> Attribution:
     # What was not traced may have been the work of any short region inside its anchor.
     unknown = sum(found.joules[VALUE, device.leaves(kind)] for kind in (Time.UNTRACED, Time.GAP))
     errors[:, UP] += np.maximum(unknown, 0)[host.anchor] * (host.anchor != np.arange(size)) * (host.calls > 0)
-    # A Kokkos kernel that was never traced is taken to be no longer than the longest that was.
-    longest = (calls.ends - calls.begins).max(initial=0)
-    most = np.minimum(
-        host.calls * longest * curve.possible_watts[1], curve.during(device.coverage.gaps)[VALUE]
-    )
-    errors[:, UP] += most * host.never_traced
+    # Nothing says how long the work of a region ran if none of it was traced.
+    most = curve.during(coverage.gaps)[VALUE] + curve.during(coverage.untraced)[VALUE]
+    errors[:, UP] = np.maximum(errors[:, UP], most * host.unbounded)
     return Attribution(joules, errors, folded(found.fitted[INCLUSIVE]), folded(found.extrapolated[INCLUSIVE]))

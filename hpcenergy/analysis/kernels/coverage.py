@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis.kernels.pieces import common, union, without
+from hpcenergy.analysis.kernels.pieces import common, lie_in, union, without
 from hpcenergy.model.recording import Floats, GpuTrack, Rank, Rows
 
 #: A queue of work from before a window has surely ended so long after it opens.
@@ -39,6 +39,8 @@ class Coverage:
     untraced: Floats
     #: Before the first kernel, and after the last.
     outside: Floats
+    #: For each source, from its first call until it is known to have run no more: (sources, 2).
+    active: Floats
 
 
 def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
@@ -63,11 +65,15 @@ def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns:
         active.append(np.array([[begins[0], max(life_end if goes_on else 0, ends.max())]]))
         gaps.append(without(active[-1], _on_the_gpu(windows, begins, ends)))
         lost.append((np.array(source.track.lost, np.int64).reshape(-1, 2) - origin_ns) / 1e9)
+    # A process that ran only in the gaps of others has no sample, and the others' would be a wrong one.
+    any_gap = union(*gaps)
+    for source, span in zip(sources, active, strict=True):
+        if lie_in((source.calls["time_ns"] - origin_ns) / 1e9, any_gap).all():
+            lost.append(common(span, any_gap))
     untraced = common(held, union(*lost))
     known = without(common(held, union(*active)), untraced)
-    return Coverage(
-        without(known, *gaps), common(known, union(*gaps)), untraced, without(held, known, untraced)
-    )
+    outside = without(held, known, untraced)
+    return Coverage(without(known, any_gap), common(known, any_gap), untraced, outside, np.vstack(active))
 
 
 def _on_the_gpu(windows: Floats, begins: Floats, ends: Floats) -> Floats:

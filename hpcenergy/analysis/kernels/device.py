@@ -13,7 +13,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.kernels.coverage import Coverage, Source
 from hpcenergy.analysis.kernels.host import Host
-from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, without
+from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, lie_in, without
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Floats, Ints, Rank
@@ -38,7 +38,7 @@ class Calls:
     def __init__(self, sources: list[Source], traced: Floats, origin_ns: int) -> None:
         rows = np.concatenate([source.calls for source in sources])
         begins = (rows["time_ns"] - origin_ns) / 1e9
-        kept = np.flatnonzero(np.searchsorted(traced.ravel(), begins, "right") % 2)
+        kept = np.flatnonzero(lie_in(begins, traced))
         kept = kept[np.argsort(begins[kept], kind="stable")]
         #: Which of the sources each came from.
         self.sources = np.arange(len(sources)).repeat([len(source.calls) for source in sources])[kept]

@@ -8,7 +8,7 @@ from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.kernels.device import Device, Time
 from hpcenergy.analysis.kernels.sampling import Weights
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.regions.attribute import INCLUSIVE, Attribution
+from hpcenergy.analysis.regions.attribute import DOWN, INCLUSIVE, UP, Attribution
 from hpcenergy.model.recording import Floats
 
 #: An idle GPU's power is known to within this part.
@@ -41,18 +41,30 @@ def fill_gaps(
     busy = sums_by(device.call_leaves, weights.calls * device.call_shares, size)
     busy_seconds = np.minimum(of_anchor(busy), seconds[gaps])
     idle_seconds = (seconds[gaps] - busy_seconds) * (busy_seconds > 0)
-    busy, idle = divided(busy_seconds, busy), divided(idle_seconds, _idle_claims(device, weights))
+    resting_watts = np.minimum(joules[gaps] / np.maximum(seconds[gaps], 1e-12), idle_watts or np.inf)
+    above_rest = joules[gaps] - resting_watts * idle_seconds
+    busy_joules = np.minimum(above_rest, curve.possible_watts[1] * busy_seconds)
+    # What the sampled kernels cannot have drawn was drawn by others, in time that would pass for idle.
+    working_watts = np.maximum(curve.seen_watts[1] - resting_watts, 1e-3)
+    idle_seconds -= np.minimum((above_rest - busy_joules) / working_watts, idle_seconds)
+    idle_joules = resting_watts * idle_seconds
 
-    gap_watts = joules[gaps] / np.maximum(seconds[gaps], 1e-12)
-    idle_joules = np.minimum(gap_watts, idle_watts or np.inf) * idle_seconds
-    busy_joules = np.minimum(joules[gaps] - idle_joules, curve.possible_watts[1] * busy_seconds)
+    busy, idle = divided(busy_seconds, busy), divided(idle_seconds, _idle_claims(device, weights))
     watts = np.maximum(joules / np.maximum(seconds, 1e-12), 1e-3)
     gained = divided(busy_joules, busy * watts) + divided(idle_joules, idle)
 
-    time_errors = busy * weights.errors
-    time_errors += divided(np.minimum(of_anchor(time_errors), idle_seconds), idle)
+    # Joules beyond a kernel's power in windows may be those of a kernel that no window saw.
+    surplus = (gained - busy * watts) * (busy > 0)
+    time_errors = weights.time_errors(busy)
+    idle_error = of_anchor(time_errors) + np.maximum(of_anchor(surplus), 0) / working_watts
+    time_errors += divided(np.minimum(idle_error, idle_seconds), idle)
     sampling = gained * (time_errors / np.maximum(busy + idle, 1e-30) + _IDLE_ERROR * (idle > 0))
     _widen(device, found, gained, sampling)
+    errors, kernels = found.lag_uncertainty[INCLUSIVE], device.kernels
+    for side, doubt in ((DOWN, surplus), (UP, -surplus)):
+        errors[side, kernels] += np.maximum(doubt[kernels], 0)
+    # Where the work changed inside a gap, a kernel may have had the time of others at its own power.
+    errors[:, kernels] = np.maximum(errors[:, kernels], (weights.drift * watts)[kernels])
 
     parts = gained / np.maximum(joules[gaps], 1e-30)[anchor]
     for row in found.joules:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.kernels.coverage import Coverage
 from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, union, without
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
@@ -27,7 +28,7 @@ class Host:
         ranks: list[tuple[Rank, Timeline]],
         tree: TreeIndex,
         launched: Mask,
-        traced: Floats,
+        coverage: Coverage,
         origin_ns: int,
     ) -> None:
         """Take the ranks that have events. ``launched`` marks the regions that launched a traced call."""
@@ -36,19 +37,30 @@ class Host:
             sums += timeline.calls, timeline.binned_calls, timeline.seconds
         #: Each region's calls, and those of them that were only counted or are only in totals.
         self.calls, self.binned_calls, seconds = sums
-        #: The Kokkos kernels and copies of which no call was traced.
-        self.never_traced = tree.is_kokkos_work & (self.calls > 0) & (seconds == 0)
-        self.never_traced &= tree.with_descendants(launched) == 0
+        #: The regions that launched a traced call, or have a descendant that did.
+        self.has_work = tree.with_descendants(launched) > 0
         #: Each region or, for a Kokkos kernel on the GPU, the region around it: no idle time is a kernel's.
-        self.launcher = _nearest(tree, ~(tree.is_kokkos_work & (tree.with_descendants(launched) > 0)))
+        self.launcher = _nearest(tree, ~(tree.is_kokkos_work & self.has_work))
         parts = [part for rank, timeline in ranks for part in _open_regions(rank, timeline, origin_ns)]
         self._pieces = Pieces.joined(parts).relabelled(self.launcher)
 
-        in_windows = sums_by(self._pieces.within(traced).labels, None, tree.size)
-        is_seen = tree.with_descendants(in_windows + launched) > 0
+        traced, untraced, outside = (
+            tree.with_descendants(sums_by(part.labels, part.lengths, tree.size))
+            for part in map(self._pieces.within, (coverage.traced, coverage.untraced, coverage.outside))
+        )
+        is_seen = self.has_work | (traced > 0)
         is_anchor = (seconds > 0) & ((seconds >= _LONG_SECONDS * self.calls) | ~is_seen)
         #: Each region's innermost anchor, which may be itself or the root.
         self.anchor = _nearest(tree, is_anchor & (self.launcher == np.arange(tree.size)))
+
+        is_missed = (traced + outside == 0) | (untraced > seconds / 2)
+        is_missed &= len(coverage.gaps) + len(coverage.untraced) > 0
+        #: The regions that may have launched work, though none of it was traced. Kokkos times its
+        #: kernels on the host, and between windows only counts those on the GPU.
+        self.never_traced = np.where(tree.is_kokkos_work, seconds == 0, is_missed)
+        self.never_traced &= (self.calls > 0) & ~self.has_work
+        #: Those of them whose time on the host is too short to say anything of their work.
+        self.unbounded = self.never_traced & (seconds < _LONG_SECONDS)
 
     def regions_in(self, spans: Floats) -> Pieces:
         """Label all of these spans with the innermost regions."""

@@ -45,7 +45,7 @@ def lower_to_idle_power(
 
     spare = np.maximum(joules - watts * seconds, 0) * (is_idle & unresolved)
     claims = _claims(device, curve, watts, is_idle & unresolved, is_kernel & unresolved)
-    room = np.maximum(curve.seen_watts[1] * seconds - joules, 0)
+    room = np.maximum(curve.possible_watts[1] * seconds - joules, 0)
     gained = np.minimum(of_group(spare) * claims / of_group(claims), room) * (claims > 0)
     change = gained - spare * np.minimum(of_group(gained) / of_group(spare), 1)
 

@@ -66,6 +66,10 @@ def union(*several: Floats) -> Floats:
     return np.asarray(np.c_[begins[np.append(0, breaks + 1)], ends[np.append(breaks, -1)]])
 
 
+def lie_in(moments: Floats, spans: Floats) -> Mask:
+    return np.asarray(np.searchsorted(spans.ravel(), moments, "right") % 2 == 1)
+
+
 def outside(spans: Floats) -> Floats:
     """Return the spans of all other time."""
     return np.concatenate([[-np.inf], spans.ravel(), [np.inf]]).reshape(-1, 2)

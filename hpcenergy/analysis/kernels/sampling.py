@@ -35,21 +35,26 @@ class Weights:
     calls: Floats
     #: The 95% half-width of each leaf's extrapolated time, as a part of that time.
     errors: Floats
+    #: How many seconds each leaf may gain or lose because the program changed its work inside a gap.
+    drift: Floats
+
+    def time_errors(self, extrapolated: Floats) -> Floats:
+        """Return the error of so many extrapolated seconds in each leaf."""
+        return np.asarray(np.maximum(self.errors * extrapolated, self.drift))
 
 
-def weigh_calls(
-    device: Device, curve: Curve, idle_watts: float | None, ends: Floats, exact: Floats
-) -> Weights:
-    """Weigh a device's calls. ``ends`` has when each source's process ended.
+def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: Floats) -> Weights:
+    """Weigh a device's calls.
 
     ``exact`` has each region's number of calls on this GPU if Kokkos counted them, and otherwise 0.
     """
     calls, size = device.calls, device.tree.size
     sampled, floors = np.zeros((2, len(calls.begins)))
     samples: list[Ints] = []
-    for source, end in enumerate(ends):
+    squared_drift = np.zeros(size)
+    for source, active in enumerate(device.coverage.active):
         own = np.flatnonzero(calls.sources == source)
-        gaps = common(device.coverage.gaps, np.array([[calls.begins[own].min(initial=end), end]]))
+        gaps = common(device.coverage.gaps, active[None])
         # Gaps with none of this process's calls between them are one gap.
         places, which = np.unique(
             np.searchsorted(calls.begins[own], gaps[:, 0], "right"), return_inverse=True
@@ -60,10 +65,14 @@ def weigh_calls(
             before = own[max(middles[number], place - _SAMPLE_CALLS) : place]
             after = own[place : min(middles[number + 1], place + _SAMPLE_CALLS)]
             samples.append(np.append(before, after))
+            gap = gaps[which == number]
             weight, floor = _by_launches(device, before, after) or _by_energy(
-                device, before, after, gaps[which == number], curve, idle_watts
+                device, before, after, gap, curve, idle_watts
             )
             sampled[samples[-1]], floors[samples[-1]] = weight, floor
+            if len(before) and len(after):
+                change = _parts_of_time(device, before) - _parts_of_time(device, after)
+                squared_drift += (change * np.diff(gap).sum()) ** 2
 
     leaves, shares = device.call_leaves, device.call_shares
     weights, residuals = sampled, shares
@@ -78,14 +87,24 @@ def weigh_calls(
         residuals = shares - mean * calls.starts_call * is_counted
         # The mean of few calls is unsure, whatever they agree on.
         floors = np.where(is_counted, np.maximum(_COUNTED, 1 / np.maximum(traced, 1)), floors)
+        squared_drift[leaves[is_counted]] = 0
 
     # The two halves of a sample differ by about as much as their sum is off.
     variance = np.zeros(size)
     for sample in samples:
         signs = np.where(np.arange(len(sample)) < len(sample) / 2, 1, -1)
         variance += sums_by(leaves[sample], signs * weights[sample] * residuals[sample], size) ** 2
+    # They may agree by chance, so the error is at least that of as many independent calls.
+    variance = np.maximum(variance, sums_by(leaves, weights * (1 + weights) * residuals**2, size))
     errors = 1.96 * np.sqrt(variance) + sums_by(leaves, weights * shares * floors, size)
-    return Weights(sampled, weights, errors / np.maximum(sums_by(leaves, weights * shares, size), 1e-30))
+    errors /= np.maximum(sums_by(leaves, weights * shares, size), 1e-30)
+    return Weights(sampled, weights, errors, np.sqrt(squared_drift))
+
+
+def _parts_of_time(device: Device, side: Ints) -> Floats:
+    """Return the part of the time from the first to the last of these calls that each leaf held."""
+    seconds = max(device.calls.ends[side].max() - device.calls.begins[side[0]], 1e-9)
+    return np.asarray(sums_by(device.call_leaves[side], device.call_shares[side], device.tree.size) / seconds)
 
 
 def _by_launches(device: Device, before: Ints, after: Ints) -> tuple[float, float] | None:

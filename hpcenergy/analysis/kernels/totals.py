@@ -22,6 +22,7 @@ class Sum(IntEnum):
     CALLS = 7
     SECONDS, TRACED_SECONDS, SECONDS_ERROR = 8, 9, 10
     HELD_SECONDS = 11  # less than the seconds where kernels ran at once
+    UNMETERED_SECONDS = 12  # on GPUs whose energy is not counted, which add no held seconds
 
 
 @dataclass
@@ -34,8 +35,9 @@ class KernelTotals:
     launchers: dict[int, set[int]] = field(default_factory=dict)
     #: For each region, how long the work that it launched itself ran.
     region_seconds: Floats = field(default_factory=lambda: np.zeros(1))
-    #: The Kokkos kernels and copies that ran only between windows.
-    never_traced: set[int] = field(default_factory=set)
+    #: The regions whose work some GPU's trace may have missed altogether, and those with traced work.
+    missed: set[int] = field(default_factory=set)
+    with_work: set[int] = field(default_factory=set)
     bases: set[Basis] = field(default_factory=set)
     #: How many GPUs were traced.
     gpus: int = 0
@@ -43,6 +45,19 @@ class KernelTotals:
     most_watts: float = 0.0
     #: Whether other jobs used any of them, whose kernels then look like idle time.
     is_shared: bool = False
+    #: Whether CUPTI reported any call, even if only at times of which too little is known to use it.
+    has_calls: bool = False
+
+    @property
+    def never_traced(self) -> set[int]:
+        """The regions that ran only while tracing was off, so that their time on the GPU is unknown."""
+        return self.missed - self.with_work
+
+    def forget_energy(self) -> None:
+        """Keep only the times, as the GPU's energy is not counted."""
+        self.bases = set()
+        for sums in (self.kernels, self.other):
+            sums[Sum.UNMETERED_SECONDS], sums[Sum.HELD_SECONDS] = sums[Sum.SECONDS], 0
 
     def merge(self, other: KernelTotals) -> None:
         self.kernels = padded_sum(self.kernels, other.kernels)
@@ -50,11 +65,13 @@ class KernelTotals:
         for name, regions in other.launchers.items():
             self.launchers.setdefault(name, set()).update(regions)
         self.region_seconds = padded_sum(self.region_seconds, other.region_seconds)
-        self.never_traced |= other.never_traced
+        self.missed |= other.missed
+        self.with_work |= other.with_work
         self.bases |= other.bases
         self.gpus += other.gpus
         self.most_watts = max(self.most_watts, other.most_watts)
         self.is_shared |= other.is_shared
+        self.has_calls |= other.has_calls
 
     @classmethod
     def without_kernels(cls, kind: Time, seconds: float, joules: Floats, bases: set[Basis]) -> KernelTotals:

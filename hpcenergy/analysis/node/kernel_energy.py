@@ -62,11 +62,12 @@ class NodeKernels:
         held = energy.seconds(one.spans if one else energy.spans)
         coverage = find_coverage(sources, held, union(energy.seconds(blind)), origin_ns)
         calls = Calls(sources, coverage.traced, origin_ns)
+        self.totals.has_calls = True
         if not len(calls.begins):
             return False
         timelines = {n: Timeline(ranks[n], tree, origin_ns) for n in sharers if len(ranks[n].events)}
         launched = sums_by(calls.regions, None, tree.size) > 0
-        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, launched, coverage.traced, origin_ns)
+        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, launched, coverage, origin_ns)
         del timelines
 
         is_all = len(sources) == sum(len(ranks[n].gpu_tracks) for n in sharers) and not len(coverage.untraced)
@@ -74,7 +75,6 @@ class NodeKernels:
             Device(calls, coverage, host, tree),
             one.curve if one else _no_readings(held),
             one.meter.sensor.details.get("idle_watts") if one else None,
-            np.array([(source.track.life[1] - origin_ns) / 1e9 for source in sources]),
             _launching_calls(sources, host, tree) * is_all,
         )
         if one:
@@ -84,13 +84,12 @@ class NodeKernels:
             rows = gpu.kernels.kernels.sum(axis=1) + gpu.kernels.other.sum(axis=1)
             gpu.kernels.other[: Sum.HIGH + 1, Time.OUTSIDE] += one.joules - rows[: Sum.HIGH + 1]
         else:
-            gpu.kernels.bases = set()
+            gpu.kernels.forget_energy()
         self.totals.merge(gpu.kernels)
         is_whole = np.diff(coverage.untraced).sum() <= _MOST_UNTRACED * np.diff(held).sum()
         for position in traced:
-            self._note_times(
-                position, [one for one in sources if one.position == position], gpu, tree, is_whole
-            )
+            own = [source for source in sources if source.position == position]
+            self._note_times(position, own, gpu, tree, is_whole)
         return True
 
     def _note_times(
@@ -129,9 +128,10 @@ def _is_blind(energy: NodeEnergy, one: Contribution, position: int) -> bool:
     records = (
         record for record in energy.node.sensors if set(record.sensor.gpus) & set(one.meter.sensor.gpus)
     )
-    return any(position in record.users for record in records) or not any(
-        r.gpu_tracks for r in energy.node.ranks
+    is_step_traced = any(
+        other.gpu_tracks for other in energy.node.ranks if other.input_index == rank.input_index
     )
+    return any(position in record.users for record in records) or not is_step_traced
 
 
 def _launching_calls(sources: list[Source], host: Host, tree: TreeIndex) -> Floats:

@@ -26,6 +26,8 @@ _OTHER_ROWS: list[tuple[str, KernelKind, list[Time]]] = [
     ("(before and after the kernels)", "outside", [Time.OUTSIDE]),
     ("(not traced)", "untraced", [Time.UNTRACED, Time.GAP]),
 ]
+#: A trace with gaps is never rounded up to a full one.
+_NEARLY_ALL = 0.999
 #: What the hook notes when it cannot trace: the cause, and the way out.
 _FAILURES = {
     "absent": ("libcupti was not found", "Load the CUDA toolkit's module, or give --cupti its path."),
@@ -34,6 +36,11 @@ _FAILURES = {
     "blind": ("libcupti reported no launch", "Give --cupti one of the program's own CUDA version."),
     "other_tool": ("another profiler wanted CUPTI, so we stepped aside", "Run the two in separate jobs."),
     "no_space": ("/dev/shm had no room", "Free 3 MiB there for each rank."),
+    # No hook notes this one: it stands for a trace of which no part can be used.
+    "unusable": (
+        "records were lost, or ranks that were not traced shared the GPU throughout",
+        "Trace every rank that uses the GPU.",
+    ),
 }
 
 
@@ -82,7 +89,7 @@ def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> K
         watts=None,
         joules=None,
     )
-    if bases := totals.bases:
+    if (bases := totals.bases) and not 0 < seconds <= sums[Sum.UNMETERED_SECONDS]:
         whole = float(totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE].sum())
         value, down, up = sums[[Sum.VALUE, Sum.DOWN, Sum.UP]]
         joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases | (marks - {"measured"}))
@@ -91,6 +98,12 @@ def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> K
         if held > 0:
             watts = entry["watts"] = scaled(joules, float(1 / held))
             watts["high"] = max(min(watts["high"], float(totals.most_watts)), watts["value"])
+    if kind in ("kernel", "copy", "idle"):
+        # It may have had any of the time that was not traced.
+        unknown = totals.other[:, [Time.UNTRACED, Time.GAP]].sum(axis=1)
+        for one, row in ((time, Sum.SECONDS), (entry["joules"], Sum.VALUE)):
+            if one:
+                one["high"] += max(float(unknown[row]), 0)
     return entry
 
 
@@ -98,7 +111,11 @@ def traced_fraction(totals: KernelTotals) -> float | None:
     """Return the traced part of the kernels' time. Time of which nothing is known counts as theirs."""
     unknown = totals.other[Sum.SECONDS, [Time.UNTRACED, Time.GAP]].sum()
     whole = totals.kernels[Sum.SECONDS].sum() + unknown
-    return float(min(totals.kernels[Sum.TRACED_SECONDS].sum() / whole, 1)) if totals.gpus and whole else None
+    if not (totals.gpus and whole):
+        return None
+    traced = totals.kernels[Sum.TRACED_SECONDS].sum()
+    is_extrapolated = totals.kernels[Sum.SECONDS].sum() - traced > 1e-6
+    return float(min(traced / whole, _NEARLY_ALL if is_extrapolated else 1))
 
 
 def kernel_timing(totals: NodeResult, metadata: list[JobMetadata]) -> Literal["cupti", "fences"] | None:
@@ -112,7 +129,7 @@ def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, war
     """Warn of what CUPTI could not trace, and of fences that a graph's capture ruled out."""
     notes, kernels = totals.completeness.gpu_notes, totals.kernels
     if notes == {"cupti"} and totals.gpus_used and not kernels.gpus:
-        notes = {"blind"}
+        notes = {"unusable" if kernels.has_calls else "blind"}
     for status in sorted(notes & _FAILURES.keys()):
         cause, advice = _FAILURES[status]
         if kernels.gpus:
@@ -124,7 +141,7 @@ def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, war
                 else "No kernel was traced"
             )
         warnings.add("not_traced", f"{result}: {cause}", advice=advice)
-    if missed := sorted(kernels.never_traced - kernels.launchers.keys()):
+    if missed := sorted(n for n in kernels.never_traced if regions.kinds[n] in KOKKOS_WORK_KINDS):
         names = some_of(list(dict.fromkeys(repr(regions.names[number][:40]) for number in missed)))
         message = (
             "Some Kokkos kernels or copies ran only while tracing was off, so the other rows hold their "

@@ -1,0 +1,172 @@
+"""Extrapolating from the windows in which kernels were traced."""
+
+import numpy as np
+import pytest
+
+from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge
+from hpcenergy.render.text.kernel_table import timing_sentence
+from support.synthetic import covers, ns
+from support.traced_jobs import IDLE, Job, Work, is_sure, launches, loop, warning
+
+KERNELS = {"a": (3, 600), "b": (1, 250), "c": (2, 430)}
+WINDOWS = [(0, 2), (6, 7), (11, 12)]
+
+
+def windowed(work, regions=(), windows=WINDOWS, seconds=12, **options):
+    job = Job(seconds)
+    job.process(work, regions, windows, **options)
+    return job.finish()
+
+
+def assert_in_range(job, kernels, names):
+    for name in names:
+        _, seconds, joules = job.truth(name)
+        assert covers(kernels[name]["seconds"], seconds), (name, kernels[name]["seconds"], seconds)
+        assert covers(kernels[name]["joules"], joules), (name, kernels[name]["joules"], joules)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("rest", [2e-6, 8e-4])
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param({}, id="launch numbers"),
+        pytest.param({"first_launch": 2**32 - 1500}, id="numbers that wrap"),
+        pytest.param({"first_launch": None}, id="graphs"),
+        pytest.param({"windows": WINDOWS[:2]}, id="last gap"),
+    ],
+)
+def test_steady_work_is_extrapolated_and_marked(how, rest, seed):
+    job = windowed(loop(KERNELS, 0.5, 11.5, rest, seed), **how)
+    summary, kernels, _ = job.tables()
+    assert_in_range(job, kernels, KERNELS)
+    for name in KERNELS:
+        (calls, seconds, _), row = job.truth(name), kernels[name]
+        assert [row["calls"], row["seconds"]["value"]] == pytest.approx(
+            [calls, seconds], rel=0.1 if seed else 0.02
+        )
+        assert row["calls_estimated"]
+        assert "measured" not in (row["seconds"]["basis"], row["joules"]["basis"])
+    assert 0.2 < summary["job"]["traced_fraction"] < 0.3
+
+
+@pytest.mark.parametrize("first_launch", [1, 2**32 - 2500])
+def test_launch_numbers_count_the_calls_of_a_gap_in_which_the_program_ran_faster(first_launch):
+    slow, quick = {"rest": 0.003}, {"rest": 0.001}
+    parts = [(0.5, 2, slow), (2, 6, quick), (6, 7, slow)]
+    work = [one for begin, end, pace in parts for one in loop({"a": (0.5, 120)}, begin, end, **pace)]
+    job = windowed(work, windows=WINDOWS[:2], seconds=7, first_launch=first_launch)
+    assert job.tables()[1]["a"]["calls"] == pytest.approx(len(work), abs=2)
+
+
+def test_kokkos_s_counts_correct_a_mix_that_changes_in_a_gap():
+    work = loop(KERNELS, 0.5, 3, is_kokkos=True) + loop({"b": KERNELS["b"]}, 3, 5, is_kokkos=True)
+    job = windowed(work + loop(KERNELS, 5, 11.5, is_kokkos=True))
+    _, kernels, regions = job.tables()
+    assert_in_range(job, kernels, KERNELS)
+    for name in KERNELS:
+        (calls, seconds, _), row = job.truth(name), kernels[name]
+        assert (row["calls"], row["calls_estimated"]) == (calls, False)
+        assert [row["seconds"]["value"], regions[name]["seconds"]] == pytest.approx([seconds] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize("change", [2.2, 4, 5.8])
+@pytest.mark.parametrize("first_launch", [1, None])
+@pytest.mark.parametrize("later", [(2, 300), (0.5, 300), (10, 650)])
+def test_ranges_allow_for_a_change_of_phase_anywhere_in_a_gap(change, first_launch, later):
+    work = loop({"a": (2, 600)}, 0.5, change) + loop({"b": later}, change, 6.9)
+    job = windowed(work, windows=WINDOWS[:2], seconds=7, first_launch=first_launch)
+    assert_in_range(job, job.tables()[1], "ab")
+
+
+@pytest.mark.parametrize("first_launch", [1, None])
+def test_ranges_allow_for_a_gap_that_drew_other_power_than_the_windows_beside_it(first_launch):
+    work = loop({"a": (2, 300)}, 0.5, 2.5) + loop({"unseen": (2, 650)}, 2.5, 5.5)
+    job = windowed(work + loop({"a": (2, 300)}, 5.5, 6.9), (), WINDOWS[:2], 7, first_launch=first_launch)
+    row = job.tables()[1]["a"]
+    assert covers(row["watts"], 300)
+    assert row["joules"]["resolution"] == "unresolved"
+
+
+def test_a_gap_of_fewer_and_longer_kernels_is_not_taken_for_idle_time():
+    work = loop({"a": (1, 500)}, 0.5, 2.5) + loop({"unseen": (100, 500)}, 2.5, 5.55)
+    job = windowed(work + loop({"a": (1, 500)}, 5.55, 6.9), windows=WINDOWS[:2], seconds=7)
+    summary, kernels, _ = job.tables()
+    assert_in_range(job, kernels, "a")
+    assert kernels[IDLE]["seconds"]["low"] < 0.3
+    assert "idle_between_kernels" not in [one["code"] for one in summary["findings"]]
+
+
+def test_a_long_region_keeps_its_measured_energy():
+    work = loop({"first/a": (2, 600)}, 0.5, 4) + loop({"second/a": (2, 300)}, 4, 11.5)
+    job = windowed(work, [("first", 0.499, 4), ("second", 4, 11.5)])
+    _, _, regions = job.tables()
+    for path in ("first", "second"):
+        energy = regions[path]["energy"]["gpu"]
+        assert energy["value"] == pytest.approx(job.truth(path)[2], rel=0.01)
+        assert is_sure(energy)
+
+
+def test_short_regions_are_extrapolated_with_their_kernels():
+    work = loop({"step/x/a": (3, 600), "step/y/b": (1, 250)}, 0.5, 11.5, seed=2)
+    job = windowed(work, [("step", 0.4, 11.5), *launches(work)])
+    _, _, regions = job.tables()
+    for path in ("step/x", "step/y"):
+        assert covers(regions[path]["energy"]["gpu"], job.truth(path)[2])
+        assert regions[path]["gpu_seconds"] == pytest.approx(job.truth(path)[1], rel=0.1)
+        assert not is_sure(regions[path]["energy"]["gpu"])
+    assert is_sure(regions["step"]["energy"]["gpu"])
+
+
+def around(rare, **fields):
+    """Steady work, but for one call from 4 s to 4.2 s."""
+    steady = {"a": (2, 400)}
+    return [*loop(steady, 0.5, 4, **fields), rare, *loop(steady, 4.2, 11.5, **fields)]
+
+
+@pytest.mark.parametrize("host_end", [4.00001, 4.2])
+def test_a_region_that_no_window_saw_has_no_sure_zero(host_end):
+    job = windowed(around(Work("b", 600, 4, 4.2, "rare")), [("rare", 4, host_end)])
+    summary, _, regions = job.tables()
+    assert regions["rare"]["gpu_seconds"] is None
+    assert regions["rare"]["energy"]["gpu"]["high"] > 0.95 * 120
+    assert not warning(summary, "never_traced")
+
+
+def test_a_kokkos_kernel_that_no_window_saw_is_named_and_has_no_sure_zero():
+    job = windowed(around(Work("rare", 600, 4, 4.2, is_kokkos=True), is_kokkos=True))
+    summary, kernels, regions = job.tables()
+    assert "rare" not in kernels
+    assert "1 call of 'rare'" in warning(summary, "never_traced")
+    assert regions["rare"]["gpu_seconds"] is None
+    assert not is_sure(regions["rare"]["energy"]["gpu"])
+    assert covers(regions["rare"]["energy"]["gpu"], 120)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_last_window_that_closes_in_a_quiet_moment_does_not_end_the_work(resumes):
+    work = loop({"a": (2, 500)}, 0.5, 1.5) + loop({"a": (2, 500)}, 3, 11.5) * resumes
+    job = windowed(work, windows=WINDOWS[:1])
+    _, kernels, _ = job.tables()
+    assert kernels["a"]["joules"]["value"] == pytest.approx(job.truth("a")[2], rel=0.05)
+    assert kernels["a"]["calls"] == pytest.approx(len(work), rel=0.05)
+
+
+def test_a_brief_gap_is_not_called_a_full_trace():
+    job = windowed(loop({"a": (1, 400)}, 0.5, 11.5), windows=[(0, 6), (6.003, 12)])
+    assert "every" not in timing_sentence(job.summary()["job"])
+
+
+def test_regions_that_are_only_in_totals_get_the_energy_of_their_kernels():
+    job = Job(12)
+    rank = job.process(loop({"step/x/a": (3, 600), "step/y/b": (1, 250)}, 0.5, 11.5), [], WINDOWS)
+    step, x, y = map(job.region, ["step", "step/x", "step/y"])
+    edges = [(0.4, Edge.BEGIN), (0.45, Edge.PAUSE), (11.5, Edge.RESUME), (11.5, Edge.END)]
+    rank.events = np.array([(ns(at), step, 0, edge, 0) for at, edge in edges], EVENT)
+    bins = [(ns(end + 0.5), part, 250, 5 * 10**8, 250, 0) for end in range(1, 12) for part in (x, y)]
+    rank.totals = np.array([(ns(0.45), ROOT, 0, 0, 0, 0), *bins], TOTAL)
+    _, _, regions = job.finish().tables()
+    for path in ("step/x", "step/y"):
+        assert regions[path]["seconds"] == pytest.approx(job.truth(path)[1], rel=0.02)
+        assert covers(regions[path]["energy"]["gpu"], job.truth(path)[2])
+    assert is_sure(regions["step"]["energy"]["gpu"])
