@@ -88,13 +88,11 @@ def kernels_csv(summary: Summary) -> str:
     ]
     rows = [
         [
-            *(
-                entry["name"],
-                entry["kind"],
-                "/".join(entry["region"]),
-                entry["calls"],
-                entry["calls_estimated"],
-            ),
+            entry["name"],
+            entry["kind"],
+            "/".join(entry["region"]),
+            entry["calls"],
+            entry["calls_estimated"],
             *bounds_of(entry["seconds"]),
             entry["share"],
             *bounds_of(entry["watts"]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
@@ -26,13 +27,21 @@ _PLAIN_WORDS = re.compile(
 )
 
 
+def _is_signature(name: str) -> bool:
+    """Tell a demangled name from a label: it ends in arguments, with no space before their bracket."""
+    if not name.endswith(")") or " <- " in name:
+        return False
+    depth = 0
+    for position in reversed(range(1, len(name))):
+        depth += (name[position] == ")") - (name[position] == "(")
+        if depth == 0:
+            return name[position - 1] != " "
+    return False
+
+
 def short_name(name: str) -> str:
     """Cut a C++ kernel's name down to its function and the telling words of its template arguments."""
-    if (
-        not name.endswith(")")
-        or (name.startswith("(") and not name.startswith("(anonymous"))
-        or " <- " in name
-    ):
+    if not _is_signature(name):
         return name
     text = _NAMESPACES.sub("", _LAMBDA.sub("", name))
     while (shorter := _ARGUMENTS.sub("", text)) != text:
@@ -72,39 +81,45 @@ def calls_cell(entries: list[KernelEntry]) -> str:
     return "~" * any(entry["calls_estimated"] for entry in entries) + str(sum(calls)) if calls else ""
 
 
-def _cells(
-    calls: str, seconds: Figure | None, share: float | None, watts: Figure | None, joules: Figure | None
-) -> list[str]:
-    return [calls, marked(seconds), "-" if share is None else f"{share:.1%}", marked(watts), marked(joules)]
+def _row(entry: KernelEntry) -> list[str]:
+    cells = [marked(entry["watts"]), marked(entry["joules"])]
+    return [calls_cell([entry]), marked(entry["seconds"]), _percent(entry["share"]), *cells]
+
+
+def _joint_row(entries: list[KernelEntry]) -> list[str]:
+    """Write these rows as one. Those on GPUs that are not measured add no energy, as in the job's total."""
+    seconds = add_figures([entry["seconds"] for entry in entries])
+    joules = add_figures([entry["joules"] for entry in entries], skip_unknown=True)
+    share = sum(entry["share"] or 0 for entry in entries) if joules else None
+    return [calls_cell(entries), marked(seconds), _percent(share), "", marked(joules)]
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _names(entries: list[KernelEntry]) -> list[str]:
+    """Name the rows briefly, but in full where two would then look alike and the full names are brief."""
+    short = [short_name(entry["name"]) for entry in entries]
+    uses = Counter(short)
+    return [
+        entry["name"] if uses[name] > 1 and len(entry["name"]) <= WIDTH // 2 else name
+        for name, entry in zip(short, entries, strict=True)
+    ]
 
 
 def kernel_lines(entries: list[KernelEntry], show_all: bool) -> tuple[list[str], list[Figure | None]]:
     """Write the table, in which the smaller kernels have one row together. Return its figures too."""
     kernels = [entry for entry in entries if entry["calls"] is not None]
     smaller = [] if show_all or len(kernels) <= _MOST_KERNELS + 1 else kernels[_MOST_KERNELS:]
-    left_out = set(map(id, smaller))
-    left_out |= {
-        id(one)
-        for one in entries
-        if one["kind"] == "untraced" and one["seconds"]["value"] < _MOMENT and not show_all
-    }
+    moments = [one for one in entries if one["kind"] == "untraced" and one["seconds"]["value"] < _MOMENT]
+    left_out = set() if show_all else set(map(id, smaller + moments))
     shown = [entry for entry in entries if id(entry) not in left_out]
 
-    def summed(some: list[KernelEntry]) -> list[str]:
-        share = None if some[0]["share"] is None else sum(entry["share"] or 0 for entry in some)
-        seconds = add_figures([entry["seconds"] for entry in some])
-        joules = add_figures([entry["joules"] for entry in some])
-        return [*_cells("", seconds, share, None, joules)[:3], "", marked(joules)]
-
-    names = [short_name(entry["name"]) for entry in shown]
-    rows = [["Calls", "Seconds ", "Share", "Watts ", "Joules "]]
-    for entry in shown:
-        rows.append(
-            _cells(calls_cell([entry]), entry["seconds"], entry["share"], entry["watts"], entry["joules"])
-        )
+    names, rows = _names(shown), [["Calls", "Seconds ", "Share", "Watts ", "Joules "], *map(_row, shown)]
     if smaller:
         names.append(f"({plural(len(smaller), 'smaller kernel')}; see --all)")
-        rows.append([calls_cell(smaller), *summed(smaller)[1:]])
+        rows.append(_joint_row(smaller))
     figures = columns(rows, left=0)
     room = WIDTH - max(map(len, figures)) - 2
     lines = columns(

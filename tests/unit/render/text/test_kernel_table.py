@@ -1,0 +1,131 @@
+"""The table of kernels, as text and as CSV."""
+
+import csv
+import io
+import re
+
+import pytest
+
+from hpcenergy.render.text.cells import width
+from hpcenergy.render.text.json_csv import kernels_csv
+from hpcenergy.render.text.kernel_table import kernel_lines, short_name, timing_sentence, unresolved_sentence
+from support.synthetic import counter, cpu
+from support.traced_jobs import IDLE, UNTRACED, Job, Work, loop
+
+
+def summary_of(names, unread=(), **options):
+    """Each kernel runs once, for 0.2 s, and draws less than the one before."""
+    job = Job(len(names) / 4 + 2)
+    job.process([Work(name, 600 - 10 * n, 1 + n / 4, 1.2 + n / 4) for n, name in enumerate(names)], **options)
+    return job.finish(unread=unread, more=[cpu(energy=counter(100, job.seconds))]).summary()
+
+
+def rows_of(summary, show_all=False):
+    """Each row's cells by its name."""
+    lines, _ = kernel_lines(summary["kernels"], show_all)
+    assert max(map(width, lines)) <= 80
+    return {name: cells for name, *cells in (re.split(r"  +", line) for line in lines[1:])}
+
+
+@pytest.mark.parametrize("show_all", [False, True])
+def test_rows_add_up_with_the_smaller_kernels_in_one(show_all):
+    summary = summary_of([f"k{n}" for n in range(30)])
+    rows = rows_of(summary, show_all)
+    joules = sum(float(cells[-1].strip("~?*")) for cells in rows.values())
+    shares = [float(cell[:-1]) for cells in rows.values() for cell in cells if cell.endswith("%")]
+    assert [joules, sum(shares)] == pytest.approx([summary["energy"]["gpu"]["value"], 100], rel=0.005)
+    assert ("k20" in rows) == show_all
+    assert show_all or rows["(10 smaller kernels; see --all)"][:2] == ["10", "2.00"]
+
+
+def test_extrapolated_rows_are_marked():
+    job = Job(6)
+    job.process(loop({"a": (10, 500)}, 0.5, 5.9), windows=[(0, 2), (5, 6)])
+    calls, seconds, _, watts, joules = rows_of(job.finish().summary())["a"]
+    assert (calls, seconds[0], watts[0], joules[0]) == (f"~{len(job.work)}", "~", "~", "~")
+
+
+def test_unknown_energy_is_a_dash_in_the_table_and_empty_in_the_csv():
+    summary = summary_of([f"k{n}" for n in range(30)], unread=["GPU-a"])
+    assert rows_of(summary)[IDLE][-3:] == ["-"] * 3
+    assert rows_of(summary)["(10 smaller kernels; see --all)"] == ["10", "2.00", "-", "-"]
+    first, *_ = csv.DictReader(io.StringIO(kernels_csv(summary)))
+    assert [first[key] for key in ("share", "watts", "joules_high", "basis")] == ["", "", "", "measured"]
+
+
+@pytest.mark.parametrize(("lost", "is_shown"), [(0.001, False), (0.03, True)])
+def test_time_that_was_not_traced_has_a_row_unless_it_is_a_moment(lost, is_shown):
+    summary = summary_of(["a", "b"], lost=[(1.21, 1.21 + lost)])
+    assert (UNTRACED in rows_of(summary)) == is_shown
+    assert UNTRACED in rows_of(summary, show_all=True)
+
+
+def test_a_user_s_names_stay_text():
+    summary = summary_of(["\x1b[2Jred\nline", "=1+1", "流" * 90, "x" * 5000, 'a,"b"'])
+    assert {"\\x1b[2Jred\\nline", "=1+1"} <= rows_of(summary).keys()
+    names = {row["name"] for row in csv.DictReader(io.StringIO(kernels_csv(summary)))}
+    assert {"\\x1b[2Jred\\nline", "'=1+1", "x" * 5000, 'a,"b"'} <= names
+
+
+def test_the_csv_has_each_row_s_figures():
+    summary = summary_of(["a", "copy in"])
+    rows = list(csv.DictReader(io.StringIO(kernels_csv(summary))))
+    for row, entry in zip(rows, summary["kernels"], strict=True):
+        assert [row["name"], row["kind"]] == [entry["name"], entry["kind"]]
+        assert row["calls"] == str(entry["calls"] or "")
+        assert row["resolution"] == entry["joules"]["resolution"]
+        for key in ("seconds", "watts", "joules"):
+            cells = [float(row[key + suffix]) for suffix in ("", "_low", "_high")]
+            assert cells == [entry[key][bound] for bound in ("value", "low", "high")]
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("stencil(double const*, double*, int)", "stencil"),
+        ("(anonymous namespace)::scale<float, 4>(float*)", "scale"),
+        (
+            "at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>, "
+            "std::array<char*, 1ul> >(int, at::native::FillFunctor<float>, std::array<char*, 1ul>)",
+            "vectorized_elementwise_kernel<FillFunctor>",
+        ),
+        ("apply<Solver::step()::{lambda(int)#1}>(int)", "apply<step>"),
+    ],
+)
+def test_a_c_plus_plus_name_is_cut_to_its_telling_words(name, short):
+    assert short_name(name) == short
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Solver::flux", IDLE, "b <- a (host)", "halo pack (x)", "copy (host to device)", "Grid::fill (2)"],
+)
+def test_a_label_is_left_as_it_is(name):
+    assert short_name(name) == name
+
+
+def test_kernels_that_differ_only_in_what_is_cut_can_be_told_apart():
+    rows = rows_of(summary_of(["_Z5scaleIfEvPT_", "_Z5scaleIdEvPT_", "_Z4axpyPf"]))
+    assert {"scale<float>(float*)", "scale<double>(double*)", "axpy"} <= rows.keys()
+
+
+@pytest.mark.parametrize(
+    ("timing", "fraction", "sentence"),
+    [
+        (None, None, ""),
+        ("fences", None, "Kokkos kernels were timed on the host, with fences."),
+        ("cupti", 1.0, "CUPTI traced every kernel on the GPU."),
+        ("cupti", 0.997, "CUPTI traced 99.7% of the kernels' time on the GPU."),
+        ("cupti", 0.42, "CUPTI traced 42% of the kernels' time on the GPU."),
+        ("cupti", 0.021, "CUPTI traced 2.1% of the kernels' time on the GPU."),
+    ],
+)
+def test_one_line_says_how_kernels_were_timed(timing, fraction, sentence):
+    assert timing_sentence({"kernel_timing": timing, "traced_fraction": fraction}) == sentence
+
+
+def test_unresolved_kernels_are_explained_only_if_there_are_some():
+    job = Job(3)
+    job.process(loop({"a": (0.7, 600), "b": (0.4, 250)}, 0.5, 2.5))
+    assert "too slow" in unresolved_sentence(job.finish().summary()["kernels"])
+    assert unresolved_sentence(summary_of(["a"])["kernels"]) == ""
