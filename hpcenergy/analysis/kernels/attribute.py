@@ -51,7 +51,8 @@ def attribute_kernels(
     sums = np.zeros((len(Sum), size))
     sums[: Sum.HIGH + 1], sums[[Sum.DOWN, Sum.UP]] = found.joules, found.lag_uncertainty[INCLUSIVE]
     sums[Sum.FITTED], sums[Sum.EXTRAPOLATED] = found.fitted[INCLUSIVE], found.extrapolated[INCLUSIVE]
-    sums[Sum.CALLS] = sums_by(device.call_leaves, 1 + weights.calls, size)
+    sums[Sum.UNTRACED_CALLS] = sums_by(device.call_leaves, weights.calls, size)
+    sums[Sum.CALLS] = sums_by(device.call_leaves, None, size) + sums[Sum.UNTRACED_CALLS]
     sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
     sums[Sum.TRACED_SECONDS], sums[Sum.SECONDS_ERROR] = np.minimum(seconds, sums[Sum.SECONDS]), time_errors
     # A kernel's seconds are the lengths of its calls, which may overlap. They shrink with the time that

@@ -2,14 +2,15 @@
 
 The host may be far ahead of the GPU. So while untraced work runs, only a long region is sure to hold the
 work that it launched. Such a region is an anchor. So is one that no window ever saw, as nothing else is
-known of it.
+known of it. A region is no anchor if much of the work that ran during it was launched outside it, as by
+another thread.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.arrays import running_sum, sums_by
 from hpcenergy.analysis.kernels.coverage import Coverage
 from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, union, without
 from hpcenergy.analysis.regions.timeline import Timeline
@@ -18,6 +19,8 @@ from hpcenergy.model.recording import ROOT, Floats, Ints, Mask, Rank
 
 #: The mean call of an anchor lasts this long at least.
 _LONG_SECONDS = 0.2
+#: Work from outside a region matters if it is this part of the work during it, and this part of its time.
+_FOREIGN_WORK, _FOREIGN_TIME = 0.2, 0.05
 
 
 class Host:
@@ -27,18 +30,18 @@ class Host:
         self,
         ranks: list[tuple[Rank, Timeline]],
         tree: TreeIndex,
-        launched: Mask,
+        work: Pieces,
         coverage: Coverage,
         origin_ns: int,
     ) -> None:
-        """Take the ranks that have events. ``launched`` marks the regions that launched a traced call."""
+        """Take the ranks that have events. ``work`` has the traced calls, labelled with their regions."""
         sums = np.zeros((3, tree.size))
         for _, timeline in ranks:
             sums += timeline.calls, timeline.binned_calls, timeline.seconds
         #: Each region's calls, and those of them that were only counted or are only in totals.
         self.calls, self.binned_calls, seconds = sums
         #: The regions that launched a traced call, or have a descendant that did.
-        self.has_work = tree.with_descendants(launched) > 0
+        self.has_work = tree.with_descendants(sums_by(work.labels, None, tree.size)) > 0
         #: Each region or, for a Kokkos kernel on the GPU, the region around it: no idle time is a kernel's.
         self.launcher = _nearest(tree, ~(tree.is_kokkos_work & self.has_work))
         parts = [part for rank, timeline in ranks for part in _open_regions(rank, timeline, origin_ns)]
@@ -50,6 +53,8 @@ class Host:
         )
         is_seen = self.has_work | (traced > 0)
         is_anchor = (seconds > 0) & ((seconds >= _LONG_SECONDS * self.calls) | ~is_seen)
+        if len(coverage.gaps):
+            is_anchor &= ~_has_foreign_work(in_turns(self._pieces.within(coverage.traced)), work, tree)
         #: Each region's innermost anchor, which may be itself or the root.
         self.anchor = _nearest(tree, is_anchor & (self.launcher == np.arange(tree.size)))
 
@@ -69,6 +74,21 @@ class Host:
     def anchors_in(self, spans: Floats) -> Pieces:
         """Label all of these spans with the innermost anchors."""
         return _filled(self._pieces.within(spans).relabelled(self.anchor), spans)
+
+
+def _has_foreign_work(regions: Pieces, work: Pieces, tree: TreeIndex) -> Mask:
+    """Mark the regions during which the GPU ran much more than they launched."""
+    begun = running_sum(work.lengths)
+    first, after = (np.searchsorted(work.begins, edges) for edges in (regions.begins, regions.ends))
+    seconds, during, own = (
+        tree.with_descendants(sums_by(labels, each, tree.size))
+        for labels, each in (
+            (regions.labels, regions.lengths),
+            (regions.labels, begun[after] - begun[first]),
+            (work.labels, work.lengths),
+        )
+    )
+    return np.asarray(during - own > np.maximum(_FOREIGN_WORK * during, _FOREIGN_TIME * seconds))
 
 
 def _nearest(tree: TreeIndex, marked: Mask) -> Ints:

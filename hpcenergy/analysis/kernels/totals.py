@@ -23,6 +23,7 @@ class Sum(IntEnum):
     SECONDS, TRACED_SECONDS, SECONDS_ERROR = 8, 9, 10
     HELD_SECONDS = 11  # less than the seconds where kernels ran at once
     UNMETERED_SECONDS = 12  # on GPUs whose energy is not counted, which add no held seconds
+    UNTRACED_CALLS = 13  # the part of the calls that is extrapolated
 
 
 @dataclass

@@ -12,7 +12,7 @@ from hpcenergy.analysis.kernels.attribute import TracedGpu, attribute_kernels
 from hpcenergy.analysis.kernels.coverage import Source, find_coverage, sources_on
 from hpcenergy.analysis.kernels.device import Calls, Device, Time
 from hpcenergy.analysis.kernels.host import Host
-from hpcenergy.analysis.kernels.pieces import union
+from hpcenergy.analysis.kernels.pieces import Pieces, union
 from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 from hpcenergy.analysis.power.curve import Curve
@@ -66,8 +66,8 @@ class NodeKernels:
         if not len(calls.begins):
             return False
         timelines = {n: Timeline(ranks[n], tree, origin_ns) for n in sharers if len(ranks[n].events)}
-        launched = sums_by(calls.regions, None, tree.size) > 0
-        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, launched, coverage, origin_ns)
+        work = Pieces(calls.begins, calls.ends, calls.regions)
+        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, work, coverage, origin_ns)
         del timelines
 
         is_all = len(sources) == sum(len(ranks[n].gpu_tracks) for n in sharers) and not len(coverage.untraced)

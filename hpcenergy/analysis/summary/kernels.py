@@ -63,8 +63,8 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
             for region in totals.launchers[number]
         }
         entries[-1]["calls"] = round(calls.sum())
-        traced, seconds = totals.kernels[[Sum.TRACED_SECONDS, Sum.SECONDS]][:, numbers].sum(axis=1)
-        entries[-1]["calls_estimated"] = bool(seconds > traced and not all(is_kokkos))
+        is_extrapolated = totals.kernels[Sum.UNTRACED_CALLS, numbers].any()
+        entries[-1]["calls_estimated"] = bool(is_extrapolated and not all(is_kokkos))
         entries[-1]["region"] = regions.path(functools.reduce(regions.common_ancestor, launchers))
     for name, kind, columns in _OTHER_ROWS:
         sums = totals.other[:, columns].sum(axis=1)

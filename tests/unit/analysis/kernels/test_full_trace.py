@@ -4,6 +4,7 @@ import tracemalloc
 
 import pytest
 
+from hpcenergy.analysis.summary.build import Summarizer
 from support.simulation import IDLE_WATTS
 from support.synthetic import covers
 from support.traced_jobs import IDLE, OUTSIDE, UNTRACED, Job, Work, is_sure, launches, loop
@@ -102,12 +103,13 @@ def test_a_kernel_that_takes_no_time_is_still_counted():
 
 
 def test_thousands_of_numbered_ranges_need_little_memory():
-    work = loop({f"step {n}/k{n % 7}": (1, 400) for n in range(4000)}, 0.5, 4.5)
-    job = alone(5, work, launches(work))
+    work = loop({f"step {n}/k{n % 7}": (1, 400) for n in range(2000)}, 0.5, 2.5)
+    job = alone(3, work, launches(work))
     tracemalloc.start()
-    _, kernels, regions = job.tables()
+    Summarizer(job.files, job.regions).add(job.nodes[0])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100e6
+    assert peak < 60e6  # It needs 44 MB, and a number for each pair of ranges would add 32.
+    _, kernels, regions = job.tables()
     assert (len(kernels), len(regions)) == (9, len(work))
-    assert regions["step 2000"]["energy"]["gpu"]["value"] == pytest.approx(0.4, rel=0.05)
+    assert regions["step 1000"]["energy"]["gpu"]["value"] == pytest.approx(0.4, rel=0.05)

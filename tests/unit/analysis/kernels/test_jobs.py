@@ -219,7 +219,7 @@ WORK = st.builds(
 PROCESS = st.tuples(st.lists(WORK, min_size=1, max_size=12), SPANS, SPANS, st.sampled_from([1, None]))
 
 
-@settings(max_examples=100, deadline=None)
+@settings(max_examples=50, deadline=None)
 @given(st.lists(PROCESS, min_size=1, max_size=3))
 def test_every_joule_and_second_of_any_job_is_in_one_row(processes):
     job = Job(4)

@@ -107,6 +107,23 @@ def test_a_long_region_keeps_its_measured_energy():
         assert is_sure(energy)
 
 
+def test_kernels_that_another_thread_launches_during_a_long_region_keep_their_part_of_the_gaps():
+    work = loop({"epoch/forward": (2, 500), "backward": (4, 500)}, 0.5, 11.5)
+    job = windowed(work, [("epoch", 0.4, 11.5)])
+    _, kernels, regions = job.tables()
+    for name in ("forward", "backward"):
+        figures = [kernels[name][key]["value"] for key in ("seconds", "joules")]
+        assert figures == pytest.approx(job.truth(name)[1:], rel=0.02)
+    assert covers(regions["epoch"]["energy"]["gpu"], job.truth("epoch")[2])
+
+
+def test_kernels_never_get_more_time_than_their_gap_had():
+    work = loop({"a": (4, 500)}, 0.5, 2.5) + loop({"a": (0.5, 500)}, 2.5, 5.5)
+    job = windowed(work + loop({"a": (4, 500)}, 5.5, 7), windows=WINDOWS[:2], seconds=7)
+    row = job.tables()[1]["a"]
+    assert [row["calls"], row["seconds"]["value"]] == pytest.approx(job.truth("a")[:2], rel=0.01)
+
+
 def test_short_regions_are_extrapolated_with_their_kernels():
     work = loop({"step/x/a": (3, 600), "step/y/b": (1, 250)}, 0.5, 11.5, seed=2)
     job = windowed(work, [("step", 0.4, 11.5), *launches(work)])
