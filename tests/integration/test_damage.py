@@ -19,7 +19,8 @@ from hpcenergy.spool.format import FRAME, MAGIC, VERSION, Frame
 from hpcenergy.store import spool_parser
 from hpcenergy.store.job_file import layout
 from hpcenergy.store.spool_reader import assemble
-from support.hardware import FakeGpu, FakeNvml
+from support.cuda import FakeCuda
+from support.hardware import FakeGpu
 from support.jobs import Shell, assert_adds_up, calls
 from support.synthetic import gpu, one_rank, steady
 
@@ -33,13 +34,13 @@ CALLS = {"step": 12, "step/flux": 12}
 
 
 class Original:
-    """A real spool, with events and totals from two ticks or more, and its job file."""
+    """A real spool, with events, totals and GPU rows from two ticks or more, and its job file."""
 
     def __init__(self, folder):
         shell = Shell(folder)
-        shell.env |= FakeNvml(folder / "nvml", [FakeGpu()]).env
-        options = "--no-merge", "--spool", "spool", "--max-events", 24, "--gpus", "all"
-        shell.hpcenergy(*options, "run", "--", sys.executable, "-c", PROGRAM)
+        program = FakeCuda(shell, [FakeGpu()]).program(f"gpu.start(); gpu.launch('fill'){PROGRAM}")
+        options = "--no-merge", "--spool", "spool", "--max-events", 24, "--gpus", "all", "--kernels"
+        shell.hpcenergy(*options, "run", "--", *program)
         shell.hpcenergy("merge", "spool", "--keep-spool")
         (self.file,) = folder.glob("spool/**/*.rec")
         self.data = self.file.read_bytes()

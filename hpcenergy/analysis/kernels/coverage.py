@@ -60,9 +60,7 @@ def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns:
         life_end = (source.track.life[1] - origin_ns) / 1e9
         begins, ends = ((source.calls[name] - origin_ns) / 1e9 for name in ("time_ns", "end_ns"))
         windows = (np.array(source.track.windows, np.int64).reshape(-1, 2) - origin_ns) / 1e9
-        close = windows[-1, 1] if len(windows) else life_end
-        goes_on = life_end - close > _END_SECONDS
-        active.append(np.array([[begins[0], max(life_end if goes_on else 0, ends.max())]]))
+        active.append(np.array([[begins[0], max(ends.max(), _last_unseen(windows, life_end))]]))
         gaps.append(without(active[-1], _on_the_gpu(windows, begins, ends)))
         lost.append((np.array(source.track.lost, np.int64).reshape(-1, 2) - origin_ns) / 1e9)
     # A process that ran only in the gaps of others has no sample, and the others' would be a wrong one.
@@ -74,6 +72,13 @@ def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns:
     known = without(common(held, union(*active)), untraced)
     outside = without(held, known, untraced)
     return Coverage(without(known, any_gap), common(known, any_gap), untraced, outside, np.vstack(active))
+
+
+def _last_unseen(windows: Floats, life_end: float) -> float:
+    """Return the last moment at which a process may have launched work that no window saw."""
+    if len(windows) and life_end - windows[-1, 1] > _END_SECONDS:
+        return life_end
+    return float(windows[-1, 0]) if len(windows) > 1 else -np.inf
 
 
 def _on_the_gpu(windows: Floats, begins: Floats, ends: Floats) -> Floats:

@@ -45,8 +45,9 @@ def lower_to_idle_power(
 
     spare = np.maximum(joules - watts * seconds, 0) * (is_idle & unresolved)
     claims = _claims(device, curve, watts, is_idle & unresolved, is_kernel & unresolved)
-    room = np.maximum(curve.possible_watts[1] * seconds - joules, 0)
-    gained = np.minimum(of_group(spare) * claims / of_group(claims), room) * (claims > 0)
+    # A kernel takes up only what is near it, and only as much as the GPU can draw.
+    room = np.clip(curve.possible_watts[1] * seconds - joules, 0, 2 * claims)
+    gained = np.minimum(of_group(spare) * claims / of_group(claims), room)
     change = gained - spare * np.minimum(of_group(gained) / of_group(spare), 1)
 
     found.joules += change

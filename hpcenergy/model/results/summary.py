@@ -156,7 +156,7 @@ class RegionEntry(_UnresolvedRegionKeys):
     #: Like ``seconds``, without its children.
     self_seconds: float
     #: How long the kernels and copies that it and its children launched ran, summed over ranks. None
-    #: unless CUPTI traced the job.
+    #: unless CUPTI traced the job, or if the region ran only while tracing was off.
     gpu_seconds: float | None
     #: How many ranks entered it.
     ranks: int

@@ -1,8 +1,10 @@
 """Other tools, other processes and graph captures, while kernels are traced."""
 
+import shutil
+
 import pytest
 
-from support.cuda import FakeCuda
+from support.cuda import FakeCuda, Traced
 from support.jobs import calls
 
 
@@ -118,3 +120,26 @@ def test_sync_does_not_break_a_graph_capture(shell, by_driver, note, later_syncs
     """
     traced = FakeCuda(shell).record(script, ["--sync"])
     assert (traced.told, traced.rank.notes["graph_capture"]) == ([2, 0, True, later_syncs], [note])
+
+
+@pytest.mark.parametrize("front", [[], ["env"]], ids=["first", "behind_another_program"])
+def test_nsight_compute_does_not_find_the_variable_that_makes_it_refuse(shell, front):
+    FakeCuda(shell)
+    ncu = shell.folder / "ncu"
+    shutil.copy(shutil.which("printenv"), ncu)
+    result = shell.hpcenergy("--kernels", "run", "--", *front, ncu)
+    assert "HPCENERGY_HOOK=" in result.stdout
+    assert "CUDA_INJECTION64_PATH" not in result.stdout
+    assert Traced.read(shell.folder / "job.h5").status == ["other_tool"]
+
+
+def test_kokkos_goes_back_to_fences_if_cupti_reports_none_of_its_launches(shell):
+    traced = FakeCuda(shell).record("""
+        kokkos = gpu.Kokkos()
+        for _ in range(30):
+            kokkos.parallel_for("flux", launches=0)
+        tell(kokkos.fences)
+    """)
+    assert traced.told[0] >= 20
+    assert traced.status == ["cupti", "blind"]
+    assert "not_traced" in [warning["code"] for warning in shell.summary()["warnings"]]

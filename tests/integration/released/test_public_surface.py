@@ -76,6 +76,10 @@ def csv_columns(folder):
     for name in ("csv", "trace-v1"):
         printed("export", job, "--format", name, "-o", folder / name)
         tables |= {f"export {name} {file.name}": file.read_text() for file in (folder / name).rglob("*.csv")}
+    traced = "h100-kernels/graph.h5"
+    tables["summarize --kernels"] = printed("summarize", traced, "--format", "csv", "--kernels")
+    printed("export", traced, "--format", "csv", "-o", folder / "traced")
+    tables["export csv gpu_calls.csv"] = (folder / "traced/gpu_calls.csv").read_text()
     for name, text in tables.items():
         for place, column in enumerate(next(csv.reader(io.StringIO(text))), 1):
             yield f"csv {name} {place} {column}"

@@ -169,6 +169,14 @@ def test_a_last_window_that_closes_in_a_quiet_moment_does_not_end_the_work(resum
     assert kernels["a"]["calls"] == pytest.approx(len(work), rel=0.05)
 
 
+def test_work_that_ends_before_a_last_and_empty_window_is_not_taken_for_time_after_the_kernels():
+    work = loop({"a": (2, 500)}, 0.5, 9)
+    job = windowed(work, windows=[WINDOWS[0], (10, 12)])
+    _, kernels, _ = job.tables()
+    assert kernels["a"]["joules"]["value"] == pytest.approx(job.truth("a")[2], rel=0.05)
+    assert kernels["a"]["calls"] == pytest.approx(len(work), rel=0.05)
+
+
 def test_a_brief_gap_is_not_called_a_full_trace():
     job = windowed(loop({"a": (1, 400)}, 0.5, 11.5), windows=[(0, 6), (6.003, 12)])
     assert "every" not in timing_sentence(job.summary()["job"])

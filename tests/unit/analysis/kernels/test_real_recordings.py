@@ -1,0 +1,89 @@
+"""Programs that CUPTI traced on a real H100, against what is known of them by other means."""
+
+import csv
+import functools
+from pathlib import Path
+
+import pytest
+
+import hpcenergy
+
+FOLDER = Path(__file__).parents[3] / "data/h100-kernels"
+
+
+@functools.cache
+def summary(name):
+    return hpcenergy.load(FOLDER / f"{name}.h5").summary()
+
+
+def kernels(name):
+    return {entry["name"]: entry for entry in summary(name)["kernels"]}
+
+
+def named(name, part):
+    return [entry for full, entry in kernels(name).items() if part in full]
+
+
+@pytest.mark.parametrize("name", ["brief-mix", "train", "euler", "graph", "flow-windows"])
+def test_rows_are_ranked_and_both_tables_sum_to_the_gpus_energy(name):
+    result = summary(name)
+    whole = result["energy"]["gpu"]["value"]
+    joules = [entry["joules"]["value"] for entry in result["kernels"]]
+    assert joules == sorted(joules, reverse=True)
+    assert sum(joules) == pytest.approx(whole)
+    own = [result["outside_regions"], *(region["self_energy"] for region in result["regions"])]
+    assert sum(one["gpu"]["value"] for one in own) == pytest.approx(whole)
+    assert result["job"]["kernel_timing"] == "cupti"
+
+
+@pytest.mark.parametrize("kernel", ["stencil", "recurrence", "waves", "histogram"])
+def test_unfenced_kernels_under_a_millisecond_get_their_power_alone(kernel):
+    [solo] = [region for region in summary("brief-solo")["regions"] if region["path"] == [f"solo {kernel}"]]
+    alone = solo["energy"]["gpu"]["value"] / solo["seconds"]
+    [entry] = named("brief-mix", kernel)
+    assert entry["watts"]["value"] == pytest.approx(alone, rel=0.05, abs=15)
+    assert entry["watts"]["low"] < alone < entry["watts"]["high"]
+    assert (entry["watts"]["resolution"], summary("brief-mix")["job"]["fences"]) == ("fitted", 0)
+
+
+def test_windows_give_the_times_and_the_calls_of_a_full_trace():
+    assert summary("flow-windows")["job"]["traced_fraction"] < 0.03
+    with open(FOLDER / "flow-all.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 10
+    for row in rows:
+        entry = kernels("flow-windows")[row["name"]]
+        assert (entry["calls"], entry["calls_estimated"]) == (int(row["calls"]), False)
+        assert entry["seconds"]["value"] == pytest.approx(float(row["seconds"]), rel=0.01)
+        assert (entry["joules"]["basis"], entry["joules"]["resolution"]) == ("mixed", "unresolved")
+
+
+def test_a_launch_bound_solver_is_told_so():
+    [finding] = summary("flow-windows")["findings"]
+    assert finding["code"] == "idle_between_kernels"
+    assert "waiting for launches" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "calls"),
+    [
+        # The program printed its number of replays.
+        ("graph", "stencil", 58657),
+        # Twice in each of 6 layers, in 402 steps. The loop ends in a gap, and the last window is empty.
+        ("train", "vectorized_layer_norm_kernel", 2 * 6 * 402),
+    ],
+)
+def test_calls_that_nothing_counted_are_extrapolated_and_marked(name, part, calls):
+    [entry] = named(name, part)
+    assert entry["calls_estimated"]
+    assert entry["calls"] == pytest.approx(calls, rel=0.1)
+    each = entry["seconds"]["value"] / entry["calls"]
+    assert entry["seconds"]["low"] < calls * each < entry["seconds"]["high"]
+
+
+def test_regions_of_two_ranks_on_one_gpu_get_their_kernels_without_fences():
+    regions = {region["path"][-1]: region for region in summary("euler")["regions"]}
+    assert regions["flux"]["energy"]["gpu"]["resolution"] == "fitted"
+    assert regions["flux"]["gpu_seconds"] > 0.7 * regions["solve"]["gpu_seconds"]
+    assert kernels("euler")["cupy_sqrt__float64_float64"]["region"] == ["solve"]
+    assert summary("euler")["job"]["fences"] <= 2
