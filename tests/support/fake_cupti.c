@@ -25,6 +25,9 @@ static size_t queued, queue_room;
 
 /* For tests to read. */
 _Atomic int fake_windows, fake_tracing, fake_detaches;
+/* How often tracing or a callback was turned off while a thread was in a call. The real one never recovers. */
+_Atomic int fake_cut_calls;
+static _Atomic int open_calls;
 /* For tests to set: how many of the next records to drop, and whether a graph's records take no buffer and
  * ignore a forced flush until their kernels have run. */
 _Atomic int fake_drops, fake_late_graphs;
@@ -109,6 +112,7 @@ static void on_call(enum fake_call id, bool is_exit, uint32_t correlation, int r
 {
     api_callback *function = callback;
     struct api_call call = {.site = is_exit, .result = is_exit ? &result : NULL, .correlation = correlation};
+    open_calls += is_exit ? -1 : 1;
     if (function && is_watched[id])
         function(NULL, DOMAIN_DRIVER, id, &call);
 }
@@ -151,6 +155,7 @@ int cuptiEnableCallback(uint32_t enable, void *subscriber, int domain, uint32_t 
 {
     if (!callback || subscriber != &lock || domain != DOMAIN_DRIVER || id >= IDS)
         return INVALID_PARAMETER;
+    fake_cut_calls += !enable && open_calls > 0;
     is_watched[id] = enable;
     return 0;
 }
@@ -169,6 +174,7 @@ static int enable(int kind, bool is_on)
     int result = request ? 0 : NOT_INITIALIZED;
     is_enabled[kind] = is_on && request;
     if (kind == ACTIVITY_KERNEL) {
+        fake_cut_calls += !is_on && open_calls > 0;
         fake_tracing = is_on;
         fake_windows += is_on;
     }

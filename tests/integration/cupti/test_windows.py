@@ -65,6 +65,21 @@ tell([steps, min(gpu.variable("detaches").value, 1)])
     assert 0 < traced.counts()["quick"] < steps
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_window_closes_only_while_no_thread_is_in_a_call(shell, threads):
+    traced = FakeCuda(shell).record(f"""
+        import threading
+        gpu.graph_of("keeps CUPTI attached")
+        gpu.variable("launch_microseconds").value = 20
+        arguments = {{"target": gpu.repeat, "args": [lambda: gpu.launch("quick")], "kwargs": {{"then": 100}}}}
+        threads = [threading.Thread(**arguments) for _ in range({threads})]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        tell(gpu.variable("cut_calls").value)
+        gpu.sync()
+    """)
+    assert (traced.told, traced.track.lost) == ([0], [])
+
+
 def test_a_capture_that_begins_while_detached_is_not_broken_and_its_unseen_graph_is_lost_time(shell):
     traced = FakeCuda(shell).record("""
         gpu.start()
