@@ -91,8 +91,13 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
 
     during = np.array([lifetimes[:, 0].min(), lifetimes[:, 1].max()])
     held[ROOT] = max(during[1] - during[0] - held.sum(), 0)
-    _apply_fit(result, moved, held, pieces, tree, curve.during(during)[VALUE], curve)
-    _mark_fitted(result, timelines, modelled, curve.period)
+    is_short = _short_regions(timelines, curve.period)
+    _apply_fit(result, moved, held, pieces, tree, curve.during(during)[VALUE], curve, is_short[EXCLUSIVE])
+    own = result.joules[VALUE]
+    result.fitted[:] = (
+        own * (modelled & is_short[EXCLUSIVE]),
+        tree.with_descendants(own) * is_short[INCLUSIVE],
+    )
     return result
 
 
@@ -234,10 +239,11 @@ def _apply_fit(
     tree: TreeIndex,
     total: float,
     curve: Curve,
+    is_short: Mask,
 ) -> None:
     """Add the fit's joules and errors to ``result``, which holds the shares by time.
 
-    Regions that the fit cannot resolve keep their time's share, and divide by time what it moved to or
+    Short regions that the fit cannot resolve keep their time's share, and divide by time what it moved to or
     from them all. ``moved`` (regions,) has the joules that each region gains, and ``held`` (regions,)
     its exclusive share of the device's time. ``total`` is the device's joules.
     """
@@ -250,7 +256,7 @@ def _apply_fit(
     group = np.arange(tree.size)
     for level in tree.levels:
         group[level] = np.where(unresolved[INCLUSIVE, level], group[tree.parents[level]], level)
-    pooled = unresolved[EXCLUSIVE] & (seconds > 0)
+    pooled = unresolved[EXCLUSIVE] & (seconds > 0) & is_short
     watts = sums_by(group, moved * pooled, tree.size) / np.maximum(
         sums_by(group, seconds * pooled, tree.size), 1e-12
     )
@@ -272,13 +278,11 @@ def _apply_fit(
     result.joules += exclusive
 
 
-def _mark_fitted(result: Attribution, timelines: list[Timeline], modelled: Mask, period: float) -> None:
-    """Record in ``result`` the joules of the regions whose calls are too short to measure directly."""
+def _short_regions(timelines: list[Timeline], period: float) -> Mask:
+    """Mark the regions whose stays are too short to measure directly: [EXCLUSIVE or INCLUSIVE][region]."""
     tree = timelines[0].tree
     calls, own_seconds, seconds = (
         np.sum([getattr(t, name) for t in timelines], axis=0) for name in ("calls", "own_seconds", "seconds")
     )
     long = LONG_PERIODS * period
-    joules = result.joules[VALUE]
-    result.fitted[EXCLUSIVE] = joules * (modelled & (own_seconds < long * (calls + tree.of_children(calls))))
-    result.fitted[INCLUSIVE] = tree.with_descendants(joules) * (seconds < long * calls)
+    return np.array([own_seconds < long * (calls + tree.of_children(calls)), seconds < long * calls])
