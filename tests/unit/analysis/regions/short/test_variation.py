@@ -81,5 +81,5 @@ def test_long_regions_that_are_unresolved_do_not_share_their_energy_by_time(monk
     monkeypatch.setattr("hpcenergy.analysis.regions.short.attribute.RESOLVED", 0.001)
     calls = [(n % 2, 1 + 0.45 * n, 1.3 + 0.45 * n) for n in range(4)]
     summary, truth = simulate(np.random.default_rng(0), [calls], lambda kernel, _: [500, 150][kernel])
-    joules = [region["energy"]["gpu"]["value"] for region in summary["regions"]]
-    assert joules == pytest.approx([truth[0], truth[1]], rel=0.05)
+    joules = {region["path"][-1]: region["energy"]["gpu"]["value"] for region in summary["regions"]}
+    assert {name: joules[name] for name in truth} == pytest.approx(truth, rel=0.05)
