@@ -15,7 +15,7 @@ from hpcenergy.analysis.kernels.coverage import Coverage
 from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, union, without
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.model.recording import ROOT, Floats, Ints, Mask, Rank
+from hpcenergy.model.recording import ROOT, Floats, Mask, Rank
 
 #: The mean call of an anchor lasts this long at least.
 _LONG_SECONDS = 0.2
@@ -43,7 +43,7 @@ class Host:
         #: The regions that launched a traced call, or have a descendant that did.
         self.has_work = tree.with_descendants(sums_by(work.labels, None, tree.size)) > 0
         #: Each region or, for a Kokkos kernel on the GPU, the region around it: no idle time is a kernel's.
-        self.launcher = _nearest(tree, ~(tree.is_kokkos_work & self.has_work))
+        self.launcher = tree.nearest(~(tree.is_kokkos_work & self.has_work))
         parts = [part for rank, timeline in ranks for part in _open_regions(rank, timeline, origin_ns)]
         self._pieces = Pieces.joined(parts).relabelled(self.launcher)
 
@@ -56,7 +56,7 @@ class Host:
         if len(coverage.gaps):
             is_anchor &= ~_has_foreign_work(in_turns(self._pieces.within(coverage.traced)), work, tree)
         #: Each region's innermost anchor, which may be itself or the root.
-        self.anchor = _nearest(tree, is_anchor & (self.launcher == np.arange(tree.size)))
+        self.anchor = tree.nearest(is_anchor & (self.launcher == np.arange(tree.size)))
 
         is_missed = (traced + outside == 0) | (untraced > seconds / 2)
         is_missed &= len(coverage.gaps) + len(coverage.untraced) > 0
@@ -89,14 +89,6 @@ def _has_foreign_work(regions: Pieces, work: Pieces, tree: TreeIndex) -> Mask:
         )
     )
     return np.asarray(during - own > np.maximum(_FOREIGN_WORK * during, _FOREIGN_TIME * seconds))
-
-
-def _nearest(tree: TreeIndex, marked: Mask) -> Ints:
-    """Return each region's innermost marked ancestor, which may be itself, or else the root."""
-    nearest = np.arange(tree.size)
-    for level in tree.levels:
-        nearest[level] = np.where(marked[level], level, nearest[tree.parents[level]])
-    return nearest
 
 
 def _filled(pieces: Pieces, spans: Floats) -> Pieces:

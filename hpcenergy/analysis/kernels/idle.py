@@ -33,9 +33,7 @@ def lower_to_idle_power(
     """
     tree, joules = device.tree, found.joules[VALUE]
     unresolved = found.lag_uncertainty[INCLUSIVE].mean(axis=0) > RESOLVED * tree.with_descendants(joules)
-    group = np.arange(tree.size)
-    for level in tree.levels:
-        group[level] = np.where(unresolved[level], group[tree.parents[level]], level)
+    group = tree.nearest(~unresolved)
     is_idle, is_kernel = np.zeros((2, tree.size), bool)
     is_idle[device.leaves(Time.BRIEF_IDLE)] = is_idle[device.leaves(Time.LONG_IDLE)] = True
     is_kernel[device.kernels] = True

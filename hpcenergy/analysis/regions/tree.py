@@ -55,6 +55,13 @@ class TreeIndex:
             apart = apart[pair[0] != pair[1]]
         return np.asarray(outer)
 
+    def nearest(self, marked: Mask) -> Ints:
+        """Return each region's innermost marked ancestor, which may be itself, or else the root."""
+        nearest = np.arange(self.size)
+        for level in self.levels:
+            nearest[level] = np.where(marked[level], level, nearest[self.parents[level]])
+        return nearest
+
     def with_descendants(self, own: Floats | Mask) -> Floats:
         """Add to each region's entry those of all its descendants, along the last axis."""
         total = own.astype(float)

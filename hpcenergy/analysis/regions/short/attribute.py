@@ -253,9 +253,7 @@ def _apply_fit(
     fitted = np.array([by_time + moved, tree.with_descendants(by_time + moved)])
     unresolved = errors + result.lag_uncertainty.mean(axis=1) > RESOLVED * fitted
 
-    group = np.arange(tree.size)
-    for level in tree.levels:
-        group[level] = np.where(unresolved[INCLUSIVE, level], group[tree.parents[level]], level)
+    group = tree.nearest(~unresolved[INCLUSIVE])
     pooled = unresolved[EXCLUSIVE] & (seconds > 0) & is_short
     watts = sums_by(group, moved * pooled, tree.size) / np.maximum(
         sums_by(group, seconds * pooled, tree.size), 1e-12
