@@ -70,15 +70,18 @@ int64_t schedule_wait_ns(const struct schedule *schedule)
     double launches = (double)(schedule->work_at_check - schedule->work_at_opening);
     double earned_ns = allowed() * (double)(schedule->checked_ns - schedule->opened_ns);
     double owed_ns = launches * LAUNCH_COST_NS - earned_ns;
-    /* The first credit is a gift. */
-    owed_ns = (schedule->work_at_opening ? owed_ns : WINDOW_CREDIT_NS) + (must_stay_attached ? 0 : ATTACH_COST_NS);
+    double attach_ns = must_stay_attached ? 0 : ATTACH_COST_NS;
+    bool is_first = !schedule->work_at_opening;
+    owed_ns = (is_first ? WINDOW_CREDIT_NS : owed_ns) + attach_ns;
+    /* The first window is paid off before the second may open, or a short run would pay for both. */
+    int64_t rest_ns = is_first ? (int64_t)((FIRST_CREDIT_NS + attach_ns) / ALLOWED) : 0;
     int level = 0;
     while (level < MOST_LEVELS - 1 && allowed() * (double)(SLOT_NS << level) < owed_ns)
         level++;
 
     struct timespec day;
     clock_gettime(CLOCK_REALTIME, &day);
-    int64_t time_ns = day.tv_sec * INT64_C(1000000000) + day.tv_nsec, block = time_ns / (SLOT_NS << level);
+    int64_t time_ns = day.tv_sec * INT64_C(1000000000) + day.tv_nsec, block = (time_ns + rest_ns) / (SLOT_NS << level);
     int64_t wait_ns = slot_of(block, level) * SLOT_NS - time_ns;
-    return wait_ns > 0 ? wait_ns : slot_of(block + 1, level) * SLOT_NS - time_ns;
+    return wait_ns > rest_ns ? wait_ns : slot_of(block + 1, level) * SLOT_NS - time_ns;
 }

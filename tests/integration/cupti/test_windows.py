@@ -1,4 +1,4 @@
-"""Tracing in windows, when tracing everything would cost too much. A second window comes within 35 s."""
+"""Tracing in windows, when tracing everything would cost too much. A second window comes within 48 s."""
 
 import numpy as np
 import pytest
