@@ -3,6 +3,7 @@
 It has no regions, and launches about 600 kernels a step.
 """
 
+import hashlib
 import sys
 import time
 
@@ -22,5 +23,7 @@ solver.step()
 begin = time.perf_counter()
 for _ in range(steps):
     solver.step()
-solver.get_p()
-print(f"{flow.execution_space}: {cells**3 * steps} cell iterations in {time.perf_counter() - begin:.4f} s")
+pressure = solver.get_p()
+seconds = time.perf_counter() - begin
+print("answer", hashlib.sha256(np.ascontiguousarray(pressure)).hexdigest())
+print(f"{flow.execution_space}: {cells**3 * steps} cell iterations in {seconds:.4f} s")

@@ -1,6 +1,7 @@
 // short_kernels MODE SECONDS: four unlike kernels.
 //   solo, mix, loop          each alone, in random order for 1 to 8 ms, or in a fixed cycle of 11 ms; fenced
 //   brief-solo, brief-mix    alone or in random order for 0.05 to 0.7 ms, with no fence and no label
+//   cycle-solo, cycle        alone or in a fixed cycle, for 0.1 to 0.5 ms each, likewise
 //   graph                    a cycle of 0.2 ms, replayed as a CUDA graph
 #include <chrono>
 #include <cstdio>
@@ -136,6 +137,18 @@ int main(int, char **arguments)
     }
     if (mode == "brief-mix")
         phase(mode, duration_ms, [&] { enqueue(kernels[random() % 4], brief(random)); });
+    auto in_cycle = [&](const Kernel &kernel) { enqueue(kernel, 0.16 * kernel.loop_ms - 0.17); };
+    for (Kernel &kernel : kernels) {
+        if (mode != "cycle-solo")
+            break;
+        phase("warm-up", 500, [&] { in_cycle(kernel); });
+        phase(std::string("solo ") + kernel.name, duration_ms, [&] { in_cycle(kernel); });
+    }
+    if (mode == "cycle")
+        phase(mode, duration_ms, [&] {
+            for (Kernel &kernel : kernels)
+                in_cycle(kernel);
+        });
     if (mode == "graph") {
         cudaGraph_t graph;
         cudaGraphExec_t executable;

@@ -266,7 +266,7 @@ EXPORT size_t drain_gpu_rows(struct reader *reader, int last, uint64_t rank, str
         if (row->kind != GPU_LOST || row->end_ns != INT64_MAX)
             row->end_ns = within(row->end_ns, row->begin_ns, latest_ns);
         PUBLISH(row->what, what << 16 >> 16 | rank << 48);
-        count += row->kind <= GPU_PROCESS_ENDS;
+        count += row->kind <= GPU_REPEATS && (row->kind != GPU_PAUSE || row->outcome <= ENDED);
     }
     PUBLISH(file->gpu_tail, tail);
     return count;

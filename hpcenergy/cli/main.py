@@ -127,7 +127,9 @@ def run(words: Sequence[str]) -> int:
         ours, command, job = _split(list(words) or ["--help"], valued, set(group.commands))
         config = site_config.SiteConfig()
         if command in record.RECORDING_COMMANDS:
-            config = site_config.load({name[2:] for name in valued} - {"help", "version"})
+            config = site_config.load(
+                {name[2:] for name in valued} - {"help", "version"}, record.COMMAND_LINE_ONLY
+            )
         request = record.Request(job, config.tdp)
         status = group.main(
             ours, "hpcenergy", standalone_mode=False, obj=request, default_map=config.defaults

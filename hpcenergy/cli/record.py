@@ -20,10 +20,14 @@ from hpcenergy.model import sensor_selection
 from hpcenergy.model.gpu_selection import parse_gpus
 from hpcenergy.system import output_files
 from hpcenergy.wrapper import launch, supervise
-from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, Options
+from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, Options, ReplayOptions
 
 #: The commands to which the recording options apply.
 RECORDING_COMMANDS = {"run", "exec", "doctor", "roofline", "study"}
+#: A replay can change a program's results, so no variable and no settings file may ask for one.
+COMMAND_LINE_ONLY = {"replay", "replay-exit", "replay-after", "replay-skip"}
+#: What the rank file has room for.
+_MOST_SKIPS, _SKIP_BYTES = 32, 126
 
 
 @dataclass
@@ -42,7 +46,7 @@ class Fence(str, Enum):
 
 
 def _option(name: str, text: str, *short: str, **more: Any) -> Any:
-    variable = "HPCENERGY_" + name.upper().replace("-", "_")
+    variable = None if name in COMMAND_LINE_ONLY else "HPCENERGY_" + name.upper().replace("-", "_")
     return typer.Option(*short, f"--{name}", help=text, envvar=variable, show_envvar=False, **more)
 
 
@@ -50,6 +54,21 @@ def _watts(value: float | None, option: str) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise Error(f"{option} {value:g} is not a power; give positive watts")
     return value
+
+
+def _replay(is_on: bool, ends: bool, after: float | None, skips: list[str]) -> ReplayOptions | None:
+    if not is_on:
+        if ends or after is not None or skips:
+            raise Error("--replay-exit, --replay-after and --replay-skip go with --replay; add that")
+        return None
+    if after is not None and not 0 <= after < 1e8:
+        raise Error(f"--replay-after {after:g} is not a time; give seconds from the start, such as 120")
+    if len(skips) > _MOST_SKIPS or not all(0 < len(os.fsencode(text)) <= _SKIP_BYTES for text in skips):
+        raise Error(
+            f"--replay-skip takes up to {_MOST_SKIPS} texts of 1 to {_SKIP_BYTES} characters; "
+            "give a part of each kernel's name"
+        )
+    return ReplayOptions(ends, after or 0.0, tuple(skips))
 
 
 def options(
@@ -68,6 +87,16 @@ def options(
     ] = False,
     cupti: Annotated[
         str | None, _option("cupti", "The libcupti for --kernels, or its folder.", metavar="PATH")
+    ] = None,
+    replay: Annotated[
+        bool, _option("replay", "Measure each CUDA kernel's power by repeating it; a diagnostic run.")
+    ] = False,
+    replay_exit: Annotated[bool, _option("replay-exit", "End the program once that is done.")] = False,
+    replay_after: Annotated[
+        float | None, _option("replay-after", "Replay nothing before this time.", metavar="SECONDS")
+    ] = None,
+    replay_skip: Annotated[
+        list[str] | None, _option("replay-skip", "Replay no kernel with this in its name.", metavar="TEXT")
     ] = None,
     spaced: Annotated[
         bool, _option("spaced", "With --kernels, pause between them; a diagnostic run.")
@@ -108,7 +137,7 @@ def options(
         hpcenergy summarize job.h5
 
     The options are for recording, and come before the launcher's name. Each has a variable too,
-    such as HPCENERGY_WORK_UNIT.
+    such as HPCENERGY_WORK_UNIT, except for those of --replay.
     """
     if version:
         print(f"hpcenergy {hpcenergy.__version__}")
@@ -121,8 +150,11 @@ def options(
         for name in (name for name, source in sources.items() if source and source.name == "COMMANDLINE"):
             raise Error(f"--{name.replace('_', '-')} before {command} is for recording; see {command} --help")
         return
-    if all_kernels and (spaced or fence is Fence.always):
-        raise Error("--all-kernels traces kernels without fences; drop --spaced and --fence always")
+    if (all_kernels or replay) and (spaced or fence is Fence.always):
+        name = "replay" if replay else "all-kernels"
+        raise Error(f"--{name} traces kernels without fences; drop --spaced and --fence always")
+    if replay and command not in ("run", "exec"):
+        raise Error(f"--replay is for one diagnostic run, and not for {command}; put it before a launch line")
     if spaced and (not kernels or fence is Fence.never):
         raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
     if (mpi or roctx) and no_preload:
@@ -139,9 +171,10 @@ def options(
         gpus=gpus,
         sensors=sensors,
         tdp_table=context.obj.tdp_table,
-        kernels=kernels or all_kernels,
+        kernels=kernels or all_kernels or replay,
         all_kernels=all_kernels,
         cupti=os.path.abspath(cupti) if cupti else None,
+        replay=_replay(replay, replay_exit, replay_after, replay_skip or []),
         spaced=spaced,
         mpi=mpi,
         roctx=roctx,

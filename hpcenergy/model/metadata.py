@@ -41,6 +41,8 @@ class JobMetadata(TypedDict, total=False):
     kernels: bool
     #: Whether --all-kernels was given.
     all_kernels: bool
+    #: Whether --replay was given.
+    replay: bool
     #: Whether --spaced was given.
     spaced: bool
     #: Whether --mpi was given.

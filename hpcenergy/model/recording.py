@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcenergy.model.metadata import MachineFacts
+from hpcenergy.model.replay import Replay
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 
 Floats = NDArray[np.float64]
@@ -48,11 +49,11 @@ DECLARED = np.dtype([("region", "<u4"), ("flops", "<f8"), ("bytes", "<f8")])
 
 #: One kernel or copy on a GPU. ``region`` launched it, and ``name`` is the region that only holds its name.
 #: ``launch`` is the driver's count of launches, or 0. ``track`` is a position in ``Rank.gpu_tracks``.
-#: ``starts_call`` marks the first work of each call of a Kokkos kernel.
+#: ``starts_call`` marks the first work of each call of a Kokkos kernel. ``blocks`` is a kernel's grid, or 0.
 GPU_CALL = np.dtype(
     [
         *(("time_ns", "<i8"), ("end_ns", "<i8"), ("region", "<u4"), ("name", "<u4"), ("launch", "<u4")),
-        *(("track", "<u2"), ("stream", "<u2"), ("starts_call", "u1")),
+        *(("track", "<u2"), ("stream", "<u2"), ("starts_call", "u1"), ("blocks", "<u4")),
     ]
 )
 #: The kinds of those regions. They are children of the root, and no rank enters them.
@@ -167,6 +168,8 @@ class Rank:
     #: In order of their start.
     gpu_calls: Rows = field(default_factory=lambda: np.empty(0, GPU_CALL))
     gpu_tracks: list[GpuTrack] = field(default_factory=list)
+    #: In time order.
+    replays: list[Replay] = field(default_factory=list)
     #: Which file it came from, when several are combined.
     input_index: int = 0
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _BEGIN, _END = "hpcenergy-job.json", "hpcenergy-exit.json"
+#: The launch file into which a rank under --replay writes the status with which the job is to end.
+END_REQUEST = "end"
 
 #: A live sampler writes every second.
 _QUIET_SECONDS = 2.5
@@ -105,9 +107,18 @@ class SpoolFolder:
                 f"cannot write the spool {self.path}: {error.strerror}; give --spool a writable folder"
             ) from None
 
+    def launch_file(self, name: str) -> str:
+        return os.path.abspath(os.path.join(self.path, f"hpcenergy-{name}.launch"))
+
+    def requested_status(self) -> int | None:
+        """Return the status with which a rank has asked for the job to end, if one has."""
+        with contextlib.suppress(OSError, ValueError), open(self.launch_file(END_REQUEST)) as file:
+            return int(file.read())
+        return None
+
     def add_launch_file(self, name: str, text: str) -> str:
         """Write a file that the launcher must read, and return its path."""
-        path = os.path.abspath(os.path.join(self.path, f"hpcenergy-{name}.launch"))
+        path = self.launch_file(name)
         try:
             with open(path, "wb") as file:
                 file.write(os.fsencode(text))

@@ -28,7 +28,7 @@ class Frame(IntEnum):
 
 
 class GpuRow(IntEnum):
-    """What a row of a GPU frame is: work on the GPU, or a mark of what a process traced."""
+    """What a row of a GPU frame is: work on the GPU, or a mark of what a process traced, or a replay."""
 
     KERNEL = 0
     COPY = 1
@@ -36,6 +36,8 @@ class GpuRow(IntEnum):
     WINDOW_CLOSES = 3
     LOST = 4
     PROCESS_ENDS = 5
+    PAUSE = 6  # for a replay; starts_call holds its outcome
+    REPEATS = 7  # a stretch of the pause before; launch holds the number of calls
 
 
 # The other frames hold packed rows, given as names and struct codes.
@@ -63,6 +65,8 @@ ROWS = {
         "stream": "H",
         "kind": "B",
         "starts_call": "B",
+        "blocks": "I",
+        "call_ns": "I",
         **dict.fromkeys(["name", "path", "track", "rank"], "H"),
     },
 }

@@ -1,4 +1,4 @@
-"""A rank's GPU rows in the spool, as its calls and tracks."""
+"""A rank's GPU rows in the spool, as its calls, tracks and replays."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from hpcenergy.model.recording import (
     GPU_CALL,
     GPU_COPY_KIND,
     GPU_KERNEL_KIND,
+    KOKKOS_WORK_KINDS,
     ROOT,
     GpuTrack,
     Ints,
@@ -15,6 +16,7 @@ from hpcenergy.model.recording import (
     RegionTree,
     Rows,
 )
+from hpcenergy.model.replay import OUTCOMES, Replay, Stretch
 from hpcenergy.spool.format import GpuRow
 
 _EDGES = GpuRow.WINDOW_OPENS, GpuRow.WINDOW_CLOSES, GpuRow.PROCESS_ENDS
@@ -23,7 +25,7 @@ _EDGES = GpuRow.WINDOW_OPENS, GpuRow.WINDOW_CLOSES, GpuRow.PROCESS_ENDS
 def add_gpu_rows(
     rank: Rank, rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree, offset_ns: int
 ) -> None:
-    """Fill in a rank's GPU calls and tracks. ``texts`` has the label of each of its paths.
+    """Fill in a rank's GPU calls, tracks and replays. ``texts`` has the label of each of its paths.
 
     A mark's track has the text "PROCESS", and a call's has "PROCESS GPU".
     """
@@ -32,10 +34,11 @@ def add_gpu_rows(
     rows = rows[rows["time_ns"] <= rows["end_ns"]]
     is_call = rows["kind"] <= GpuRow.COPY
     marks, rows = rows[~is_call], rows[is_call]
+    rank.replays = _replays(marks[marks["kind"] >= GpuRow.PAUSE], texts, region_of_path, regions)
     rows = rows[np.argsort(rows["time_ns"], kind="stable")]
 
     calls = rank.gpu_calls = np.empty(len(rows), GPU_CALL)
-    for column in ("time_ns", "end_ns", "launch", "stream", "starts_call"):
+    for column in ("time_ns", "end_ns", "launch", "stream", "starts_call", "blocks"):
         calls[column] = rows[column]
     calls["region"] = region_of_path[rows["path"]]
     for row_kind, kind in ((GpuRow.KERNEL, GPU_KERNEL_KIND), (GpuRow.COPY, GPU_COPY_KIND)):
@@ -49,6 +52,28 @@ def add_gpu_rows(
         process, _, gpu = texts.get(number, "").partition(" ")
         its_marks = marks[[texts.get(track) == process for track in marks["track"].tolist()]]
         rank.gpu_tracks.append(_track(gpu, its_marks, calls[calls["track"] == position], rank.end_ns))
+
+
+def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree) -> list[Replay]:
+    replays: list[Replay] = []
+    for row in rows:
+        begin_ns, end_ns, call_ns = (int(row[key]) for key in ("time_ns", "end_ns", "call_ns"))
+        if row["kind"] == GpuRow.PAUSE:
+            region = region_of_path[row["path"]]
+            replay = Replay(
+                gpu=texts.get(row["track"], "").partition(" ")[2],
+                symbol=texts.get(row["name"], ""),
+                label=regions.names[region] if regions.kinds[region] in KOKKOS_WORK_KINDS else "",
+                blocks=int(row["blocks"]),
+                call_ns=call_ns,
+                begin_ns=begin_ns,
+                end_ns=end_ns,
+                outcome=OUTCOMES[row["starts_call"]],
+            )
+            replays.append(replay)
+        elif replays and replays[-1].begin_ns <= begin_ns <= replays[-1].end_ns:
+            replays[-1].stretches.append(Stretch(begin_ns, end_ns, int(row["launch"]), call_ns))
+    return replays
 
 
 def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrack:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,10 +42,10 @@ def _read(path: str) -> dict[str, Any]:
         raise Error(f"{path} is not valid TOML: {error}; correct that line") from None
 
 
-def load(options: set[str]) -> SiteConfig:
+def load(options: set[str], command_line_only: Container[str] = ()) -> SiteConfig:
     """Read the settings files, of which later ones outrank earlier ones.
 
-    ``options`` are the names that [defaults] may hold.
+    ``options`` are the names that [defaults] may hold, but for those that are ``command_line_only``.
     """
     places = ["/etc/hpcenergy.toml", f"{sys.prefix}/etc/hpcenergy.toml", f"{user_folder()}/config.toml"]
     named = os.environ.get("HPCENERGY_CONFIG")
@@ -60,6 +61,8 @@ def load(options: set[str]) -> SiteConfig:
                             f'{path}: the TDP of {key!r} is not a power; write it like "EPYC 7A53" = 280'
                         )
                     config.tdp[key] = value
+                elif key.replace("_", "-") in command_line_only:
+                    raise Error(f"{path}: {key!r} can be given only on the command line; remove it there")
                 elif key.replace("_", "-") not in options or isinstance(value, dict | list):
                     raise Error(
                         f"{path}: {key!r} is no recording option with one value; see hpcenergy --help"

@@ -72,6 +72,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "sensors": options.sensors,
         "kernels": options.kernels,
         "all_kernels": options.all_kernels,
+        "replay": options.replay is not None,
         "spaced": options.spaced,
         "mpi": options.mpi,
         "roctx": options.roctx,
@@ -130,6 +131,8 @@ def prepare(command: list[str], options: Options) -> Prepared:
         raise Error(f"the spool {spool.path} holds another run; merge it first, or give --spool a new folder")
     spool.create(_description(command, options, run, launcher or "none"))
     try:
+        if options.replay:
+            spool.add_launch_file(spool_folder.END_REQUEST, "")
         wrapped = (
             _wrapped(line, options, run, spool)
             if line
@@ -148,7 +151,8 @@ def prepare(command: list[str], options: Options) -> Prepared:
 
 def record(prepared: Prepared) -> supervise.Outcome:
     """Run a prepared job, and write to its spool how it ended."""
-    outcome = supervise.run(prepared.command)
+    may_end = prepared.spool.job().get("replay")
+    outcome = supervise.run(prepared.command, prepared.spool.requested_status if may_end else None)
     prepared.spool.note_exit(
         exit_code=outcome.code if outcome.code >= 0 else 128 - outcome.code,
         interrupted=outcome.interrupted or outcome.code < 0,

@@ -10,6 +10,16 @@ DEFAULT_MAX_EVENTS = 2_000_000
 
 
 @dataclass(frozen=True)
+class ReplayOptions:
+    """How --replay is to go about it."""
+
+    ends_program: bool = False
+    after_seconds: float = 0.0
+    #: Kernels with any of these in their names are not replayed.
+    skips: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Options:
     """The recording options, as the command line and the site's settings give them."""
 
@@ -23,6 +33,7 @@ class Options:
     kernels: bool = False
     all_kernels: bool = False
     cupti: str | None = None
+    replay: ReplayOptions | None = None
     spaced: bool = False
     mpi: bool = False
     roctx: bool = False

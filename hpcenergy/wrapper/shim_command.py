@@ -12,9 +12,10 @@ import sys
 import zlib
 from collections.abc import Sequence
 
+from hpcenergy.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system.native_paths import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
-from hpcenergy.wrapper.options import FENCE_MODES, Options
+from hpcenergy.wrapper.options import FENCE_MODES, Options, ReplayOptions
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SEPARATORS = set(" :;$")
@@ -68,6 +69,16 @@ def _library(name: str) -> tuple[str, bool]:
     return (link, True) if is_linked else (path, False)
 
 
+def _replay_settings(replay: ReplayOptions, spool: str) -> list[tuple[str, object]]:
+    return [
+        ("replay", 1),
+        ("replay-exit", int(replay.ends_program)),
+        ("replay-after-ms", round(replay.after_seconds * 1000)),
+        ("replay-end", SpoolFolder(spool).launch_file(END_REQUEST)),
+        *(("replay-skip", text) for text in replay.skips),
+    ]
+
+
 def shim_command(
     options: Options,
     run: str,
@@ -98,6 +109,7 @@ def shim_command(
         ("trace-gpus", int(options.traces_gpus)),
         ("all-kernels", int(options.all_kernels)),
         ("cupti", options.cupti or ""),
+        *(_replay_settings(options.replay, spool) if options.replay else []),
         ("spaced", int(options.spaced)),
         ("preload", int(options.preload and can_preload)),
         ("old-kokkos", int(options.old_kokkos)),

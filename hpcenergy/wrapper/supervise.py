@@ -10,7 +10,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
 from hpcenergy.errors import Error
@@ -29,6 +29,8 @@ _AWAITED = signal.valid_signals() - _OUR_OWN
 _WITNESS_SECONDS = 5.0
 #: A Ctrl-C this soon after the job's end was still meant for the job.
 _REPEAT_SECONDS = 2.0
+#: How often to look whether a rank has asked for the job's end.
+_REQUEST_SECONDS = 0.25
 
 
 class Outcome(NamedTuple):
@@ -113,10 +115,16 @@ def _left_its_own_group(child: int) -> bool:
     return os.getpid() == os.getpgrp() != os.getpgid(child)
 
 
-def run(command: list[str]) -> Outcome:
+def _pass_on(number: int, child: int) -> None:
+    with contextlib.suppress(PermissionError):  # It has become another user, as under sudo.
+        os.kill(child, number)
+
+
+def run(command: list[str], requested_status: Callable[[], int | None] | None = None) -> Outcome:
     """Run the command to its end, and see that each signal reaches it once.
 
-    Signals stay blocked afterwards, so that the job's data can be saved.
+    Once ``requested_status`` gives one, the command is ended, and that is its status. Signals stay blocked
+    afterwards, so that the job's data can be saved.
     """
     mask = _block(_AWAITED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -127,20 +135,27 @@ def run(command: list[str]) -> Outcome:
     # After the fork, so that the witness cannot have had a signal that the command has not.
     witness = _Witness()
 
-    interrupted = False
+    interrupted, status = False, None
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        received = signal.sigwaitinfo(_AWAITED)
+        if requested_status is None or status is not None:
+            received = signal.sigwaitinfo(_AWAITED)
+        elif (status := requested_status()) is not None:
+            _pass_on(signal.SIGTERM, child)
+            continue
+        elif waited := signal.sigtimedwait(_AWAITED, _REQUEST_SECONDS):
+            received = waited
+        else:
+            continue
         number = received.si_signo
         if number == signal.SIGCHLD:
             continue
         interrupted |= number in _ENDING and signal.getsignal(number) is not signal.SIG_IGN
         if not witness.also_got(received) or _left_its_own_group(child):
-            with contextlib.suppress(PermissionError):  # It has become another user, as under sudo.
-                os.kill(child, number)
+            _pass_on(number, child)
     witness.dismiss()
     while late := signal.sigtimedwait(_ENDING, 0):
         interrupted |= late.si_signo != signal.SIGHUP
-    return Outcome(os.waitstatus_to_exitcode(ended[1]), interrupted)
+    return Outcome(os.waitstatus_to_exitcode(ended[1]) if status is None else status, interrupted)
 
 
 @contextlib.contextmanager

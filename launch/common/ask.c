@@ -21,7 +21,7 @@ int fifo_open(const char *folder, const char *name)
     return open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC | O_NOFOLLOW);
 }
 
-void fifo_poke(int fifo)
+void write_without_signal(int fd, const char *bytes, size_t count)
 {
     sigset_t broken_pipe, before, pending;
     sigemptyset(&broken_pipe);
@@ -29,10 +29,12 @@ void fifo_poke(int fifo)
     /* On Linux this acts on the calling thread, and unlike pthread_sigmask it is in every libc. */
     sigprocmask(SIG_BLOCK, &broken_pipe, &before);
     sigpending(&pending);
-    if (write(fifo, "", 1) < 0 && errno == EPIPE && !sigismember(&pending, SIGPIPE))
+    if (write(fd, bytes, count) < 0 && errno == EPIPE && !sigismember(&pending, SIGPIPE))
         sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
     sigprocmask(SIG_SETMASK, &before, NULL);
 }
+
+void fifo_poke(int fifo) { write_without_signal(fifo, "", 1); }
 
 void samplers_open(struct samplers *samplers, const char *folder)
 {

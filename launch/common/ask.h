@@ -8,6 +8,7 @@
 #define HPCENERGY_ASK_H
 
 #include <stdbool.h>
+#include <stddef.h>
 
 #define ASK_PREFIX "ask-"
 #define ASK_LEADER ASK_PREFIX "leader"
@@ -28,5 +29,6 @@ void samplers_close(struct samplers *samplers);
 int fifo_open(const char *folder, const char *name);
 /* Write a byte, without blocking and without any risk of SIGPIPE. */
 void fifo_poke(int fifo);
+void write_without_signal(int fd, const char *bytes, size_t count);
 
 #endif

@@ -24,11 +24,13 @@ enum {
     GPU_RING_ROWS = 1 << 16,
 };
 
-/* These four are stored: keep them in step with hpcenergy/spool/format.py. */
+/* These five are stored: keep them in step with hpcenergy/spool/format.py. */
 enum kind { REGION, SECTION, PARALLEL_FOR, PARALLEL_REDUCE, PARALLEL_SCAN, DEEP_COPY, SPACING, MPI_CALL, GPU_TEXT = 253, COUNTS, NOTE };
 enum edge { BEGIN, END, FORCED_END, PAUSE, RESUME };
 enum fencing { CANNOT_FENCE, CAN_FENCE, FENCED };
-enum gpu_kind { GPU_KERNEL, GPU_COPY, GPU_WINDOW_OPENS, GPU_WINDOW_CLOSES, GPU_LOST, GPU_PROCESS_ENDS };
+enum gpu_kind { GPU_KERNEL, GPU_COPY, GPU_WINDOW_OPENS, GPU_WINDOW_CLOSES, GPU_LOST, GPU_PROCESS_ENDS, GPU_PAUSE, GPU_REPEATS };
+/* From FAULTED on, the job ends with it. */
+enum replay_outcome { REPEATED, DISTURBED, REFUSED, SKIPPED, NO_MEMORY, NOT_SAVED, FAULTED, HUNG, NOT_RESTORED, ENDED };
 
 enum fence_mode { FENCE_AUTO, FENCE_ALWAYS, FENCE_NEVER };
 
@@ -79,14 +81,28 @@ struct event {
     _Atomic uint64_t what;
 };
 
-/* A kernel or a copy on a GPU, or a mark of what was traced when. `what` is name | path << 16 | track << 32 |
- * lap << 48, where the name and the track are paths of the kind GPU_TEXT. It is stored last, as in an event. */
+/* A kernel or a copy on a GPU, a mark of what was traced when, or a pause for a replay and then each stretch of
+ * its repeats. `what` is name | path << 16 | track << 32 | lap << 48, where the name and the track are paths of
+ * the kind GPU_TEXT. It is stored last, as in an event. */
 struct gpu_row {
     int64_t begin_ns, end_ns;
-    uint32_t launch; /* the driver's count of launches, or 0 */
+    uint32_t launch; /* the driver's count of launches, or 0; in a stretch, the number of repeats */
     uint16_t stream;
-    uint8_t kind, starts_call;
+    uint8_t kind;
+    union {
+        uint8_t starts_call, outcome;
+    };
+    uint32_t blocks;
+    uint32_t call_ns; /* in a pause, a call's time in the program; in a stretch, the mean of the repeats */
     _Atomic uint64_t what;
+};
+
+/* --replay and its options. */
+struct replay_settings {
+    int64_t after_ns;
+    uint8_t is_on, ends_program;
+    char skips[4086];    /* one on each line */
+    char end_path[4096]; /* a file in which to ask the wrapper to end the job */
 };
 
 struct rank_file {
@@ -105,10 +121,11 @@ struct rank_file {
     _Atomic uint64_t gpu_head, gpu_tail;
     _Atomic uint32_t has_gpu_ring;
     char cupti_path[4092]; /* from --cupti */
+    struct replay_settings replay;
 
     /* The body takes memory only from the rank's first event on. It starts at 64 KiB, which is a
      * whole number of pages on every architecture. */
-    char padding[65536 - 11672];
+    char padding[65536 - 19864];
     struct lane lanes[MAX_LANES];
     _Atomic uint16_t table[2 * MAX_PATHS];
     struct path paths[MAX_PATHS];

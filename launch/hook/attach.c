@@ -75,28 +75,40 @@ __attribute__((constructor)) static void at_load(int count, char **words)
 
 /* No descriptor is kept open: the program's descriptors are its own. O_NOATIME is refused to all
  * but the owner, so a process that outlives its job cannot be handed another user's file. */
-static int open_rank_file(void) { return open(rank_path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NOATIME); }
+static int open_ours(const char *path) { return open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NOATIME); }
 
-static struct rank_file *map_rank_file(size_t bytes)
+static void *map_file(const char *path, size_t whole_bytes, size_t bytes)
 {
-    int fd = open_rank_file();
+    int fd = open_ours(path);
     if (fd < 0)
         return NULL;
-    struct rank_file *file = MAP_FAILED;
-    if (lseek(fd, 0, SEEK_END) == (off_t)sizeof *file)
+    void *file = MAP_FAILED;
+    if (lseek(fd, 0, SEEK_END) == (off_t)whole_bytes)
         file = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
     if (file == MAP_FAILED)
         return NULL;
     madvise(file, bytes, MADV_DONTDUMP);
-    return file->magic == RANK_MAGIC ? file : NULL;
+    return file;
+}
+
+static struct rank_file *map_rank_file(size_t bytes)
+{
+    struct rank_file *file = map_file(rank_path, sizeof *file, bytes);
+    return file && file->magic == RANK_MAGIC ? file : NULL;
+}
+
+void *map_node_file(const char *name, size_t bytes)
+{
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", node_folder, name) < PATH_MAX ? map_file(path, bytes, bytes) : NULL;
 }
 
 /* Touching a page that a full /dev/shm cannot supply is SIGBUS, so reserve pages first. */
 static bool reserve(struct rank_file *file, size_t begin, size_t end)
 {
     int program_errno = errno, result = -1;
-    int fd = open_rank_file();
+    int fd = open_ours(rank_path);
     if (fd >= 0) {
         do
             result = posix_fallocate(fd, (off_t)begin, (off_t)(end - begin));
@@ -286,6 +298,14 @@ void wake_sampler(void)
         close(fifo);
     }
     errno = program_errno;
+}
+
+void ask_samplers(void)
+{
+    struct samplers samplers;
+    samplers_open(&samplers, node_folder);
+    samplers_ask(&samplers, EXIT_WAIT_MS);
+    samplers_close(&samplers);
 }
 
 static bool device_variables_changed(const struct rank_file *file)

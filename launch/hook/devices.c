@@ -41,12 +41,14 @@ static void *loaded(const char *library, const char *name)
     return handle ? dlsym(handle, name) : NULL;
 }
 
+void *cuda_function(const char *name) { return loaded("libcuda.so.1", name); }
+
 static bool has_cuda(void)
 {
     static _Atomic bool found;
-    if (!found && loaded("libcuda.so.1", "cuCtxSynchronize")) {
+    if (!found && cuda_function("cuCtxSynchronize")) {
         bool whole = true;
-#define LOOK_UP(name, parameters) whole &= (cuda.name = loaded("libcuda.so.1", #name)) != NULL;
+#define LOOK_UP(name, parameters) whole &= (cuda.name = cuda_function(#name)) != NULL;
         CUDA_FUNCTIONS(LOOK_UP)
         found = whole;
     }

@@ -31,7 +31,9 @@ bool back_text(uint64_t end);
 bool back_gpu_ring(void);
 /* The region that work belongs to if this thread launches it now. */
 uint32_t launching_path(void);
+void *map_node_file(const char *name, size_t bytes);
 void wake_sampler(void);
+void ask_samplers(void); /* returns once what is in the rings is in the spool */
 void lock_process(void);
 void unlock_process(void);
 
@@ -61,6 +63,7 @@ void region_end_at(uint32_t depth);
 /* devices.c. Waiting returns false, without having waited, where that could break a CUDA graph's capture. */
 bool wait_for_device(void);
 bool cuda_wait_unless_graphs(void); /* from a thread of our own */
+void *cuda_function(const char *name);
 bool cuda_uses_one_primary_context(void);
 bool cuda_device_uuid(int device, uint8_t uuid[16]);
 

@@ -21,6 +21,7 @@
 #include "../common/container.h"
 #include "../common/process.h"
 #include "../common/rank_file.h"
+#include "../common/replay_file.h"
 #include "shim.h"
 
 /* Long enough for Python to start from a busy shared file system. */
@@ -74,6 +75,11 @@ static void parse(char **words, struct settings *settings)
         else if (IS("trace-gpus")) settings->trace_gpus = number;
         else if (IS("all-kernels")) settings->all_kernels = number;
         else if (IS("cupti")) settings->cupti = value;
+        else if (IS("replay")) settings->replay = number;
+        else if (IS("replay-exit")) settings->replay_exit = number;
+        else if (IS("replay-after-ms")) settings->replay_after_ms = number;
+        else if (IS("replay-skip")) add_word(&settings->replay_skips, value);
+        else if (IS("replay-end")) settings->replay_end = value;
         else if (IS("spaced")) settings->space_kernels = number;
         else if (IS("preload")) settings->preload = number;
         else if (IS("old-kokkos")) settings->old_kokkos = number;
@@ -83,6 +89,23 @@ static void parse(char **words, struct settings *settings)
         else if (IS("sampler-env")) add_word(&settings->sampler_environment, value);
     }
     settings->program = *words ? words + 1 : words;
+}
+
+static void set_up_replay(struct replay_settings *replay, const struct settings *settings, int folder, struct place place)
+{
+    replay->is_on = true;
+    replay->ends_program = settings->replay_exit;
+    replay->after_ns = (int64_t)settings->replay_after_ms * 1000000;
+    snprintf(replay->end_path, sizeof replay->end_path, "%s", settings->replay_end);
+    for (int i = 0; i < settings->replay_skips.count; i++) {
+        size_t used = strlen(replay->skips);
+        snprintf(replay->skips + used, sizeof replay->skips - used, "%s\n", settings->replay_skips.at[i]);
+    }
+    int fd = place.rank <= 0 ? openat(folder, REPLAY_FILE, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+    if (fd >= 0) {
+        posix_fallocate(fd, 0, sizeof(struct replay_file));
+        close(fd);
+    }
 }
 
 /* The file gets its name last, so the sampler never sees it half made. */
@@ -112,6 +135,8 @@ static struct rank_file *create_rank_file(const struct settings *settings, int f
     file->trace_gpus = settings->trace_gpus;
     file->all_kernels = settings->all_kernels;
     snprintf(file->cupti_path, sizeof file->cupti_path, "%s", settings->cupti);
+    if (settings->replay)
+        set_up_replay(&file->replay, settings, folder, place);
     file->event_budget = settings->event_budget;
     file->paths_used = 1;
     file->begin_ns = now_ns();
@@ -203,7 +228,7 @@ static void exec_as_srun_does(char **program)
 
 int main(int count, char **words)
 {
-    static struct settings settings = {.run = "", .spool = "", .hook = "", .launcher = "", .cupti = ""};
+    static struct settings settings = {.run = "", .spool = "", .hook = "", .launcher = "", .cupti = "", .replay_end = ""};
     if (count > 1)
         parse(words + 1, &settings);
     if (count == 2 && strcmp(words[1], "--place") == 0) {

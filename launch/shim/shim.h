@@ -16,11 +16,12 @@ struct words {
 
 /* From the command line, as built by hpcenergy/wrapper/shim_command.py. */
 struct settings {
-    const char *run, *spool, *hook, *launcher, *name, *cupti;
+    const char *run, *spool, *hook, *launcher, *name, *cupti, *replay_end;
     uint32_t fence_mode;
-    uint64_t event_budget;
+    uint64_t event_budget, replay_after_ms;
     bool time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, preload, old_kokkos, search_first;
-    struct words sampler, sampler_environment, search, interposers;
+    bool replay, replay_exit;
+    struct words sampler, sampler_environment, search, interposers, replay_skips;
     char **program;
 };
 

@@ -22,6 +22,8 @@
 
 SAME_START(kernel_record, KERNEL)
 SAME_FIELD(kernel_record, correlation, KERNEL, correlationId)
+SAME_FIELD(kernel_record, grid[0], KERNEL, gridX)
+SAME_FIELD(kernel_record, grid[2], KERNEL, gridZ)
 SAME_FIELD(kernel_record, grid_id, KERNEL, gridId)
 SAME_FIELD(kernel_record, name, KERNEL, name)
 SAME_FIELD(kernel_record, graph, KERNEL, graphId)
@@ -35,6 +37,10 @@ SAME_START(copy_record, PEER_COPY)
 SAME_FIELD(copy_record, peer_correlation, PEER_COPY, correlationId)
 
 SAME_FIELD(api_call, site, CUpti_CallbackData, callbackSite)
+SAME_FIELD(api_call, function, CUpti_CallbackData, functionName)
+SAME_FIELD(api_call, parameters, CUpti_CallbackData, functionParams)
+SAME_FIELD(api_call, symbol, CUpti_CallbackData, symbolName)
+SAME_FIELD(api_call, context, CUpti_CallbackData, context)
 SAME_FIELD(api_call, result, CUpti_CallbackData, functionReturnValue)
 SAME_FIELD(api_call, correlation, CUpti_CallbackData, correlationId)
 

@@ -87,6 +87,18 @@ def repeat(step, *, windows=1, then=0):
     return count
 
 
+def loop(step, seconds):
+    """Call ``step`` and wait for the GPU, until the steps have taken so long without our pauses. Return
+    their number."""
+    count = 0
+    while seconds > 0:
+        begin = time.monotonic()
+        step()
+        sync()
+        count, seconds = count + 1, seconds - min(time.monotonic() - begin, 0.03)
+    return count
+
+
 def start_profiler():
     """Ask for CUPTI as torch.profiler does. Return CUPTI's result."""
     library = ctypes.CDLL("libcupti.so.13")

@@ -35,7 +35,7 @@ def _compiled(source, *flags):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
         words = ["cc", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-Wl,-Bsymbolic-functions"]
-        if source == "fake_cupti.c":
+        if source != "fake_cuda.c":
             Path(folder, "libcuda.so.1").write_bytes(_driver())
             flags = *flags, f"{folder}/libcuda.so.1"
         subprocess.run([*words, "-o", library, Path(__file__).with_name(source), *flags], check=True)
@@ -62,13 +62,14 @@ class Traced:
     ranks: list[Rank]
     regions: RegionTree
     told: list
+    stderr: str
 
     @classmethod
-    def read(cls, path, stdout=""):
+    def read(cls, path, stdout="", stderr=""):
         file = JobFile(str(path))
         [node] = file.nodes()
         ranks = sorted(node.ranks, key=lambda rank: rank.number)
-        return cls(ranks, file.regions, [json.loads(line) for line in stdout.splitlines()])
+        return cls(ranks, file.regions, [json.loads(line) for line in stdout.splitlines()], stderr)
 
     @property
     def rank(self):
@@ -109,6 +110,7 @@ class FakeCuda:
         (self.folder / "libcuda.so.1").write_bytes(_driver())
         if cupti:
             put_cupti(self.folder)
+            (self.folder / "libcheckpoint.so").write_bytes(_compiled("fake_checkpoint.c"))
         shell.env |= self.nvml.env | dict.fromkeys(TOOLKIT_VARIABLES, "")
         shell.env |= {"FAKE_CUDA_UUIDS": ",".join(self.uuids), "PYTHONPATH": PROGRAMS}
 
@@ -117,4 +119,4 @@ class FakeCuda:
 
     def record(self, script, options=("--kernels",), launcher=("run", "--"), output="job.h5", **more):
         result = self.shell.hpcenergy("-o", output, *options, *launcher, *self.program(script), **more)
-        return Traced.read(self.shell.folder / output, result.stdout)
+        return Traced.read(self.shell.folder / output, result.stdout, result.stderr)

@@ -3,8 +3,12 @@
  * As on an H200: the count of launches goes on while no tool is attached, a graph's kernels keep their
  * numbers, all graphs and captures are numbered in turn, waiting for the GPU breaks an open capture, and a
  * tool sees nothing of a graph that was made before it came.
+ *
+ * A kernel's name says what it does when someone other than the program launches it: see `as_repeated`.
  */
 #include "fake_cuda.h"
+
+#include "../../launch/hook/replay/driver.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -16,6 +20,7 @@
 
 enum { DEVICES = 8, STREAMS = 32, NAMES = 1024, GRAPHS = 16, NODES = 64, PROBE_STREAM = STREAMS - 1 };
 enum { KERNEL_KIND = 10, FILL_KIND = 2, INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
+enum { ILLEGAL_ADDRESS = 700 };
 
 static struct graph {
     struct fake_work nodes[NODES];
@@ -35,7 +40,11 @@ static int device_count;
 static __thread void *current;
 
 /* For tests to read, and to make each launch stay so long inside the driver. */
-_Atomic int fake_syncs, fake_launch_microseconds;
+_Atomic int fake_syncs, fake_launch_microseconds, fake_memory;
+/* For tests to set. */
+_Atomic int fake_blocks = 1, fake_used_gigabytes = 1;
+static _Atomic int lasting_error;
+static __thread const struct plain_launch *launching;
 
 void fake_attach(const struct fake_tool *new_tool) { tool = new_tool; }
 
@@ -81,7 +90,7 @@ static uint32_t enter(enum fake_call call)
     const struct fake_tool *seen_by = tool;
     uint32_t correlation = ++correlations;
     if (seen_by)
-        seen_by->call(call, false, correlation, 0);
+        seen_by->call(call, false, correlation, 0, launching, launching ? launching->function : NULL);
     return correlation;
 }
 
@@ -89,7 +98,7 @@ static int leave(enum fake_call call, uint32_t correlation, int result)
 {
     const struct fake_tool *seen_by = tool;
     if (seen_by)
-        seen_by->call(call, true, correlation, result);
+        seen_by->call(call, true, correlation, result, launching, launching ? launching->function : NULL);
     return result;
 }
 
@@ -121,6 +130,7 @@ static int submit(enum fake_call call, struct fake_work work)
     pthread_mutex_lock(&lock);
     work.name = work.name ? kept(work.name) : NULL;
     work.grid_id = work.name ? ++launches : 0;
+    fake_memory += work.name != NULL;
     struct graph *graph = capturing[work.stream] ? &graphs[capturing[work.stream]] : NULL;
     if (graph)
         graph->nodes[graph->count++] = work;
@@ -132,9 +142,45 @@ static int submit(enum fake_call call, struct fake_work work)
     return leave(call, work.correlation, 0);
 }
 
+static int launch(const struct plain_launch *parameters, struct fake_work work)
+{
+    launching = parameters;
+    int result = submit(LAUNCH, work);
+    launching = NULL;
+    return result;
+}
+
+/* A function is its name, and its one argument is its work. */
 int fake_launch(const char *name, int device, int stream, double seconds)
 {
-    return submit(LAUNCH, (struct fake_work){KERNEL_KIND, 0, device, stream, name, .length_ns = (int64_t)(seconds * 1e9 + 0.5)});
+    struct fake_work work = {KERNEL_KIND, 0, device, stream, name, (int64_t)(seconds * 1e9 + 0.5), .blocks = (uint32_t)fake_blocks};
+    return launch(&(struct plain_launch){(void *)name, {{work.blocks, 1, 1}, {32, 1, 1}, 0}, NULL, (void *[]){&work}, NULL}, work);
+}
+
+static struct fake_work as_repeated(struct fake_work work)
+{
+    if (strstr(work.name, "finds no work"))
+        work.length_ns /= 20;
+    if (strstr(work.name, "hangs"))
+        work.length_ns = INT64_C(1000000000000);
+    if (strstr(work.name, "faults"))
+        lasting_error = ILLEGAL_ADDRESS;
+    return work;
+}
+
+int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c, unsigned shared,
+                   void *stream, void **arguments, void **extra)
+{
+    struct fake_work work = as_repeated(*(struct fake_work *)arguments[0]);
+    work.blocks = x * y * z;
+    return launch(&(struct plain_launch){function, {{x, y, z}, {a, b, c}, shared}, stream, arguments, extra}, work);
+}
+
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes)
+{
+    *all_bytes = (size_t)80 << 30;
+    *free_bytes = *all_bytes - ((size_t)fake_used_gigabytes << 30);
+    return 0;
 }
 
 int fake_transfer(int kind, int direction, int device, int stream, double seconds)
@@ -156,7 +202,7 @@ int cuCtxSynchronize(void)
     for (int64_t rest_ns; (rest_ns = until_ns - fake_epoch_ns()) > 0;)
         usleep((unsigned)(rest_ns / 1000));
     fake_syncs++;
-    return 0;
+    return lasting_error;
 }
 
 /* A stream is a small number. So is a graph, and the one that an empty probe gives is 0. */

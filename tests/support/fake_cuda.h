@@ -18,16 +18,19 @@ struct fake_work {
     int kind, direction, device, stream;
     const char *name;
     int64_t length_ns, start_ns, grid_id;
-    uint32_t correlation, graph;
+    uint32_t correlation, graph, blocks;
 };
 
 struct fake_tool {
-    void (*call)(enum fake_call call, bool is_exit, uint32_t correlation, int result);
+    void (*call)(enum fake_call call, bool is_exit, uint32_t correlation, int result, const void *parameters, const char *symbol);
     void (*work)(const struct fake_work *work);
 };
 
 /* NULL detaches. */
 void fake_attach(const struct fake_tool *tool);
 int64_t fake_epoch_ns(void);
+
+/* The GPU's memory: a count of the kernels that have run. */
+extern _Atomic int fake_memory;
 
 #endif

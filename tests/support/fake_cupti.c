@@ -13,6 +13,12 @@
 enum { RECORD_BYTES = 216, RECORDS_PER_TURN = 512, IDS = 1024, KINDS = 64 };
 enum { INVALID_PARAMETER = 1, NO_MORE_RECORDS = 12, NOT_INITIALIZED = 15 };
 
+static const char *const names[IDS] = {
+    [LAUNCH] = "cuLaunchKernel",       [COPY] = "cuMemcpyAsync",
+    [FILL] = "cuMemsetD8Async",        [BEGIN_CAPTURE] = "cuStreamBeginCapture_v2",
+    [REPLAY] = "cuGraphLaunch",        [END_CAPTURE] = "cuStreamEndCapture",
+    [INSTANTIATE] = "cuGraphInstantiateWithFlags"};
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static api_callback *_Atomic callback;
 static _Atomic bool is_watched[IDS], is_enabled[KINDS];
@@ -57,7 +63,7 @@ static void write_record(void *place, const struct fake_work *work, bool has_end
     if (work->kind == ACTIVITY_KERNEL) {
         *(struct kernel_record *)place = (struct kernel_record){
             head, .device = (uint32_t)work->device, .stream = (uint32_t)work->stream, .correlation = work->correlation,
-            .grid_id = work->grid_id, .name = work->name, .graph = work->graph};
+            .grid = {work->blocks, 1, 1}, .grid_id = work->grid_id, .name = work->name, .graph = work->graph};
     } else {
         struct copy_record *copy = place;
         copy->head = head, copy->device = (uint32_t)work->device, copy->stream = (uint32_t)work->stream;
@@ -108,10 +114,10 @@ static void on_work(const struct fake_work *work)
     pthread_mutex_unlock(&lock);
 }
 
-static void on_call(enum fake_call id, bool is_exit, uint32_t correlation, int result)
+static void on_call(enum fake_call id, bool is_exit, uint32_t correlation, int result, const void *parameters, const char *symbol)
 {
     api_callback *function = callback;
-    struct api_call call = {.site = is_exit, .result = is_exit ? &result : NULL, .correlation = correlation};
+    struct api_call call = {is_exit, names[id], parameters, is_exit ? &result : NULL, symbol, &lock, .correlation = correlation};
     open_calls += is_exit ? -1 : 1;
     if (function && is_watched[id])
         function(NULL, DOMAIN_DRIVER, id, &call);
@@ -122,11 +128,6 @@ int cuptiGetTimestamp(uint64_t *time_ns) { return *time_ns = (uint64_t)fake_epoc
 
 int cuptiGetCallbackName(int domain, uint32_t id, const char **name)
 {
-    static const char *const names[IDS] = {
-        [LAUNCH] = "cuLaunchKernel",       [COPY] = "cuMemcpyAsync",
-        [FILL] = "cuMemsetD8Async",        [BEGIN_CAPTURE] = "cuStreamBeginCapture_v2",
-        [REPLAY] = "cuGraphLaunch",        [END_CAPTURE] = "cuStreamEndCapture",
-        [INSTANTIATE] = "cuGraphInstantiateWithFlags"};
     *name = domain == DOMAIN_DRIVER && id < IDS ? names[id] : NULL;
     return *name ? 0 : INVALID_PARAMETER;
 }

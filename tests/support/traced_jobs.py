@@ -40,7 +40,7 @@ def traced(calls, *tracks):
     for name, begin, end, stream, position, in_solve in sorted(calls, key=lambda one: one[1]):
         named = job.regions.add(ROOT, name, GPU_COPY_KIND if name.startswith("copy") else GPU_KERNEL_KIND)
         rows.append(
-            (ns(begin), ns(end), job.region("solve") if in_solve else ROOT, named, 0, position, stream, 0)
+            (ns(begin), ns(end), job.region("solve") if in_solve else ROOT, named, 0, position, stream, 0, 0)
         )
     rank = job.nodes[0].ranks[0]
     rank.gpu_calls, rank.gpu_tracks = np.array(rows, GPU_CALL), list(tracks or [track()])
@@ -74,6 +74,7 @@ class Work(NamedTuple):
     region: str = ""
     gpu: str = "GPU-a"
     is_kokkos: bool = False
+    blocks: int = 100
 
 
 def loop(kernels, begin, end, rest=2e-6, seed=None, **fields):
@@ -139,7 +140,7 @@ class Job(Recording):
                 symbol = "_Z6launchv" if one.is_kokkos else one.name
                 name = self.regions.add(ROOT, symbol, GPU_COPY_KIND if is_copy else GPU_KERNEL_KIND)
                 times = ns([one.begin, one.end])
-                rows.append((*times, region, name, launch, gpus.index(one.gpu), 7, one.is_kokkos))
+                rows.append((*times, region, name, launch, gpus.index(one.gpu), 7, one.is_kokkos, one.blocks))
         rank.gpu_calls = np.array(rows, GPU_CALL)
         used, rank.gpu_calls["track"] = np.unique(rank.gpu_calls["track"], return_inverse=True)
         rank.gpu_tracks = [track(windows, lost, gpus[number], life) for number in used]

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpcenergy.model import codec
 from hpcenergy.model.recording import DECLARED, GpuTrack, Node, Rank, Rows, SensorRecord
+from hpcenergy.model.replay import Replay, Stretch
 
 NODE_COLUMNS = ["host", "complete", "details"]
 SENSOR_COLUMNS = ["node", "id", "domain", "source", "details"]
@@ -20,6 +21,7 @@ RANK_COLUMNS = [
     *("first_event", "event_count", "first_total", "total_count", "details"),
 ]
 GPU_TRACE_COLUMNS = ["rank", "first_call", "call_count", "tracks"]
+_REPLAY_KEYS = ["gpu", "symbol", "label", "blocks", "call_ns", "begin_ns", "end_ns", "outcome"]
 
 Row = tuple[int | float | str, ...]
 
@@ -29,8 +31,13 @@ def as_json(value: object) -> str:
 
 
 def known_columns(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
-    """Return stored rows with just the columns of ``dtype``."""
-    return rows if rows.dtype == dtype else rows[list(dtype.names or ())].astype(dtype)
+    """Return stored rows with just the columns of ``dtype``. A column that the file lacks is 0."""
+    if rows.dtype == dtype:
+        return rows
+    known = np.zeros(len(rows), dtype)
+    for name in set(dtype.names or ()) & set(rows.dtype.names or ()):
+        known[name] = rows[name]
+    return known
 
 
 def encode_node(node: Node) -> Row:
@@ -59,6 +66,7 @@ def encode_rank(rank: Rank, node: int, events: tuple[int, int], totals: tuple[in
         "gpus": None if rank.gpus is None else [codec.encode_gpu(gpu) for gpu in rank.gpus],
         "counts": rank.counts,
         "declared": rank.declared.tolist(),
+        **({"replays": [_encode_replay(replay) for replay in rank.replays]} if rank.replays else {}),
     }
     life = rank.begin_ns, rank.end_ns, int(rank.exited), float(rank.work)
     return node, rank.number, *life, *events, *totals, as_json(details)
@@ -78,7 +86,17 @@ def decode_rank(row: Any) -> Rank:
         gpus=details["gpus"] and [codec.decode_gpu(gpu) for gpu in details["gpus"]],
         counts=details["counts"],
         declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
+        replays=[_decode_replay(stored) for stored in details.get("replays", [])],
     )
+
+
+def _encode_replay(replay: Replay) -> codec.Stored:
+    return {key: getattr(replay, key) for key in _REPLAY_KEYS} | {"stretches": replay.stretches}
+
+
+def _decode_replay(stored: codec.Stored) -> Replay:
+    stretches = [Stretch(*numbers[:4]) for numbers in stored["stretches"]]
+    return Replay(**{key: stored[key] for key in _REPLAY_KEYS}, stretches=stretches)
 
 
 def encode_gpu_trace(rank: Rank, row: int, calls: tuple[int, int]) -> Row:

@@ -34,7 +34,8 @@ struct kernel_record {
     struct record head;
     uint64_t completed;
     uint32_t device, context, stream;
-    uint32_t unused[10];
+    unsigned grid[3];
+    uint32_t unused[7];
     uint32_t correlation;
     int64_t grid_id;
     const char *name;

@@ -21,6 +21,7 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *cal
 struct launch take_launch(uint32_t correlation);
 void await_launches(bool await);
 bool launches_went_missing(void);
+bool is_capturing(void);
 /* Why detaching could harm the program, once that is so. It is never unset. */
 extern _Atomic bool must_stay_attached;
 /* Whether two threads have ever submitted work at once, and whether any has launched a kernel or a graph. */
@@ -34,6 +35,11 @@ bool records_start(void);
 void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records);
 void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used);
 void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns);
+struct traced_call {
+    uint32_t device, name, path, blocks, call_ns;
+};
+void put_row(struct gpu_row row, struct traced_call call);
+uint32_t blocks_of(const unsigned grid[3]);
 extern _Atomic int buffers_out;
 extern _Atomic bool has_kernel_records;
 
@@ -43,11 +49,28 @@ struct schedule {
     uint64_t work_at_opening, work_at_check;
 };
 void schedule_open(struct schedule *schedule, bool is_first);
+bool schedule_is_free(void); /* of any limit, for now */
 bool schedule_is_spent(struct schedule *schedule);
 int64_t schedule_wait_ns(const struct schedule *schedule);
 
 /* session.c */
 void first_launch(void);
 void call_returns(void);
+bool flush_records(void); /* false once tracing has ended */
+bool start_thread(void *(*function)(void *), void *data);
+
+/* What tracing tells replay/pause.c. Without --replay, none of these does anything. */
+void replay_start(void);
+void replay_tick(void);
+bool replay_needs_trace(void);
+void replay_call_begins(void); /* waits while a replay is under way */
+void replay_call_ends(void);
+void replay_kernel_launched(const struct api_call *api);
+void replay_sees_peers(void);
+
+/* And replay/records.c. True means that the record is a replay's own. */
+bool replay_takes_record(uint32_t device, const struct gpu_row *row);
+void replay_sees_call(const char *symbol, uint32_t correlation, bool is_in_graph, struct traced_call call);
+extern _Atomic uint32_t repeated_launches;
 
 #endif

@@ -3,7 +3,7 @@
 
 #include "gpu.h"
 
-enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE };
+enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, MEMORY };
 enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17 };
 
 _Atomic bool must_stay_attached, has_concurrent_calls, has_seen_launch;
@@ -30,10 +30,14 @@ static enum call call_named(const char *name)
         {"cuGraphLaunch", GRAPH},             {"cuMemcpy", TRANSFER},
         {"cuMemset", TRANSFER},               {"cuStreamBeginCapture", CAPTURE_BEGIN},
         {"cuStreamEndCapture", CAPTURE_END},  {"cuGraphInstantiate", GRAPH_MADE},
+        {"cuMemAlloc", MEMORY},               {"cuMemFree", MEMORY},
+        {"cuMemHostAlloc", MEMORY},           {"cuMemHostRegister", MEMORY},
+        {"cuMemHostUnregister", MEMORY},      {"cuMemMap", MEMORY},
+        {"cuMemUnmap", MEMORY},
     };
     for (size_t i = 0; i < sizeof known / sizeof *known; i++)
         if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)
-            return known[i].call;
+            return known[i].call == MEMORY && !rank->replay.is_on ? OTHER : known[i].call;
     return OTHER;
 }
 
@@ -64,12 +68,8 @@ static void remember(enum call call, uint32_t correlation)
     traced_work++;
 }
 
-void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api)
+static void follow(enum call call, const struct api_call *api)
 {
-    (void)data;
-    enum call call = domain == DOMAIN_DRIVER && id < MOST_IDS && !this_thread.is_probing ? calls[id] : OTHER;
-    if (call == OTHER)
-        return;
     /* Detaching waits for the GPU, which would break a capture, and has crashed programs with graphs. */
     if (call == GRAPH || call >= CAPTURE_BEGIN)
         must_stay_attached = true;
@@ -93,6 +93,24 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api
         call_returns();
     }
 }
+
+void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api)
+{
+    (void)data;
+    enum call call = domain == DOMAIN_DRIVER && id < MOST_IDS && !this_thread.is_probing ? calls[id] : OTHER;
+    bool may_replay = call != OTHER && rank->replay.is_on;
+    if (may_replay && api->site == SITE_ENTER)
+        replay_call_begins();
+    if (call != OTHER && call != MEMORY)
+        follow(call, api);
+    if (may_replay && api->site != SITE_ENTER) {
+        replay_call_ends();
+        if (call == KERNEL && *api->result == 0)
+            replay_kernel_launched(api);
+    }
+}
+
+bool is_capturing(void) { return captures > 0; }
 
 struct launch take_launch(uint32_t correlation)
 {

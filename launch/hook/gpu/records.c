@@ -87,6 +87,19 @@ void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns)
     pthread_mutex_unlock(&lock);
 }
 
+void put_row(struct gpu_row row, struct traced_call call)
+{
+    pthread_mutex_lock(&lock);
+    put(row, call.name, call.path, devices[call.device]);
+    pthread_mutex_unlock(&lock);
+}
+
+uint32_t blocks_of(const unsigned grid[3])
+{
+    uint64_t blocks = (uint64_t)grid[0] * grid[1] * grid[2];
+    return blocks < UINT32_MAX ? (uint32_t)blocks : UINT32_MAX;
+}
+
 static void put_loss(int64_t begin_ns)
 {
     put((struct gpu_row){.begin_ns = begin_ns, .end_ns = now_ns(), .kind = GPU_LOST}, 0, 0, process);
@@ -105,8 +118,10 @@ static uint32_t number_of_name(struct names *names, const char *text)
         names->text[slot] = text;
         names->number[slot] = (uint16_t)number_of(text);
         /* Such a kernel waits for others, which could wait for ever while detaching holds back launches. */
-        if (strstr(text, "nccl") || strstr(text, "nvshmem"))
+        if (strstr(text, "nccl") || strstr(text, "nvshmem")) {
             must_stay_attached = true;
+            replay_sees_peers();
+        }
     }
     return names->number[slot];
 }
@@ -135,13 +150,15 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
     struct gpu_row row = {.begin_ns = (int64_t)record->start + offset_ns, .end_ns = (int64_t)record->end + offset_ns};
     uint32_t device, correlation;
     const char *name;
+    bool is_in_graph = false;
     if (record->kind == ACTIVITY_KERNEL) {
         const struct kernel_record *kernel = (const void *)record;
         device = kernel->device, correlation = kernel->correlation, name = kernel->name ? kernel->name : "(unnamed)";
-        row.kind = GPU_KERNEL, row.stream = (uint16_t)kernel->stream;
+        row.kind = GPU_KERNEL, row.stream = (uint16_t)kernel->stream, row.blocks = blocks_of(kernel->grid);
+        is_in_graph = kernel->graph != 0;
         /* The driver numbers its launches even while we are detached. A graph's kernels keep their numbers. */
-        row.launch = kernel->graph ? 0 : (uint32_t)kernel->grid_id;
-        traced_work += kernel->graph != 0;
+        row.launch = is_in_graph ? 0 : (uint32_t)kernel->grid_id - RELAXED(repeated_launches);
+        traced_work += is_in_graph;
         has_kernel_records = true;
     } else if (record->kind == ACTIVITY_COPY || record->kind == ACTIVITY_FILL || record->kind == ACTIVITY_PEER_COPY) {
         const struct copy_record *copy = (const void *)record;
@@ -153,6 +170,8 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
     } else {
         return;
     }
+    if (replay_takes_record(device, &row))
+        return;
     struct launch launch = take_launch(correlation);
     uint32_t number = number_of_name(names, name);
     /* Work that has not ended, or for whose times the device had no memory. */
@@ -167,6 +186,9 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
     row.starts_call = launch.starts_call;
     latest_ns = row.end_ns;
     put(row, number, launch.path, devices[device]);
+    if (row.kind == GPU_KERNEL && row.end_ns - row.begin_ns < UINT32_MAX)
+        replay_sees_call(name, correlation, is_in_graph,
+                         (struct traced_call){device, number, launch.path, row.blocks, (uint32_t)(row.end_ns - row.begin_ns)});
 }
 
 void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records)

@@ -19,11 +19,15 @@
 /* Even --all-kernels turns to windows after so many budgets of rows, or the spool would have no bound. */
 #define ALL_KERNELS_BUDGETS 5.0
 
-/* The rows that count against the rank's budget. Under --all-kernels this starts below zero. */
+/* The rows that count against the rank's budget. This starts below zero under --all-kernels, and under --replay,
+ * which traces a short run whole, and a long one for as long as it has kernels to choose. */
 static double rows_spent(void)
 {
-    return (double)RELAXED(rank->gpu_head) - (rank->all_kernels ? ALL_KERNELS_BUDGETS * (double)rank->event_budget : 0);
+    double free_budgets = rank->all_kernels || replay_needs_trace() ? ALL_KERNELS_BUDGETS : rank->replay.is_on;
+    return (double)RELAXED(rank->gpu_head) - free_budgets * (double)rank->event_budget;
 }
+
+bool schedule_is_free(void) { return rows_spent() < 0; }
 
 /* Less is allowed as the rank's budget of rows is used, so the budget lasts for a job of any length. */
 static double allowed(void)
@@ -49,7 +53,7 @@ bool schedule_is_spent(struct schedule *schedule)
     schedule->credit_ns -= (int64_t)(work - schedule->work_at_check) * LAUNCH_COST_NS;
     schedule->checked_ns = time_ns;
     schedule->work_at_check = work;
-    return rows_spent() >= 0 && schedule->credit_ns < 0 && time_ns - schedule->opened_ns >= SHORTEST_WINDOW_NS;
+    return !schedule_is_free() && schedule->credit_ns < 0 && time_ns - schedule->opened_ns >= SHORTEST_WINDOW_NS;
 }
 
 /* One slot of each block of 2^level, at an irregular place so that it cannot beat with the program's steps.

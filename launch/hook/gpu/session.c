@@ -142,7 +142,7 @@ void call_returns(void)
     if (RELAXED(attachment) != asked || !atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
         return;
     bool is_detached = !must_stay_attached && cupti.Finalize() == 0;
-    if (!is_detached && !has_concurrent_calls)
+    if (!is_detached && !has_concurrent_calls && !rank->replay.is_on)
         watch_calls(subscriber, false);
     attachment = is_detached ? DETACHED : ATTACHED;
 }
@@ -188,17 +188,25 @@ void expect_launches(void)
     pthread_mutex_unlock(&lock);
 }
 
+bool flush_records(void)
+{
+    if (!go_on())
+        return false;
+    cupti.ActivityFlushAll(0);
+    pthread_mutex_unlock(&lock);
+    return true;
+}
+
 static bool trace_until_spent(struct schedule *schedule)
 {
     for (int64_t flushed_ns = now_ns(); !schedule_is_spent(schedule); sleep_ns(CHECK_NS)) {
         if (has_kernel_records)
             expect_launches();
+        replay_tick();
         if (now_ns() - flushed_ns < FLUSH_NS)
             continue;
-        if (!go_on())
+        if (!flush_records())
             return false;
-        cupti.ActivityFlushAll(0);
-        pthread_mutex_unlock(&lock);
         flushed_ns = now_ns();
     }
     if (!go_on())
@@ -226,6 +234,16 @@ static bool trace_again(void)
     return !is_over;
 }
 
+/* Under --replay, another rank may find new kernels at any time. */
+static void wait_for_window(int64_t wait_ns)
+{
+    int64_t until_ns = now_ns() + wait_ns;
+    for (; rank->replay.is_on && now_ns() < until_ns && !schedule_is_free(); sleep_ns(FLUSH_NS))
+        replay_tick();
+    if (!rank->replay.is_on)
+        sleep_ns(wait_ns);
+}
+
 static void *control(void *unused)
 {
     (void)unused;
@@ -234,7 +252,7 @@ static void *control(void *unused)
         schedule_open(&schedule, is_first);
         if (!trace_until_spent(&schedule))
             return NULL;
-        sleep_ns(schedule_wait_ns(&schedule));
+        wait_for_window(schedule_wait_ns(&schedule));
         if (!trace_again())
             return NULL;
     }
@@ -264,6 +282,18 @@ static void at_cuda_exit(void)
     pthread_mutex_unlock(&lock);
 }
 
+/* The program's signals must not land in a thread of ours. */
+bool start_thread(void *(*function)(void *), void *data)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    bool has_started = pthread_create(&thread, NULL, function, data) == 0 && pthread_detach(thread) == 0;
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    return has_started;
+}
+
 static void start_tracing(void)
 {
     int program_errno = errno;
@@ -278,14 +308,8 @@ static void start_tracing(void)
     has_launched = true;
     /* Registered after CUDA's own handlers, so that it runs before them. */
     atexit(at_cuda_exit);
-    /* The program's signals must not land in our thread. */
-    sigset_t all, before;
-    sigfillset(&all);
-    sigprocmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, control, NULL) == 0)
-        pthread_detach(thread);
-    sigprocmask(SIG_SETMASK, &before, NULL);
+    replay_start();
+    start_thread(control, NULL);
     errno = program_errno;
 }
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.jobs import ROOT, need
+from support.jobs import PROGRAMS, ROOT, need
 
 RECORDS = {"KERNEL": "Kernel", "COPY": "Memcpy", "FILL": "Memset", "PEER_COPY": "MemcpyPtoP"}
 
@@ -21,3 +21,4 @@ def test_records_and_constants_are_as_in_nvidias_headers(shell, version):
     # The real one needs headers of the compiler's, and no record uses it.
     (shell.folder / "builtin_types.h").touch()
     shell.compile("cupti_layout.c", "-c", *flags)
+    shell.run("c++", "-fsyntax-only", PROGRAMS / "replay_layout.cpp", *flags)
