@@ -11,7 +11,8 @@ add_library(hpcenergy SHARED
   hook/kokkos.c hook/kokkos_chain.c hook/kokkos_sections.c
   hook/nvtx.c hook/ranges.c hook/handles.c hook/devices.c
   hook/gpu/find_cupti.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
-  hook/replay/messages.c hook/replay/pause.c hook/replay/plan.c hook/replay/records.c hook/replay/repeat.c
+  hook/replay/checkpoint.c hook/replay/launch.c hook/replay/messages.c hook/replay/pause.c
+  hook/replay/plan.c hook/replay/records.c hook/replay/repeat.c
   common/ask.c common/container.c common/process.c common/variables.c)
 # The hook has a thread-exit handler, so it must never be unloaded. A glibc older than 2.34 keeps
 # dlopen and threads in libraries of their own, which a newer one would not link by itself.

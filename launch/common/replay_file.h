@@ -28,8 +28,8 @@ struct work {
 struct replay_file {
     /* Locks that lapse, as their holder may be killed: one for `works`, and one that holds back all launches. */
     _Atomic int64_t locked_until_ns, held_until_ns;
-    /* The time that the pauses have taken, and when the last of them ended or the wish for one began. */
-    _Atomic int64_t spent_ns, waiting_since_ns;
+    /* The time that the pauses have taken, when the last ended, and since when the next has been wanted. */
+    _Atomic int64_t spent_ns, paused_ns, waiting_since_ns;
     int64_t epoch_began_ns; /* on a clock that stands still in pauses */
     uint32_t epoch, quiet_epochs;
     bool has_new_calls;

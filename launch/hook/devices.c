@@ -119,6 +119,9 @@ bool wait_for_device(void)
     return has_waited;
 }
 
+bool use_context(void *context) { return has_cuda() && cuda.cuCtxSetCurrent(context) == 0; }
+bool wait_for_context(void) { return cuda.cuCtxSynchronize() == 0; }
+
 bool cuda_device_uuid(int device, uint8_t uuid[16]) { return has_cuda() && cuda.cuDeviceGetUuid(uuid, device) == 0; }
 
 /* The one device whose primary context is active, or -1. The runtime uses no other contexts. */

@@ -63,6 +63,8 @@ void region_end_at(uint32_t depth);
 /* devices.c. Waiting returns false, without having waited, where that could break a CUDA graph's capture. */
 bool wait_for_device(void);
 bool cuda_wait_unless_graphs(void); /* from a thread of our own */
+bool use_context(void *context);
+bool wait_for_context(void); /* the one in use, whatever that may break */
 void *cuda_function(const char *name);
 bool cuda_uses_one_primary_context(void);
 bool cuda_device_uuid(int device, uint8_t uuid[16]);

@@ -1,7 +1,6 @@
 // Compiles only if what a replay declares agrees with NVIDIA's headers. That of the checkpoints is C++.
-#include <cuda.h>
+#include <cupti.h>
 #include <cupti_checkpoint.h>
-#include <generated_cuda_meta.h>
 
 #include "../../launch/hook/replay/driver.h"
 
@@ -30,6 +29,15 @@ SAME_FIELD(configured_launch, configuration, cuLaunchKernelEx_params, config)
 SAME_FIELD(configured_launch, function, cuLaunchKernelEx_params, f)
 SAME_FIELD(configured_launch, arguments, cuLaunchKernelEx_params, kernelParams)
 SAME_FIELD(configured_launch, extra, cuLaunchKernelEx_params, extra)
+
+SAME_FIELD(fill_parameters, address, cuMemsetD8Async_params, dstDevice)
+SAME_FIELD(fill_parameters, byte, cuMemsetD8Async_params, uc)
+SAME_FIELD(fill_parameters, word, cuMemsetD32Async_params, ui)
+SAME_FIELD(fill_parameters, count, cuMemsetD8Async_params, N)
+SAME_FIELD(fill_parameters, stream, cuMemsetD32Async_params, hStream)
+SAME_FIELD(registration, address, cuMemHostUnregister_params, p)
+SAME_FIELD(registration, bytes, cuMemHostRegister_v2_params, bytesize)
+SAME_FIELD(registration, flags, cuMemHostRegister_v2_params, Flags)
 
 SAME_FIELD(checkpoint, size, CUpti_Checkpoint, structSize)
 SAME_FIELD(checkpoint, context, CUpti_Checkpoint, ctx)

@@ -1,4 +1,4 @@
-/* Stands in for libcheckpoint.so, on top of fake_cuda.c. */
+/* Stands in for libcheckpoint.so, on top of fake_cuda.c. As the real one, it saves registered host memory too. */
 #include <stdlib.h>
 
 #include "../../launch/hook/replay/driver.h"
@@ -6,18 +6,25 @@
 
 enum { INVALID_PARAMETER = 1 };
 
+struct saved {
+    int memory, *registered, registered_value;
+};
+
 int cuptiCheckpointSave(struct checkpoint *checkpoint)
 {
     if (checkpoint->size != sizeof *checkpoint || checkpoint->private_data || !checkpoint->context)
         return INVALID_PARAMETER;
-    int *saved = checkpoint->private_data = malloc(sizeof *saved);
-    *saved = fake_memory;
+    struct saved *saved = checkpoint->private_data = malloc(sizeof *saved);
+    *saved = (struct saved){fake_memory, fake_registered, fake_registered ? *fake_registered : 0};
     return 0;
 }
 
 int cuptiCheckpointRestore(struct checkpoint *checkpoint)
 {
-    fake_memory = *(int *)checkpoint->private_data;
+    const struct saved *saved = checkpoint->private_data;
+    fake_memory = saved->memory;
+    if (saved->registered)
+        *saved->registered = saved->registered_value;
     return 0;
 }
 

@@ -12,6 +12,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,7 +45,10 @@ _Atomic int fake_syncs, fake_launch_microseconds, fake_memory;
 /* For tests to set. */
 _Atomic int fake_blocks = 1, fake_used_gigabytes = 1;
 static _Atomic int lasting_error;
-static __thread const struct plain_launch *launching;
+static __thread const void *parameters_now;
+static __thread const char *symbol_now;
+static _Atomic bool is_counter_clear;
+int *_Atomic fake_registered;
 
 void fake_attach(const struct fake_tool *new_tool) { tool = new_tool; }
 
@@ -90,7 +94,7 @@ static uint32_t enter(enum fake_call call)
     const struct fake_tool *seen_by = tool;
     uint32_t correlation = ++correlations;
     if (seen_by)
-        seen_by->call(call, false, correlation, 0, launching, launching ? launching->function : NULL);
+        seen_by->call(call, false, correlation, 0, parameters_now, symbol_now);
     return correlation;
 }
 
@@ -98,7 +102,7 @@ static int leave(enum fake_call call, uint32_t correlation, int result)
 {
     const struct fake_tool *seen_by = tool;
     if (seen_by)
-        seen_by->call(call, true, correlation, result, launching, launching ? launching->function : NULL);
+        seen_by->call(call, true, correlation, result, parameters_now, symbol_now);
     return result;
 }
 
@@ -144,9 +148,9 @@ static int submit(enum fake_call call, struct fake_work work)
 
 static int launch(const struct plain_launch *parameters, struct fake_work work)
 {
-    launching = parameters;
+    parameters_now = parameters, symbol_now = parameters->function;
     int result = submit(LAUNCH, work);
-    launching = NULL;
+    symbol_now = NULL;
     return result;
 }
 
@@ -159,7 +163,7 @@ int fake_launch(const char *name, int device, int stream, double seconds)
 
 static struct fake_work as_repeated(struct fake_work work)
 {
-    if (strstr(work.name, "finds no work"))
+    if (strstr(work.name, "finds no work") && !atomic_exchange(&is_counter_clear, false))
         work.length_ns /= 20;
     if (strstr(work.name, "hangs"))
         work.length_ns = INT64_C(1000000000000);
@@ -176,6 +180,24 @@ int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned 
     return launch(&(struct plain_launch){function, {{x, y, z}, {a, b, c}, shared}, stream, arguments, extra}, work);
 }
 
+int cuMemsetD8Async(uint64_t address, uint8_t byte, size_t count, void *stream)
+{
+    is_counter_clear = byte == 0;
+    parameters_now = &(struct fill_parameters){address, {byte}, count, stream};
+    return submit(FILL, (struct fake_work){FILL_KIND, .stream = 7, .length_ns = 1000});
+}
+
+/* One integer can be registered. */
+int cuMemHostRegister_v2(int *address, size_t bytes, unsigned flags)
+{
+    parameters_now = &(struct registration){address, bytes, flags};
+    uint32_t correlation = enter(REGISTER);
+    fake_registered = address;
+    return leave(REGISTER, correlation, 0);
+}
+
+int cuMemHostUnregister(int *address) { return atomic_exchange(&fake_registered, NULL) == address ? 0 : INVALID_VALUE; }
+
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes)
 {
     *all_bytes = (size_t)80 << 30;
@@ -186,6 +208,7 @@ int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes)
 int fake_transfer(int kind, int direction, int device, int stream, double seconds)
 {
     struct fake_work work = {kind, direction, device, stream, NULL, .length_ns = (int64_t)(seconds * 1e9 + 0.5)};
+    parameters_now = &(struct fill_parameters){.count = 1 << 20};
     return submit(kind == FILL_KIND ? FILL : COPY, work);
 }
 

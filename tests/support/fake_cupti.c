@@ -17,7 +17,7 @@ static const char *const names[IDS] = {
     [LAUNCH] = "cuLaunchKernel",       [COPY] = "cuMemcpyAsync",
     [FILL] = "cuMemsetD8Async",        [BEGIN_CAPTURE] = "cuStreamBeginCapture_v2",
     [REPLAY] = "cuGraphLaunch",        [END_CAPTURE] = "cuStreamEndCapture",
-    [INSTANTIATE] = "cuGraphInstantiateWithFlags"};
+    [INSTANTIATE] = "cuGraphInstantiateWithFlags", [REGISTER] = "cuMemHostRegister_v2"};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static api_callback *_Atomic callback;

@@ -65,6 +65,7 @@ void replay_tick(void);
 bool replay_needs_trace(void);
 void replay_call_begins(void); /* waits while a replay is under way */
 void replay_call_ends(void);
+void replay_call_succeeded(const struct api_call *api);
 void replay_kernel_launched(const struct api_call *api);
 void replay_sees_peers(void);
 

@@ -104,6 +104,9 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api
     if (call != OTHER && call != MEMORY)
         follow(call, api);
     if (may_replay && api->site != SITE_ENTER) {
+        /* A pause waits for every open call, so a launch ends first, and any other call is noted first. */
+        if (call != KERNEL && *api->result == 0)
+            replay_call_succeeded(api);
         replay_call_ends();
         if (call == KERNEL && *api->result == 0)
             replay_kernel_launched(api);

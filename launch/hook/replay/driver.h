@@ -1,4 +1,4 @@
-/* The little of the driver's launches and of CUPTI's checkpoints that a replay uses.
+/* The little of the driver's calls and of CUPTI's checkpoints that a replay uses.
  * tests/programs/replay_layout.cpp holds it to NVIDIA's headers. */
 #ifndef HPCENERGY_REPLAY_DRIVER_H
 #define HPCENERGY_REPLAY_DRIVER_H
@@ -21,6 +21,24 @@ struct plain_launch {
 struct configured_launch {
     const struct launch_shape *configuration;
     void *function, **arguments, **extra;
+};
+
+/* Those of cuMemsetD8Async and cuMemsetD32Async. */
+struct fill_parameters {
+    uint64_t address;
+    union {
+        uint8_t byte;
+        uint32_t word;
+    };
+    size_t count;
+    void *stream;
+};
+
+/* Those of cuMemHostRegister. cuMemHostUnregister has only the first. */
+struct registration {
+    void *address;
+    size_t bytes;
+    unsigned flags;
 };
 
 enum { CHECKPOINT_OUT_OF_MEMORY = 8 };

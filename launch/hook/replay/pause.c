@@ -172,7 +172,7 @@ static void pause_for(struct repeat *repeat, struct work *work, struct traced_ca
     free(repeat);
 }
 
-static void consider(const struct api_call *api)
+static void consider(const struct api_call *api, const struct fills *fills)
 {
     if (!other_threads_have_stopped()) {
         next_try_ns = now_ns() + BACK_OFF_NS * (calls_open > 0);
@@ -186,6 +186,7 @@ static void consider(const struct api_call *api)
         return;
     }
     refusals = 0;
+    repeat->fills = *fills;
     int64_t begin_ns = now_ns();
     /* Only now that it has run is it known which kind of work this call was. */
     const struct traced_call *call = awaited_record();
@@ -202,8 +203,15 @@ static void consider(const struct api_call *api)
     plan->spent_ns += now_ns() - begin_ns;
 }
 
+void replay_call_succeeded(const struct api_call *api)
+{
+    note_fill(api);
+    note_registration(api);
+}
+
 void replay_kernel_launched(const struct api_call *api)
 {
+    struct fills fills = take_fills();
     if (!plan || !RELAXED(plan->wanted_count) || plan->is_over || !api->symbol || own_calls_open || is_capturing())
         return;
     uint32_t blocks = repeatable_blocks(api);
@@ -212,7 +220,7 @@ void replay_kernel_launched(const struct api_call *api)
         return;
     int program_errno = errno;
     await_record(api->correlation);
-    consider(api);
+    consider(api, &fills);
     plan->held_until_ns = 0;
     errno = program_errno;
 }

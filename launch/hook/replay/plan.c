@@ -78,6 +78,15 @@ static struct work *find(uint64_t name, uint32_t blocks, float call_ns)
     return nearest;
 }
 
+static bool is_just_after_a_pause(void) { return now_ns() - plan->paused_ns < SECOND; }
+
+/* Then an H100 may run at a clock that is 13% lower, which makes no other kind of work. */
+static struct work *find_even_if_slowed(uint64_t name, uint32_t blocks, float call_ns)
+{
+    struct work *work = find(name, blocks, call_ns);
+    return work || !is_just_after_a_pause() ? work : find(name, blocks, 0.87f * call_ns);
+}
+
 /* A free slot, or else that of the smallest work that has stopped coming. */
 static struct work *room_for(uint64_t name)
 {
@@ -121,12 +130,13 @@ void plan_add_call(const char *text, uint32_t blocks, uint32_t length_ns, bool i
     float call_ns = (float)length_ns;
     lock();
     struct work *work = NULL;
-    if (length_ns < LONGEST_CALL_NS && !was_interrupted(name, blocks, call_ns) && !(work = find(name, blocks, call_ns)) &&
-        (work = room_for(name)))
+    if (length_ns < LONGEST_CALL_NS && !was_interrupted(name, blocks, call_ns) &&
+        !(work = find_even_if_slowed(name, blocks, call_ns)) && (work = room_for(name)))
         *work = (struct work){.name = name, .blocks = blocks, .first_epoch = plan->epoch, .state = is_in_graph ? LEFT_OUT : OPEN};
     if (work) {
         work->calls += work->calls < 1000;
-        work->call_ns += (call_ns - work->call_ns) / (float)work->calls;
+        if (work->calls == 1 || !is_just_after_a_pause())
+            work->call_ns += (call_ns - work->call_ns) / (float)work->calls;
         work->recent_ns += call_ns;
         work->last_epoch = plan->epoch;
         plan->has_new_calls = true;
@@ -221,7 +231,7 @@ struct work *plan_wanted(const char *text, uint32_t blocks, uint32_t call_ns)
 {
     uint64_t name = hash(text, strlen(text));
     lock();
-    struct work *work = find(name, blocks, (float)call_ns);
+    struct work *work = find_even_if_slowed(name, blocks, (float)call_ns);
     work = work && is_due(name, blocks, work) ? work : NULL;
     unlock();
     return work;
@@ -241,6 +251,6 @@ void plan_close(struct work *work, enum work_state state)
     lock();
     work->state = (uint8_t)(state == OPEN && ++work->tries >= MOST_TRIES ? LEFT_OUT : state);
     plan->replayed += state == REPLAYED;
-    plan->waiting_since_ns = now_ns();
+    plan->paused_ns = plan->waiting_since_ns = now_ns();
     unlock();
 }

@@ -3,13 +3,8 @@
  * The program's thread stands at the end of its launch call, so the arguments are still there. CUPTI goes on
  * tracing, which times the repeats just as it times the program's calls.
  */
-#include <dlfcn.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "driver.h"
 #include "replay.h"
 
 /* The sensor needs this long to forget what ran before. */
@@ -23,79 +18,23 @@
 #define HANG_NS (10 * SECOND)
 /* The most that a launch takes on the host. */
 #define LAUNCH_NS 20000
-#define SPARE_BYTES ((size_t)256 << 20)
 
 enum { MOST_STRETCHES = 3 };
-
-static int (*save)(struct checkpoint *), (*restore)(struct checkpoint *), (*release)(struct checkpoint *);
-static int (*set_context)(void *), (*synchronize)(void), (*get_memory)(size_t *, size_t *);
-
-bool load_checkpoint(void)
-{
-    char path[PATH_MAX];
-    Dl_info place;
-    const char *slash = dladdr(*(void **)&cupti.GetVersion, &place) ? strrchr(place.dli_fname, '/') : NULL;
-    snprintf(path, sizeof path, "%.*slibcheckpoint.so", slash ? (int)(slash + 1 - place.dli_fname) : 0, place.dli_fname);
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (library) {
-        *(void **)&save = dlsym(library, "cuptiCheckpointSave");
-        *(void **)&restore = dlsym(library, "cuptiCheckpointRestore");
-        *(void **)&release = dlsym(library, "cuptiCheckpointFree");
-    }
-    *(void **)&set_context = cuda_function("cuCtxSetCurrent");
-    *(void **)&synchronize = cuda_function("cuCtxSynchronize");
-    *(void **)&get_memory = cuda_function("cuMemGetInfo_v2");
-    dlerror();
-    return save && restore && release && set_context && synchronize && get_memory;
-}
-
-/* Each of these has a twin for a stream of the thread's own. */
-static bool is_call_of(const struct api_call *api, const char *name)
-{
-    size_t length = strlen(name);
-    return strncmp(api->function, name, length) == 0 && (!api->function[length] || strcmp(api->function + length, "_ptsz") == 0);
-}
-
-uint32_t repeatable_blocks(const struct api_call *api)
-{
-    const struct launch_shape *shape = NULL;
-    if (is_call_of(api, "cuLaunchKernelEx"))
-        shape = ((const struct configured_launch *)api->parameters)->configuration;
-    else if (is_call_of(api, "cuLaunchKernel") || is_call_of(api, "cuLaunchCooperativeKernel"))
-        shape = &((const struct plain_launch *)api->parameters)->shape;
-    return shape ? blocks_of(shape->grid) : 0;
-}
-
-static int launch(void *function, const struct api_call *api)
-{
-    if (is_call_of(api, "cuLaunchKernelEx")) {
-        const struct configured_launch *one = api->parameters;
-        int (*call)(const void *, void *, void **, void **) = function;
-        return call(one->configuration, one->function, one->arguments, one->extra);
-    }
-    const struct plain_launch *one = api->parameters;
-    const unsigned *grid = one->shape.grid, *block = one->shape.block;
-    int (*call)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **) = function;
-    return call(one->function, grid[0], grid[1], grid[2], block[0], block[1], block[2], one->shape.shared_bytes, one->stream,
-                one->arguments, is_call_of(api, "cuLaunchKernel") ? one->extra : NULL);
-}
 
 static void show_life(struct repeat *repeat) { repeat->deadline_ns = now_ns() + HANG_NS + 2 * (int64_t)repeat->loop_ns; }
 
 /* Launch for so long, in bursts. After each, rest for that many times its length. Returns the time in bursts. */
 static int64_t run_for(struct repeat *repeat, int64_t length_ns, double rest, struct stretch *stretch)
 {
-    void *function = cuda_function(repeat->api->function);
     int64_t burst_ns = rest ? PACED_BURST_NS : length_ns < BURST_NS ? length_ns : BURST_NS, working_ns = 0;
     int64_t calls = 1 + burst_ns / (repeat->loop_ns + LAUNCH_NS / 5);
     *stretch = (struct stretch){.begin_ns = now_ns()};
     tally_from(stretch->begin_ns - repeat->loop_ns / 2);
     do {
         int64_t begin_ns = now_ns();
-        for (int64_t call = 0; call < calls && repeat->outcome == REPEATED; call++)
-            if (!function || launch(function, repeat->api) != 0)
-                repeat->outcome = REFUSED;
-        if (synchronize() != 0)
+        if (!launch_again(repeat->api, &repeat->fills, calls))
+            repeat->outcome = REFUSED;
+        if (!wait_for_context())
             repeat->outcome = FAULTED;
         show_life(repeat);
         int64_t took_ns = now_ns() - begin_ns;
@@ -114,7 +53,7 @@ static bool measure(struct repeat *repeat, double rest, struct stretch *stretch)
     run_for(repeat, WARM_UP_NS, rest, stretch);
     int64_t working_ns = run_for(repeat, STRETCH_NS, rest, stretch);
     stretch->call_ns = tallied_call_ns();
-    return (double)working_ns <= stretch->calls * (1.15 * stretch->call_ns + LAUNCH_NS);
+    return (double)working_ns <= stretch->calls * (1.15 * stretch->call_ns + (1 + repeat->fills.count) * LAUNCH_NS);
 }
 
 static void repeat_launch(struct repeat *repeat)
@@ -122,9 +61,9 @@ static void repeat_launch(struct repeat *repeat)
     double loop_ns = repeat->loop_ns;
     struct stretch *stretch = &repeat->stretches[repeat->stretch_count++];
     run_for(repeat, TRIAL_NS, 0, stretch);
-    stretch->call_ns = tallied_call_ns();
+    double fresh_ns = stretch->call_ns = tallied_call_ns();
     /* It finds its work done, or its data in the cache. */
-    if (repeat->outcome != REPEATED || stretch->call_ns < 0.75 * loop_ns - 1000)
+    if (repeat->outcome != REPEATED || fresh_ns < 0.75 * loop_ns - 1000)
         return;
 
     /* Other ranks are held at their next launch, but what they have queued must still run. */
@@ -135,22 +74,16 @@ static void repeat_launch(struct repeat *repeat)
         repeat->outcome = DISTURBED;
 
     /* The power cap slows a kernel that runs on and on, as it need not in a loop. With rests, it does not. */
-    if (repeat->outcome == REPEATED && stretch->call_ns > 1.03 * loop_ns + 500 && stretch->call_ns < 1.6 * loop_ns && loop_ns < BURST_NS)
+    bool has_slowed = stretch->call_ns > 1.02 * fresh_ns + 200 || stretch->call_ns > 1.04 * loop_ns + 1000;
+    if (repeat->outcome == REPEATED && has_slowed && stretch->call_ns < 1.6 * loop_ns && loop_ns < BURST_NS)
         repeat->stretch_count += measure(repeat, 0.6, stretch + 1);
 }
 
 static void replay(struct repeat *repeat)
 {
-    /* The library would fall back on the host's memory and then on files, which takes far too long. */
-    size_t free_bytes = 0, all_bytes = 0;
-    struct checkpoint checkpoint = {.size = sizeof checkpoint, .context = repeat->context};
-    int error = get_memory(&free_bytes, &all_bytes);
-    if (!error)
-        error = free_bytes < all_bytes - free_bytes + SPARE_BYTES ? CHECKPOINT_OUT_OF_MEMORY : save(&checkpoint);
-    if (error) {
-        repeat->outcome = error == CHECKPOINT_OUT_OF_MEMORY ? NO_MEMORY : NOT_SAVED;
+    struct checkpoint checkpoint;
+    if ((repeat->outcome = save_memory(&checkpoint, repeat->context)) != REPEATED)
         return;
-    }
     show_life(repeat);
     repeat_launch(repeat);
     if (repeat->wants_rest && repeat->outcome == REPEATED) {
@@ -158,10 +91,8 @@ static void replay(struct repeat *repeat)
         repeat->stretches[repeat->stretch_count++] = (struct stretch){now_ns(), now_ns() + STRETCH_NS, 0, 0};
         sleep_ns(STRETCH_NS);
     }
-    if (repeat->outcome != FAULTED && (restore(&checkpoint) != 0 || synchronize() != 0))
+    if (repeat->outcome != FAULTED && !restore_memory(&checkpoint))
         repeat->outcome = NOT_RESTORED;
-    if (repeat->outcome != FAULTED)
-        release(&checkpoint);
 }
 
 static bool move(struct repeat *repeat, enum step from, enum step to) { return atomic_compare_exchange_strong(&repeat->step, &from, to); }
@@ -170,8 +101,7 @@ static void *work(void *data)
 {
     struct repeat *repeat = data;
     this_thread.is_probing = true;
-    bool has_drained = set_context(repeat->context) == 0 && synchronize() == 0;
-    if (has_drained)
+    if (use_context(repeat->context) && wait_for_context())
         move(repeat, DRAINING, DRAINED);
     else
         repeat->deadline_ns = 0;

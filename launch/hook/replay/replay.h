@@ -4,6 +4,7 @@
 
 #include "../../common/replay_file.h"
 #include "../gpu/gpu.h"
+#include "driver.h"
 
 #define SECOND (1000 * MILLISECOND)
 
@@ -31,6 +32,27 @@ uint32_t tallied_call_ns(void);
 /* pause.c */
 void keep_holding(void);
 
+/* launch.c */
+enum { MOST_FILLS = 4 };
+struct fills {
+    int count;
+    struct {
+        const char *name;
+        struct fill_parameters parameters;
+    } at[MOST_FILLS];
+};
+void note_fill(const struct api_call *api);
+struct fills take_fills(void);
+/* A launch's number of blocks, or 0 if it is not one that we can repeat. */
+uint32_t repeatable_blocks(const struct api_call *api);
+bool launch_again(const struct api_call *api, const struct fills *fills, int64_t calls);
+
+/* checkpoint.c. Saving returns REPEATED if the replay may go ahead. */
+bool load_checkpoint(void);
+void note_registration(const struct api_call *api);
+enum replay_outcome save_memory(struct checkpoint *checkpoint, void *context);
+bool restore_memory(struct checkpoint *checkpoint);
+
 /* repeat.c: one replay, in a thread of ours, so that the program's thread can tell if it hangs. */
 struct stretch {
     int64_t begin_ns, end_ns;
@@ -42,6 +64,7 @@ enum step { DRAINING, ABANDONED, DRAINED, REPEATING, FINISHED };
 struct repeat {
     const struct api_call *api; /* valid only once the program's thread has waited for DRAINED */
     void *context;
+    struct fills fills;
     _Atomic enum step step;
     _Atomic int64_t deadline_ns; /* of the next sign of life */
     uint32_t loop_ns;            /* how long such a call takes in the program */
@@ -51,9 +74,6 @@ struct repeat {
     struct stretch stretches[3];
 };
 
-bool load_checkpoint(void);
-/* A launch's number of blocks, or 0 if it is not one that we can repeat. */
-uint32_t repeatable_blocks(const struct api_call *api);
 /* Waits for the work on the launch's GPU. NULL if it goes on, for it may be waiting for the program. */
 struct repeat *repeat_prepare(const struct api_call *api);
 void repeat_cancel(struct repeat *repeat);

@@ -18,7 +18,11 @@ def test_records_and_constants_are_as_in_nvidias_headers(shell, version):
     for macro, record in RECORDS.items():
         newest = max(map(int, re.findall(rf"}} *CUpti_Activity{record}(\d+);", header.read_text())))
         flags.append(f"-D{macro}=CUpti_Activity{record}{newest}")
-    # The real one needs headers of the compiler's, and no record uses it.
-    (shell.folder / "builtin_types.h").touch()
+    # The real ones need headers of the compiler's or of OpenGL, and we use nothing of them.
+    for name in (
+        "builtin_types",
+        *(f"generated_cuda{part}_meta" for part in ("_runtime_api", "_gl_interop", "GL")),
+    ):
+        (shell.folder / f"{name}.h").touch()
     shell.compile("cupti_layout.c", "-c", *flags)
     shell.run("c++", "-fsyntax-only", PROGRAMS / "replay_layout.cpp", *flags)
