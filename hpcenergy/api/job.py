@@ -40,9 +40,12 @@ class Job:
         work_unit: str | None = None,
         region: str | None = None,
         gpus: str | None = None,
+        kernel_power: AnyPath | None = None,
     ) -> Summary:
         """Return what ``hpcenergy summarize --format json`` prints, with the same options."""
-        return self._stored.summary(scope=scope, work=work, work_unit=work_unit, region=region, gpus=gpus)
+        return self._stored.summary(
+            scope=scope, work=work, work_unit=work_unit, region=region, gpus=gpus, kernel_power=kernel_power
+        )
 
     def traces(self, node: str | None = None) -> dict[tuple[str, str, str], Trace]:
         """Return the raw readings by (sensor id, source, quantity), each with ``time_ns`` and ``values``.

@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from hpcenergy.analysis.node.replays import read_replays
+from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary.efficiency import with_efficiency
 from hpcenergy.api.digest import analysis_digest
 from hpcenergy.api.parallel_summary import summarizing
@@ -47,12 +49,16 @@ def write_job(
     nodes: Iterable[Node],
     compress: bool = True,
     helpers: int = 0,
+    replays: Replays | None = None,
 ) -> Written:
     """Write a job file with its summary. The file appears whole or not at all.
 
     So many ``helpers`` do the analysis in other processes.
     """
-    with output_files.draft_of(path) as draft, summarizing(metadata, regions, helpers) as summarizer:
+    with (
+        output_files.draft_of(path) as draft,
+        summarizing(metadata, regions, replays or Replays(), helpers) as summarizer,
+    ):
         with writing(draft, compress) as writer:
             for node in nodes:
                 writer.add(node)
@@ -78,8 +84,9 @@ def merge_spool(
     cpus = len(os.sched_getaffinity(0))
     helpers = 0 if is_small or len(reader.hosts) <= 2 or cpus == 1 else min(cpus, _MOST_HELPERS)
     with _marked_draft(spool, path) as draft:
+        replays = read_replays(reader.nodes(), [reader.metadata])
         nodes = map(reader.node, progress(reader.hosts))
-        summary = write_job(draft, reader.metadata, reader.regions, nodes, is_small, helpers).summary
+        summary = write_job(draft, reader.metadata, reader.regions, nodes, is_small, helpers, replays).summary
         moved_aside = output_files.put_in_place(draft, path)
     if is_finished:
         _clear_drafts(spool, path)

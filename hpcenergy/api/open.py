@@ -5,12 +5,17 @@ from __future__ import annotations
 import copy
 import json
 import os
+import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hpcenergy.analysis.node.energy import NodeEnergy, measure_nodes
+from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
+from hpcenergy.analysis.wording import some_of
 from hpcenergy.api.digest import analysis_digest
 from hpcenergy.api.work import parse_work
 from hpcenergy.errors import Error
@@ -94,13 +99,18 @@ class StoredJob:
         work_unit: str | None = None,
         region: str | None = None,
         gpus: str | None = None,
+        kernel_power: AnyPath | None = None,
     ) -> Summary:
         """Summarize the job, with the options of ``hpcenergy summarize``. The result is a copy."""
         key = parse_scope(scope), gpus
         amount = None if work is None else parse_work(work)
-        if key not in self._summaries:
-            self._summaries[key] = self._summarize(*key)
-        summary = with_efficiency(self._summaries[key], amount, work_unit, region)
+        if kernel_power is not None:
+            summary = self._with_powers(*key, os.fspath(kernel_power))
+        elif key in self._summaries:
+            summary = self._summaries[key]
+        else:
+            summary = self._summaries[key] = self._summarize(*key)
+        summary = with_efficiency(summary, amount, work_unit, region)
         summary = {**summary, "warnings": self.remarks + summary["warnings"]}
         return copy.deepcopy(summary)
 
@@ -113,7 +123,38 @@ class StoredJob:
         is_default = not others and scope == "job" and gpus is None
         if isinstance(first, JobFile) and is_default and (stored := first.stored_summary(analysis_digest())):
             return stored
-        summarizer = Summarizer(self.metadata, self.recording.regions, scope, gpus)
+        return self._analyse(scope, gpus, self._replays())
+
+    def _replays(self) -> Replays:
+        return read_replays(self.recording.nodes(), self.metadata)
+
+    def _with_powers(self, scope: Scope, gpus: str | None, path: str) -> Summary:
+        """Summarize the job with the kernel powers of a --replay run, or say why they do not fit it."""
+        job, powers = self._inputs[0].path, StoredJob([path])._replays().powers
+        if powers is None:
+            raise Error(f"{path} was not recorded with --replay; give --kernel-power the file of such a run")
+        if not powers.accepted:
+            raise Error(f"no replay in {path} gave a power; hpcenergy summarize {shlex.quote(path)} says why")
+        summary = self._analyse(scope, gpus, replace(self._replays(), powers=powers))
+        if not summary["kernels"]:
+            raise Error(
+                f"no kernel of {job} was traced, which --kernel-power needs; record it with --kernels"
+            )
+        models = sorted({one.model for one in powers.accepted})
+        if not set(models) & set(summary["job"]["hardware"]):
+            raise Error(
+                f"{path} was replayed on {some_of(models)}, which {job} did not measure; "
+                "replay on the job's kind of GPU"
+            )
+        if not (summary["replay"] and summary["replay"]["replayed_fraction"]):
+            raise Error(
+                f"no replay in {path} fits the kernels, grids and times of {job}; "
+                "replay the same program at the same size"
+            )
+        return summary
+
+    def _analyse(self, scope: Scope, gpus: str | None, replays: Replays) -> Summary:
+        summarizer = Summarizer(self.metadata, self.recording.regions, scope, gpus, replays)
         for node in self.recording.nodes():
             summarizer.add(node)
             del node  # before the next is read

@@ -14,6 +14,7 @@ from typing import IO
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
@@ -76,8 +77,10 @@ class _Helper:
 class _ParallelSummarizer(Summarizer):
     """A summarizer whose helpers take turns, so that results are merged in the nodes' order."""
 
-    def __init__(self, metadata: JobMetadata, regions: RegionTree, helpers: list[_Helper]) -> None:
-        super().__init__([metadata], regions)
+    def __init__(
+        self, metadata: JobMetadata, regions: RegionTree, replays: Replays, helpers: list[_Helper]
+    ) -> None:
+        super().__init__([metadata], regions, replays=replays)
         self._idle, self._busy = deque(helpers), deque[_Helper]()
         self._gpus: set[SensorKey] = set()
 
@@ -109,7 +112,9 @@ class _ParallelSummarizer(Summarizer):
 
 
 @contextlib.contextmanager
-def summarizing(metadata: JobMetadata, regions: RegionTree, helpers: int) -> Iterator[Summarizer]:
+def summarizing(
+    metadata: JobMetadata, regions: RegionTree, replays: Replays, helpers: int
+) -> Iterator[Summarizer]:
     """Give a summarizer that has up to so many helpers, and end them afterwards."""
     started: list[_Helper] = []
     try:
@@ -117,7 +122,11 @@ def summarizing(metadata: JobMetadata, regions: RegionTree, helpers: int) -> Ite
         with contextlib.suppress(OSError):
             while len(started) < helpers:
                 started.append(_Helper())
-        yield _ParallelSummarizer(metadata, regions, started) if started else Summarizer([metadata], regions)
+        yield (
+            _ParallelSummarizer(metadata, regions, replays, started)
+            if started
+            else Summarizer([metadata], regions, replays=replays)
+        )
     finally:
         # All first, since each child holds the pipes of those before it.
         for helper in started:

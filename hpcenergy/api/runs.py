@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hpcenergy.analysis.comparison.compare import compare
 from hpcenergy.analysis.comparison.repeats import RunSummary
@@ -31,7 +32,11 @@ def _files(path: str) -> list[str]:
 
 
 def _load_runs(
-    paths: Iterable[AnyPath], scope: str, work: float | str | None, work_unit: str | None = None
+    paths: Iterable[AnyPath],
+    scope: str,
+    work: float | str | None,
+    work_unit: str | None = None,
+    kernel_power: AnyPath | None = None,
 ) -> list[RunSummary]:
     """Summarize each file. One that is named twice is one run, or it would pass for a repeat."""
     amount = None if work is None else parse_work(work)
@@ -41,7 +46,9 @@ def _load_runs(
             files.setdefault(os.path.realpath(file), file)
     runs = []
     for file in files.values():
-        summary = StoredJob([file]).summary(scope=scope, work=amount, work_unit=work_unit)
+        summary = StoredJob([file]).summary(
+            scope=scope, work=amount, work_unit=work_unit, kernel_power=kernel_power
+        )
         job = summary["job"]
         job["work"], job["work_unit"] = amount or job["work"], work_unit or job["work_unit"]
         runs.append(RunSummary(file, summary))
@@ -62,13 +69,26 @@ def scaling_of(
 
 
 def comparison_of(
-    paths: Iterable[AnyPath],
+    paths: Sequence[AnyPath],
     *,
     scope: str = "job",
     region: str | None = None,
     work: float | str | None = None,
     fail_above: float | None = None,
+    kernel_power: Sequence[AnyPath] = (),
 ) -> tuple[Comparison, list[list[RunSummary]]]:
-    """Compare files or folders of repeats with the first. Also return each one's runs, for a plot."""
-    groups = [(os.path.normpath(path), _load_runs([path], scope, work)) for path in paths]
+    """Compare files or folders of repeats with the first. Also return each one's runs, for a plot.
+
+    ``kernel_power`` has one --replay run for all groups, or one for each.
+    """
+    if len(kernel_power) not in (0, 1, len(paths)):
+        raise Error(
+            f"--kernel-power is given {len(kernel_power)} times for {len(paths)} groups; "
+            "give it once, or once for each"
+        )
+    replays: Iterable[AnyPath | None] = itertools.cycle(kernel_power or [None])
+    groups = [
+        (os.path.normpath(path), _load_runs([path], scope, work, kernel_power=replay))
+        for path, replay in zip(paths, replays, strict=False)
+    ]
     return compare(groups, region=region, fail_above=fail_above), [runs for _, runs in groups]

@@ -31,6 +31,12 @@ FormatOption = Annotated[Format, typer.Option(help="The form of the output.")]
 RegionOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Use this region's time and energy, not the job's.")
 ]
+KernelPowersOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE", help="Give the kernels the powers of this --replay run; once, or once for each group."
+    ),
+]
 
 
 def _say_warnings(result: Comparison | Scaling) -> None:
@@ -79,7 +85,10 @@ def compare(
             metavar="PERCENT", help="Exit 1 if energy rose by more, and 3 if that cannot be judged."
         ),
     ] = None,
-    show_all: Annotated[bool, typer.Option("--all", help="List every region in the table.")] = False,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every region and kernel in the tables.")
+    ] = False,
+    kernel_power: KernelPowersOption = None,
 ) -> int:
     """Tell how time, energy and power changed between versions."""
     from hpcenergy.api.runs import comparison_of
@@ -87,7 +96,9 @@ def compare(
 
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more; write it like 5")
-    result, _ = comparison_of(groups, scope=scope.value, region=region, fail_above=fail_above)
+    result, _ = comparison_of(
+        groups, scope=scope.value, region=region, fail_above=fail_above, kernel_power=kernel_power or ()
+    )
     check = result["check"]
     if format is Format.json:
         print(json_csv.as_json(result))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hpcenergy.cli.compare import KernelPowersOption
 from hpcenergy.cli.console import say
 from hpcenergy.cli.summarize import RegionOption, Scope, ScopeOption
 from hpcenergy.errors import Error
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from hpcenergy.render.report.page import Page
 
 _SUFFIXES = [".html", ".png", ".svg", ".pdf"]
+_KERNEL_POWER_USE = "--kernel-power is for a job, once, or for a comparison; leave it out"
 
 
 class Kind(str, Enum):
@@ -72,8 +74,12 @@ def _roofline_page(paths: list[str], place: str | None) -> Page:
     return roofline_page(roofline(paths[0], place))
 
 
-def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, work: str | None) -> Page:
+def _page(
+    given: Kind | None, paths: list[str], scope: str, region: str | None, work: str | None, replays: list[str]
+) -> Page:
     kind = given or _kind_of(paths)
+    if kind is not Kind.compare and len(replays) > (kind is Kind.job):
+        raise Error(_KERNEL_POWER_USE)
     if kind is Kind.job:
         from hpcenergy.api.job_timeline import job_timeline
         from hpcenergy.api.open import StoredJob
@@ -81,7 +87,7 @@ def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, 
         from hpcenergy.render.report.job_page import job_page
 
         job = StoredJob(paths)
-        summary = job.summary(scope=scope, region=region, work=work)
+        summary = job.summary(scope=scope, region=region, work=work, kernel_power=next(iter(replays), None))
         if given is None and is_roofline(summary):
             return _roofline_page(paths, None)
         return job_page(summary, job_timeline(job, summary))
@@ -95,7 +101,7 @@ def _page(given: Kind | None, paths: list[str], scope: str, region: str | None, 
     from hpcenergy.api.runs import comparison_of
     from hpcenergy.render.report.compare_page import compare_page
 
-    return compare_page(*comparison_of(paths, scope=scope, region=region, work=work))
+    return compare_page(*comparison_of(paths, scope=scope, region=region, work=work, kernel_power=replays))
 
 
 def report(
@@ -113,6 +119,7 @@ def report(
     place: Annotated[
         str | None, typer.Option(metavar="JOB", help="For a roofline, a job whose regions to place on it.")
     ] = None,
+    kernel_power: KernelPowersOption = None,
 ) -> None:
     """Write an offline page, or plots for a paper.
 
@@ -120,11 +127,13 @@ def report(
     several steps as one job, add --kind job.
     """
     check_report(output, plot)
-    inputs = [*files, place] if place else files
+    inputs = [*files, *filter(None, [place]), *(kernel_power or [])]
     if os.path.exists(output) and any(os.path.exists(f) and os.path.samefile(f, output) for f in inputs):
         raise Error(f"{output} is one of the job files; give -o another name")
     if place is None and kind is not Kind.roofline:
-        page = _page(kind, files, scope.value, region, work)
+        page = _page(kind, files, scope.value, region, work, kernel_power or [])
+    elif kernel_power:
+        raise Error(_KERNEL_POWER_USE)
     elif kind in (None, Kind.roofline):
         page = _roofline_page(files, place)
     else:

@@ -30,6 +30,9 @@ class Matches(str, Enum):
 
 ScopeOption = Annotated[Scope, typer.Option(help="node also counts unused GPUs and the rest of the node.")]
 RegionOption = Annotated[str | None, typer.Option(metavar="NAME", help="Give the efficiency of this region.")]
+KernelPowerOption = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Give the kernels the powers of this --replay run.")
+]
 
 
 def _work(work: str | None, log: str | None, pattern: str | None, matches: Matches | None) -> float | None:
@@ -68,6 +71,7 @@ def summarize(
         bool, typer.Option("--all", help="List every region and kernel in the tables.")
     ] = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Make the CSV the table of kernels.")] = False,
+    kernel_power: KernelPowerOption = None,
 ) -> None:
     """Print a job's energy, in all, by region and by kernel."""
     from hpcenergy.api.open import StoredJob
@@ -75,7 +79,12 @@ def summarize(
 
     amount = _work(work, work_from, work_pattern, work_matches)
     summary = StoredJob(files).summary(
-        scope=scope.value, work=amount, work_unit=work_unit, region=region, gpus=gpus
+        scope=scope.value,
+        work=amount,
+        work_unit=work_unit,
+        region=region,
+        gpus=gpus,
+        kernel_power=kernel_power,
     )
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")

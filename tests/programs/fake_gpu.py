@@ -25,6 +25,14 @@ def transfer(sort, seconds=1e-6, *, device=0, stream=7):
     driver.fake_transfer(*TRANSFERS[sort], device, stream, c_double(seconds))
 
 
+def clear_counter():
+    driver.cuMemsetD8Async(c_uint64(0), 0, ctypes.c_size_t(4), None)
+
+
+def register(integer):
+    driver.cuMemHostRegister_v2(byref(integer), ctypes.c_size_t(4), 0)
+
+
 def sync():
     driver.cuCtxSynchronize()
 

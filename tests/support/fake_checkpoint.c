@@ -14,6 +14,7 @@ int cuptiCheckpointSave(struct checkpoint *checkpoint)
 {
     if (checkpoint->size != sizeof *checkpoint || checkpoint->private_data || !checkpoint->context)
         return INVALID_PARAMETER;
+    fake_checkpoints++;
     struct saved *saved = checkpoint->private_data = malloc(sizeof *saved);
     *saved = (struct saved){fake_memory, fake_registered, fake_registered ? *fake_registered : 0};
     return 0;

@@ -41,7 +41,7 @@ static int device_count;
 static __thread void *current;
 
 /* For tests to read, and to make each launch stay so long inside the driver. */
-_Atomic int fake_syncs, fake_launch_microseconds, fake_memory;
+_Atomic int fake_syncs, fake_launch_microseconds, fake_memory, fake_checkpoints;
 /* For tests to set. */
 _Atomic int fake_blocks = 1, fake_used_gigabytes = 1;
 static _Atomic int lasting_error;

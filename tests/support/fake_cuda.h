@@ -30,8 +30,8 @@ struct fake_tool {
 void fake_attach(const struct fake_tool *tool);
 int64_t fake_epoch_ns(void);
 
-/* The GPU's memory: a count of the kernels that have run. */
-extern _Atomic int fake_memory;
+/* The GPU's memory: a count of the kernels that have run. And how often it has been saved. */
+extern _Atomic int fake_memory, fake_checkpoints;
 /* Host memory that the program has registered, if any. */
 extern int *_Atomic fake_registered;
 

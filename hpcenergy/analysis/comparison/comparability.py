@@ -15,7 +15,7 @@ SAME_WORK = 1.001
 _FLAWS = {
     "failed": "Runs that failed",
     "incomplete": "Incomplete runs",
-    "perturbed": "Perturbed runs, whose kernels were spaced out,",
+    "perturbed": "Perturbed runs, whose kernels were replayed or spaced out,",
 }
 #: Warnings of single runs that bear on their totals.
 _PASSED_ON = {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from hpcenergy.analysis.comparison import comparability, repeats, statistics
+from hpcenergy.analysis.comparison.kernels import kernel_medians
 from hpcenergy.analysis.comparison.regression import check
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
@@ -18,7 +19,6 @@ from hpcenergy.model.results.comparison import (
     Changes,
     Comparison,
     GroupTable,
-    Median,
     Medians,
     Quantity,
 )
@@ -33,21 +33,9 @@ def _quantities(costs: Sequence[Cost]) -> dict[Quantity, Repeats | None]:
     }
 
 
-def _median(runs: Repeats | None) -> Median | None:
-    return {**statistics.median(runs), "quartiles": statistics.quartiles(runs)} if runs else None
-
-
 def _change(runs: Repeats | None, base: Repeats | None, flawed: bool) -> Change | None:
-    if not (runs and base and (ratio := statistics.ratio(runs, base))):
-        return None
-    fewest = min(len(runs.values), len(base.values))
-    return {
-        **ratio,
-        "value": ratio["value"] - 1,
-        "low": ratio["low"] - 1,
-        "high": ratio["high"] - 1,
-        "verdict": "flawed" if flawed else statistics.verdict(ratio, fewest),
-    }
+    change = statistics.change(runs, base)
+    return {**change, "verdict": "flawed"} if change and flawed else change
 
 
 def _medians(groups: Sequence[Sequence[Cost]]) -> list[Medians]:
@@ -61,7 +49,7 @@ def _medians(groups: Sequence[Sequence[Cost]]) -> list[Medians]:
                 _change(runs, quantities[0][name], flawed) for name, runs in own.items()
             )
             changes = Changes(seconds=seconds, joules=joules, watts=watts)
-        time, energy, power = map(_median, own.values())
+        time, energy, power = map(statistics.with_quartiles, own.values())
         results.append(Medians(runs=len(costs), seconds=time, joules=energy, watts=power, change=changes))
     return results
 
@@ -104,8 +92,12 @@ def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None) -> list[
     whole = _medians([[repeats.cost_of(run, region) for run in runs] for runs in groups])
     by_region = {path: _medians(costs) for path, costs in _by_region(groups).items()}
     return [
-        {**medians, "regions": [{"path": list(path), **rows[number]} for path, rows in by_region.items()]}
-        for number, medians in enumerate(whole)
+        {
+            **medians,
+            "regions": [{"path": list(path), **rows[number]} for path, rows in by_region.items()],
+            "kernels": kernels,
+        }
+        for number, (medians, kernels) in enumerate(zip(whole, kernel_medians(groups), strict=True))
     ]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hpcenergy.analysis.figures import figure, joint_marks, with_marks
 from hpcenergy.model.recording import Floats
-from hpcenergy.model.results.comparison import Verdict
+from hpcenergy.model.results.comparison import Change, Median, Verdict
 from hpcenergy.model.results.figure import Figure, Marks
 
 #: With fewer runs on either side there is no verdict.
@@ -75,6 +75,10 @@ def median(repeats: Repeats) -> Figure:
 
 def quartiles(repeats: Repeats) -> list[float]:
     return [float(one) for one in np.quantile(repeats.values, [0.25, 0.75])]
+
+
+def with_quartiles(repeats: Repeats | None) -> Median | None:
+    return {**median(repeats), "quartiles": quartiles(repeats)} if repeats else None
 
 
 @functools.cache
@@ -154,6 +158,15 @@ def verdict(quotient: Figure, fewest_runs: int) -> Verdict:
     if quotient["low"] > 1 + 1e-9:
         return "higher"
     return "lower" if quotient["high"] < 1 - 1e-9 else "indistinguishable"
+
+
+def change(repeats: Repeats | None, base: Repeats | None, counts_as_runs: int = 0) -> Change | None:
+    """Return the change from the base, with its verdict. Each side counts as so many runs at least."""
+    if not (repeats and base and (quotient := ratio(repeats, base))):
+        return None
+    fewest = max(min(len(repeats.values), len(base.values)), counts_as_runs)
+    value, low, high = quotient["value"] - 1, quotient["low"] - 1, quotient["high"] - 1
+    return {**quotient, "value": value, "low": low, "high": high, "verdict": verdict(quotient, fewest)}
 
 
 def outlying_blocks(values: Floats) -> list[int]:

@@ -10,6 +10,8 @@ from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.kernels import idle
 from hpcenergy.analysis.kernels.device import Device, Time
 from hpcenergy.analysis.kernels.extrapolate import fill_gaps
+from hpcenergy.analysis.kernels.prediction import Prediction
+from hpcenergy.analysis.kernels.replayed import apply_replays
 from hpcenergy.analysis.kernels.sampling import weigh_calls
 from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
 from hpcenergy.analysis.power.curve import VALUE, Curve
@@ -29,9 +31,14 @@ class TracedGpu:
 
 
 def attribute_kernels(
-    device: Device, curve: Curve, profile_idle_watts: float | None, exact: Floats
+    device: Device,
+    curve: Curve,
+    profile_idle_watts: float | None,
+    exact: Floats,
+    prediction: Prediction | None,
 ) -> TracedGpu:
-    """Divide a GPU's energy. ``exact`` is as for ``weigh_calls``."""
+    """Divide a GPU's energy. ``exact`` is as for ``weigh_calls``, and replays give the ``prediction``."""
+    curve = prediction.mended(curve) if prediction else curve
     timeline = device.timeline()
     lifetimes = np.array([[timeline.begin, timeline.end]])
     found = attribute_short_regions(curve, [timeline], lifetimes) or attribute(
@@ -39,7 +46,7 @@ def attribute_kernels(
     )
     seconds = timeline.own_seconds
     del timeline
-    idle_watts = idle.idle_watts(device, curve) or profile_idle_watts
+    idle_watts = prediction.idle_watts if prediction else idle.idle_watts(device, curve) or profile_idle_watts
     if idle_watts:
         idle.lower_to_idle_power(device, curve, found, seconds, idle_watts)
     weights = weigh_calls(device, curve, idle_watts, exact)
@@ -48,12 +55,17 @@ def attribute_kernels(
     size, lengths = device.tree.size, device.calls.ends - device.calls.begins
     paused = (lengths - device.call_shares) * device.calls.is_interrupted
     lengths -= paused
-    sums = np.zeros((len(Sum), size))
+    sums, test = np.zeros((len(Sum), size)), np.zeros(3)
+    sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
+    if prediction:
+        sums[Sum.REPLAYED_SECONDS], sums[Sum.CAPPED_SECONDS], test = apply_replays(
+            device, curve, prediction, found, sums[Sum.HELD_SECONDS], 1 + weights.calls, time_errors
+        )
+        sums[Sum.REPLAYED] = found.replayed[INCLUSIVE]
     sums[: Sum.HIGH + 1], sums[[Sum.DOWN, Sum.UP]] = found.joules, found.lag_uncertainty[INCLUSIVE]
     sums[Sum.FITTED], sums[Sum.EXTRAPOLATED] = found.fitted[INCLUSIVE], found.extrapolated[INCLUSIVE]
     sums[Sum.UNTRACED_CALLS] = sums_by(device.call_leaves, weights.calls, size)
     sums[Sum.CALLS] = sums_by(device.call_leaves, None, size) + sums[Sum.UNTRACED_CALLS]
-    sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
     sums[Sum.TRACED_SECONDS], sums[Sum.SECONDS_ERROR] = np.minimum(seconds, sums[Sum.SECONDS]), time_errors
     # A kernel's seconds are the lengths of its calls, which may overlap. They shrink with the time that
     # it held if the gaps had no room for all that the sample stands for.
@@ -66,12 +78,21 @@ def attribute_kernels(
     sums[Sum.TRACED_SECONDS, kernels] = traced[kernels]
     sums[Sum.SECONDS, kernels] = (traced + untraced - cut)[kernels]
     sums[Sum.SECONDS_ERROR, kernels] = weights.time_errors(untraced)[kernels] + cut[kernels]
-    # Under MPS it was not paused after all, and half of that time's energy is its own.
+    # Under MPS it was not paused after all, and half of that time's energy is its own. A replay knows better.
+    if prediction:
+        paused *= ~prediction.calls.is_known
     doubtful = sums_by(device.call_leaves, paused * (1 + weights.calls), size)
     sums[Sum.SECONDS_ERROR] += doubtful
     sums[Sum.UP] += doubtful * curve.seen_watts[1] / 2
     own_seconds = sums_by(device.region_of, sums[Sum.HELD_SECONDS], device.regions.size)
-    return TracedGpu(_by_name(device, curve, sums), _by_region(device, curve, found), own_seconds)
+    totals = _by_name(device, curve, sums)
+    if prediction:
+        # Within a loop a kernel can draw far more than the power limit.
+        totals.most_watts = max(
+            totals.most_watts, (prediction.calls.watts + prediction.calls.up_watts).max() * 1.1
+        )
+        totals.replay_test = test
+    return TracedGpu(totals, _by_region(device, curve, found), own_seconds)
 
 
 def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
@@ -120,4 +141,5 @@ def _by_region(device: Device, curve: Curve, found: Attribution) -> Attribution:
     # Nothing says how long the work of a region ran if none of it was traced.
     most = curve.during(coverage.gaps)[VALUE] + curve.during(coverage.untraced)[VALUE]
     errors[:, UP] = np.maximum(errors[:, UP], most * host.unbounded)
-    return Attribution(joules, errors, folded(found.fitted[INCLUSIVE]), folded(found.extrapolated[INCLUSIVE]))
+    marks = (folded(mark[INCLUSIVE]) for mark in (found.fitted, found.extrapolated, found.replayed))
+    return Attribution(joules, errors, *marks)

@@ -16,6 +16,8 @@ _QUEUE_SECONDS = 1.0
 _SKEW_SECONDS = 0.001
 #: A window that closes so soon before its process's end was closed by that end.
 _END_SECONDS = 0.01
+#: A GPU that stands idle for so long in a pause is waiting for it to end.
+_WAITING_SECONDS = 0.005
 
 
 class Source(NamedTuple):
@@ -29,7 +31,7 @@ class Source(NamedTuple):
 
 @dataclass
 class Coverage:
-    """A GPU's time in four sets of spans that do not overlap, in the curves' seconds."""
+    """A GPU's time in five sets of spans that do not overlap, in the curves' seconds."""
 
     #: Every process on it was being traced, so what is not a kernel is idle time.
     traced: Floats
@@ -39,6 +41,8 @@ class Coverage:
     untraced: Floats
     #: Before the first kernel, and after the last.
     outside: Floats
+    #: The job was paused for a replay, here or on another GPU.
+    replays: Floats
     #: For each source, from its first call until it is known to have run no more: (sources, 2).
     active: Floats
 
@@ -53,14 +57,17 @@ def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
     ]
 
 
-def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns: int) -> Coverage:
+def find_coverage(
+    sources: list[Source], held: Floats, blind: Floats, pauses: Floats, origin_ns: int
+) -> Coverage:
     """Divide the spans for which the job ``held`` a GPU. In the ``blind`` ones, untraced ranks used it."""
-    active, gaps, lost = [], [], [blind]
+    active, gaps, lost, replays = [], [], [blind], common(held, pauses)
     for source in sources:
         life_end = (source.track.life[1] - origin_ns) / 1e9
         begins, ends = ((source.calls[name] - origin_ns) / 1e9 for name in ("time_ns", "end_ns"))
         windows = (np.array(source.track.windows, np.int64).reshape(-1, 2) - origin_ns) / 1e9
         active.append(np.array([[begins[0], max(ends.max(), _last_unseen(windows, life_end))]]))
+        replays = without(replays, np.c_[begins, ends]) if len(replays) else replays
         gaps.append(without(active[-1], _on_the_gpu(windows, begins, ends)))
         lost.append((np.array(source.track.lost, np.int64).reshape(-1, 2) - origin_ns) / 1e9)
     # A process that ran only in the gaps of others has no sample, and the others' would be a wrong one.
@@ -68,10 +75,14 @@ def find_coverage(sources: list[Source], held: Floats, blind: Floats, origin_ns:
     for source, span in zip(sources, active, strict=True):
         if lie_in((source.calls["time_ns"] - origin_ns) / 1e9, any_gap).all():
             lost.append(common(span, any_gap))
+    replays = replays[np.diff(replays)[:, 0] > _WAITING_SECONDS]
+    held = without(held, replays)
     untraced = common(held, union(*lost))
     known = without(common(held, union(*active)), untraced)
     outside = without(held, known, untraced)
-    return Coverage(without(known, any_gap), common(known, any_gap), untraced, outside, np.vstack(active))
+    return Coverage(
+        without(known, any_gap), common(known, any_gap), untraced, outside, replays, np.vstack(active)
+    )
 
 
 def _last_unseen(windows: Floats, life_end: float) -> float:

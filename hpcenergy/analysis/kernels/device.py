@@ -13,7 +13,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.kernels.coverage import Coverage, Source
 from hpcenergy.analysis.kernels.host import Host
-from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, lie_in, without
+from hpcenergy.analysis.kernels.pieces import Pieces, in_turns, lie_in, union, without
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Floats, Ints, Rank
@@ -30,6 +30,7 @@ class Time(IntEnum):
     OUTSIDE = 2
     UNTRACED = 3
     GAP = 4
+    REPLAY = 5
 
 
 class Calls:
@@ -43,7 +44,9 @@ class Calls:
         #: Which of the sources each came from.
         self.sources = np.arange(len(sources)).repeat([len(source.calls) for source in sources])[kept]
         self.begins, self.ends = begins[kept], (rows["end_ns"][kept] - origin_ns) / 1e9
-        self.regions, self.names = (rows[name][kept].astype(np.intp) for name in ("region", "name"))
+        self.regions, self.names, self.blocks = (
+            rows[name][kept].astype(np.intp) for name in ("region", "name", "blocks")
+        )
         self.launches, self.starts_call = rows["launch"][kept].astype(np.int64), rows["starts_call"][kept] > 0
         #: Those that hold a whole call of another process. Processes on one GPU take turns, unless MPS is
         #: on, and a kernel's clock runs on while it is paused.
@@ -75,11 +78,20 @@ class Device:
             np.concatenate([regions.parents, np.arange(size), size + self.region_of[2 * size :]])
         )
 
-        work = self._work()
+        self._lay_out(self._work(), np.zeros((0, 2)))
+
+    def _lay_out(self, work: Pieces, switches: Floats) -> None:
         #: Each call's part of the GPU's time, which is less than its length if others ran beside it.
-        self.call_shares = sums_by(work.labels, work.lengths, len(which))
+        self.call_shares = sums_by(work.labels, work.lengths, len(self.call_leaves))
         #: Every moment that the job held the GPU, labelled with its leaf.
-        self.pieces = Pieces.joined([work.relabelled(self.call_leaves), *self._rest(work)])
+        self.pieces = Pieces.joined([work.relabelled(self.call_leaves), *self._rest(work, switches)])
+
+    def cut_shares(self, most_seconds: Floats) -> None:
+        """Give each call so much time at most. The rest went into switching processes, and is idle time."""
+        work = self._work()
+        kept = np.minimum(most_seconds / np.maximum(self.call_shares, 1e-12), 1)[work.labels]
+        ends = np.where(kept < 1, work.begins + kept * work.lengths, work.ends)
+        self._lay_out(work._replace(ends=ends), np.c_[ends, work.ends])
 
     def leaves(self, kind: Time) -> Ints:
         """Return each region's leaf for this kind of time."""
@@ -100,10 +112,10 @@ class Device:
             free = without(free, running.spans())
         return Pieces.joined(work)
 
-    def _rest(self, work: Pieces) -> list[Pieces]:
+    def _rest(self, work: Pieces, switches: Floats) -> list[Pieces]:
         """Label the time in which no call is known to have run."""
         calls, coverage = self.calls, self.coverage
-        idle = without(coverage.traced, np.c_[calls.begins, calls.ends])
+        idle = union(without(coverage.traced, np.c_[calls.begins, calls.ends]), switches)
         is_brief = np.diff(idle)[:, 0] < BRIEF_SECONDS
         following = np.searchsorted(work.begins, idle[is_brief].mean(axis=1))
         launchers = np.append(self.host.launcher[calls.regions[work.labels]], ROOT)
@@ -114,13 +126,16 @@ class Device:
             self.host.regions_in(coverage.outside).relabelled(self.leaves(Time.OUTSIDE)),
             self.host.anchors_in(coverage.untraced).relabelled(self.leaves(Time.UNTRACED)),
             self.host.anchors_in(coverage.gaps).relabelled(self.leaves(Time.GAP)),
+            Pieces.of(coverage.replays, self.leaves(Time.REPLAY)[ROOT]),
         ]
 
     def timeline(self) -> Timeline:
         """Make the timeline. Time between job steps goes to the root."""
         coverage, pieces = self.coverage, self.pieces
         hull = np.array([[pieces.begins[0], pieces.ends.max()]])
-        between = without(hull, coverage.traced, coverage.gaps, coverage.untraced, coverage.outside)
+        between = without(
+            hull, coverage.traced, coverage.gaps, coverage.untraced, coverage.outside, coverage.replays
+        )
         pieces = Pieces.joined([pieces.subset(pieces.lengths > 0), Pieces.of(between, ROOT)])
         pieces = pieces.subset(np.diff(pieces.labels, prepend=-1) != 0)
         events = np.zeros(len(pieces.labels), EVENT)

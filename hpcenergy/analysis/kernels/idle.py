@@ -12,12 +12,12 @@ from hpcenergy.analysis.regions.attribute import DOWN, INCLUSIVE, RESOLVED, UP, 
 from hpcenergy.model.recording import Floats, Mask
 
 #: After this many sensor periods a reading has forgotten the work before it.
-_SETTLING_PERIODS = 5
+SETTLING_PERIODS = 5
 
 
 def idle_watts(device: Device, curve: Curve) -> float | None:
     """Measure the GPU's power in its long rests between kernels, if it had any."""
-    calls, margin = device.calls, _SETTLING_PERIODS * curve.period
+    calls, margin = device.calls, SETTLING_PERIODS * curve.period
     rests = without(device.coverage.traced, np.c_[calls.begins - curve.period, calls.ends + margin])
     rests = rests[np.diff(rests)[:, 0] > margin]
     return float(curve.during(rests)[VALUE] / np.diff(rests).sum()) if len(rests) else None
@@ -58,7 +58,7 @@ def lower_to_idle_power(
 
 def _claims(device: Device, curve: Curve, watts: float, idle: Mask, kernels: Mask) -> Floats:
     """Return, for each kernel's leaf, the joules above ``watts`` of the idle time near its calls."""
-    pieces, cell_seconds = device.pieces, _SETTLING_PERIODS * curve.period
+    pieces, cell_seconds = device.pieces, SETTLING_PERIODS * curve.period
     pieces = pieces.subset((idle | kernels)[pieces.labels])
     cells = (np.maximum(pieces.begins, 0) / cell_seconds).astype(np.intp)
     count, lengths, is_idle = cells.max(initial=0) + 1, pieces.lengths, idle[pieces.labels]

@@ -24,6 +24,8 @@ class Sum(IntEnum):
     HELD_SECONDS = 11  # less than the seconds where kernels ran at once
     UNMETERED_SECONDS = 12  # on GPUs whose energy is not counted, which add no held seconds
     UNTRACED_CALLS = 13  # the part of the calls that is extrapolated
+    REPLAYED = 14  # the joules that rest on replays
+    REPLAYED_SECONDS, CAPPED_SECONDS = 15, 16  # that a replay stands for, and one that met the power cap
 
 
 @dataclass
@@ -48,6 +50,10 @@ class KernelTotals:
     is_shared: bool = False
     #: Whether CUPTI reported any call, even if only at times of which too little is known to use it.
     has_calls: bool = False
+    #: The traced GPUs' models.
+    models: set[str] = field(default_factory=set)
+    #: Over the time that tests the replays: its seconds, and its predicted and measured joules.
+    replay_test: Floats = field(default_factory=lambda: np.zeros(3))
 
     @property
     def never_traced(self) -> set[int]:
@@ -73,6 +79,8 @@ class KernelTotals:
         self.most_watts = max(self.most_watts, other.most_watts)
         self.is_shared |= other.is_shared
         self.has_calls |= other.has_calls
+        self.models |= other.models
+        self.replay_test += other.replay_test
 
     @classmethod
     def without_kernels(cls, kind: Time, seconds: float, joules: Floats, bases: set[Basis]) -> KernelTotals:

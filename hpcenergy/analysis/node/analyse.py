@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.findings.gpu_activity import summarize_activity
 from hpcenergy.analysis.node.completeness import check_node
@@ -9,6 +11,7 @@ from hpcenergy.analysis.node.energy import NodeEnergy, measure_node
 from hpcenergy.analysis.node.region_energy import attribute_regions
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.replay.pauses import without_pauses
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results.summary import SensorEntry
 from hpcenergy.model.sensor import job_key
@@ -22,9 +25,13 @@ def analyse_node(node: Node, settings: AnalysisSettings) -> NodeResult:
     result = NodeResult()
     result.completeness = check_node(node, settings, result.warnings)
     if node.ranks:
+        if pauses := settings.replays.pauses:
+            node = replace(
+                node, ranks=[without_pauses(rank, pauses, settings.regions) for rank in node.ranks]
+            )
         energy = measure_node(node, settings)
         result.merge(_sensor_totals(energy))
-        result.merge(attribute_regions(energy, settings.regions))
+        result.merge(attribute_regions(energy, settings))
     return result
 
 

@@ -56,6 +56,8 @@ class Completeness:
     noted: set[str] = field(default_factory=set)
     #: What any rank noted of how tracing its kernels went.
     gpu_notes: set[str] = field(default_factory=set)
+    #: And of why it gave up replaying them.
+    replay_notes: set[str] = field(default_factory=set)
     has_events: bool = False
     containers: set[str] = field(default_factory=set)
     #: For each region, the flops and bytes of each rank that declared some.
@@ -75,6 +77,7 @@ class Completeness:
         self.counts.update(other.counts)
         self.noted |= other.noted
         self.gpu_notes |= other.gpu_notes
+        self.replay_notes |= other.replay_notes
         self.has_events |= other.has_events
         self.containers |= other.containers
         for region, counts in other.declared.items():
@@ -113,6 +116,7 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
         found.counts.update(rank.counts)
         found.noted.update(rank.notes)
         found.gpu_notes.update(rank.notes.get("gpu_trace", []))
+        found.replay_notes.update(rank.notes.get("replay", []))
         found.has_events |= bool(len(rank.events) or rank.work or rank.gpu_tracks)
         found.containers.update(rank.notes.get("container") or filter(None, [rank.facts.get("container")]))
         for region, *counts in rank.declared.tolist():

@@ -13,12 +13,15 @@ from hpcenergy.analysis.kernels.coverage import Source, find_coverage, sources_o
 from hpcenergy.analysis.kernels.device import Calls, Device, Time
 from hpcenergy.analysis.kernels.host import Host
 from hpcenergy.analysis.kernels.pieces import Pieces, union
+from hpcenergy.analysis.kernels.prediction import Prediction
 from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
+from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions.attribute import Attribution
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.analysis.replay.powers import KernelPowers
 from hpcenergy.model.recording import Floats, Mask, Rank
 
 #: With more of its time untraced, a GPU's time for a region would be only a part of the region's.
@@ -52,15 +55,16 @@ class NodeKernels:
         return np.where(gpus, whole, timeline.seconds), np.where(gpus, own, timeline.own_seconds)
 
     def add(
-        self, energy: NodeEnergy, tree: TreeIndex, sources: list[Source], one: Contribution | None
+        self, energy: NodeEnergy, settings: AnalysisSettings, sources: list[Source], one: Contribution | None
     ) -> bool:
         """Analyse one GPU, which has no contribution if it gave no readings. False if nothing was traced."""
-        ranks, origin_ns = energy.node.ranks, energy.origin_ns
+        ranks, origin_ns, tree = energy.node.ranks, energy.origin_ns, settings.regions
         traced = {source.position for source in sources}
         sharers = sorted(traced.union(one.ranks if one else ()))
         blind = [(ranks[n].begin_ns, ranks[n].end_ns) for n in sharers if one and _is_blind(energy, one, n)]
         held = energy.seconds(one.spans if one else energy.spans)
-        coverage = find_coverage(sources, held, union(energy.seconds(blind)), origin_ns)
+        pauses = energy.seconds(settings.replays.pauses)
+        coverage = find_coverage(sources, held, union(energy.seconds(blind)), pauses, origin_ns)
         calls = Calls(sources, coverage.traced, origin_ns)
         self.totals.has_calls = True
         if not len(calls.begins):
@@ -71,14 +75,17 @@ class NodeKernels:
         del timelines
 
         is_all = len(sources) == sum(len(ranks[n].gpu_tracks) for n in sharers) and not len(coverage.untraced)
+        device = Device(calls, coverage, host, tree)
         gpu = attribute_kernels(
-            Device(calls, coverage, host, tree),
+            device,
             one.curve if one else _no_readings(held),
             one.meter.sensor.details.get("idle_watts") if one else None,
             _launching_calls(sources, host, tree) * is_all,
+            _prediction(device, one, settings.replays.powers),
         )
         if one:
             self.attributed.append((one, gpu.regions))
+            gpu.kernels.models = {one.meter.sensor.name}
             gpu.kernels.is_shared = any(use.has_foreign_processes for use in energy.uses_of(one.meter))
             # The sensor's own range, as the job's total has it.
             rows = gpu.kernels.kernels.sum(axis=1) + gpu.kernels.other.sum(axis=1)
@@ -100,7 +107,7 @@ class NodeKernels:
         self._times.setdefault(position, []).append((timed, gpu.own_seconds))
 
 
-def trace_node(energy: NodeEnergy, tree: TreeIndex) -> NodeKernels:
+def trace_node(energy: NodeEnergy, settings: AnalysisSettings) -> NodeKernels:
     """Divide the energy of each GPU on which kernels were traced."""
     found, ranks = NodeKernels(), energy.node.ranks
     unread = {track.gpu for rank in ranks for track in rank.gpu_tracks}
@@ -108,13 +115,21 @@ def trace_node(energy: NodeEnergy, tree: TreeIndex) -> NodeKernels:
         gpus = list(one.meter.sensor.gpus) if one.domain in ("gpu", "combined") else []
         sources = sources_on(gpus, ranks)
         unread.difference_update(gpus)
-        if not (sources and found.add(energy, tree, sources, one)) and one.domain == "gpu":
+        if not (sources and found.add(energy, settings, sources, one)) and one.domain == "gpu":
             kind = Time.UNTRACED if any(_is_blind(energy, one, n) for n in one.ranks) else Time.OUTSIDE
             seconds = spans.seconds(one.spans)
             found.totals.merge(KernelTotals.without_kernels(kind, seconds, one.joules, one.curve.bases))
     for gpu in sorted(unread):
-        found.add(energy, tree, sources_on([gpu], ranks), None)
+        found.add(energy, settings, sources_on([gpu], ranks), None)
     return found
+
+
+def _prediction(device: Device, one: Contribution | None, powers: KernelPowers | None) -> Prediction | None:
+    """Predict a GPU's power, if replays were made on its model."""
+    if not (one and powers and (model := one.meter.sensor.name) in powers.idle_watts):
+        return None
+    usable = [power for power in powers.accepted if power.model == model]
+    return Prediction(device, one.curve, usable, powers.idle_watts[model])
 
 
 def _is_blind(energy: NodeEnergy, one: Contribution, position: int) -> bool:

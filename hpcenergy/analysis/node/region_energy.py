@@ -9,13 +9,13 @@ from hpcenergy.analysis.findings.gpu_activity import START_UP
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.kernel_energy import trace_node
 from hpcenergy.analysis.node.result import NodeResult
+from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions import rank_totals
 from hpcenergy.analysis.regions.attribute import Attribution, attribute
 from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Rank
 from hpcenergy.model.results.figure import EnergyDomain
 
@@ -23,22 +23,22 @@ from hpcenergy.model.results.figure import EnergyDomain
 _Sharing = tuple[EnergyDomain, tuple[int, ...]]
 
 
-def attribute_regions(energy: NodeEnergy, tree: TreeIndex) -> NodeResult:
+def attribute_regions(energy: NodeEnergy, settings: AnalysisSettings) -> NodeResult:
     """Return a result that holds only the ranks' totals, the kernels, and the regions' times and energies."""
-    return _Division(energy, tree).run()
+    return _Division(energy, settings).run()
 
 
 class _Division:
     """Goes through the ranks in turn. A timeline is large, so each is dropped after its rank's turn."""
 
-    def __init__(self, energy: NodeEnergy, tree: TreeIndex) -> None:
-        self._ranks, self._tree, self._origin_ns = energy.node.ranks, tree, energy.origin_ns
+    def __init__(self, energy: NodeEnergy, settings: AnalysisSettings) -> None:
+        self._ranks, self._tree, self._origin_ns = energy.node.ranks, settings.regions, energy.origin_ns
         self._lifetimes = energy.seconds([(rank.begin_ns, rank.end_ns) for rank in self._ranks])
         self._totals = rank_totals.totals_for(energy.node.host, self._ranks)
         self._result = NodeResult(ranks=list({id(totals): totals for totals in self._totals}.values()))
         self._with_events = [position for position, rank in enumerate(self._ranks) if len(rank.events)]
         self._timelines: dict[int, Timeline] = {}
-        self._kernels = trace_node(energy, tree)
+        self._kernels = trace_node(energy, settings)
         self._result.kernels = self._kernels.totals
         #: By the curve's identity, how the curves of traced GPUs are divided.
         self._traced = {id(one.curve): regions for one, regions in self._kernels.attributed}

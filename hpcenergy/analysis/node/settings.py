@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.spans import Spans
 from hpcenergy.model import sensor_selection
 from hpcenergy.model.gpu_selection import parse_gpus
@@ -34,6 +35,7 @@ class AnalysisSettings:
     regions: TreeIndex = field(default_factory=lambda: TreeIndex(RegionTree()))
     #: When earlier nodes have counted each GPU. One that several hosts report must count once.
     counted_elsewhere: Mapping[SensorKey, Spans] = field(default_factory=dict)
+    replays: Replays = field(default_factory=Replays)
 
     @classmethod
     def of(

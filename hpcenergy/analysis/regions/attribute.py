@@ -31,10 +31,12 @@ class Attribution:
     fitted: Floats
     #: Likewise, the joules that are extrapolated from the windows in which kernels were traced.
     extrapolated: Floats
+    #: Likewise, the joules that rest on replays.
+    replayed: Floats
 
     @classmethod
     def empty(cls, size: int) -> Attribution:
-        return cls(np.zeros((3, size)), np.zeros((2, 2, size)), *np.zeros((2, 2, size)))
+        return cls(np.zeros((3, size)), np.zeros((2, 2, size)), *np.zeros((3, 2, size)))
 
     def add(self, other: Attribution) -> None:
         for name, theirs in vars(other).items():
@@ -77,7 +79,7 @@ def attribute(
         lag_uncertainty[which, UP] = np.maximum(blurred * above, mixed * below)
     if asynchronous:
         widen_unfenced(lag_uncertainty, parts, timeline.mostly_unfenced, timeline.tree)
-    return Attribution(joules, lag_uncertainty, *np.zeros((2, 2, timeline.tree.size)))
+    return Attribution(joules, lag_uncertainty, *np.zeros((3, 2, timeline.tree.size)))
 
 
 def widen_unfenced(

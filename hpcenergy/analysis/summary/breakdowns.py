@@ -12,7 +12,7 @@ from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Ints
 from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Breakdown, BreakdownKey, Figure
 
-#: A figure is marked as fitted or as estimated if more than this part of it rests on a fit or on windows.
+#: A figure gets its mark if more than this part of it rests on a fit, on replays or on windows.
 MARKED = 0.05
 
 
@@ -72,16 +72,17 @@ class RegionFigures:
         return breakdown(figures)
 
 
-def resolution_index(joules: Floats, down: Floats, up: Floats, fitted: Floats) -> Ints:
-    """Return the position in ``RESOLUTIONS`` for joules with these errors, of which so many rest on a fit."""
-    return np.where((down + up) / 2 > RESOLVED * joules, 2, fitted > MARKED * joules)
+def resolution_index(joules: Floats, down: Floats, up: Floats, fitted: Floats, replayed: Floats) -> Ints:
+    """Return the position in ``RESOLUTIONS`` for joules with these errors, and so many fitted or replayed."""
+    from_worst = [(down + up) / 2 > RESOLVED * joules, replayed > MARKED * joules, fitted > MARKED * joules]
+    return np.select(from_worst, [3, 2, 1], 0)
 
 
 def _rows(attribution: Attribution, tree: TreeIndex) -> list[list[list[float]]]:
     """Return value, low, high, resolution and whether extrapolated, by [EXCLUSIVE or INCLUSIVE][region]."""
     joules = np.array([attribution.joules, tree.with_descendants(attribution.joules)])
     down, up = attribution.lag_uncertainty[:, DOWN], attribution.lag_uncertainty[:, UP]
-    resolution = resolution_index(joules[:, VALUE], down, up, attribution.fitted)
+    resolution = resolution_index(joules[:, VALUE], down, up, attribution.fitted, attribution.replayed)
     is_extrapolated = attribution.extrapolated > MARKED * joules[:, VALUE]
     columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution, is_extrapolated]
     rows: list[list[list[float]]] = np.stack(columns, axis=-1).tolist()

@@ -13,16 +13,19 @@ from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary import breakdowns, recording_warnings
 from hpcenergy.analysis.summary import kernels as kernel_table
+from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
 from hpcenergy.analysis.summary.regions import region_entries
-from hpcenergy.analysis.summary.resolution_advice import advise
+from hpcenergy.analysis.summary.resolution_advice import Recorded, advise
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import ROOT, Node, RegionTree
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.summary import Finding, JobFacts, Scope, Summary
+from hpcenergy.model.sensor import is_uuid
 
 
 class Summarizer:
@@ -34,15 +37,18 @@ class Summarizer:
         regions: RegionTree,
         scope: Scope = "job",
         gpus: str | None = None,
+        replays: Replays | None = None,
     ) -> None:
         """Start on a job whose files have this metadata. ``regions`` may grow as nodes are read."""
-        self._regions, self._settings = regions, AnalysisSettings.of(metadata, scope, gpus)
+        self._regions = regions
+        self._settings = replace(AnalysisSettings.of(metadata, scope, gpus), replays=replays or Replays())
         self.totals = NodeResult()
 
     def settings(self) -> AnalysisSettings:
         """Return the settings for the node that was read last, if no other host reports its GPUs."""
         if self._settings.regions.size != len(self._regions):
-            self._settings = replace(self._settings, regions=TreeIndex(self._regions))
+            replays = self._settings.replays.named_in(self._regions)
+            self._settings = replace(self._settings, regions=TreeIndex(self._regions), replays=replays)
         return self._settings
 
     def add(self, node: Node) -> None:
@@ -59,7 +65,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     metadata, warnings = [one.metadata for one in settings.inputs], Warnings()
     warnings.merge(totals.warnings)
     job = _job_facts(
-        totals, metadata, recording_warnings.check_complete(totals.completeness, metadata, warnings)
+        totals, settings, recording_warnings.check_complete(totals.completeness, metadata, warnings)
     )
     times = totals.times.table(len(regions))
     figures = breakdowns.RegionFigures(totals, settings.regions)
@@ -68,7 +74,17 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     kernel_table.check_tracing(totals, regions, times, warnings)
     recording_warnings.check_options(totals, settings, warnings)
     recording_warnings.check_regions(totals, settings, regions, times, warnings)
-    advise(entries, totals.responses, job, warnings)
+    replay = replay_table.replay_facts(totals, settings.replays)
+    replay_table.check_replays(
+        totals, settings.replays, replay, any(one.get("replay") for one in metadata), warnings
+    )
+    replay_table.advise_kernels(kernels, replay)
+    if is_spaced := any(one.get("spaced") for one in metadata):
+        message = "This run was spaced out with pauses, so its time and its totals are not the real job's"
+        warnings.add("perturbed", message, advice="Use only its kernels' figures.")
+    advise(
+        entries, Recorded(job, totals.responses, is_spaced, _can_replay(totals), replay is not None), warnings
+    )
     ranks = rank_entries(totals.ranks)
     return Summary(
         schema=SCHEMA,
@@ -83,22 +99,29 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         programs=program_entries(ranks),
         regions=entries,
         kernels=kernels,
+        replay=replay,
         findings=[
             *_findings(totals, job, len(metadata), times, regions),
-            *idle_between_kernels.find(kernels, totals.kernels),
+            *([] if job["perturbed"] else idle_between_kernels.find(kernels, totals.kernels)),
         ],
         warnings=warnings.as_json(),
     )
 
 
-def _job_facts(totals: NodeResult, metadata: list[JobMetadata], is_complete: bool) -> JobFacts:
+def _can_replay(totals: NodeResult) -> bool:
+    """Tell whether the job's GPUs are NVIDIA's, and nothing stood in the way of CUPTI."""
+    return any(map(is_uuid, totals.gpus_used)) and totals.completeness.gpu_notes <= {"cupti"}
+
+
+def _job_facts(totals: NodeResult, settings: AnalysisSettings, is_complete: bool) -> JobFacts:
+    metadata = [one.metadata for one in settings.inputs]
     reported, codes = totals.completeness, [one.get("exit_code") for one in metadata]
     return JobFacts(
         command="; ".join(dict.fromkeys(shlex.join(one.get("command", [])) for one in metadata)),
         label=next(filter(None, (one.get("label") for one in metadata)), None),
         exit_code=next(filter(None, codes), None if None in codes else 0),
         complete=is_complete,
-        perturbed=any(one.get("spaced") for one in metadata),
+        perturbed=any(one.get("spaced") for one in metadata) or bool(settings.replays.pauses),
         nodes=reported.nodes,
         ranks=reported.ranks,
         gpus=len(totals.gpus_used),

@@ -25,6 +25,7 @@ _OTHER_ROWS: list[tuple[str, KernelKind, list[Time]]] = [
     ("(idle between kernels)", "idle", [Time.BRIEF_IDLE, Time.LONG_IDLE]),
     ("(before and after the kernels)", "outside", [Time.OUTSIDE]),
     ("(not traced)", "untraced", [Time.UNTRACED, Time.GAP]),
+    ("(paused for replays)", "replay", [Time.REPLAY]),
 ]
 #: A trace with gaps is never rounded up to a full one.
 _NEARLY_ALL = 0.999
@@ -63,12 +64,14 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
             for region in totals.launchers[number]
         }
         entries[-1]["calls"] = round(calls.sum())
+        if (joules := entries[-1]["joules"]) and calls.any():
+            entries[-1]["joules_per_call"] = scaled(joules, float(1 / calls.sum()))
         is_extrapolated = totals.kernels[Sum.UNTRACED_CALLS, numbers].any()
         entries[-1]["calls_estimated"] = bool(is_extrapolated and not all(is_kokkos))
         entries[-1]["region"] = regions.path(functools.reduce(regions.common_ancestor, launchers))
     for name, kind, columns in _OTHER_ROWS:
         sums = totals.other[:, columns].sum(axis=1)
-        if kind != "untraced" or sums[Sum.SECONDS] > 1e-6 or sums[Sum.VALUE] > 1e-6:
+        if kind in ("idle", "outside") or sums[Sum.SECONDS] > 1e-6 or sums[Sum.VALUE] > 1e-6:
             entries.append(_entry(name, kind, sums, totals))
     return sorted(entries, key=lambda entry: (-(entry["share"] or 0), -entry["seconds"]["value"]))
 
@@ -88,13 +91,19 @@ def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> K
         share=None,
         watts=None,
         joules=None,
+        joules_per_call=None,
+        power_capped=bool(sums[Sum.CAPPED_SECONDS] > MARKED * held),
     )
     if (bases := totals.bases) and not 0 < seconds <= sums[Sum.UNMETERED_SECONDS]:
-        whole = float(totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE].sum())
+        whole = float(totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE, : Time.REPLAY].sum())
         value, down, up = sums[[Sum.VALUE, Sum.DOWN, Sum.UP]]
         joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases | (marks - {"measured"}))
-        joules["resolution"] = RESOLUTIONS[int(resolution_index(value, down, up, sums[Sum.FITTED]))]
-        entry["joules"], entry["share"] = joules, joules["value"] / whole if whole else 0.0
+        joules["resolution"] = RESOLUTIONS[
+            int(resolution_index(value, down, up, *sums[[Sum.FITTED, Sum.REPLAYED]]))
+        ]
+        entry["joules"] = joules
+        if kind != "replay":
+            entry["share"] = joules["value"] / whole if whole else 0.0
         if held > 0:
             watts = entry["watts"] = scaled(joules, float(1 / held))
             watts["high"] = max(min(watts["high"], float(totals.most_watts)), watts["value"])

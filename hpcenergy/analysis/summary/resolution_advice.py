@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model.recording import KOKKOS_WORK_KINDS, MPI_KIND
@@ -14,8 +16,24 @@ _TOO_BRIEF_SECONDS = 0.001
 _MOSTLY_TRACED = 0.8
 
 
-def _remedy(region: RegionEntry, responses: set[str], job: JobFacts) -> str:
-    calls, spaced = region["calls"] / region["ranks"], job["perturbed"]
+class Recorded(NamedTuple):
+    """How the job was recorded, as far as the advice depends on it."""
+
+    job: JobFacts
+    #: As in ``NodeResult``.
+    responses: set[str]
+    is_spaced: bool
+    can_replay: bool
+    has_replays: bool
+
+
+def _remedy(region: RegionEntry, recorded: Recorded) -> str:
+    job, responses, spaced, can_replay, has_replays = recorded
+    calls = region["calls"] / region["ranks"]
+    if has_replays:
+        return "The replays stand for too little of their time, or it is too little time to measure."
+    if can_replay and calls >= _ENOUGH_CALLS and region["gpu_seconds"] != 0:
+        return "They are too short to measure in place. Run the program once with --replay."
     if "prior" in responses:
         return "Run hpcenergy calibrate once on this kind of GPU, and record again."
     if "unknown" in responses:
@@ -35,11 +53,8 @@ def _remedy(region: RegionEntry, responses: set[str], job: JobFacts) -> str:
     return "They come in too regular a cycle: record once with --kernels --spaced."
 
 
-def advise(regions: list[RegionEntry], responses: set[str], job: JobFacts, warnings: Warnings) -> None:
+def advise(regions: list[RegionEntry], recorded: Recorded, warnings: Warnings) -> None:
     """Give each region whose GPU energy is unresolved its ``advice``, and warn once for each remedy."""
-    if job["perturbed"]:
-        message = "This run was spaced out with pauses, so its time and its totals are not the real job's"
-        warnings.add("perturbed", message, advice="Use only its kernels' figures.")
     unresolved = [
         (figure["value"], region)
         for region in regions
@@ -52,9 +67,9 @@ def advise(regions: list[RegionEntry], responses: set[str], job: JobFacts, warni
         if region["unfenced"]:
             region["advice"] = "Record with --fence always."
         else:
-            region["advice"] = _remedy(region, responses, job)
+            region["advice"] = _remedy(region, recorded)
             # The table of kernels says why these are unresolved.
-            if job["kernel_timing"] == "cupti" and region["kind"] in KOKKOS_WORK_KINDS:
+            if recorded.job["kernel_timing"] == "cupti" and region["kind"] in KOKKOS_WORK_KINDS:
                 continue
             names.setdefault(region["advice"], []).append(repr(region["path"][-1][:40]))
     for remedy, some in names.items():

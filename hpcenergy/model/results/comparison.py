@@ -61,11 +61,28 @@ class RegionMedians(Medians):
     path: list[str]
 
 
+class KernelMedians(TypedDict):
+    """What a call of one kernel or kind of copy cost in one group of runs."""
+
+    #: As in a summary's table of kernels.
+    name: str
+    #: How many runs had it.
+    runs: int
+    #: The median of its calls in a run.
+    calls: float | None
+    #: Its GPU energy for one call.
+    joules_per_call: Median | None
+    #: The change in that, or None in the first group.
+    change: Change | None
+
+
 class GroupTable(Medians):
-    """What the job and each of its regions cost in one group of runs."""
+    """What the job and each of its regions and kernels cost in one group of runs."""
 
     #: The same paths, in the same order, in every group.
     regions: list[RegionMedians]
+    #: The same names in every group, the largest first. Empty unless CUPTI traced the runs.
+    kernels: list[KernelMedians]
 
 
 class Group(GroupTable):

@@ -6,10 +6,10 @@ from typing import Literal, TypedDict
 
 #: Read from a sensor, taken from a model, or some of each.
 Basis = Literal["measured", "estimated", "mixed"]
-#: Whether the sensor is quick enough for a region: by itself, through a fit over many calls, or not.
-Resolution = Literal["measured", "fitted", "unresolved"]
+#: Whether the sensor is quick enough for a region: by itself, by a fit over many calls, by replays, or not.
+Resolution = Literal["measured", "fitted", "replayed", "unresolved"]
 #: From best to worst.
-RESOLUTIONS: list[Resolution] = ["measured", "fitted", "unresolved"]
+RESOLUTIONS: list[Resolution] = ["measured", "fitted", "replayed", "unresolved"]
 
 #: What a share of the energy was drawn by. The shares sum to the total.
 EnergyDomain = Literal["gpu", "cpu", "ram", "combined", "other"]

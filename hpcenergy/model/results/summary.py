@@ -132,12 +132,12 @@ class ProgramEntry(TypedDict):
     joules: Figure | None
 
 
-class _UnresolvedRegionKeys(TypedDict, total=False):
-    #: Where the GPU energy is unresolved: what would resolve it.
+class _UnresolvedKeys(TypedDict, total=False):
+    #: Where the GPU energy is unresolved: why, or what would resolve it.
     advice: str
 
 
-class RegionEntry(_UnresolvedRegionKeys):
+class RegionEntry(_UnresolvedKeys):
     """One call path."""
 
     #: Its name, after those of the regions that enclose it.
@@ -175,11 +175,11 @@ class RegionEntry(_UnresolvedRegionKeys):
 
 
 #: "idle" is the time between a GPU's first and last kernel in which nothing ran, and "outside" the time
-#: before and after those. "untraced" is time of which nothing is known.
-KernelKind = Literal["kernel", "copy", "idle", "outside", "untraced"]
+#: before and after those. "untraced" is time of which nothing is known, and "replay" our own pauses.
+KernelKind = Literal["kernel", "copy", "idle", "outside", "untraced", "replay"]
 
 
-class KernelEntry(TypedDict):
+class KernelEntry(_UnresolvedKeys):
     """All calls of one kernel or kind of copy, or time in which no kernel is known to have run."""
 
     #: The Kokkos label, or else the demangled name. A row that is no kernel has words in brackets.
@@ -194,12 +194,45 @@ class KernelEntry(TypedDict):
     calls_estimated: bool
     #: Its time, summed over calls and GPUs.
     seconds: Figure
-    #: Its part of the joules of all rows, or None if no GPU gave readings.
+    #: Its part of the joules of all rows but that of the replays, or None for that row and without readings.
     share: float | None
     #: The GPU's mean power while it ran.
     watts: Figure | None
     #: Its GPU energy. Kernels that run at once have equal parts of that moment.
     joules: Figure | None
+    #: The same for one call, or None if the row is no kernel or copy.
+    joules_per_call: Figure | None
+    #: Whether its replay ran into the GPU's power cap, so that it may draw more than is shown.
+    power_capped: bool
+
+
+class RejectedReplay(TypedDict):
+    """A kind of work whose replay gave no power."""
+
+    #: The kernel's name, as in the table of kernels.
+    name: str
+    #: How long such a call takes in the program.
+    seconds_per_call: float
+    #: Why, in words.
+    reason: str
+
+
+class ReplayFacts(TypedDict):
+    """The replays that give the kernels their powers: this run's own, or those of --kernel-power."""
+
+    #: How many replays gave a power.
+    accepted: int
+    #: The work that was tried and got none.
+    rejected: list[RejectedReplay]
+    #: How long this run was paused for replays.
+    paused_seconds: float
+    #: The part of the kernels' time that the replays stand for.
+    replayed_fraction: float
+    #: A GPU's mean power in the program's loop as the replays predict it, before any scaling. None if they
+    #: stand for too little of it.
+    predicted_watts: float | None
+    #: The same, as it was measured.
+    measured_watts: float | None
 
 
 class Evidence(TypedDict, total=False):
@@ -287,6 +320,8 @@ class Summary(TypedDict):
     regions: list[RegionEntry]
     #: Ranked by energy, and empty unless CUPTI traced the job. The rows sum to the GPUs' energy.
     kernels: list[KernelEntry]
+    #: None without --replay or --kernel-power.
+    replay: ReplayFacts | None
     #: What may have wasted energy.
     findings: list[Finding]
     #: What limits the figures.

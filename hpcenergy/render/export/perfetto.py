@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpcenergy.analysis.arrays import rows
+from hpcenergy.analysis.kernels.names import demangled
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.regions.slices import Slice, slices
@@ -19,6 +20,7 @@ from hpcenergy.model.sensor import UNITS, is_uuid
 from hpcenergy.render.export.gpu_calls import STATE_NAMES, CallNames, TracedTime, trace_states
 from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.cells import printable
+from hpcenergy.render.text.kernel_table import short_name
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}
 _BASES = {"measured": "power", "estimated": "estimated power", "mixed": "partly estimated power"}
@@ -105,7 +107,7 @@ class _Events:
     def _span(self, pid: int, tid: int, name: str, begin_ns: int, end_ns: int) -> Iterator[str]:
         for phase, time_ns in (("B", begin_ns), ("E", end_ns)):
             place = f'"pid":{pid},"tid":{tid},{self._at(time_ns)}'
-            yield f'{{"ph":"{phase}",{place},"name":"{name}","cat":"hpcenergy"}}'
+            yield f'{{"ph":"{phase}",{place},"name":{_text(name)},"cat":"hpcenergy"}}'
 
     def _lane(self, pid: int, lane: int, calls: Iterator[tuple[int, Slice]]) -> Iterator[str]:
         """Give a lane's calls as begins and ends, whose order nests calls that have equal times."""
@@ -173,6 +175,15 @@ class _Events:
                 own = order[np.searchsorted(keys, key) : np.searchsorted(keys, key, "right")]
                 yield from self._stream(pid, f"{title} stream {key & 0xFFFF}", calls[own], labels)
 
+    def _replays(self, pid: int, rank: Rank) -> Iterator[str]:
+        """Give the pauses for replays, whose power would otherwise seem that of an idle GPU."""
+        if replays := [one for one in rank.replays if one.end_ns > one.begin_ns and one.symbol]:
+            tid = next(self._ids)
+            yield self._name("thread", pid, tid, "replays")
+            for one in replays:
+                name = f"replay of {one.label or short_name(demangled(one.symbol))}"
+                yield from self._span(pid, tid, name, one.begin_ns, one.end_ns)
+
     def _rank(self, rank: Rank, host: str) -> Iterator[str]:
         pid = next(self._ids)
         name = f"rank {rank.number}" if rank.number >= 0 else "process"
@@ -191,6 +202,7 @@ class _Events:
             for at in np.flatnonzero(events["edge"] == Edge.PAUSE).tolist():
                 yield from self._span(pid, tid, "calls kept only as totals", times[at], times[at + 1])
         yield from self._gpus(pid, rank, host)
+        yield from self._replays(pid, rank)
 
     def __iter__(self) -> Iterator[str]:
         for node, energy in self._source.nodes:

@@ -59,6 +59,8 @@ class _Writer:
         job, about = source.metadata, source.summary["job"]
         self._job = {key: value for key in trace_v1_metadata.JOB_KEYS if (value := job.get(key)) is not None}
         self._job |= {"work": about["work"]} if about["work"] else {}
+        # The format has one mark for a run that we paused, in whichever way.
+        self._job |= {"spaced": True} if about["perturbed"] else {}
 
     def _name_and_category(self, region: int) -> tuple[str, str, bool]:
         """Return a region's two cells, and whether they alone give the region back."""

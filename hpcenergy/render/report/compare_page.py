@@ -23,13 +23,21 @@ from hpcenergy.model.results.comparison import (
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
 from hpcenergy.render.text.cells import marks_of, number, shorten
-from hpcenergy.render.text.compare_table import VERDICTS, change_in, largest_regions
+from hpcenergy.render.text.compare_table import (
+    VERDICTS,
+    absence,
+    calls_cells,
+    change_in,
+    largest_kernels,
+    largest_regions,
+)
 from hpcenergy.render.text.json_csv import value_of
+from hpcenergy.render.text.kernel_table import short_name
 
 _NAMES: dict[Quantity, str] = {"seconds": "Time", "joules": "Energy", "watts": "Power"}
 _MOST_GROUPS = 40
 _MOST_RUNS = 100
-_MOST_REGIONS = 12
+_MOST_REGIONS, _MOST_KERNELS = 12, 20
 
 
 def _percent(change: Change | None) -> str:
@@ -192,17 +200,30 @@ def _regions(base: Group, group: Group) -> list[Table]:
             _path(after, 100),
             *map(cell, [before["seconds"], after["seconds"], before["joules"], after["joules"]]),
             _percent(change_in(after, "joules")),
-            "gone"
-            if not after["runs"]
-            else _verdict(change_in(after, "joules"))
-            if before["runs"]
-            else "new",
+            absence(before, after) or _verdict(change_in(after, "joules")),
         ]
         for before, after in pairs
     ]
     header = ["Region", "Seconds before", "after", "Joules before", "after", "Change", "95% interval"]
     note = "The largest regions; hpcenergy compare --all lists the others." if hidden else ""
     return [Table(f"Regions of {group['name']}", header, rows, note)] if rows else []
+
+
+def _kernels(base: Group, group: Group) -> list[Table]:
+    pairs, hidden = largest_kernels(base, group, _MOST_KERNELS)
+    rows = [
+        [
+            shorten(short_name(after["name"]), 100),
+            *calls_cells(before, after),
+            *(cell(side["joules_per_call"], 1e-3) for side in (before, after)),
+            _percent(after["change"]),
+            absence(before, after) or _verdict(after["change"]),
+        ]
+        for before, after in pairs
+    ]
+    header = ["Kernel", "Calls before", "after", "mJ per call before", "after", "Change", "95% interval"]
+    note = "The largest kernels; hpcenergy compare --all lists the others." if hidden else ""
+    return [Table(f"Kernels of {group['name']}", header, rows, note)] if rows else []
 
 
 def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Page:
@@ -245,6 +266,6 @@ def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Pa
             *_runs(groups, runs, result["region"]),
             *_changes(groups),
             *tables,
-            *(table for group in others for table in _regions(base, group)),
+            *(table for group in others for table in [*_regions(base, group), *_kernels(base, group)]),
         ],
     )

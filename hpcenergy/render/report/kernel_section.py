@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.figures import add_figures, scaled
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import KernelEntry, Summary
 from hpcenergy.render.report.page import Section, Table, cell, range_of
 from hpcenergy.render.text.cells import shorten
-from hpcenergy.render.text.kernel_table import short_name, timing_sentence
+from hpcenergy.render.text.kernel_table import (
+    capped_mark,
+    power_sentences,
+    rejection_sentences,
+    short_name,
+    timing_sentence,
+)
 
 MOST_KERNELS = 30
 #: PyTorch's longest names have about 5,000 characters.
@@ -29,6 +35,8 @@ def _sum_of(rest: list[KernelEntry]) -> KernelEntry:
         share=sum(shares) if len(shares) == len(rest) else None,
         watts=None,
         joules=add_figures([one["joules"] for one in rest]),
+        joules_per_call=None,
+        power_capped=False,
     )
 
 
@@ -45,11 +53,14 @@ def _above_range(figure: Figure | None) -> str:
 
 def _row(entry: KernelEntry) -> list[str]:
     return [
-        shorten(short_name(entry["name"]), 120),
+        shorten(short_name(entry["name"]), 120) + capped_mark(entry),
         "" if entry["calls"] is None else f"{'~' if entry['calls_estimated'] else ''}{entry['calls']:,}",
         _above_range(entry["seconds"]),
         _percent(entry["share"]),
         _above_range(entry["watts"]),
+        _above_range(entry["joules_per_call"] and scaled(entry["joules_per_call"], 1e3))
+        if entry["calls"]
+        else "",
         _above_range(entry["joules"]),
     ]
 
@@ -69,7 +80,8 @@ def kernels(summary: Summary) -> list[Section]:
     details = {n: name for n, name in enumerate(names) if name != rows[n][0]}
     notes = [timing_sentence(summary["job"]), "Calls, seconds and joules are sums over ranks and GPUs."]
     notes.append("Share is of the GPUs' energy. A range stands below its figure.")
+    notes += [*power_sentences(summary), *rejection_sentences(summary)]
     notes += ["Click a name to see it in full."] if details else []
     notes += ["hpcenergy summarize --all lists every kernel."] if summed else []
-    header = ["Kernel", "Calls", "Seconds", "Share", "Watts", "Joules"]
+    header = ["Kernel", "Calls", "Seconds", "Share", "Watts", "mJ per call", "Joules"]
     return [Table("GPU kernels", header, rows, " ".join(notes), details=details)]

@@ -11,7 +11,7 @@ from hpcenergy.model.results.figure import Figure, Marks, Rate
 WIDTH = 80
 
 #: What follows a figure that is less than a plain measurement.
-MARKS = {"?": "unresolved", "*": "fitted", "~": "estimated, in whole or part"}
+MARKS = {"?": "unresolved", "*": "fitted", "^": "replayed", "~": "estimated, in whole or part"}
 
 
 def printable(text: str) -> str:
@@ -54,7 +54,7 @@ def number(value: float, digits: int = 3) -> str:
 def marks_of(figure: Marks) -> tuple[str, str]:
     """Return the marks that go before and after a figure's value. A plain measurement has none."""
     before = "" if figure.get("basis", "measured") == "measured" else "~"
-    return before, {"unresolved": "?", "fitted": "*"}.get(figure.get("resolution", ""), "")
+    return before, {"unresolved": "?", "fitted": "*", "replayed": "^"}.get(figure.get("resolution", ""), "")
 
 
 def used_marks(figures: Iterable[Marks | None]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from hpcenergy.analysis.wording import plural, some_of
@@ -11,6 +12,8 @@ from hpcenergy.model.results.comparison import (
     Change,
     Comparison,
     GroupTable,
+    KernelMedians,
+    Median,
     Medians,
     Quantity,
     RegionMedians,
@@ -18,6 +21,7 @@ from hpcenergy.model.results.comparison import (
 from hpcenergy.render.text import grids
 from hpcenergy.render.text.cells import WIDTH, columns, legend, marked, marks_of, number, paragraph, shorten
 from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
+from hpcenergy.render.text.kernel_table import short_name
 from hpcenergy.render.text.summary_table import warning_lines
 
 Rows = list[list[str]]
@@ -91,7 +95,7 @@ def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
     pairs, hidden = largest_regions(base, table, most)
     rows = []
     for before, after in pairs:
-        absent = "" if before["runs"] and after["runs"] else "new" if after["runs"] else "gone"
+        absent = absence(before, after)
         for name in QUANTITIES:
             *change, verdict = _change(change_in(after, name))
             medians = [marked(before[name]), marked(after[name])]
@@ -99,6 +103,36 @@ def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
     return rows, hidden
 
 
+def largest_kernels(
+    base: GroupTable, table: GroupTable, most: int | None
+) -> tuple[list[tuple[KernelMedians, KernelMedians]], int]:
+    """Pair each of the largest kernels with itself in the first group, and count the kernels left out."""
+    pairs = [(a, b) for a, b in zip(base["kernels"], table["kernels"], strict=True) if a["runs"] or b["runs"]]
+    return pairs[:most], len(pairs[most:]) if most else 0
+
+
+def absence(before: Medians | KernelMedians, after: Medians | KernelMedians) -> str:
+    return "" if before["runs"] and after["runs"] else "new" if after["runs"] else "gone"
+
+
+def calls_cells(*sides: KernelMedians) -> list[str]:
+    return ["-" if side["calls"] is None else f"{side['calls']:.0f}" for side in sides]
+
+
+def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
+    """Return two rows for each of the largest kernels, and the number of the others."""
+    pairs, hidden = largest_kernels(base, table, most)
+    rows = []
+    for before, after in pairs:
+        name, (*change, verdict) = short_name(after["name"]), _change(after["change"])
+        medians = [marked(side["joules_per_call"], 1e-3) for side in (before, after)]
+        rows.append([name, "mJ/call", *medians, *change, absence(before, after) or verdict])
+        rows.append([name, "Calls", *(cell + " " for cell in calls_cells(before, after)), "", "", ""])
+    return rows, hidden
+
+
+#: Each kind of table below the job's: what it lists, its rows, and how many of them each entry has.
+_PARTS = [("region", _region_rows, len(QUANTITIES)), ("kernel", _kernel_rows, 2)]
 _JOB_HEADER = ["", "Median ", "Quartiles", "Change ", "95% interval", ""]
 _REGION_HEADER = ["", "Before ", "After ", "Change ", "95% interval", ""]
 
@@ -128,7 +162,8 @@ def _outliers(result: Comparison) -> list[str]:
 
 def _notes(result: Comparison) -> str:
     tables = [*result["groups"], *(region for group in result["groups"] for region in group["regions"])]
-    notes = legend([table["joules"] for table in tables])
+    kernels = [kernel["joules_per_call"] for group in result["groups"] for kernel in group["kernels"]]
+    notes = legend([*(table["joules"] for table in tables), *kernels])
     notes.append("Changes are of medians, against the first group.")
     return " ".join([*notes, "Intervals leave out the sensors' own tolerance."])
 
@@ -144,18 +179,19 @@ def text(result: Comparison, show_all: bool = False) -> str:
         blocks.append(([title] if title else []) + _sections(_JOB_HEADER, sections))
     blocks.append([line for sentence in _outliers(result) for line in paragraph(sentence)])
     for title, ((_, base), *others) in views:
-        for name, table in others:
-            rows, hidden = _region_rows(base, table, None if show_all else _MOST_REGIONS)
-            step = len(QUANTITIES)
+        for (name, table), (noun, rows_of, step) in itertools.product(others, _PARTS):
+            rows, hidden = rows_of(base, table, None if show_all else _MOST_REGIONS)
             sections = [
                 (shorten(rows[n][0], WIDTH), [row[1:] for row in rows[n : n + step]])
                 for n in range(0, len(rows), step)
             ]
             if sections:
-                block = [f"Regions of {shorten(name, 48)}" + (f", {title.lower()}" if title else "")]
+                block = [
+                    f"{noun.capitalize()}s of {shorten(name, 48)}" + (f", {title.lower()}" if title else "")
+                ]
                 block += _sections(_REGION_HEADER, sections)
                 block += (
-                    [f"{plural(hidden, 'smaller region')} not shown; --all lists them."] if hidden else []
+                    [f"{plural(hidden, f'smaller {noun}')} not shown; --all lists them."] if hidden else []
                 )
                 blocks.append(block)
     blocks += [paragraph(_notes(result), rest=""), warning_lines(result["warnings"])]
@@ -168,27 +204,25 @@ def markdown(result: Comparison, show_all: bool = False) -> str:
         blocks += [f"**{title}**"] if title else []
         rows = [[name, str(table["runs"]), *row] for name, table in tables for row in _job_rows(table)]
         blocks.append(grids.markdown_table([["Group", "Runs", *_JOB_HEADER[:-1], "Verdict"], *rows], left=3))
-        for name, table in tables[1:]:
-            rows, hidden = _region_rows(tables[0][1], table, None if show_all else _MOST_REGIONS)
-            header = [f"Regions of {name}", *_REGION_HEADER[:-1], "Verdict"]
+        for (name, table), (noun, rows_of, _) in itertools.product(tables[1:], _PARTS):
+            rows, hidden = rows_of(tables[0][1], table, None if show_all else _MOST_REGIONS)
+            header = [f"{noun.capitalize()}s of {name}", *_REGION_HEADER[:-1], "Verdict"]
             blocks += [grids.markdown_table([header, *rows], left=2)] if rows else []
-            blocks += [f"{plural(hidden, 'smaller region')} not shown."] if hidden else []
+            blocks += [f"{plural(hidden, f'smaller {noun}')} not shown."] if hidden else []
     notes = [f"Region: {result['region']}"] if result["region"] else []
     notes += [*_outliers(result), _notes(result), *(one["message"] for one in result["warnings"])]
     return "\n\n".join([*blocks, grids.markdown_list(notes)])
 
 
-def _csv_rows(table: Medians) -> Iterator[list[object]]:
-    for name in QUANTITIES:
-        median, change = table[name], change_in(table, name)
-        yield [
-            *(name, table["runs"]),
-            *bounds_of(median),
-            *(median["quartiles"] if median else (None, None)),
-            *bounds_of(change),
-            change["verdict"] if change else None,
-            *marks_cells(change or median),
-        ]
+def _csv_row(quantity: str, runs: int, median: Median | None, change: Change | None) -> list[object]:
+    return [
+        *(quantity, runs),
+        *bounds_of(median),
+        *(median["quartiles"] if median else (None, None)),
+        *bounds_of(change),
+        change["verdict"] if change else None,
+        *marks_cells(change or median),
+    ]
 
 
 def csv(result: Comparison) -> str:
@@ -203,5 +237,9 @@ def csv(result: Comparison) -> str:
                 ("/".join(region["path"]), region) for region in table["regions"]
             ]
             for path, part in [(result["region"] or "(job)", table), *regions]:
-                rows += [[name, path, outliers, *row] for row in _csv_rows(part)]
+                cells = (_csv_row(key, part["runs"], part[key], change_in(part, key)) for key in QUANTITIES)
+                rows += [[name, path, outliers, *row] for row in cells]
+            for one in table["kernels"]:
+                row = _csv_row("joules_per_call", one["runs"], one["joules_per_call"], one["change"])
+                rows.append([name, one["name"], outliers, *row])
     return as_csv(header, rows)

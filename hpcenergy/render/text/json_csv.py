@@ -84,7 +84,7 @@ def kernels_csv(summary: Summary) -> str:
     header = [
         *("name", "kind", "region", "calls", "calls_estimated", "seconds", "seconds_low", "seconds_high"),
         *("share", "watts", "watts_low", "watts_high", "joules", "joules_low", "joules_high"),
-        *("basis", "resolution"),
+        *("basis", "resolution", "joules_per_call", "power_capped"),
     ]
     rows = [
         [
@@ -98,6 +98,8 @@ def kernels_csv(summary: Summary) -> str:
             *bounds_of(entry["watts"]),
             *bounds_of(entry["joules"]),
             *marks_cells(entry["joules"] or entry["seconds"]),
+            value_of(entry["joules_per_call"]),
+            entry["power_capped"],
         ]
         for entry in summary["kernels"]
     ]

@@ -8,10 +8,11 @@ from collections import Counter
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure
-from hpcenergy.model.results.summary import JobFacts, KernelEntry
+from hpcenergy.model.results.summary import JobFacts, KernelEntry, Summary
 from hpcenergy.render.text.cells import WIDTH, columns, marked, shorten
 
-_MOST_KERNELS = 20
+_MOST_KERNELS, _MOST_REJECTIONS = 20, 4
+_CAPPED = " [cap]"
 _WORTH_A_WORD = 0.02
 #: So few seconds that were not traced are not worth a row.
 _MOMENT = 0.002
@@ -64,15 +65,55 @@ def timing_sentence(job: JobFacts) -> str:
     return f"CUPTI traced {traced:.{0 if 0.095 < traced < 0.99 else 1}%} of the kernels' time on the GPU."
 
 
-def unresolved_sentence(entries: list[KernelEntry]) -> str:
-    """Say what the figures of unresolved kernels are, if the table has any that matter."""
+def agreement_sentence(summary: Summary) -> str:
+    """Say how much the replays stand for and how well they predict the job, or nothing if there are none."""
+    facts = summary["replay"]
+    if not (facts and facts["replayed_fraction"]):
+        return ""
+    sentence = f"Replays give the power of {facts['replayed_fraction']:.0%} of the kernels' time."
+    if not ((predicted := facts["predicted_watts"]) and (measured := facts["measured_watts"])):
+        return f"{sentence} That is too little to check them against the measured power."
+    return (
+        f"{sentence} They predict {predicted:.0f} W for the loop, and {measured:.0f} W was measured "
+        f"({predicted / measured - 1:+.1%}). The figures are scaled to the measured energy."
+    )
+
+
+def power_sentences(summary: Summary) -> list[str]:
+    """Say how the kernels' powers are known, and what the figures of unresolved ones are if they matter."""
+    entries, agreement = summary["kernels"], agreement_sentence(summary)
+    sentences = [agreement] if agreement else []
+    if any(one["power_capped"] for one in entries):
+        sentences.append(
+            f"A kernel with{_CAPPED} met the GPU's power cap in its replay, so it may draw more."
+        )
     unresolved = [one for one in entries if one["joules"] and one["joules"]["resolution"] == "unresolved"]
     if sum(one["share"] or 0 for one in unresolved) < _WORTH_A_WORD:
-        return ""
-    return (
+        return sentences
+    if agreement:
+        return [*sentences, "The kernels marked ? share the remaining energy by their time."]
+    sentences.append(
         "The sensor is too slow to tell apart the kernels marked ?. They have the mean power of the kernels "
         "around them, so their joules only follow their time."
     )
+    return sentences if summary["replay"] else [*sentences, "To measure each one, run once with --replay."]
+
+
+def rejection_sentences(summary: Summary) -> list[str]:
+    """Say why the largest unresolved kernels whose replays were rejected have no power."""
+    rejected = {one["name"] for one in summary["replay"]["rejected"]} if summary["replay"] else set()
+    sentences = [
+        f"{shorten(short_name(one['name']), 60)}: {one['advice']}"
+        for one in summary["kernels"]
+        if "advice" in one and one["name"] in rejected
+    ]
+    if len(sentences) > _MOST_REJECTIONS:
+        sentences[_MOST_REJECTIONS:] = ["More replays were rejected; --format json lists them all."]
+    return sentences
+
+
+def capped_mark(entry: KernelEntry) -> str:
+    return _CAPPED * entry["power_capped"]
 
 
 def calls_cell(entries: list[KernelEntry]) -> str:
@@ -82,7 +123,11 @@ def calls_cell(entries: list[KernelEntry]) -> str:
 
 
 def _row(entry: KernelEntry) -> list[str]:
-    cells = [marked(entry["watts"]), marked(entry["joules"])]
+    cells = [
+        marked(entry["watts"]),
+        marked(entry["joules_per_call"], 1e-3) if entry["calls"] else "",
+        marked(entry["joules"]),
+    ]
     return [calls_cell([entry]), marked(entry["seconds"]), _percent(entry["share"]), *cells]
 
 
@@ -91,7 +136,7 @@ def _joint_row(entries: list[KernelEntry]) -> list[str]:
     seconds = add_figures([entry["seconds"] for entry in entries])
     joules = add_figures([entry["joules"] for entry in entries], skip_unknown=True)
     share = sum(entry["share"] or 0 for entry in entries) if joules else None
-    return [calls_cell(entries), marked(seconds), _percent(share), "", marked(joules)]
+    return [calls_cell(entries), marked(seconds), _percent(share), "", "", marked(joules)]
 
 
 def _percent(share: float | None) -> str:
@@ -103,7 +148,7 @@ def _names(entries: list[KernelEntry]) -> list[str]:
     short = [short_name(entry["name"]) for entry in entries]
     uses = Counter(short)
     return [
-        entry["name"] if uses[name] > 1 and len(entry["name"]) <= WIDTH // 2 else name
+        (entry["name"] if uses[name] > 1 and len(entry["name"]) <= WIDTH // 2 else name) + capped_mark(entry)
         for name, entry in zip(short, entries, strict=True)
     ]
 
@@ -116,12 +161,20 @@ def kernel_lines(entries: list[KernelEntry], show_all: bool) -> tuple[list[str],
     left_out = set() if show_all else set(map(id, smaller + moments))
     shown = [entry for entry in entries if id(entry) not in left_out]
 
-    names, rows = _names(shown), [["Calls", "Seconds ", "Share", "Watts ", "Joules "], *map(_row, shown)]
+    names, rows = (
+        _names(shown),
+        [["Calls", "Seconds ", "Share", "Watts ", "mJ/call ", "Joules "], *map(_row, shown)],
+    )
     if smaller:
-        names.append(f"({plural(len(smaller), 'smaller kernel')}; see --all)")
         rows.append(_joint_row(smaller))
+    # Without replays, a call's energy mostly only follows its time.
+    if not any(entry["joules"] and entry["joules"]["resolution"] == "replayed" for entry in kernels):
+        rows = [[*row[:-2], row[-1]] for row in rows]
     figures = columns(rows, left=0)
     room = WIDTH - max(map(len, figures)) - 2
+    if smaller:
+        count = plural(len(smaller), "smaller kernel")
+        names.append(f"({count}; see --all)" if len(count) + 13 <= room else f"({count})")
     lines = columns(
         list(zip(["Kernel", *(shorten(name, room) for name in names)], figures, strict=True)), left=2
     )

@@ -31,7 +31,13 @@ from hpcenergy.render.text.cells import (
     span,
     work_scale,
 )
-from hpcenergy.render.text.kernel_table import kernel_lines, timing_sentence, unresolved_sentence
+from hpcenergy.render.text.kernel_table import (
+    agreement_sentence,
+    kernel_lines,
+    power_sentences,
+    rejection_sentences,
+    timing_sentence,
+)
 
 DOMAIN_NAMES = {
     "gpu": "GPU",
@@ -227,7 +233,7 @@ def _legend(summary: Summary, blocks: list[_Block]) -> list[str]:
         "Ranges leave out the sensors' own tolerance" + (", 5% for NVIDIA." if _has_nvml(summary) else ".")
     )
     job = summary["job"]
-    sentences += filter(None, [timing_sentence(job), unresolved_sentence(summary["kernels"])])
+    sentences += filter(None, [timing_sentence(job), *power_sentences(summary)])
     if job["fences"]:
         sentences.append(f"A rank spent {number(job['fence_seconds'])} s in our fences.")
     if job["kernels"]:
@@ -254,7 +260,8 @@ def full(summary: Summary, show_all: bool = False) -> str:
     title += paragraph(f"{_headline(summary)}; scope {summary['scope']}")
     tables = [_equation(summary), _sensors(summary), _programs(summary), _regions(summary, show_all)]
     tables.append(_kernels(summary, show_all))
-    notes = [_legend(summary, tables), warning_lines(summary["warnings"]), _findings(summary)]
+    rejections = [line for sentence in rejection_sentences(summary) for line in paragraph(sentence, "- ")]
+    notes = [_legend(summary, tables), rejections + warning_lines(summary["warnings"]), _findings(summary)]
     blocks = [title, *(table.lines for table in tables), *notes]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -265,7 +272,7 @@ def short(summary: Summary, path: str) -> str:
     total = summary["energy"]["total"]
     if total and total["basis"] != "measured":
         lines.append(f"~ {MARKS['~']}: the total is {span(total)} J.")
-    lines += paragraph(timing_sentence(summary["job"]))
+    lines += paragraph(timing_sentence(summary["job"])) + paragraph(agreement_sentence(summary))
     lines += warning_lines(
         [warning for warning in summary["warnings"] if warning["code"] not in _MINOR_WARNINGS]
     )

@@ -5,6 +5,7 @@
  * lapses if its holder dies, so nothing can deadlock on us.
  */
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -152,7 +153,8 @@ static void pause_for(struct repeat *repeat, struct work *work, struct traced_ca
     int64_t begin_ns = now_ns();
     repeat->loop_ns = (uint32_t)work->call_ns + 1;
     repeat->wants_rest = !has_rested;
-    say("replaying %u of about %u (%.3g ms a call): %s", plan->replayed + 1, plan->replayed + plan_still_wanted(), work->call_ns / 1e6, name.text);
+    snprintf(repeat->progress, sizeof repeat->progress, "replaying %u of about %u (%.3g ms a call): %s", plan->replayed + 1,
+             plan->replayed + plan_still_wanted(), work->call_ns / 1e6, name.text);
     claim_records(call.device, call.blocks);
     enum replay_outcome outcome = repeat_run(repeat);
     store(repeat, outcome, call, begin_ns);

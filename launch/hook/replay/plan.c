@@ -12,10 +12,11 @@
 
 #define EPOCH_NS (500 * MILLISECOND)
 #define FADING 0.9f
-/* More is wanted once less than the first share is replayed, and then up to the second. */
-#define ENOUGH 0.95f
-#define PLENTY 0.97f
-#define LEAST_SHARE 0.001f
+/* More is wanted once less than the first share is replayed, and then up to the second. That leaves about 95% once
+ * copies and stray calls are counted too. */
+#define ENOUGH 0.97f
+#define PLENTY 0.985f
+#define LEAST_SHARE 0.002f
 #define BUDGET_NS (55 * SECOND)
 /* A wanted work waits this long for each larger one, which may not come again. */
 #define PATIENCE_NS (100 * MILLISECOND)
@@ -102,12 +103,12 @@ static struct work *room_for(uint64_t name)
 }
 
 /* A kernel's clock runs on while another process has its turn, and that is no other kind of work. */
-static bool was_interrupted(uint64_t name, uint32_t blocks, float call_ns)
+static struct work *find_interrupted(uint64_t name, uint32_t blocks, float call_ns)
 {
     for (int probe = 0; plan->has_shared_gpu && probe < PROBES && slot(name, probe)->name; probe++)
         if (is_same_grid(slot(name, probe), name, blocks) && slot(name, probe)->call_ns < call_ns - TURN_NS)
-            return true;
-    return false;
+            return slot(name, probe);
+    return NULL;
 }
 
 void plan_add_gpu(const uint8_t uuid[16])
@@ -127,11 +128,12 @@ void plan_add_call(const char *text, uint32_t blocks, uint32_t length_ns, bool i
 {
     /* A graph's kernel has no launch of its own to repeat. */
     uint64_t name = hash(text, strlen(text) + is_in_graph);
-    float call_ns = (float)length_ns;
+    if (length_ns > LONGEST_CALL_NS)
+        return;
     lock();
-    struct work *work = NULL;
-    if (length_ns < LONGEST_CALL_NS && !was_interrupted(name, blocks, call_ns) &&
-        !(work = find_even_if_slowed(name, blocks, call_ns)) && (work = room_for(name)))
+    struct work *work = find_interrupted(name, blocks, (float)length_ns);
+    float call_ns = work ? work->call_ns : (float)length_ns;
+    if (!work && !(work = find_even_if_slowed(name, blocks, call_ns)) && (work = room_for(name)))
         *work = (struct work){.name = name, .blocks = blocks, .first_epoch = plan->epoch, .state = is_in_graph ? LEFT_OUT : OPEN};
     if (work) {
         work->calls += work->calls < 1000;

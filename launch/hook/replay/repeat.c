@@ -84,6 +84,7 @@ static void replay(struct repeat *repeat)
     struct checkpoint checkpoint;
     if ((repeat->outcome = save_memory(&checkpoint, repeat->context)) != REPEATED)
         return;
+    say("%s", repeat->progress);
     show_life(repeat);
     repeat_launch(repeat);
     if (repeat->wants_rest && repeat->outcome == REPEATED) {

@@ -69,6 +69,7 @@ struct repeat {
     _Atomic int64_t deadline_ns; /* of the next sign of life */
     uint32_t loop_ns;            /* how long such a call takes in the program */
     bool wants_rest;
+    char progress[192]; /* said once the memory is saved */
     enum replay_outcome outcome;
     int stretch_count;
     struct stretch stretches[3];

@@ -1,0 +1,107 @@
+"""What --replay gets right, on a real GPU. It leaves its job files here.
+
+python benchmarks/replay.py [cycle] [flow] [euler] [poisson] [water]
+python benchmarks/replay.py NAME -- COMMAND...      any other program
+
+They need peclet-flow-cu13, mpi4py, CuPy and openmm[cuda13], and take up to two minutes each.
+"""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from common import HERE, HPCENERGY, Row, run
+
+import hpcenergy
+
+EULER = [HERE.parent / "examples/euler.py", "--gpu", "--cells", 4096, "--steps", 300, "--save", "state.npy"]
+SOLVERS = {
+    "flow": [sys.executable, HERE / "flow.py", 256, 30],
+    "euler": ["mpirun", "-n", 2, sys.executable, *EULER],
+    "poisson": [sys.executable, HERE / "poisson.py", 256, 25],
+}
+
+
+def record(name, *words):
+    return run(*HPCENERGY, "-q", "-o", f"{name}.h5", *words)
+
+
+def cycle():
+    """A fixed cycle of four kernels of 0.15 to 0.5 ms, against the same calls of each alone."""
+    if not os.path.exists("short_kernels"):
+        run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
+    record("cycle-solo", "run", "--", "./short_kernels", "cycle-solo", 1.5)
+    record("cycle", "--replay", "run", "--", "./short_kernels", "cycle", 6)
+    solo, replayed = (hpcenergy.load(f"{name}.h5").summary() for name in ("cycle-solo", "cycle"))
+    watts = {entry["name"].partition("(")[0]: entry["watts"] for entry in replayed["kernels"]}
+    for region in solo["regions"]:
+        if name := region["path"][0].partition("solo ")[2]:
+            alone, found = region["energy"]["gpu"]["value"] / region["seconds"], watts[name]
+            result = "{value:.0f} W ({low:.0f} to {high:.0f}), {resolution}".format_map(found)
+            is_near = abs(found["value"] - alone) < max(0.05 * alone, 15)
+            yield Row(f"{name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
+
+
+def judged(name, summary):
+    kernels = [entry for entry in summary["kernels"] if entry["kind"] == "kernel"]
+
+    def part(holds):
+        seconds = [entry["seconds"]["value"] for entry in kernels]
+        return sum(
+            time for time, entry in zip(seconds, kernels, strict=True) if holds(entry["joules"])
+        ) / sum(seconds)
+
+    narrow = part(lambda one: 0.9 * one["value"] <= one["low"] and one["high"] <= 1.1 * one["value"])
+    resolved, facts = part(lambda one: one["resolution"] != "unresolved"), summary["replay"]
+    yield Row(
+        f"{name}: kernel time within ±10%; resolved", f"{narrow:.0%}; {resolved:.0%}", "90%", narrow >= 0.9
+    )
+    if predicted := facts["predicted_watts"]:
+        miss = predicted / facts["measured_watts"] - 1
+        yield Row(
+            f"{name}: predicted power", f"{predicted:.0f} W, {miss:+.1%}", "within 6%", abs(miss) <= 0.06
+        )
+
+
+def program(name, command, *options):
+    finished = record(name, "--replay", *options, "run", "--", *command)
+    summary = hpcenergy.load(f"{name}.h5").summary()
+    facts = summary["replay"]
+    yield Row(f"{name}: replays", f"{facts['accepted']} in {facts['paused_seconds']:.0f} s")
+    yield from judged(name, summary)
+    return finished
+
+
+def answer(finished):
+    """The hash that a solver printed, or that of the state that it saved."""
+    printed = [line for line in finished.stdout.splitlines() if line.startswith("answer")]
+    return printed or hashlib.sha256(Path("state.npy").read_bytes()).hexdigest()
+
+
+def solver(name):
+    """Also hold its answer to a bare run's, and apply its powers to an undisturbed run."""
+    bare = answer(run(*SOLVERS[name]))
+    Path("state.npy").unlink(missing_ok=True)
+    is_same = answer((yield from program(name, SOLVERS[name]))) == bare
+    yield Row(f"{name}: the answer", "the same" if is_same else "differs", "bit-identical", is_same)
+    record(f"{name}-kernels", "--kernels", "run", "--", *SOLVERS[name])
+    yield from judged(
+        f"{name} with --kernel-power", hpcenergy.load(f"{name}-kernels.h5").summary(kernel_power=f"{name}.h5")
+    )
+
+
+def main(words):
+    parts = {"cycle": cycle(), **{name: solver(name) for name in SOLVERS}}
+    parts["water"] = program("water", [sys.executable, HERE / "water.py", 56, 10**6], "--replay-exit")
+    if words[1:2] == ["--"]:
+        parts, words = {words[0]: program(words[0], words[2:])}, words[:1]
+    print("| | Result | Target |\n| --- | --- | --- |")
+    for name in words or parts:
+        for row in parts[name]:
+            missed = ": **missed**" if row.met is False else ""
+            print(f"| {row.what} | {row.result} | {row.target}{missed} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

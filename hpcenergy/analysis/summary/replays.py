@@ -1,0 +1,149 @@
+"""What the summary says of replays: how well they predict the job, and why kernels are left unresolved."""
+
+from __future__ import annotations
+
+import re
+
+from hpcenergy.analysis import spans
+from hpcenergy.analysis.kernels.names import demangled
+from hpcenergy.analysis.kernels.totals import Sum
+from hpcenergy.analysis.node.result import NodeResult
+from hpcenergy.analysis.replay.powers import KernelPowers, Replays
+from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.analysis.wording import some_of
+from hpcenergy.model.replay import FINAL_OUTCOMES, Replay
+from hpcenergy.model.results.summary import KernelEntry, RejectedReplay, ReplayFacts
+
+#: Less coverage, or a larger miss, is worth a warning.
+_GOOD_COVERAGE, _LARGE_MISS = 0.75, 0.1
+#: What the hook notes when it gives up: the cause, and the way out.
+_FAILURES = {
+    "no_library": ("libcheckpoint.so is not beside libcupti", "Give --cupti a folder that has both."),
+    "no_memory": (
+        "the GPU had no room for a copy of its memory",
+        "Use a problem that fills under half of it.",
+    ),
+    "not_saved": (
+        "CUPTI could not save the GPU's memory",
+        "Give --cupti the library of the program's own CUDA.",
+    ),
+    "peers": (
+        "the program uses NCCL or NVSHMEM, whose messages a replay could lose",
+        "Replay it on one GPU, and give that file to --kernel-power.",
+    ),
+    "never_idle": ("the GPU never came to rest", "A kernel that waits for the program cannot be paused."),
+}
+_NO_LOOP = (
+    "A replay needs a loop that launches CUDA kernels for a second or more, outside CUDA graphs, "
+    "on the first rank's node."
+)
+
+
+def _name(replay: Replay) -> str:
+    return replay.label or demangled(replay.symbol)
+
+
+def _rejected(powers: KernelPowers) -> list[RejectedReplay]:
+    """List each kind of work once, and not at all if another try at it succeeded."""
+    seen = [one.replay for one in powers.accepted]
+    entries = []
+    for replay, reason in reversed(powers.rejected):
+        if not any(
+            (other.symbol, other.blocks) == (replay.symbol, replay.blocks)
+            and abs(other.call_ns - replay.call_ns) < 0.1 * replay.call_ns
+            for other in seen
+        ):
+            entries.append(
+                RejectedReplay(name=_name(replay), seconds_per_call=replay.call_ns / 1e9, reason=reason)
+            )
+            seen.append(replay)
+    return entries[::-1]
+
+
+def replay_facts(totals: NodeResult, replays: Replays) -> ReplayFacts | None:
+    if replays.powers is None:
+        return None
+    kernels = totals.kernels
+    seconds, predicted, measured = map(float, kernels.replay_test)
+    known, whole = kernels.kernels[[Sum.REPLAYED_SECONDS, Sum.HELD_SECONDS]].sum(axis=1)
+    return ReplayFacts(
+        accepted=len(replays.powers.accepted),
+        rejected=_rejected(replays.powers),
+        paused_seconds=spans.seconds(totals.spans)
+        - spans.seconds(spans.without(totals.spans, replays.pauses)),
+        replayed_fraction=float(known / whole) if whole else 0.0,
+        predicted_watts=predicted / seconds if seconds else None,
+        measured_watts=measured / seconds if seconds else None,
+    )
+
+
+def advise_kernels(entries: list[KernelEntry], facts: ReplayFacts | None) -> None:
+    """Give each unresolved kernel its ``advice``."""
+    reasons = {one["name"]: one["reason"] for one in reversed(facts["rejected"])} if facts else {}
+    for entry in entries:
+        if entry["kind"] != "kernel" or not entry["joules"] or entry["joules"]["resolution"] != "unresolved":
+            continue
+        if not facts:
+            entry["advice"] = "It is too short to measure in place. Run the program once with --replay."
+        elif entry["name"] in reasons:
+            entry["advice"] = f"Its replay was rejected: {reasons[entry['name']]}."
+        elif entry["power_capped"]:
+            entry["advice"] = "Its replay ran into the GPU's power cap, so it may draw more."
+        else:
+            entry["advice"] = (
+                "No replay stands for enough of its calls, or their time or power is too unsure."
+            )
+
+
+def check_replays(
+    totals: NodeResult, replays: Replays, facts: ReplayFacts | None, is_own: bool, warnings: Warnings
+) -> None:
+    """Warn of what limits the replayed figures. ``is_own`` tells whether this run made replays."""
+    if replays.powers is None or facts is None:
+        return
+    if is_own:
+        _check_own_run(totals, replays.powers, facts, warnings)
+    models = {one.model for one in replays.powers.accepted}
+    if models and (others := sorted(totals.kernels.models - models)):
+        message = (
+            f"The replays were made on {some_of(sorted(models))}, and are not used for {some_of(others)}"
+        )
+        warnings.add("other_gpu", message, advice="Run --replay on that kind of GPU.")
+    elif models and facts["replayed_fraction"] < _GOOD_COVERAGE:
+        message = f"The replays stand for only {facts['replayed_fraction']:.0%} of the kernels' time"
+        advice = (
+            "The rest is copies, kernels of CUDA graphs, rejected replays, or work that came too late."
+            if is_own
+            else "Replay the same program, with the same problem size on each GPU."
+        )
+        warnings.add("few_replays", message, advice=advice)
+    predicted, measured = facts["predicted_watts"], facts["measured_watts"]
+    if predicted and measured and abs(predicted / measured - 1) > _LARGE_MISS:
+        message = f"The replays predict {predicted:.0f} W where {measured:.0f} W was measured"
+        warnings.add("replay_miss", message, advice="The kernels' ranges are wider by that miss.")
+
+
+def _check_own_run(totals: NodeResult, powers: KernelPowers, facts: ReplayFacts, warnings: Warnings) -> None:
+    if facts["paused_seconds"]:
+        message = (
+            f"Replays paused this run for {facts['paused_seconds']:,.0f} s, so its totals are not the job's"
+        )
+        warnings.add(
+            "perturbed",
+            message,
+            advice="Use only its kernels' figures, and do not keep the program's results.",
+        )
+    for replay, reason in powers.rejected:
+        if replay.outcome in FINAL_OUTCOMES:
+            # Up to anything that a terminal or a shell's quotes would act on.
+            name = re.split("[^ -&(-~]", _name(replay))[0][:60] or replay.symbol[:60]
+            advice = f"To go past this kernel, add --replay-skip '{name}'."
+            warnings.add(
+                "replay_failed", f"The job was ended at the replay of {name!r}: {reason}", advice=advice
+            )
+    causes = sorted(totals.completeness.replay_notes & _FAILURES.keys())
+    for cause, advice in (_FAILURES[cause] for cause in causes):
+        result = "Replaying stopped early" if powers.accepted else "No kernel was replayed"
+        warnings.add("not_replayed", f"{result}: {cause}", advice=advice)
+    if not (causes or powers.accepted or powers.rejected):
+        warnings.add("not_replayed", "No kernel was replayed", advice=_NO_LOOP)

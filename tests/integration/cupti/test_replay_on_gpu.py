@@ -1,0 +1,38 @@
+"""--replay with NVIDIA's own driver, CUPTI and checkpoints, on loops that it could harm."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from support.cuda import Traced
+from support.jobs import PROGRAMS
+
+STEPS = 8000
+
+
+@pytest.fixture(scope="module")
+def traps(tmp_path_factory):
+    if not (shutil.which("nvcc") and shutil.which("nvidia-smi")) or subprocess.call(["nvidia-smi", "-L"]):
+        pytest.skip("needs nvcc and a GPU")
+    program = tmp_path_factory.mktemp("traps") / "traps"
+    subprocess.run(["nvcc", "-O2", "-arch=native", PROGRAMS / "replay_traps.cu", "-o", program], check=True)
+    return program
+
+
+def outcomes(shell):
+    return {replay.outcome for replay in Traced.read(shell.folder / "job.h5").rank.replays}
+
+
+@pytest.mark.parametrize("mode", ["plain", "managed", "pinned", "cooperative", "threads", "mailbox", "full"])
+def test_a_loop_counts_each_step_once(shell, traps, mode):
+    result = shell.hpcenergy("--replay", "run", "--", traps, mode, STEPS)
+    assert result.stdout == f"{STEPS} {STEPS}\n"
+    assert outcomes(shell) == {"no_memory" if mode == "full" else "repeated"}
+
+
+@pytest.mark.parametrize(("mode", "outcome"), [("faults", "faulted"), ("hangs", "hung")])
+def test_a_kernel_that_fails_when_repeated_ends_the_job_and_is_named(shell, traps, mode, outcome):
+    result = shell.hpcenergy("--replay", "run", "--", traps, mode, STEPS, status=1)
+    assert "--replay-skip 'count(long*, long, Trap)'" in result.stderr
+    assert outcomes(shell) == {outcome}
