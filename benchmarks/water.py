@@ -9,7 +9,7 @@ side, steps = map(int, sys.argv[1:])
 SPACING_NM = 0.3107
 #: TIP3P's atoms: mass, charge, sigma and epsilon, and their places in a molecule.
 ATOMS = [(16.0, -0.834, 0.31507, 0.636), (1.008, 0.417, 1.0, 0.0), (1.008, 0.417, 1.0, 0.0)]
-PLACES_NM = np.array([[0, 0, 0], [0.09572, 0, 0], [-0.024, 0.09266, 0]])
+PLACES_NM = np.array([[0, 0, 0], [0.075695, 0.058588, 0], [-0.075695, 0.058588, 0]])
 
 system, forces = openmm.System(), openmm.NonbondedForce()
 system.setDefaultPeriodicBoxVectors(*(np.eye(3) * side * SPACING_NM).tolist())
