@@ -48,7 +48,8 @@ class RegionFigures:
         for name, domain in totals.domains.items():
             attribution = sums[name] = Attribution.empty(tree.size)
             attribution.add(domain.regions)
-            attribution.joules[:, ROOT] = np.maximum(domain.joules - attribution.joules.sum(axis=1), 0)
+            attribution.joules[:, ROOT] = domain.joules - attribution.joules.sum(axis=1)
+            _spread_deficits(attribution.joules)
             total.add(attribution)
         if sums:
             sums["total"] = total
@@ -70,6 +71,16 @@ class RegionFigures:
             )
             figures[key]["resolution"] = RESOLUTIONS[int(resolution)]
         return breakdown(figures)
+
+
+def _spread_deficits(joules: Floats) -> None:
+    """Raise negative ``joules`` (3, regions) to 0, at the cost of the others.
+
+    The rest of a node is negative wherever the node's meter reads less than its parts.
+    """
+    kept = joules[VALUE].clip(0)
+    joules += kept * max(joules[VALUE].sum(), 0) / max(kept.sum(), 1e-30) - joules[VALUE]
+    joules[:, ROOT] = joules[:, ROOT].clip(0)
 
 
 def resolution_index(joules: Floats, down: Floats, up: Floats, fitted: Floats, replayed: Floats) -> Ints:

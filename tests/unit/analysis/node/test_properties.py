@@ -17,7 +17,7 @@ from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.summary.build import Summarizer, build_summary
 from support.jobs import assert_adds_up, regions
-from support.synthetic import Recording, cpu, estimate, gpu, sensor, visible
+from support.synthetic import Recording, cpu, estimate, gpu, one_rank, sensor, visible
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 RESPONSE = {"response": {"power": {"delay_ms": 3.8, "tau_ms": 13.5}}}
@@ -157,3 +157,10 @@ def test_splitting_the_nodes_among_files_changes_no_energy(makers, scope, data):
         assert regions(split)[path]["energy"]["total"]["value"] == pytest.approx(
             region["energy"]["total"]["value"], abs=1e-6
         )
+
+
+def test_a_node_meter_that_reads_less_than_its_parts_for_a_while_makes_no_energy():
+    times = np.arange(-1, 11, 0.02)
+    meter = sensor("n1:node", "node", ["gpu:GPU-a", "rest"], power=(times, np.where(times < 3, 100, 900)))
+    job = one_rank(10, gpu(power=(times, 300)), meter, calls=[("early", 0, 2), ("late", 4, 10)])
+    assert_adds_up(job.summary("node"))
