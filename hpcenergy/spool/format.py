@@ -7,7 +7,7 @@ import struct
 from enum import IntEnum
 
 MAGIC = b"hpcenergy spool\n"
-VERSION = 2
+VERSION = 3
 SUFFIX = ".rec"
 
 #: The payload's length, its CRC-32 seeded with the frame's type, and the type.
@@ -70,6 +70,8 @@ ROWS = {
         **dict.fromkeys(["name", "path", "track", "rank"], "H"),
     },
 }
+#: The columns that GPU rows have only from version 3 on.
+GPU_COLUMNS_OF_VERSION_3 = ["blocks", "call_ns"]
 
 #: The kinds of path, by their number in launch/common/rank_file.h.
 KINDS = ["region", "section", "parallel_for", "parallel_reduce", "parallel_scan", "deep_copy", "pause", "mpi"]

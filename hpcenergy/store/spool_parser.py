@@ -12,9 +12,13 @@ import numpy as np
 from hpcenergy.errors import Error
 from hpcenergy.model.codec import Stored
 from hpcenergy.model.recording import Rows
-from hpcenergy.spool.format import FRAME, MAGIC, ROWS, VERSION, Frame
+from hpcenergy.spool.format import FRAME, GPU_COLUMNS_OF_VERSION_3, MAGIC, ROWS, VERSION, Frame
+from hpcenergy.store.columns import known_columns
 
 DTYPES = {frame: np.dtype([(name, "<" + code) for name, code in row.items()]) for frame, row in ROWS.items()}
+_OLDER_DTYPES = DTYPES | {
+    Frame.GPU: np.dtype([one for one in DTYPES[Frame.GPU].descr if one[0] not in GPU_COLUMNS_OF_VERSION_3])
+}
 
 
 @dataclass
@@ -44,7 +48,9 @@ def _holds_a_frame(rest: bytes) -> bool:
 def parse(data: bytes, name: str) -> SpoolFile:
     """Split a spool file's bytes into its records and rows, up to any damage."""
     damaged = not MAGIC.startswith(data[: len(MAGIC)])
-    if not damaged and len(data) > len(MAGIC) and data[len(MAGIC)] > VERSION:
+    version = data[len(MAGIC)] if not damaged and len(data) > len(MAGIC) else VERSION
+    dtypes = DTYPES if version >= 3 else _OLDER_DTYPES
+    if version > VERSION:
         raise Error(f"{name} was recorded by a newer hpcenergy; upgrade to read it")
 
     payloads: dict[int, list[memoryview]] = {int(frame): [] for frame in Frame}
@@ -58,7 +64,7 @@ def parse(data: bytes, name: str) -> SpoolFile:
         if offset > size:
             damaged = _holds_a_frame(bytes(payload))
             if frame in DTYPES and not damaged:
-                payloads[frame].append(payload[: len(payload) - len(payload) % DTYPES[Frame(frame)].itemsize])
+                payloads[frame].append(payload[: len(payload) - len(payload) % dtypes[Frame(frame)].itemsize])
         elif frame in payloads and crc32(payload, frame) == checksum:
             payloads[frame].append(payload)
         else:
@@ -67,7 +73,8 @@ def parse(data: bytes, name: str) -> SpoolFile:
     return SpoolFile(
         records=json.loads(b"[%s]" % b",".join(payloads[Frame.RECORD])),
         rows={
-            frame: np.frombuffer(bytearray().join(payloads[frame]), dtype) for frame, dtype in DTYPES.items()
+            frame: known_columns(np.frombuffer(bytearray().join(payloads[frame]), dtype), DTYPES[frame])
+            for frame, dtype in dtypes.items()
         },
         ended=bool(payloads[Frame.END]) and not damaged,
         damaged=damaged,

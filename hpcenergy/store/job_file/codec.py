@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpcenergy.model import codec
-from hpcenergy.model.recording import DECLARED, GpuTrack, Node, Rank, Rows, SensorRecord
+from hpcenergy.model.recording import DECLARED, GpuTrack, Node, Rank, SensorRecord
 from hpcenergy.model.replay import Replay, Stretch
 
 NODE_COLUMNS = ["host", "complete", "details"]
@@ -28,16 +28,6 @@ Row = tuple[int | float | str, ...]
 
 def as_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
-
-
-def known_columns(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
-    """Return stored rows with just the columns of ``dtype``. A column that the file lacks is 0."""
-    if rows.dtype == dtype:
-        return rows
-    known = np.zeros(len(rows), dtype)
-    for name in set(dtype.names or ()) & set(rows.dtype.names or ()):
-        known[name] = rows[name]
-    return known
 
 
 def encode_node(node: Node) -> Row:

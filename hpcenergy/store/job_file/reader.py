@@ -17,6 +17,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Node, RegionTree, Trace
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.store.columns import known_columns
 from hpcenergy.store.job_file import codec, layout
 
 
@@ -136,10 +137,10 @@ class JobFile:
             rank = codec.decode_rank(row)
             events = data["events"][row["first_event"] : row["first_event"] + row["event_count"]]
             totals = data["totals"][row["first_total"] : row["first_total"] + row["total_count"]]
-            rank.events, rank.totals = codec.known_columns(events, EVENT), codec.known_columns(totals, TOTAL)
+            rank.events, rank.totals = known_columns(events, EVENT), known_columns(totals, TOTAL)
             if (traced := self._index.gpu_traces.get(number)) is not None:
                 calls = data["gpu_calls"][traced["first_call"] : traced["first_call"] + traced["call_count"]]
-                rank.gpu_calls = codec.known_columns(calls, GPU_CALL)
+                rank.gpu_calls = known_columns(calls, GPU_CALL)
                 rank.gpu_tracks = codec.decode_gpu_tracks(traced)
             node.ranks.append(rank)
         for number, row in self._index.sensors[host]:
