@@ -26,7 +26,11 @@
 /* Less than the turn that one process gets of a shared GPU. */
 #define TURN_NS 1e6f
 
-/* The plan is settled after so many epochs that want nothing. They also give the loop's undisturbed power. */
+/* Where durations scatter, small kinds of work never stop turning up. So little is no reason to go on. */
+#define TRIFLING 0.05f
+
+/* The plan is settled after so many epochs with no replay and only trifles wanted. They also give the loop's
+ * undisturbed power. */
 enum { QUIET_EPOCHS = 16, PROBES = 64, LEAST_CALLS = 3, MOST_TRIES = 2 };
 
 struct replay_file *_Atomic plan;
@@ -152,12 +156,12 @@ static int larger_first(const void *first, const void *second)
     return (one < other) - (one > other);
 }
 
-/* Returns whether there is a loop at all. */
+/* Returns whether there is a loop, of which only trifles are still wanted. */
 static bool choose(void)
 {
     static uint16_t open[MAX_WORKS];
     uint32_t count = 0, wanted = 0;
-    float whole_ns = 0, replayed_ns = 0;
+    float whole_ns = 0, replayed_ns = 0, wanted_ns = 0;
     bool has_loop = false;
     for (uint16_t number = 0; number < MAX_WORKS; number++) {
         struct work *work = &plan->works[number];
@@ -171,16 +175,16 @@ static bool choose(void)
     }
     qsort(open, count, sizeof *open, larger_first);
     bool wants_more = replayed_ns < (plan->wanted_count ? PLENTY : ENOUGH) * whole_ns && plan->spent_ns < BUDGET_NS && !plan->is_over;
-    for (; wants_more && wanted < count && wanted < MAX_WANTED && replayed_ns < PLENTY * whole_ns; wanted++) {
+    for (; wants_more && wanted < count && wanted < MAX_WANTED && replayed_ns + wanted_ns < PLENTY * whole_ns; wanted++) {
         if (plan->works[open[wanted]].recent_ns < LEAST_SHARE * whole_ns)
             break;
         plan->wanted[wanted] = open[wanted];
-        replayed_ns += plan->works[open[wanted]].recent_ns;
+        wanted_ns += plan->works[open[wanted]].recent_ns;
     }
     if (!plan->wanted_count)
         plan->waiting_since_ns = now_ns();
     plan->wanted_count = wanted;
-    return has_loop;
+    return has_loop && wanted_ns <= TRIFLING * whole_ns;
 }
 
 static void leave_out_the_uncaught(void)
@@ -203,7 +207,8 @@ bool plan_update(void)
         plan->epoch_began_ns = time_ns;
     if (plan->has_new_calls && time_ns - plan->epoch_began_ns >= EPOCH_NS) {
         leave_out_the_uncaught();
-        plan->quiet_epochs = choose() && !plan->wanted_count ? plan->quiet_epochs + 1 : 0;
+        bool has_paused = now_ns() - plan->paused_ns < EPOCH_NS;
+        plan->quiet_epochs = choose() ? plan->quiet_epochs + !has_paused : 0;
         plan->is_settled = plan->quiet_epochs >= QUIET_EPOCHS;
         plan->epoch++;
         plan->epoch_began_ns = time_ns;

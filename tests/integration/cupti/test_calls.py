@@ -127,6 +127,6 @@ def test_files_that_are_combined_keep_their_names_regions_and_tracks(shell):
     combined = Combined([JobFile(str(shell.folder / f"{name}.h5")) for name in "ab"])
     [node] = combined.nodes()
     for name, part, rank in zip("ab", parts, node.ranks, strict=True):
-        whole = Traced([rank], combined.regions, [])
+        whole = Traced([rank], combined.regions, [], "")
         assert (whole.names(), whole.launching_regions()) == ([name, "both"], [f"in {name}"] * 2)
         assert whole.track == part.track

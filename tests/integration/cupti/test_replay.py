@@ -222,6 +222,16 @@ while True:
     assert rows(summary).get("(not traced)", {"share": 0})["share"] < 0.01
 
 
+def test_small_kinds_of_work_that_keep_turning_up_do_not_put_off_the_end(shell):
+    script = """
+for number in range(12):
+    gpu.loop(lambda: [gpu.launch("large", 1e-3), gpu.launch(f"small {number}", 35e-6)], 3)
+tell("done")
+"""
+    traced = FakeCuda(shell).record(script, ["--replay", "--replay-exit"])
+    assert (repeated(traced)[0], outcomes(traced)[-1], traced.told) == ("large", ("", "ended"), [])
+
+
 def test_a_rank_that_is_killed_during_its_replay_holds_no_other(shell):
     script = f"""{LOOP}
 import threading
