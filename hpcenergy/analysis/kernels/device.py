@@ -1,7 +1,8 @@
 """What held a GPU at each moment, as a timeline that the attribution of regions can take.
 
 Its tree is the job's regions, with a node under each for the region's own part. Under that come the leaves:
-one for each kernel that the region launched, and one for each ``Time`` in which no kernel is known to run.
+one for each kernel that the region launched, or for each of its phases, and one for each ``Time`` in which no
+kernel is known to run.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from hpcenergy.model.recording import EVENT, ROOT, Edge, Floats, Ints, Rank
 
 #: A shorter rest belongs with the kernels around it. In a longer one the GPU is waiting for the host.
 BRIEF_SECONDS = 0.001
+#: A kind of work has a phase if it comes in under this part of its kernel's span, with that part of its time.
+_PHASE, _NOTABLE = 0.8, 0.05
 
 
 class Time(IntEnum):
@@ -59,6 +62,26 @@ class Calls:
             self.is_interrupted[own] = np.append(self.ends[others], np.inf)[following] < self.ends[own]
 
 
+def _by_phase(calls: Calls, kernels: Ints) -> Ints:
+    """Return a key for each call: that of its kernel, unless its kind of work has a phase to itself.
+
+    The fit takes a power from wherever it can tell it, and one name may hide work of quite another power.
+    """
+    seconds = (calls.ends - calls.begins) * ~calls.is_interrupted
+    # Grids, and times, within a factor of 4 may be of one kind.
+    grids, lengths = (np.frexp(values)[1] // 2 for values in (calls.blocks, seconds * 1e9))
+    kinds = (kernels << 16) + (grids << 8) + lengths + 1
+
+    def extent(keys: Ints) -> tuple[Floats, Floats]:
+        _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
+        ends = np.zeros(len(firsts))
+        np.maximum.at(ends, which, calls.ends)
+        return (ends - calls.begins[firsts])[which], sums_by(which, seconds, len(firsts))[which]
+
+    (span, time), (kernel_span, kernel_time) = extent(kinds), extent(kernels)
+    return np.where((span < _PHASE * kernel_span) & (time > _NOTABLE * kernel_time), kinds, kernels << 16)
+
+
 class Device:
     """One GPU's calls, and the tree and the timeline that are made of them."""
 
@@ -68,10 +91,11 @@ class Device:
         # All work of a Kokkos kernel goes by its label.
         names = np.where(regions.is_kokkos_work[calls.regions], calls.regions, calls.names)
         pairs, which = np.unique(calls.regions * size + names, return_inverse=True)
-        first_kernel = (2 + len(Time)) * size
+        _, firsts, leaves = np.unique(_by_phase(calls, which), return_index=True, return_inverse=True)
+        pairs, first_kernel = pairs[which[firsts]], (2 + len(Time)) * size
         #: The kernels' leaves, the region that holds the name of each (kernels,), and each call's leaf.
         self.kernels, self.kernel_names = first_kernel + np.arange(len(pairs)), pairs % size
-        self.call_leaves: Ints = first_kernel + which
+        self.call_leaves: Ints = first_kernel + leaves
         #: The region that each node belongs to.
         self.region_of = np.append(np.tile(np.arange(size), 2 + len(Time)), pairs // size)
         self.tree = TreeIndex.of_parents(

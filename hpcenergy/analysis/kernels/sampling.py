@@ -80,10 +80,11 @@ def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: F
     if is_counted.any() and samples:
         # A kernel that is in no gap's sample goes by all of its calls.
         weights = sampled + 1e-9 * is_counted
-        traced, weighed = (sums_by(leaves, calls.starts_call * w, size)[leaves] for w in (1.0, weights))
-        missing = np.maximum(exact[calls.regions] - traced, 0)
+        counted = calls.regions
+        traced, weighed = (sums_by(counted, calls.starts_call * w, size)[counted] for w in (1.0, weights))
+        missing = np.maximum(exact[counted] - traced, 0)
         weights = np.where(is_counted & (traced > 0), weights * missing / np.maximum(weighed, 1e-30), sampled)
-        mean = sums_by(leaves, weights * shares, size)[leaves] / np.maximum(missing, 1e-30)
+        mean = sums_by(counted, weights * shares, size)[counted] / np.maximum(missing, 1e-30)
         residuals = shares - mean * calls.starts_call * is_counted
         # The mean of few calls is unsure, whatever they agree on.
         floors = np.where(is_counted, np.maximum(_COUNTED, 1 / np.maximum(traced, 1)), floors)

@@ -113,3 +113,13 @@ def test_thousands_of_numbered_ranges_need_little_memory():
     _, kernels, regions = job.tables()
     assert (len(kernels), len(regions)) == (9, len(work))
     assert regions["step 1000"]["energy"]["gpu"]["value"] == pytest.approx(0.4, rel=0.05)
+
+
+@pytest.mark.parametrize(("milliseconds", "blocks"), [(0.5, 400), (2, 100), (0.1, 100)])
+def test_a_name_that_hides_other_work_in_another_phase_is_not_given_the_power_of_that(milliseconds, blocks):
+    job = Job(5)
+    cycle = loop({"a": (0.5, 600), "b": (0.3, 280), "c": (0.2, 420)}, 0.5, 2.5)
+    job.process(cycle + loop({"a": (milliseconds, 250)}, 2.5, 4.5, blocks=blocks))
+    _, kernels, _ = job.finish().tables()
+    for name in "abc":
+        assert covers(kernels[name]["joules"], job.truth(name)[2])
