@@ -43,14 +43,12 @@ def cycle():
             yield Row(f"{name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
 
 
-def judged(name, summary):
+def judged(name, summary, key="joules"):
     kernels = [entry for entry in summary["kernels"] if entry["kind"] == "kernel"]
 
     def part(holds):
-        seconds = [entry["seconds"]["value"] for entry in kernels]
-        return sum(
-            time for time, entry in zip(seconds, kernels, strict=True) if holds(entry["joules"])
-        ) / sum(seconds)
+        whole = sum(entry["seconds"]["value"] for entry in kernels)
+        return sum(entry["seconds"]["value"] for entry in kernels if holds(entry[key])) / whole
 
     narrow = part(lambda one: 0.9 * one["value"] <= one["low"] and one["high"] <= 1.1 * one["value"])
     resolved, facts = part(lambda one: one["resolution"] != "unresolved"), summary["replay"]
@@ -86,9 +84,8 @@ def solver(name):
     is_same = answer((yield from program(name, SOLVERS[name]))) == bare
     yield Row(f"{name}: the answer", "the same" if is_same else "differs", "bit-identical", is_same)
     record(f"{name}-kernels", "--kernels", "run", "--", *SOLVERS[name])
-    yield from judged(
-        f"{name} with --kernel-power", hpcenergy.load(f"{name}-kernels.h5").summary(kernel_power=f"{name}.h5")
-    )
+    summary = hpcenergy.load(f"{name}-kernels.h5").summary(kernel_power=f"{name}.h5")
+    yield from judged(f"{name}'s watts with --kernel-power", summary, "watts")
 
 
 def main(words):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import Gpu, Sensor
@@ -89,7 +90,7 @@ class Recording:
     def write(self, path):
         from hpcenergy.api.merge import write_job
 
-        write_job(str(path), self.job, self.regions, self.nodes)
+        write_job(str(path), self.job, self.regions, self.nodes, replays=read_replays(self.nodes, [self.job]))
         return path
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.model.recording import (
     EVENT,
@@ -114,7 +115,7 @@ class Job(Recording):
         notes = {"gpu_trace": [status]} if status else {}
         number = sum(len(node.ranks) for node in self.nodes) + len(self._processes)
         rank = self.rank(number, *(life or (0, self.seconds)), regions, notes=notes, **fields)
-        self._processes.append((rank, work))
+        self._processes.append((rank, list(work)))
         self.work += work
         return rank
 
@@ -150,6 +151,10 @@ class Job(Recording):
         rank.totals = np.array([(ns(life[1]), *count, 0, 0, 0) for count in counts], TOTAL)
         return rank
 
+    def draw(self, work):
+        """Let the last process's GPU also draw power for this, which is not the program's work."""
+        self._processes[-1][1].extend(work)
+
     def finish(self, host="n1", unread=(), more=()):
         """Make a node of the processes so far. Each GPU has a sensor, unless it is ``unread``."""
         names = sorted({one.gpu for _, work in self._processes for one in work} - set(unread))
@@ -182,8 +187,11 @@ class Job(Recording):
         lengths = np.array([one.end - one.begin for one in work])
         return len(work), lengths.sum(), lengths @ [one.watts for one in work]
 
-    def summary(self, scope="job", gpus=None):
-        summarizer = Summarizer(self.files, self.regions, scope, gpus)
+    def summary(self, scope="job", gpus=None, powers_of=None):
+        replays = read_replays(self.nodes, self.files)
+        if powers_of:
+            replays.powers = read_replays(powers_of.nodes, powers_of.files).powers
+        summarizer = Summarizer(self.files, self.regions, scope, gpus, replays)
         for node in self.nodes:
             summarizer.add(node)
         return assert_is(summarizer.result(), RESULTS["summarize"])

@@ -15,7 +15,8 @@ SAME_WORK = 1.001
 _FLAWS = {
     "failed": "Runs that failed",
     "incomplete": "Incomplete runs",
-    "perturbed": "Perturbed runs, whose kernels were replayed or spaced out,",
+    "perturbed": "Perturbed runs, whose kernels were spaced out,",
+    "replayed": "Perturbed runs, whose kernels were replayed,",
 }
 #: Warnings of single runs that bear on their totals.
 _PASSED_ON = {
@@ -65,7 +66,8 @@ def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[R
     for run in given:
         if code := flaw(run):
             fate = "are shown for want of others, with no verdict" if id(run) in kept else "are left out"
-            warnings.add(code, f"{_FLAWS[code]} {fate}", run.name)
+            kind = "replayed" if code == "perturbed" and run.summary["replay"] else code
+            warnings.add(code, f"{_FLAWS[kind]} {fate}", run.name)
     for run in used:
         if not run.summary["energy"]["total"]:
             warnings.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)

@@ -58,9 +58,10 @@ def attribute_kernels(
     sums, test = np.zeros((len(Sum), size)), np.zeros(3)
     sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
     if prediction:
-        sums[Sum.REPLAYED_SECONDS], sums[Sum.CAPPED_SECONDS], test = apply_replays(
+        *of_leaves, test = apply_replays(
             device, curve, prediction, found, sums[Sum.HELD_SECONDS], 1 + weights.calls, time_errors
         )
+        sums[[Sum.REPLAYED_SECONDS, Sum.CAPPED_SECONDS, Sum.TIME_ERROR_JOULES]] = of_leaves
         sums[Sum.REPLAYED] = found.replayed[INCLUSIVE]
     sums[: Sum.HIGH + 1], sums[[Sum.DOWN, Sum.UP]] = found.joules, found.lag_uncertainty[INCLUSIVE]
     sums[Sum.FITTED], sums[Sum.EXTRAPOLATED] = found.fitted[INCLUSIVE], found.extrapolated[INCLUSIVE]
@@ -80,7 +81,7 @@ def attribute_kernels(
     sums[Sum.SECONDS_ERROR, kernels] = weights.time_errors(untraced)[kernels] + cut[kernels]
     # Under MPS it was not paused after all, and half of that time's energy is its own. A replay knows better.
     if prediction:
-        paused *= ~prediction.calls.is_known
+        paused *= ~prediction.is_timed
     doubtful = sums_by(device.call_leaves, paused * (1 + weights.calls), size)
     sums[Sum.SECONDS_ERROR] += doubtful
     sums[Sum.UP] += doubtful * curve.seen_watts[1] / 2

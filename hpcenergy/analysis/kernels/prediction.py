@@ -8,13 +8,21 @@ import numpy as np
 
 from hpcenergy.analysis import arrays
 from hpcenergy.analysis.arrays import running_sum, sums_by
-from hpcenergy.analysis.kernels.device import Device, Time
+from hpcenergy.analysis.kernels.device import Calls, Device, Time
 from hpcenergy.analysis.kernels.idle import SETTLING_PERIODS
 from hpcenergy.analysis.kernels.pieces import common, lie_in, union, without
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.replay.matching import match_calls
 from hpcenergy.analysis.replay.powers import KernelPower
 from hpcenergy.model.recording import Floats
+
+
+def _longest_like(calls: Calls) -> Floats:
+    """Return, for each call, the longest time of an uninterrupted one with its name and grid, or infinity."""
+    kinds = np.unique(calls.names << 32 | calls.blocks, return_inverse=True)[1]
+    longest = np.zeros(len(kinds))
+    np.maximum.at(longest, kinds, (calls.ends - calls.begins) * ~calls.is_interrupted)
+    return np.where(longest > 0, longest, np.inf)[kinds]
 
 
 class Prediction:
@@ -26,8 +34,12 @@ class Prediction:
         self._device, self.idle_watts = device, idle_watts
         seconds = np.where(calls.is_interrupted, device.call_shares, calls.ends - calls.begins)
         self.calls = match_calls(powers, idle_watts, calls.names, calls.blocks, seconds, calls.is_interrupted)
-        if (is_timed := calls.is_interrupted & self.calls.is_known).any():
-            device.cut_shares(np.where(is_timed, self.calls.repeat_seconds, np.inf))
+        #: The interrupted calls whose own time is known.
+        self.is_timed = calls.is_interrupted
+        if self.is_timed.any():
+            own_seconds = np.where(self.calls.is_known, self.calls.repeat_seconds, _longest_like(calls))
+            self.is_timed = calls.is_interrupted & np.isfinite(own_seconds)
+            device.cut_shares(np.where(self.is_timed, own_seconds, np.inf))
 
         settling = SETTLING_PERIODS * curve.period
         self._near_pauses = union(coverage.replays + np.array([-2 * curve.period, settling]))

@@ -27,6 +27,8 @@ _UNTESTED_ERROR = 0.08
 #: They test a group if they stand for this part of its kernels' time.
 _ENOUGH_TO_TEST = 0.5
 _SHORTEST_TEST_SECONDS = 0.2
+#: So much of a leaf is more than stray calls.
+_MIXED = 0.1
 #: The three parts of a leaf's energy: of calls that a replay stands for, of other calls, and of idle time.
 _KNOWN, _UNKNOWN, _IDLE = range(3)
 
@@ -35,6 +37,8 @@ class Replayed(NamedTuple):
     #: Each leaf's time in calls that a replay stands for, and in those of them whose replay met the cap.
     seconds: Floats
     capped_seconds: Floats
+    #: How much of each leaf's error comes from its time.
+    time_joules: Floats
     #: Over the time that tests the replays: its seconds, and its predicted and measured joules.
     test: Floats
 
@@ -127,7 +131,8 @@ def apply_replays(
 
     parts = leaves.joules * scales
     errors = leaves.errors + (widening * leaves.joules)[[_KNOWN, _IDLE]].sum(axis=0)
-    errors += time_errors * parts.sum(axis=0) / np.maximum(held, 1e-30)
+    time_joules = time_errors * parts.sum(axis=0) / np.maximum(held, 1e-30)
+    errors += time_joules
     errors[DOWN] += np.maximum(parts[_UNKNOWN] - prediction.idle_watts * leaves.seconds[_UNKNOWN], 0)
     errors[UP] += np.maximum(curve.possible_watts[1] * leaves.seconds[_UNKNOWN] - parts[_UNKNOWN], 0)
 
@@ -140,7 +145,7 @@ def apply_replays(
         nodes.redo(found.lag_uncertainty[INCLUSIVE, side], errors[side])
     nodes.redo(found.fitted[INCLUSIVE], 0 * joules)
     nodes.redo(found.replayed[INCLUSIVE], parts[_KNOWN] + parts[_IDLE])
-    return Replayed(leaves.seconds[_KNOWN], leaves.capped_seconds * moves, test)
+    return Replayed(leaves.seconds[_KNOWN], leaves.capped_seconds * moves, time_joules * moves, test)
 
 
 def _test(device: Device, prediction: Prediction, leaves: _Leaves, joules: Floats, tested: Mask) -> Floats:
@@ -159,6 +164,10 @@ def _known_better(tree: TreeIndex, found: Attribution, leaves: _Leaves, time_jou
     is_fixed_leaf = (tree.of_children(np.ones(tree.size)) == 0) & ~leaves.can_move
     by_replays = tree.with_descendants(leaves.doubts.sum(axis=0) + time_joules + errors * is_fixed_leaf)
     is_kept = errors <= np.minimum(by_replays, RESOLVED * tree.with_descendants(found.joules[VALUE]))
+    # A fit gives one power to all of a leaf, and here the replays show it to hold different kinds of work.
+    kinds = leaves.seconds[[_KNOWN, _UNKNOWN]]
+    is_mixed = tree.with_descendants(kinds.min(axis=0)) > _MIXED * tree.with_descendants(kinds.sum(axis=0))
+    is_kept &= ~(is_mixed & (found.fitted[INCLUSIVE] > _MIXED * tree.with_descendants(found.joules[VALUE])))
     is_kept[ROOT] = True
     return np.asarray(is_kept | is_fixed_leaf)
 

@@ -26,6 +26,7 @@ class Sum(IntEnum):
     UNTRACED_CALLS = 13  # the part of the calls that is extrapolated
     REPLAYED = 14  # the joules that rest on replays
     REPLAYED_SECONDS, CAPPED_SECONDS = 15, 16  # that a replay stands for, and one that met the power cap
+    TIME_ERROR_JOULES = 17  # the part of a replayed kernel's error that is in its time, and not in its power
 
 
 @dataclass

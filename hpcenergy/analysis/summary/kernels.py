@@ -18,7 +18,7 @@ from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import GPU_COPY_KIND, KOKKOS_WORK_KINDS, Floats, RegionTree
-from hpcenergy.model.results.figure import RESOLUTIONS, Basis
+from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Figure
 from hpcenergy.model.results.summary import KernelEntry, KernelKind
 
 _OTHER_ROWS: list[tuple[str, KernelKind, list[Time]]] = [
@@ -64,16 +64,34 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
             for region in totals.launchers[number]
         }
         entries[-1]["calls"] = round(calls.sum())
-        if (joules := entries[-1]["joules"]) and calls.any():
-            entries[-1]["joules_per_call"] = scaled(joules, float(1 / calls.sum()))
         is_extrapolated = totals.kernels[Sum.UNTRACED_CALLS, numbers].any()
         entries[-1]["calls_estimated"] = bool(is_extrapolated and not all(is_kokkos))
+        entries[-1]["joules_per_call"] = _per_call(entries[-1])
         entries[-1]["region"] = regions.path(functools.reduce(regions.common_ancestor, launchers))
     for name, kind, columns in _OTHER_ROWS:
         sums = totals.other[:, columns].sum(axis=1)
         if kind in ("idle", "outside") or sums[Sum.SECONDS] > 1e-6 or sums[Sum.VALUE] > 1e-6:
             entries.append(_entry(name, kind, sums, totals))
     return sorted(entries, key=lambda entry: (-(entry["share"] or 0), -entry["seconds"]["value"]))
+
+
+def _per_call(entry: KernelEntry) -> Figure | None:
+    joules, watts, calls = entry["joules"], entry["watts"], entry["calls"]
+    if not (joules and calls):
+        return None
+    # Extrapolated calls and time are off together, which leaves the error of the power.
+    if entry["calls_estimated"] and watts and watts["value"]:
+        return scaled(watts, joules["value"] / watts["value"] / calls)
+    return scaled(joules, 1 / calls)
+
+
+def _joules(sums: Floats, bases: set[Basis], less_error: float = 0.0) -> Figure:
+    value, (down, up) = sums[Sum.VALUE], np.maximum(sums[[Sum.DOWN, Sum.UP]] - less_error, 0)
+    joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases)
+    joules["resolution"] = RESOLUTIONS[
+        int(resolution_index(value, down, up, *sums[[Sum.FITTED, Sum.REPLAYED]]))
+    ]
+    return joules
 
 
 def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> KernelEntry:
@@ -96,16 +114,14 @@ def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> K
     )
     if (bases := totals.bases) and not 0 < seconds <= sums[Sum.UNMETERED_SECONDS]:
         whole = float(totals.kernels[Sum.VALUE].sum() + totals.other[Sum.VALUE, : Time.REPLAY].sum())
-        value, down, up = sums[[Sum.VALUE, Sum.DOWN, Sum.UP]]
-        joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases | (marks - {"measured"}))
-        joules["resolution"] = RESOLUTIONS[
-            int(resolution_index(value, down, up, *sums[[Sum.FITTED, Sum.REPLAYED]]))
-        ]
-        entry["joules"] = joules
+        bases = bases | (marks - {"measured"})
+        joules = entry["joules"] = _joules(sums, bases)
         if kind != "replay":
             entry["share"] = joules["value"] / whole if whole else 0.0
         if held > 0:
-            watts = entry["watts"] = scaled(joules, float(1 / held))
+            watts = entry["watts"] = scaled(
+                _joules(sums, bases, sums[Sum.TIME_ERROR_JOULES]), float(1 / held)
+            )
             watts["high"] = max(min(watts["high"], float(totals.most_watts)), watts["value"])
     if kind in ("kernel", "copy", "idle"):
         # It may have had any of the time that was not traced.

@@ -85,6 +85,10 @@ def advise_kernels(entries: list[KernelEntry], facts: ReplayFacts | None) -> Non
             continue
         if not facts:
             entry["advice"] = "It is too short to measure in place. Run the program once with --replay."
+        elif entry["watts"] and entry["watts"]["resolution"] == "replayed":
+            entry["advice"] = (
+                "Its power is known, but too few of its calls were traced. Record with --all-kernels."
+            )
         elif entry["name"] in reasons:
             entry["advice"] = f"Its replay was rejected: {reasons[entry['name']]}."
         elif entry["power_capped"]:

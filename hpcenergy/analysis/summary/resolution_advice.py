@@ -30,9 +30,9 @@ class Recorded(NamedTuple):
 def _remedy(region: RegionEntry, recorded: Recorded) -> str:
     job, responses, spaced, can_replay, has_replays = recorded
     calls = region["calls"] / region["ranks"]
-    if has_replays:
+    if has_replays and (job["traced_fraction"] or 1) >= _MOSTLY_TRACED:
         return "The replays stand for too little of their time, or it is too little time to measure."
-    if can_replay and calls >= _ENOUGH_CALLS and region["gpu_seconds"] != 0:
+    if can_replay and not has_replays and calls >= _ENOUGH_CALLS and region["gpu_seconds"] != 0:
         return "They are too short to measure in place. Run the program once with --replay."
     if "prior" in responses:
         return "Run hpcenergy calibrate once on this kind of GPU, and record again."

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
-from hpcenergy.model.results.figure import Figure
+from hpcenergy.model.results.figure import Figure, Resolution
 from hpcenergy.model.results.summary import JobFacts, KernelEntry, Summary
 from hpcenergy.render.text.cells import WIDTH, columns, marked, shorten
 
@@ -65,6 +66,14 @@ def timing_sentence(job: JobFacts) -> str:
     return f"CUPTI traced {traced:.{0 if 0.095 < traced < 0.99 else 1}%} of the kernels' time on the GPU."
 
 
+def _is(figure: Figure | None, resolution: Resolution) -> bool:
+    return figure is not None and figure["resolution"] == resolution
+
+
+def _share(entries: Iterable[KernelEntry]) -> float:
+    return sum(one["share"] or 0 for one in entries)
+
+
 def agreement_sentence(summary: Summary) -> str:
     """Say how much the replays stand for and how well they predict the job, or nothing if there are none."""
     facts = summary["replay"]
@@ -87,11 +96,15 @@ def power_sentences(summary: Summary) -> list[str]:
         sentences.append(
             f"A kernel with{_CAPPED} met the GPU's power cap in its replay, so it may draw more."
         )
-    unresolved = [one for one in entries if one["joules"] and one["joules"]["resolution"] == "unresolved"]
-    if sum(one["share"] or 0 for one in unresolved) < _WORTH_A_WORD:
+    unresolved = [one for one in entries if _is(one["joules"], "unresolved")]
+    if _share(one for one in unresolved if _is(one["watts"], "replayed")) >= _WORTH_A_WORD:
+        sentences.append(
+            "Where only the joules have a ?, too few calls were traced; --all-kernels traces all."
+        )
+    if _share(one for one in unresolved if not _is(one["watts"], "replayed")) < _WORTH_A_WORD:
         return sentences
     if agreement:
-        return [*sentences, "The kernels marked ? share the remaining energy by their time."]
+        return [*sentences, "Kernels whose watts have a ? share the remaining energy by their time."]
     sentences.append(
         "The sensor is too slow to tell apart the kernels marked ?. They have the mean power of the kernels "
         "around them, so their joules only follow their time."
@@ -168,7 +181,7 @@ def kernel_lines(entries: list[KernelEntry], show_all: bool) -> tuple[list[str],
     if smaller:
         rows.append(_joint_row(smaller))
     # Without replays, a call's energy mostly only follows its time.
-    if not any(entry["joules"] and entry["joules"]["resolution"] == "replayed" for entry in kernels):
+    if not any(_is(entry["watts"], "replayed") for entry in kernels):
         rows = [[*row[:-2], row[-1]] for row in rows]
     figures = columns(rows, left=0)
     room = WIDTH - max(map(len, figures)) - 2

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from hpcenergy.experiments.study.plan import Plan
 from hpcenergy.wrapper.options import Options
 
-#: Recording options that change no figure, or that the study sets for each run.
-INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table", "cupti"}
+#: Recording options that change no figure, that the study sets for each run, or that it refuses.
+INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table", "cupti", "replay"}
 
 
 def test_every_recording_option_that_changes_a_figure_is_in_a_studys_identity():

@@ -42,7 +42,7 @@ def test_rows_keep_their_rank_and_add_up_with_the_small_kernels_in_one(stored):
 def test_extrapolated_figures_are_marked_and_the_traced_share_is_given(stored):
     summary = stored(kokkos_in_a_window()).summary()
     (table,) = kernels(summary)
-    _, calls, seconds, _, _, joules = next(row for row in table.rows if row[0] == "flux")
+    _, calls, seconds, *_, joules = next(row for row in table.rows if row[0] == "flux")
     assert calls == "10"
     assert seconds[0] == joules[0] == "~"
     assert " to " in seconds.splitlines()[1]
@@ -59,7 +59,7 @@ def test_without_power_readings_energy_is_unknown_and_not_zero():
     job = traced([call(f"k{n}", n / 5, n / 5 + 0.1) for n in range(MOST_KERNELS + 2)])
     job.nodes[0].sensors.clear()
     (table,) = kernels(job.summary())
-    assert {cell for row in table.rows for cell in row[3:]} == {"-"}
+    assert {cell for row in table.rows for cell in row[3:] if cell} == {"-"}
 
 
 def test_a_job_without_traced_kernels_has_no_table():

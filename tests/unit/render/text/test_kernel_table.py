@@ -8,7 +8,7 @@ import pytest
 
 from hpcenergy.render.text.cells import width
 from hpcenergy.render.text.json_csv import kernels_csv
-from hpcenergy.render.text.kernel_table import kernel_lines, short_name, timing_sentence, unresolved_sentence
+from hpcenergy.render.text.kernel_table import kernel_lines, power_sentences, short_name, timing_sentence
 from support.synthetic import counter, cpu
 from support.traced_jobs import IDLE, UNTRACED, Job, Work, loop
 
@@ -127,5 +127,6 @@ def test_one_line_says_how_kernels_were_timed(timing, fraction, sentence):
 def test_unresolved_kernels_are_explained_only_if_there_are_some():
     job = Job(3)
     job.process(loop({"a": (0.7, 600), "b": (0.4, 250)}, 0.5, 2.5))
-    assert "too slow" in unresolved_sentence(job.finish().summary()["kernels"])
-    assert unresolved_sentence(summary_of(["a"])["kernels"]) == ""
+    cause, advice = power_sentences(job.finish().summary())
+    assert ("too slow" in cause, "--replay" in advice) == (True, True)
+    assert power_sentences(summary_of(["a"])) == []

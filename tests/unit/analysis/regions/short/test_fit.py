@@ -70,7 +70,7 @@ def test_members_of_a_millisecond_loop_are_unresolved_while_the_loop_matches_the
     counter_watts = np.ptp(joules[inside]) / np.ptp(seconds[inside])
     assert loop["energy"]["gpu"]["value"] / loop["seconds"] == pytest.approx(counter_watts, rel=0.02)
     assert loop["energy"]["gpu"]["resolution"] == "measured"
-    assert "millisecond" in regions(summary)["loop1/fma"]["advice"]
+    assert "--replay" in regions(summary)["loop1/fma"]["advice"]
     assert_adds_up(summary)
 
 
