@@ -14,7 +14,7 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.replay.powers import Replays
-from hpcenergy.analysis.summary import breakdowns, recording_warnings
+from hpcenergy.analysis.summary import breakdowns, completeness, recording_warnings
 from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
@@ -64,9 +64,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     """Turn the merged result of all of a job's nodes into its summary."""
     metadata, warnings = [one.metadata for one in settings.inputs], Warnings()
     warnings.merge(totals.warnings)
-    job = _job_facts(
-        totals, settings, recording_warnings.check_complete(totals.completeness, metadata, warnings)
-    )
+    job = _job_facts(totals, settings, completeness.check_complete(totals.completeness, metadata, warnings))
     times = totals.times.table(len(regions))
     figures = breakdowns.RegionFigures(totals, settings.regions)
     entries = region_entries(regions, settings.regions, times, figures, totals)
@@ -128,7 +126,7 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, is_complete: bool
         seconds=spans.seconds(totals.spans),
         begin_epoch_seconds=totals.spans[0][0] / 1e9 if totals.spans else None,
         hardware=sorted(totals.hardware),
-        work=sum(recording_warnings.work_by_input(reported, metadata)) or None,
+        work=sum(completeness.work_by_input(reported, metadata)) or None,
         work_unit=next(filter(None, (one.get("work_unit") for one in metadata)), None),
         kernels=reported.counts["kernels"],
         fences=reported.counts["fences"],

@@ -28,6 +28,10 @@ _NODE_LOCAL = re.compile(r"/(tmp|var/tmp|dev/shm|mnt|nvme|raid|ssd|[\w-]*(local|
 _Status = Literal["runnable", "unsure", "missing", "not_executable"]
 
 
+class NoProgramError(Error):
+    """A launcher's line that starts nothing, such as one that asks for its version."""
+
+
 def launcher_kind(word: str) -> str | None:
     """Return "srun" or "mpirun" for a known launcher under any path or name, else None."""
     # Sites rename launchers in both directions: a link may have the known name, or point to it.
@@ -243,7 +247,9 @@ class LaunchLine:
             raise self._no_program()
 
     def _no_program(self) -> Error:
-        return Error(f"this line starts no program; use: hpcenergy {self._name} OPTIONS PROGRAM ARGS")
+        return NoProgramError(
+            f"this line starts no program; use: hpcenergy {self._name} OPTIONS PROGRAM ARGS"
+        )
 
     def _resolve_doubts(self, segment: _Segment) -> None:
         """Accept the words after unknown options as their values, or raise Error.
