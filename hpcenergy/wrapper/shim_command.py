@@ -16,6 +16,7 @@ from hpcenergy.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system.native_paths import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
 from hpcenergy.wrapper.options import FENCE_MODES, Options, ReplayOptions
+from hpcenergy.wrapper.shim_words import shim_word
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SEPARATORS = set(" :;$")
@@ -124,4 +125,4 @@ def shim_command(
         *(("sampler", word) for word in _sampler_words(options, spool)),
         *(("sampler-env", entry) for entry in needed),
     ]
-    return [native_path("hpcenergy-shim"), *(f"--{name}={value}" for name, value in settings), "--"]
+    return [native_path("hpcenergy-shim"), *(shim_word(name, value) for name, value in settings), "--"]

@@ -4,6 +4,7 @@
  * the program's signals, descriptors and exit status are its own. On any trouble the program
  * runs bare.
  */
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -33,6 +34,20 @@ static void add_word(struct words *words, char *word)
         words->at[words->count++] = word;
 }
 
+/* Undoes hpcenergy/wrapper/shim_words.py. */
+static char *decoded(const char *text)
+{
+    char *plain = strdup(text), *end = plain;
+    for (; plain && *text; end++) {
+        bool is_code = text[0] == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2]);
+        *end = is_code ? (char)strtol((char[]){text[1], text[2], 0}, NULL, 16) : *text;
+        text += is_code ? 3 : 1;
+    }
+    if (plain)
+        *end = 0;
+    return plain;
+}
+
 static void parse(char **words, struct settings *settings);
 
 /* Settings with a NUL after each, for srun's --multi-prog file, which has no room for them. */
@@ -57,7 +72,7 @@ static void parse(char **words, struct settings *settings)
 {
     for (; *words && strcmp(*words, "--") != 0; words++) {
         char *value = strchr(*words, '=');
-        if (!value++)
+        if (!value || !(value = decoded(value + 1)))
             continue;
 #define IS(name) (strncmp(*words, "--" name "=", strlen(name) + 3) == 0)
         uint64_t number = parse_digits(value);

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 from support.jobs import HPCENERGY, PROGRAMS, need, need_program, wait_until
 
@@ -101,7 +102,7 @@ class Job:
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
                 line = Path(f"/proc/{pid}/cmdline").read_bytes()
-                if f'"spool":"{self.folder}/'.encode() in line:
+                if f'"spool":"{self.folder}/'.encode() in unquote_to_bytes(line):
                     found.append(Process(int(pid)))
         return found
 

@@ -106,4 +106,4 @@ def test_the_report_has_the_powers_and_perfetto_the_pauses(printed, folder):
     assert "Replays give the power of 100%" in (folder / "job.html").read_text()
     printed("export replay.h5 -o replay.json")
     events = json.loads((folder / "replay.json").read_text())["traceEvents"]
-    assert {f"replay of {name}" for name in ("hot", "cool", "warm")} <= {one["name"] for one in events}
+    assert {f"replay of {name}" for name in ("hot", "cool", "warm")} <= {one.get("name") for one in events}
