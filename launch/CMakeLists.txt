@@ -7,7 +7,8 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow)
 
 add_library(hpcenergy SHARED
-  hook/attach.c hook/paths.c hook/regions.c
+  hook/attach.c hook/claims.c hook/follow.c hook/spawn.c interpose/lookup.c
+  hook/paths.c hook/regions.c
   hook/kokkos.c hook/kokkos_chain.c hook/kokkos_sections.c
   hook/nvtx.c hook/ranges.c hook/handles.c hook/devices.c
   hook/gpu/find_cupti.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
@@ -37,12 +38,12 @@ target_compile_options(hpcenergy-roofline PRIVATE -O3 -ffp-contract=fast)
 install(TARGETS hpcenergy-roofline DESTINATION hpcenergy/_native)
 
 add_executable(hpcenergy-shim
-  shim/main.c shim/environment.c shim/identity.c shim/node_folder.c shim/start_sampler.c
-  common/ask.c common/container.c common/process.c common/variables.c)
+  shim/main.c shim/environment.c shim/identity.c shim/node_folder.c shim/roles.c shim/settings.c
+  shim/start_sampler.c common/caller.c common/ask.c common/container.c common/process.c common/variables.c)
 add_executable(hpcenergy-keeper shim/keeper.c shim/node_folder.c common/ask.c)
 add_executable(signal-witness witness.c)
 
-add_executable(command command.c)
+add_executable(command command.c common/caller.c)
 set_target_properties(command PROPERTIES OUTPUT_NAME hpcenergy)
 if(SKBUILD)
   install(TARGETS command DESTINATION "${SKBUILD_SCRIPTS_DIR}")

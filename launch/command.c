@@ -8,7 +8,6 @@
  */
 #include <errno.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,30 +15,7 @@
 #include <sys/auxv.h>
 #include <unistd.h>
 
-#define NOTE "HPCENERGY_CALLER_"
-
-static void note_environment(char **given)
-{
-    char name[64];
-    for (int i = 0; given[i]; i++) {
-        snprintf(name, sizeof name, NOTE "%d", i);
-        setenv(name, given[i], 1);
-    }
-}
-
-/* One digit a signal, from signal 1: 1 if it is ignored, plus 2 if it is blocked. */
-static void note_signals(void)
-{
-    char states[NSIG] = "";
-    sigset_t blocked;
-    sigprocmask(SIG_BLOCK, NULL, &blocked);
-    for (int number = 1; number < NSIG; number++) {
-        struct sigaction action;
-        bool ignored = sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
-        states[number - 1] = (char)('0' + ignored + 2 * (sigismember(&blocked, number) == 1));
-    }
-    setenv(NOTE "SIGNALS", states, 1);
-}
+#include "common/caller.h"
 
 static bool holds_package(const char *folder)
 {
@@ -83,8 +59,7 @@ int main(int count, char **words)
 
     /* The first new variable moves environ to a copy, so this array stays as it is. */
     char **given = environ;
-    note_environment(given);
-    note_signals();
+    note_caller();
     point_python_at(folder);
     words[0] = script;
     execv(script, words);

@@ -23,7 +23,11 @@ struct status {
 
 struct path_row {
     const char *text;
-    int64_t length, number, parent, kind;
+    int64_t length, number, parent, kind, lane;
+};
+
+struct claim_row {
+    int64_t time_ns, owner, lane, identity, is_main;
 };
 
 struct event_row {
@@ -54,7 +58,7 @@ struct reader {
     bool same_namespace, new_death;
     int64_t death_ns;
     struct place at_death, gaps_before;
-    uint32_t next_path, next_total;
+    uint32_t next_path, next_total, next_claim;
     uint64_t text_sent;
     uint8_t depth[MAX_PATHS];
     struct {
@@ -200,7 +204,25 @@ EXPORT int drain_path(struct reader *reader, int last, struct path_row *row)
             continue;
         reader->text_sent += length;
         reader->depth[number] = reader->depth[parent] + 1;
-        *row = (struct path_row){file->text + text, (int64_t)length, reader->next_path++, (int64_t)parent, path->kind};
+        *row = (struct path_row){file->text + text, (int64_t)length, reader->next_path++, (int64_t)parent, path->kind, path->lane};
+        return 1;
+    }
+    return 0;
+}
+
+/* The next new claim. One that was overwritten, or left half made before a later one, is passed over. */
+EXPORT int drain_claim(struct reader *reader, struct claim_row *row)
+{
+    uint32_t made = ACQUIRE(reader->file->claims_made);
+    if (made - reader->next_claim > MAX_CLAIMS)
+        reader->next_claim = made - MAX_CLAIMS;
+    for (uint32_t next = reader->next_claim; next != made; next++) {
+        struct claim *claim = &reader->file->claims[next % MAX_CLAIMS];
+        if (ACQUIRE(claim->number) != next + 1)
+            continue;
+        *row = (struct claim_row){
+            within(claim->time_ns, 0, now_ns()), claim->owner, claim->lane, claim->identity, claim->is_main != 0};
+        reader->next_claim = next + 1;
         return 1;
     }
     return 0;

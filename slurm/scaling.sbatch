@@ -14,8 +14,10 @@
 # If time runs out, submit it again, and it resumes. Set HPCENERGY_WORK to get MCI/kJ.
 set -u
 
-ranks=$SLURM_NTASKS
-for ((count = 1; count < SLURM_NTASKS; count *= 2)); do
+# Some versions of Slurm set SLURM_NTASKS only for --ntasks.
+most=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
+ranks=$most
+for ((count = 1; count < most; count *= 2)); do
     ranks+=",$count"
 done
 

@@ -15,7 +15,8 @@ set -u
 stopped=
 trap 'stopped=yes' TERM
 
-folder="energy-$SLURM_JOB_ID"
+# A requeued job starts again, so each attempt has a folder of its own.
+folder="energy-$SLURM_JOB_ID${SLURM_RESTART_COUNT:+.$SLURM_RESTART_COUNT}"
 mkdir -p "$folder" || exit
 number=0 status=0
 

@@ -74,7 +74,7 @@ def parse_scope(text: str) -> Scope:
     for scope in SCOPES:
         if text == scope:
             return scope
-    raise Error(f"scope {text!r} is not known; give {' or '.join(SCOPES)}")
+    raise Error(f"scope {text!r} is not known; give one of {', '.join(SCOPES)}")
 
 
 class StoredJob:
@@ -104,6 +104,11 @@ class StoredJob:
         """Summarize the job, with the options of ``hpcenergy summarize``. The result is a copy."""
         key = parse_scope(scope), gpus
         amount = None if work is None else parse_work(work)
+        if scope == "allocation" and not all("watched_from_ns" in one for one in self.metadata):
+            raise Error(
+                "only this job's launches were recorded, and not its allocation; "
+                "submit it with hpcenergy sbatch, or record it with --allocation"
+            )
         if kernel_power is not None:
             summary = self._with_powers(*key, os.fspath(kernel_power))
         elif key in self._summaries:

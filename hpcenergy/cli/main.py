@@ -29,15 +29,20 @@ from hpcenergy.cli import (
     summarize,
     template,
 )
+from hpcenergy.cli import run as running
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
 from hpcenergy.system import site_config
+from hpcenergy.wrapper import batch_script, sbatch
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
 
 USAGE_ERROR = 2
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HELP = ["-h", "--help"]
+#: Under ``run``, these would have us measure a machine that does none of the work.
+_START_ELSEWHERE = {"salloc", "qsub", "bsub", "ssh"}
+_OTHER_LAUNCHERS = {"mpirun_rsh", "charmrun", "pbsdsh", "blaunch", "pdsh", "clush", "mpiexec_mpt"}
 
 app = typer.Typer(
     add_completion=False,
@@ -48,8 +53,8 @@ app = typer.Typer(
 app.callback(invoke_without_command=True, subcommand_metavar="LAUNCHER ARGS... | COMMAND ARGS...")(
     record.options
 )
-app.command("run")(record.run)
-app.command("exec")(record.exec_)
+app.command("run")(running.run)
+app.command("exec")(running.exec_)
 app.command("merge")(merge.merge)
 app.command("import")(import_.import_)
 app.command("summarize")(summarize.summarize)
@@ -103,11 +108,21 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
         return _Line(words, first, [])
     if first == "--":
         return _Line([*ours, "run"], "run", rest)
-    if launcher_kind(first):
+    if launcher_kind(first) or sbatch.is_sbatch([first]):
         return _Line([*ours, "run"], "run", [first, *rest])
+    if os.path.basename(first) in _START_ELSEWHERE:
+        raise Error(
+            f"{first} starts the job on other machines; put hpcenergy before the launch lines inside the job"
+        )
     if first not in commands:
-        close = difflib.get_close_matches(first, [*commands, "srun", "mpirun", "mpiexec"], 1, 0.8)
-        advice = f"did you mean {close[0]}?" if close else f"for a program, write: hpcenergy run -- {first}"
+        close = difflib.get_close_matches(first, [*commands, "srun", "mpirun", "mpiexec", "sbatch"], 1, 0.8)
+        advice = (
+            f"did you mean {close[0]}?"
+            if close
+            else f"for a program or a script, write: hpcenergy run -- {first}"
+        )
+        if first in _OTHER_LAUNCHERS:
+            advice = f"use: {first} ... hpcenergy --spool DIR exec -- PROGRAM, then: hpcenergy merge DIR"
         raise Error(f"{first!r} is no command or known launcher; {advice}")
     if rest and rest[0] in _HELP:
         return _Line(words, first, [])
@@ -120,6 +135,8 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
 
 def run(words: Sequence[str]) -> int:
     """Carry out a command line, and return the exit status."""
+    if words and words[0].startswith(batch_script.MARK):
+        running.run_batch_script(list(words))
     group = typer.main.get_group(app)
     valued = {name: not getattr(option, "is_flag", True) for option in group.params for name in option.opts}
     valued |= dict.fromkeys(_HELP, False)

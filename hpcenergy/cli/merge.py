@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from typing import Annotated
 
@@ -19,10 +20,13 @@ def merge_and_tell(spool: SpoolFolder, output: str, quiet: bool, keep: bool) -> 
     from hpcenergy.api.merge import merge_spool
     from hpcenergy.render.text import summary_table
 
+    job = spool.job()
     merged = merge_spool(
         spool, output, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes")
     )
     summary, moved_aside = merged.written
+    if "shared_output" in job and os.path.abspath(output) == job["output"]:
+        output_files.share_name(output, job["shared_output"])
     if not merged.is_finished:
         say(f"the job is still recording, so {output} holds its data so far and the spool stays")
     elif merged.damaged_files:
@@ -50,7 +54,8 @@ def merge(
         waiting = spool_folder.waiting_for(spool)
         if not waiting:
             raise Error(f"{spool} is not a spool; give the folder that a job recorded into")
-        folder, output = waiting[-1], output or spool
+        folder = waiting[-1]
+        output = output or (None if "shared_output" in folder.job() else spool)
     if folder.is_half_removed():
         folder.remove()
         say(f"{folder.path} was merged already, and what was left of it is now removed")

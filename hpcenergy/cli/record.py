@@ -1,10 +1,9 @@
-"""The recording options, and the commands that record."""
+"""The recording options."""
 
 from __future__ import annotations
 
 import math
 import os
-import shlex
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Annotated, Any
@@ -13,14 +12,12 @@ import typer
 
 import hpcenergy
 from hpcenergy.api.work import parse_work
-from hpcenergy.cli.console import say
-from hpcenergy.cli.merge import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.model import sensor_selection
 from hpcenergy.model.gpu_selection import parse_gpus
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import launch, supervise
-from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, Options, ReplayOptions
+from hpcenergy.wrapper import sbatch
+from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, DEFAULT_OUTPUT, Options, ReplayOptions
 
 #: The commands to which the recording options apply.
 RECORDING_COMMANDS = {"run", "exec", "doctor", "roofline", "study"}
@@ -75,12 +72,15 @@ def options(
     context: typer.Context,
     output: Annotated[
         str, _option("output", "The job file; %j and the like expand.", "-o", metavar="FILE")
-    ] = "job.h5",
+    ] = DEFAULT_OUTPUT,
     work: Annotated[str | None, _option("work", "The job's work, such as '1024^2*500'.", metavar="N")] = None,
     work_unit: Annotated[
         str | None, _option("work-unit", "Its unit; CI, cell iterations, by default.")
     ] = None,
     label: Annotated[str | None, _option("label", "A name for this run.")] = None,
+    allocation: Annotated[
+        bool, _option("allocation", "Record every node of this Slurm job, also between its steps.")
+    ] = False,
     kernels: Annotated[bool, _option("kernels", "Give the energy of each CUDA or Kokkos kernel.")] = False,
     all_kernels: Annotated[
         bool, _option("all-kernels", "Like --kernels, but trace every call, whatever it costs.")
@@ -134,6 +134,8 @@ def options(
 
     \b
         hpcenergy [OPTIONS] srun|mpirun|mpiexec LAUNCHER-ARGS PROGRAM ARGS
+        hpcenergy [OPTIONS] run -- PROGRAM-OR-SCRIPT ARGS
+        hpcenergy [OPTIONS] sbatch SBATCH-ARGS SCRIPT ARGS
         hpcenergy summarize job.h5
 
     The options are for recording, and come before the launcher's name. Each has a variable too,
@@ -155,15 +157,20 @@ def options(
         raise Error(f"--{name} traces kernels without fences; drop --spaced and --fence always")
     if replay and command not in ("run", "exec"):
         raise Error(f"--replay is for one diagnostic run, and not for {command}; put it before a launch line")
+    if allocation and command != "run":
+        raise Error(f"--allocation is not for {command}; put it before a launch line, or before run")
     if spaced and (not kernels or fence is Fence.never):
         raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
     if (mpi or roctx) and no_preload:
         raise Error(f"--{'mpi' if mpi else 'roctx'} works by preloading a library; drop --no-preload")
     parse_gpus(gpus)
     sensor_selection.parse(sensors)
+    # For a job that is yet to start, the codes expand once it does.
+    expand = str if command == "run" and sbatch.is_sbatch(context.obj.command) else output_files.expand
     context.obj.options = Options(
-        output=output_files.expand(output),
-        spool=spool and output_files.expand(spool),
+        output=expand(output),
+        spool=spool and expand(spool),
+        allocation=allocation,
         label=label,
         # A study fills in placeholders first.
         work=None if work is None or command == "study" else parse_work(work),
@@ -189,36 +196,3 @@ def options(
         ram_watts=_watts(ram_watts, "--ram-watts"),
         sysfs=os.environ.get("HPCENERGY_SYSFS") or "/sys",
     )
-
-
-def run(context: typer.Context) -> None:
-    """Record a plain program, or a launcher: run -- COMMAND."""
-    request: Request = context.obj
-    settings = request.options
-    prepared = launch.prepare(request.command, settings)
-    if prepared.moved_aside and not settings.quiet:
-        say(f"the earlier {settings.output} is now {prepared.moved_aside}")
-    outcome = launch.record(prepared)
-
-    # From here on nothing may change the job's exit status.
-    later = f"hpcenergy merge {shlex.quote(prepared.spool.path)}"
-    try:
-        with supervise.interruptible():
-            if not prepared.spool.exists():
-                say(f"the spool {prepared.spool.path} vanished during the job, so nothing was recorded")
-            elif not prepared.spool.files():
-                prepared.spool.remove()
-                say("nothing was recorded: no rank started, or no node could write to the spool")
-            elif settings.merge:
-                merge_and_tell(prepared.spool, settings.output, settings.quiet, keep=False)
-            elif not settings.quiet:
-                say(f"recorded; to write {settings.output}, run: {later}")
-    except (Exception, KeyboardInterrupt) as error:
-        cause = str(error).partition(";")[0] if isinstance(error, Error) else f"the merge stopped ({error!r})"
-        say(f"{cause}; the recording is kept: {later}")
-    supervise.exit_like(outcome)
-
-
-def exec_(context: typer.Context) -> None:
-    """Record one rank under any launcher: --spool DIR exec -- PROGRAM."""
-    launch.become_rank(context.obj.command, context.obj.options)

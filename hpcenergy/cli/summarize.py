@@ -21,6 +21,7 @@ class Format(str, Enum):
 class Scope(str, Enum):
     job = "job"
     node = "node"
+    allocation = "allocation"
 
 
 class Matches(str, Enum):
@@ -28,7 +29,12 @@ class Matches(str, Enum):
     sum = "sum"
 
 
-ScopeOption = Annotated[Scope, typer.Option(help="node also counts unused GPUs and the rest of the node.")]
+ScopeOption = Annotated[
+    Scope,
+    typer.Option(
+        help="node adds unused GPUs and the rest of the node; allocation, all nodes and all the time."
+    ),
+]
 RegionOption = Annotated[str | None, typer.Option(metavar="NAME", help="Give the efficiency of this region.")]
 KernelPowerOption = Annotated[
     str | None, typer.Option(metavar="FILE", help="Give the kernels the powers of this --replay run.")

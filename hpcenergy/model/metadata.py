@@ -7,6 +7,15 @@ from typing import TypedDict
 from hpcenergy.model.profile import Profile
 
 
+class SlurmIds(TypedDict):
+    """Slurm's variables of these names, or None."""
+
+    job_id: str | None
+    array_job_id: str | None
+    array_task_id: str | None
+    restart_count: str | None
+
+
 class JobMetadata(TypedDict, total=False):
     """A job file's ``/job``, and the two JSON files of a spool. It never holds the environment."""
 
@@ -14,10 +23,18 @@ class JobMetadata(TypedDict, total=False):
     run: str
     #: The launch line.
     command: list[str]
-    #: "srun", "mpirun", "exec", "import", or "none" for a plain program.
+    #: The kind of launcher, such as "srun" or "mpirun"; "exec", "import", or "none" for a program or a script.
     launcher: str
     #: The full path of the job file that the spool is to become.
     output: str
+    #: A second name for it. The tasks of an array share the default name, and each has its own beside that.
+    shared_output: str
+    #: The Slurm job that the wrapper ran in.
+    slurm: SlurmIds
+    #: The nodes of that allocation, or of another scheduler's, as in "gpu[01-04]".
+    allocated_hosts: str
+    #: With a watcher on each of those nodes: when the command started.
+    watched_from_ns: int
     #: When the wrapper started.
     begin_epoch_ns: int
     #: Of hpcenergy and Python.

@@ -67,8 +67,8 @@ CATCH_ALL = "(other regions)"
 MPI_KIND = "mpi"
 MAX_REGIONS = 100_000
 
-#: In SensorRecord.users: a process that is not one of the job's.
-FOREIGN_PROCESS = -1
+#: In SensorRecord.users: a process that is not one of the job's, and one that is the job's but no rank's.
+FOREIGN_PROCESS, JOB_PROCESS = -1, -2
 
 
 class Trace(NamedTuple):
@@ -126,7 +126,7 @@ class RegionTree:
 class SensorRecord:
     sensor: Sensor
     traces: dict[str, Trace] = field(default_factory=dict)
-    #: Who was seen in the GPU's process list: positions in Node.ranks, or FOREIGN_PROCESS.
+    #: Who was seen in the GPU's process list: positions in Node.ranks, FOREIGN_PROCESS or JOB_PROCESS.
     users: list[int] = field(default_factory=list)
     #: Which files recorded it, when several are combined.
     inputs: frozenset[int] = frozenset({0})

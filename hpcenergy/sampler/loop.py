@@ -17,6 +17,7 @@ import time
 
 from hpcenergy.model import codec, sensor_selection
 from hpcenergy.model.sensor import UNITS, Problem
+from hpcenergy.sampler.gpu_processes import GpuProcesses
 from hpcenergy.sampler.rank_tracker import RankTracker
 from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
 from hpcenergy.sensors.base import PID
@@ -36,7 +37,6 @@ _READ_SECONDS = 0.4
 _LAST_PROBE_SECONDS = 1.0
 _LAST_READ_SECONDS = 0.7
 _POLL_PIDS_SECONDS = 0.25
-_REMEMBERED_PIDS = 4096
 
 
 def _unread_bytes(fifo: int) -> int:
@@ -58,8 +58,8 @@ class Sampler:
         self._first_series: dict[int, int] = {}
         self._names: list[str] = []
         self._sent_views: set[str] = set()
-        self._sent_pids: set[tuple[str, int]] = set()
         self._spool = SpoolWriter(settings["spool"], machine.host)
+        self._gpu_processes = GpuProcesses(self._spool, self._tracker.names)
         self._spool.add_record(
             "node",
             host=machine.host,
@@ -153,6 +153,7 @@ class Sampler:
         room = self._spool.has_room or last
         if room:
             self._write_readings()
+            self._gpu_processes.write_the_gone(last)
             self._write_problems()
         if self._leader:
             self._write_views()
@@ -176,20 +177,13 @@ class Sampler:
         rows = []
         for sensor, quantity, time_ns, value in self._sensors.take_readings():
             if quantity == PID:
-                self._write_gpu_process(sensor.id, int(value))
+                self._gpu_processes.saw(sensor.id, int(value), time_ns)
             else:
                 rows.append(
                     _READING.pack(time_ns, value, self._first_series[id(sensor)] + _QUANTITIES[quantity])
                 )
         if rows:
             self._spool.add(Frame.READINGS, b"".join(rows))
-
-    def _write_gpu_process(self, sensor: str, pid: int) -> None:
-        if (sensor, pid) not in self._sent_pids:
-            if len(self._sent_pids) >= _REMEMBERED_PIDS:
-                self._sent_pids.clear()
-            self._sent_pids.add((sensor, pid))
-            self._spool.add_record("gpu_process", sensor=sensor, rank=self._tracker.rank_of(pid))
 
     def _write_problems(self) -> None:
         if self._spool.overflow:

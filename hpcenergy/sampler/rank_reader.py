@@ -30,7 +30,10 @@ class _Status(ctypes.Structure):
 
 
 class _Path(ctypes.Structure):
-    _fields_ = (("text", c_void_p), *((name, c_int64) for name in ["length", "number", "parent", "kind"]))
+    _fields_ = (
+        ("text", c_void_p),
+        *((name, c_int64) for name in ["length", "number", "parent", "kind", "lane"]),
+    )
 
 
 @functools.cache
@@ -43,6 +46,7 @@ def _library() -> ctypes.PyDLL:
         ("status", None, c_void_p, c_int, POINTER(_Status)),
         ("reap", None, c_void_p),
         ("path", c_int, c_void_p, c_int, POINTER(_Path)),
+        ("claim", c_int, c_void_p, c_void_p),
         ("events", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
         ("gpu_rows", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
         ("totals", c_size_t, c_void_p, c_int64, c_uint16, c_void_p, c_size_t),
@@ -133,6 +137,7 @@ class RankReader:
         """Move the rank's new events, counts and totals to the spool."""
         self._drain.drain_reap(self._handle)
         self.send_events(spool)
+        self._send_claims(spool)
         self._send_counts(spool)
         time_ns = self.end_ns or time.monotonic_ns()
         count = room = len(_buffer) // _TOTAL_BYTES
@@ -141,6 +146,15 @@ class RankReader:
             if count:
                 spool.add(Frame.TOTALS, ctypes.string_at(_buffer, count * _TOTAL_BYTES))
                 self._drain.drain_forget(self._handle)
+
+    def _send_claims(self, spool: SpoolWriter) -> None:
+        """Write which processes have taken lanes: rows of time, pid, lane, identity and whether it is the main."""
+        row = (c_int64 * 5)()
+        claims: list[list[int]] = []
+        while len(claims) < _PATHS_PER_RECORD * 2 and self._drain.drain_claim(self._handle, row):
+            claims.append(list(row))
+        if claims:
+            spool.add_record("claims", rank=self.number, claims=claims)
 
     def _send_counts(self, spool: SpoolWriter) -> None:
         pair, changed = (c_double * 2)(), []
@@ -155,9 +169,9 @@ class RankReader:
     def _send_paths(self, spool: SpoolWriter, last: bool) -> None:
         path = _Path()
         while True:
-            rows: list[tuple[int, int, int, str]] = []
+            rows: list[tuple[int, int, int, str, int]] = []
             while len(rows) < _PATHS_PER_RECORD and self._drain.drain_path(self._handle, last, byref(path)):
-                rows.append((path.number, path.parent, path.kind, _text(path.text, path.length)))
+                rows.append((path.number, path.parent, path.kind, _text(path.text, path.length), path.lane))
             if not rows:
                 return
             self._counts.update({row[0]: [] for row in rows if row[2] == COUNTS_KIND})

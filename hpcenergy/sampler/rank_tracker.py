@@ -9,14 +9,6 @@ import select
 from hpcenergy.sampler.rank_reader import RankReader
 
 
-def _parent_pid(pid: int) -> int:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[1])
-    except (OSError, IndexError):
-        return 0
-
-
 class RankTracker:
     """Follows the ranks on this node from their start to their end.
 
@@ -27,7 +19,8 @@ class RankTracker:
         self._folder = folder
         self._poll = poll
         self._known: set[str] = set()
-        self._name_of_pid: dict[int, str] = {}
+        #: The name of each rank's file, by its pid.
+        self.names: dict[int, str] = {}
         self._pidfds: dict[RankReader, int] = {}
         #: Running ranks, and ended ones until ``forget_ended``.
         self.ranks: list[RankReader] = []
@@ -55,7 +48,7 @@ class RankTracker:
     def _add(self, name: str) -> RankReader:
         rank = RankReader(os.path.join(self._folder, name), len(self._known) - 1)
         self.ranks.append(rank)
-        self._name_of_pid[rank.pid] = name
+        self.names[rank.pid] = name
         with contextlib.suppress(OSError, AttributeError):
             self._pidfds[rank] = os.pidfd_open(rank.pid)
             self._poll.register(self._pidfds[rank], select.POLLIN)
@@ -70,9 +63,3 @@ class RankTracker:
             if rank in self._pidfds:
                 self._poll.unregister(self._pidfds[rank])
                 os.close(self._pidfds.pop(rank))
-
-    def rank_of(self, pid: int) -> str | None:
-        """Name the rank that this process is, or descends from. Return None if there is none."""
-        while pid > 1 and pid not in self._name_of_pid:
-            pid = _parent_pid(pid)
-        return self._name_of_pid[pid] if pid > 1 else None

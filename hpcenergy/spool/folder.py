@@ -6,6 +6,7 @@ import contextlib
 import glob
 import json
 import os
+import re
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,9 +32,27 @@ def default_path(output: str, run: str) -> str:
 
 
 def waiting_for(output: str) -> list[SpoolFolder]:
-    """Find the spools beside an output that have not been merged, oldest first."""
-    spools = [SpoolFolder(path) for path in glob.glob(default_path(glob.escape(output), "*"))]
-    return sorted(filter(SpoolFolder.exists, spools), key=lambda spool: spool.job().get("begin_epoch_ns", 0))
+    """Find the spools that wait to become this output. The one that is most likely meant comes last.
+
+    That is one of the Slurm job that we are in, or else the newest. An array's running tasks come first.
+    """
+    folder, name = os.path.split(output)
+    paths = glob.glob(default_path(glob.escape(output), "*"))
+    # An array's task records beside the name that all tasks share.
+    if re.fullmatch(r"job-\d+_\d+\.h5", name):
+        shared = glob.glob(default_path(os.path.join(glob.escape(folder), "job.h5"), "*"))
+        paths += [one for one in shared if os.path.basename(SpoolFolder(one).job().get("output", "")) == name]
+
+    def likelihood(spool: SpoolFolder) -> tuple[bool, bool, int]:
+        job = spool.job()
+        is_ours = "slurm" in job and job["slurm"]["job_id"] == os.environ.get("SLURM_JOB_ID", "")
+        is_running = any(
+            file.locked or time.time() - file.changed < _QUIET_SECONDS
+            for file in _unended(spool.files()).values()
+        )
+        return is_ours, not ("shared_output" in job and is_running), job.get("begin_epoch_ns", 0)
+
+    return sorted(filter(SpoolFolder.exists, map(SpoolFolder, paths)), key=likelihood)
 
 
 class _Unended(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from hpcenergy.model.hostlist import host_order
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import FOREIGN_PROCESS, Node, RegionTree
+from hpcenergy.model.recording import Node, RegionTree
 from hpcenergy.store.splice import splice_sensors
 
 
@@ -57,9 +57,7 @@ class Combined:
                 rank.gpu_calls["name"] = numbers[rank.gpu_calls["name"]]
             for record in node.sensors:
                 record.inputs = frozenset({number})
-                record.users = [
-                    user if user == FOREIGN_PROCESS else user + len(whole.ranks) for user in record.users
-                ]
+                record.users = [user if user < 0 else user + len(whole.ranks) for user in record.users]
             whole.ranks += node.ranks
             whole.sensors += node.sensors
             whole.problems = list(dict.fromkeys(whole.problems + node.problems))

@@ -24,10 +24,11 @@ _EDGES = GpuRow.WINDOW_OPENS, GpuRow.WINDOW_CLOSES, GpuRow.PROCESS_ENDS
 
 def add_gpu_rows(
     rank: Rank, rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree, offset_ns: int
-) -> None:
-    """Fill in a rank's GPU calls, tracks and replays. ``texts`` has the label of each of its paths.
+) -> list[int]:
+    """Fill in a rank's GPU calls, tracks and replays, and return each track's pid.
 
-    A mark's track has the text "PROCESS", and a call's has "PROCESS GPU".
+    ``texts`` has the label of each of the rank's paths. A mark's track has the text "PID-TIME", and a call's has
+    "PID-TIME GPU".
     """
     rows["time_ns"] += offset_ns
     rows["end_ns"] = np.minimum(rows["end_ns"], rank.end_ns - offset_ns) + offset_ns
@@ -52,6 +53,8 @@ def add_gpu_rows(
         process, _, gpu = texts.get(number, "").partition(" ")
         its_marks = marks[[texts.get(track) == process for track in marks["track"].tolist()]]
         rank.gpu_tracks.append(_track(gpu, its_marks, calls[calls["track"] == position], rank.end_ns))
+    pids = (texts.get(number, "").partition("-")[0] for number in numbers.tolist())
+    return [int(pid) if pid.isdecimal() else 0 for pid in pids]
 
 
 def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree) -> list[Replay]:

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy.model import codec
+from hpcenergy.model import codec, roles
 from hpcenergy.model.codec import Stored
 from hpcenergy.model.hostlist import host_order
 from hpcenergy.model.recording import (
     DECLARED,
     EVENT,
     FOREIGN_PROCESS,
+    JOB_PROCESS,
     ROOT,
     TOTAL,
     TOTAL_COUNTS,
@@ -31,9 +32,13 @@ from hpcenergy.model.recording import (
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame
 from hpcenergy.store import spool_parser
+from hpcenergy.store.helper_threads import nest_helper_threads
+from hpcenergy.store.lanes import Claim
 from hpcenergy.store.splice import splice_sensors
 from hpcenergy.store.spool_gpu_rows import add_gpu_rows
+from hpcenergy.store.spool_gpu_users import sightings
 from hpcenergy.store.spool_parser import SpoolFile, split
+from hpcenergy.store.workers import Family, Process, divide
 from hpcenergy.system import gpu_profiles
 
 
@@ -72,7 +77,11 @@ class _RankParts:
     """A rank's rows, from its sampler and from any that replaced that one."""
 
     facts: dict[str, str]
+    #: The last sign of life of those samplers.
+    last_ns: int = 0
     paths: dict[int, tuple[int, int, str]] = field(default_factory=dict)
+    lanes: dict[int, int] = field(default_factory=dict)
+    claims: list[list[int]] = field(default_factory=list)
     counts: dict[int, list[float]] = field(default_factory=dict)
     events: list[Rows] = field(default_factory=list)
     totals: list[Rows] = field(default_factory=list)
@@ -93,7 +102,6 @@ def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
         return node
     files.sort(key=lambda file: int(file.records[0]["start_ns"]))
     node.machine, node.clock_offset_ns = (files[0].records[0][key] for key in ("machine", "clock_offset_ns"))
-    last_ns = max(map(_last_sign_of_life, files))
 
     parts = _gather_ranks(files)
     views = {
@@ -101,22 +109,42 @@ def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
         for file in files
         for record in _records(file, "view")
     }
-    names = sorted(parts, key=lambda name: int(parts[name].facts.get("rank", -1)))
-    for name in names:
-        rank = _rank(name, parts.pop(name), last_ns, node.clock_offset_ns, regions)
-        rank.gpus = views.get(rank.facts.pop("view", ""))
-        rank.counts |= cut
-        node.ranks.append(rank)
-
-    positions = {name: position for position, name in enumerate(names)}
-    node.sensors = splice_sensors(
-        [s for file in files for s in _sensors(file, positions, node.clock_offset_ns)]
-    )
+    families = {}
+    for name in sorted(parts, key=lambda name: int(parts[name].facts.get("rank", -1))):
+        family = families[name] = _family(name, parts.pop(name), node.clock_offset_ns, regions)
+        family.rank.gpus = views.get(family.rank.facts.pop("view", ""))
+        family.rank.counts |= cut
+    users = _add_ranks(node, families, files)
+    node.sensors = splice_sensors([s for file in files for s in _sensors(file, node.clock_offset_ns)])
+    for sensor in node.sensors:
+        sensor.users = sorted(users.get(sensor.sensor.id, []))
     problems = (
         codec.decode_problem(record["problem"]) for file in files for record in _records(file, "problem")
     )
     node.problems = list(dict.fromkeys(problems))
     return node
+
+
+def _add_ranks(node: Node, families: dict[str, Family], files: list[SpoolFile]) -> dict[str, set[int]]:
+    """Give a node its ranks with their workers, and return each GPU sensor's ``users``."""
+    ranks = {name: family.rank for name, family in families.items()}
+    for rank in ranks.values():
+        if (parent := rank.facts.pop("parent", None)) in ranks and "starts" in rank.facts:
+            ranks[parent].facts["has_steps"] = "1"
+    seen = sightings([file.records for file in files], ranks, node.clock_offset_ns)
+    for one in seen:
+        if one.rank and one.pid:
+            families[one.rank].listed.append(Process({one.pid}, one.begin_ns, one.end_ns, holds_gpu=True))
+    places = {}
+    for name, family in families.items():
+        divided, moved = divide(family)
+        places[name] = len(node.ranks), moved
+        node.ranks += divided
+    users: dict[str, set[int]] = {}
+    for one in seen:
+        first, moved = places[one.rank] if one.rank else (JOB_PROCESS if one.is_jobs else FOREIGN_PROCESS, {})
+        users.setdefault(one.sensor, set()).add(first + moved.get(one.pid, 0))
+    return users
 
 
 def _last_sign_of_life(file: SpoolFile) -> int:
@@ -132,13 +160,18 @@ def _gather_ranks(files: list[SpoolFile]) -> dict[str, _RankParts]:
             for record in _records(file, "rank")
         }
         for record in _records(file, "paths"):
-            numbered[record["rank"]].paths.update((row[0], tuple(row[1:])) for row in record["paths"])
+            numbered[record["rank"]].paths.update((row[0], tuple(row[1:4])) for row in record["paths"])
+            numbered[record["rank"]].lanes.update((row[0], row[4]) for row in record["paths"] if row[4:])
+        for record in _records(file, "claims"):
+            numbered[record["rank"]].claims += record["claims"]
         for record in _records(file, "counts"):
             numbered[record["rank"]].counts.update((row[0], row[1:]) for row in record["counts"])
+        last_ns = _last_sign_of_life(file)
         # Taken out of the file, so that a node's events are in memory once.
         frames = Frame.EVENTS, Frame.TOTALS, Frame.GPU, Frame.STATUS
         events, totals, gpu_rows, statuses = (split(file.rows.pop(frame), "rank") for frame in frames)
         for number, parts in numbered.items():
+            parts.last_ns = max(parts.last_ns, last_ns)
             parts.events += [events[number]] if number in events else []
             parts.totals += [totals[number]] if number in totals else []
             parts.gpu_rows += [gpu_rows[number]] if number in gpu_rows else []
@@ -146,8 +179,9 @@ def _gather_ranks(files: list[SpoolFile]) -> dict[str, _RankParts]:
     return ranks
 
 
-def _rank(name: str, parts: _RankParts, last_ns: int, offset_ns: int, regions: RegionTree) -> Rank:
-    begin_ns = int(name.rpartition("-")[2])
+def _rank(name: str, parts: _RankParts, offset_ns: int) -> Rank:
+    """Make a rank with its life and its counts."""
+    begin_ns, last_ns = int(name.rpartition("-")[2]), parts.last_ns
     rank = Rank(int(parts.facts.pop("rank", -1)), begin_ns, last_ns, exited=False, facts=parts.facts)
     if parts.statuses:
         status = parts.statuses[-1]
@@ -165,7 +199,17 @@ def _rank(name: str, parts: _RankParts, last_ns: int, offset_ns: int, regions: R
         rank.counts["unseen_end"] = 1
     rank.end_ns = max(rank.begin_ns, rank.end_ns) + offset_ns
     rank.begin_ns += offset_ns
+    return rank
 
+
+def _family(name: str, parts: _RankParts, offset_ns: int, regions: RegionTree) -> Family:
+    """Make a rank with all that its processes reported."""
+    rank, texts = _rank(name, parts, offset_ns), {number: path[2] for number, path in parts.paths.items()}
+    claims = sorted(
+        Claim(time_ns + offset_ns, pid, lane, texts.get(identity, ""), bool(is_main))
+        for time_ns, pid, lane, identity, is_main in parts.claims
+    )
+    family = Family(rank, claims, np.zeros(0, np.intp), [])
     region_of_path = np.full(1 << 16, ROOT, np.uint32)
     for number, (parent, kind, label) in sorted(parts.paths.items()):
         if kind == NOTE_KIND:
@@ -175,6 +219,9 @@ def _rank(name: str, parts: _RankParts, last_ns: int, offset_ns: int, regions: R
             region_of_path[number] = regions.add(int(region_of_path[parent % (1 << 16)]), label, KINDS[kind])
     if rank.number < 0 and rank.notes.get("mpi4py_rank", [""])[0].isdigit():
         rank.number = int(rank.notes["mpi4py_rank"][0])
+    if roles.role(rank):  # Its number is of another world than the launch's.
+        rank.number = -1
+        rank.facts.pop("size", None)
     declared: dict[int, Floats] = {}
     for number, counts in parts.counts.items():
         region = int(region_of_path[parts.paths[number][0]])
@@ -183,11 +230,16 @@ def _rank(name: str, parts: _RankParts, last_ns: int, offset_ns: int, regions: R
     if parts.events:
         rank.events = _events(parts.events, region_of_path, offset_ns)
     if parts.totals:
-        rank.totals = _totals(np.concatenate(parts.totals), region_of_path, offset_ns)
+        running, lane_of_path = np.concatenate(parts.totals), np.zeros(1 << 16, np.intp)
+        lane_of_path[list(parts.lanes)] = list(parts.lanes.values())
+        order = np.argsort(running["time_ns"], kind="stable")
+        rank.totals = _totals(running, region_of_path, offset_ns)[order]
+        family.total_lanes = lane_of_path[running["path"]][order]
     if parts.gpu_rows:
-        texts = {number: label for number, (_, _, label) in parts.paths.items()}
-        add_gpu_rows(rank, np.concatenate(parts.gpu_rows), texts, region_of_path, regions, offset_ns)
-    return rank
+        rows = np.concatenate(parts.gpu_rows)
+        family.track_pids = add_gpu_rows(rank, rows, texts, region_of_path, regions, offset_ns)
+    nest_helper_threads(rank, claims, regions)
+    return family
 
 
 def _events(pieces: list[Rows], region_of_path: Ints, offset_ns: int) -> Rows:
@@ -213,12 +265,11 @@ def _totals(running: Rows, region_of_path: Ints, offset_ns: int) -> Rows:
         pieces = np.split(running[column][order], starts[1:])
         rises = [np.diff(np.maximum.accumulate(np.minimum(piece, piece[-1])), prepend=0) for piece in pieces]
         totals[column][order] = np.concatenate(rises)
-    return totals[np.argsort(totals["time_ns"], kind="stable")]
+    return totals
 
 
-def _sensors(file: SpoolFile, rank_positions: dict[str, int], offset_ns: int) -> Iterator[SensorRecord]:
+def _sensors(file: SpoolFile, offset_ns: int) -> Iterator[SensorRecord]:
     series = split(file.rows[Frame.READINGS], "series")
-    processes = _records(file, "gpu_process")
     for declared in _records(file, "sensor"):
         record = SensorRecord(codec.decode_sensor(declared["sensor"]))
         for number, quantity in enumerate(file.records[0]["quantities"], declared["first_series"]):
@@ -228,6 +279,4 @@ def _sensors(file: SpoolFile, rank_positions: dict[str, int], offset_ns: int) ->
                     np.argsort(time_ns, kind="stable") if (time_ns[1:] < time_ns[:-1]).any() else slice(None)
                 )
                 record.traces[quantity] = Trace(time_ns[order], values[order])
-        seen = [process["rank"] for process in processes if process["sensor"] == record.sensor.id]
-        record.users = sorted({rank_positions.get(name, FOREIGN_PROCESS) for name in seen})
         yield record

@@ -97,3 +97,23 @@ def put_in_place(draft: str, path: str) -> str | None:
     while not _rename_if_free(draft, path):
         moved = move_aside(path)
     return moved
+
+
+def free_shared_name(path: str) -> None:
+    """Free a name that an array's tasks share. Only a file that has no other name needs moving aside."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.islink(path) or os.lstat(path).st_nlink > 1:
+            os.unlink(path)
+        else:
+            move_aside(path)
+
+
+def share_name(path: str, shared: str) -> None:
+    """Give a task's finished file the shared name too, for scripts that go on to read it by that."""
+    with contextlib.suppress(OSError):
+        free_shared_name(shared)
+        with contextlib.suppress(FileExistsError):
+            try:
+                os.link(path, shared)
+            except PermissionError:  # This file system has no hard links.
+                os.symlink(os.path.basename(path), shared)

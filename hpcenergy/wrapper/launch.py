@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import hpcenergy
@@ -16,11 +17,11 @@ from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system import gpu_profiles, output_files
-from hpcenergy.wrapper import preflight, supervise
-from hpcenergy.wrapper.launchers import bcast, launch_line
-from hpcenergy.wrapper.launchers.multi_prog import MultiProg
-from hpcenergy.wrapper.options import Options
-from hpcenergy.wrapper.shim_command import shim_command
+from hpcenergy.wrapper import allocation, preflight, rewrite, supervise, watchers
+from hpcenergy.wrapper.launchers import launch_line
+from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
+from hpcenergy.wrapper.shim_command import shim_settings
+from hpcenergy.wrapper.shim_words import for_launcher, shim_word
 
 
 class Prepared(NamedTuple):
@@ -32,7 +33,7 @@ class Prepared(NamedTuple):
     moved_aside: str | None
 
 
-def _check_runnable(command: list[str], what: str) -> None:
+def check_runnable(command: list[str], what: str) -> None:
     if not command:
         raise Error("nothing to run; name a program after --")
     name = command[0]
@@ -61,6 +62,8 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "command": command,
         "launcher": launcher,
         "output": os.path.abspath(options.output),
+        "slurm": allocation.slurm_ids(),
+        "allocated_hosts": allocation.hostlist(),
         "begin_epoch_ns": time.time_ns(),
         "versions": {"hpcenergy": hpcenergy.__version__, "python": sys.version.split()[0]},
         # Under exec the other ranks are already running, so it is too late to refuse.
@@ -83,70 +86,58 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
     }
 
 
-def _wrapped(line: launch_line.LaunchLine, options: Options, run: str, spool: SpoolFolder) -> list[str]:
-    """Rewrite a launch line so that every rank starts through the shim."""
-    shim = shim_command(options, run, spool.path, line.kind, line.search_path, line.search_first)
-    program = line.programs[0][0]
-    if line.is_multi_prog:
-        config = MultiProg(program)
-        names = launch_line.program_names(config.programs)
-        brief = [
-            shim[0],
-            "--from=" + spool.add_launch_file("settings", "".join(f"{word}\0" for word in shim[1:-1])),
-            "--",
-        ]
-        text = config.wrapped(
-            lambda number: [*line.job_name_repair(shim), *launch_line.named(brief, names[number])]
-        )
-        return line.with_program([spool.add_launch_file("programs", text)])
-    if line.bcast is not None:
-        place = bcast.destination(program, line.bcast, run)
-        bcast.ship(line.launcher, program, place, line.compresses)
-        shim = launch_line.named(shim, os.path.basename(program))
-        # srun must not be told again, or it would ship the shim.
-        return [
-            "/usr/bin/env",
-            "-u",
-            "SLURM_BCAST",
-            *line.with_program([*line.job_name_repair(shim), *shim, place]),
-        ]
-    return line.wrapped(shim, launch_line.program_names(line.programs) if len(line.programs) > 1 else [])
+def own_output(output: str) -> str:
+    """Return the job file's name, which for an array's task is one of its own if the user gave none."""
+    is_shared = output == DEFAULT_OUTPUT and "SLURM_ARRAY_TASK_ID" in os.environ
+    return output_files.expand("job-%A_%a.h5") if is_shared else output
 
 
-def prepare(command: list[str], options: Options) -> Prepared:
-    """Check a launch line, create its spool, wrap it, and move an earlier output aside."""
-    run = os.urandom(6).hex()
+def prepare(command: list[str], options: Options, shown: list[str] | None = None) -> Prepared:
+    """Check a launch line, create its spool, wrap it, and move an earlier output aside.
+
+    ``shown`` is the command that the summary gives, if that is another.
+    """
+    run, output = os.urandom(6).hex(), own_output(options.output)
     spool = SpoolFolder(options.spool or spool_folder.default_path(options.output, run))
     launcher = launch_line.launcher_kind(command[0]) if command else None
-    _check_runnable(command, "the launcher" if launcher else "the program")
+    check_runnable(command, "the launcher" if launcher else "the program")
     line = launch_line.parse(command) if launcher else None
     if line:
         line.check_programs()
     _check_output(options.output, spool, command)
+    if options.allocation:
+        watchers.check_possible()
     if options.sensors and preflight.runs_here(command, launcher):
         preflight.check_sensors(options)
     if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
         raise Error(f"--cupti {options.cupti} does not exist; give the path of libcupti.so, or of its folder")
     if spool.exists():
         raise Error(f"the spool {spool.path} holds another run; merge it first, or give --spool a new folder")
-    spool.create(_description(command, options, run, launcher or "none"))
+    job = _description(shown or command, options, run, launcher or "none")
+    if output != options.output:
+        job |= {"output": os.path.abspath(output), "shared_output": job["output"]}
+    spool.create(job)
+    settings = shim_settings(options, run, spool.path)
     try:
         if options.replay:
             spool.add_launch_file(spool_folder.END_REQUEST, "")
-        wrapped = (
-            _wrapped(line, options, run, spool)
-            if line
-            else shim_command(options, run, spool.path, "none") + command
-        )
+        if line:
+            wrapped = rewrite.wrapped(line, settings)
+        else:
+            name = [shim_word("name", os.path.basename(shown[0]))] if shown else []
+            wrapped = for_launcher([*settings, *name], "none") + command
     except Error:
         spool.remove()
         raise
     try:
         # Now and not only at the end, or after a kill the old file would pass for this job's.
-        return Prepared(wrapped, spool, output_files.move_aside(options.output))
+        if output != options.output:
+            output_files.free_shared_name(options.output)
+        moved_aside = output_files.move_aside(output)
     except OSError as error:  # Another user's file in a sticky folder, for one.
         spool.remove()
-        raise Error(f"cannot move {options.output} aside: {error.strerror}; give -o another name") from None
+        raise Error(f"cannot move {output} aside: {error.strerror}; give -o another name") from None
+    return Prepared(wrapped, spool, moved_aside)
 
 
 def record(prepared: Prepared) -> supervise.Outcome:
@@ -161,6 +152,19 @@ def record(prepared: Prepared) -> supervise.Outcome:
     return outcome
 
 
+def record_allocation(prepared: Prepared, options: Options, warn: Callable[[str], None]) -> supervise.Outcome:
+    """Do the same, with a watcher on each of the Slurm job's nodes."""
+    job = prepared.spool.job()
+    watching = watchers.Watchers(shim_settings(options, os.urandom(6).hex(), prepared.spool.path))
+    if watching.trouble:
+        warn(f"not every node is watched, so --scope allocation will be incomplete ({watching.trouble})")
+    with contextlib.suppress(Error):
+        prepared.spool.create(job | {"watched_from_ns": time.time_ns()})
+    outcome = record(prepared)
+    watching.stop()
+    return outcome
+
+
 def become_rank(command: list[str], options: Options) -> NoReturn:
     """Replace this process with one recorded rank, for a launcher that starts us once per rank.
 
@@ -168,11 +172,11 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
     """
     if not options.spool:
         raise Error("exec needs --spool DIR, a folder that every node sees; merge that folder afterwards")
-    _check_runnable(command, "the program")
+    check_runnable(command, "the program")
     spool = SpoolFolder(options.spool)
     if not spool.has_job():
         # The other ranks are already running. The shim says what is missing, and runs this one bare.
         with contextlib.suppress(Error):
             spool.create(_description(command, options, os.urandom(6).hex(), "exec"))
     run = hashlib.sha256(os.fsencode(os.path.realpath(spool.path))).hexdigest()[:12]
-    supervise.become(shim_command(options, run, spool.path, "exec") + command)
+    supervise.become(for_launcher(shim_settings(options, run, spool.path), "exec") + command)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 #: In the order of enum fence_mode in launch/common/rank_file.h.
 FENCE_MODES = ["auto", "always", "never"]
 DEFAULT_MAX_EVENTS = 2_000_000
+DEFAULT_OUTPUT = "job.h5"
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class ReplayOptions:
 class Options:
     """The recording options, as the command line and the site's settings give them."""
 
-    output: str = "job.h5"
+    output: str = DEFAULT_OUTPUT
     spool: str | None = None
     label: str | None = None
     work: float | None = None
     work_unit: str | None = None
     gpus: str | None = None
     sensors: str | None = None
+    allocation: bool = False
     kernels: bool = False
     all_kernels: bool = False
     cupti: str | None = None

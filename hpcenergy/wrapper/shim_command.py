@@ -10,7 +10,6 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Sequence
 
 from hpcenergy.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system.native_paths import native_path
@@ -52,22 +51,24 @@ def _sampler_words(options: Options, spool: str) -> list[str]:
     return [sys.executable, isolation, "-S", script, *as_json]
 
 
-def _library(name: str) -> tuple[str, bool]:
-    """Find one of our libraries. Return its path, and whether that can be preloaded.
-
-    LD_PRELOAD has no way to quote its separators, so a path that has one gets a link in the user's cache,
-    where no other user can replace it.
-    """
-    path = native_path(name)
-    if not _SEPARATORS & set(path):
-        return path, True
+def link_in_cache(path: str) -> str:
+    """Return a link to a file in the user's cache, where no other user can replace it, or else its own path."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    link = os.path.abspath(f"{cache}/hpcenergy/{zlib.crc32(os.fsencode(path)):08x}/{name}")
+    link = os.path.abspath(f"{cache}/hpcenergy/{zlib.crc32(os.fsencode(path)):08x}/{os.path.basename(path)}")
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(link), 0o700, exist_ok=True)
         os.symlink(path, link)
-    is_linked = os.path.realpath(link) == os.path.realpath(path) and not _SEPARATORS & set(link)
-    return (link, True) if is_linked else (path, False)
+    return link if os.path.realpath(link) == os.path.realpath(path) else path
+
+
+def _library(name: str) -> tuple[str, bool]:
+    """Find one of our libraries. Return its path, and whether that can be preloaded.
+
+    LD_PRELOAD has no way to quote its separators, so a path that has one gets a link.
+    """
+    path = native_path(name)
+    way = link_in_cache(path) if _SEPARATORS & set(path) else path
+    return (path, False) if _SEPARATORS & set(way) else (way, True)
 
 
 def _replay_settings(replay: ReplayOptions, spool: str) -> list[tuple[str, object]]:
@@ -80,18 +81,8 @@ def _replay_settings(replay: ReplayOptions, spool: str) -> list[tuple[str, objec
     ]
 
 
-def shim_command(
-    options: Options,
-    run: str,
-    spool: str,
-    launcher: str,
-    search: Sequence[str] = (),
-    search_first: bool = False,
-) -> list[str]:
-    """Make the shim's command, up to the -- before the program.
-
-    ``launcher`` says whose rank variables count: "srun", "none", or any other word to detect them.
-    """
+def shim_settings(options: Options, run: str, spool: str) -> list[str]:
+    """Return the shim, and the words that it gets under any launcher."""
     spool = os.path.abspath(spool)
     needed = [
         f"{name}={os.environ[name]}" for name in ("PYTHONHOME", "LD_LIBRARY_PATH") if os.environ.get(name)
@@ -103,7 +94,7 @@ def shim_command(
         ("run", run),
         ("spool", spool),
         ("hook", hook),
-        ("launcher", launcher),
+        ("follower", os.path.join(_PACKAGE, "wrapper", "follower.py")),
         ("fence", FENCE_MODES.index(options.fence)),
         ("max-events", options.max_events),
         ("kernels", int(options.kernels)),
@@ -114,15 +105,13 @@ def shim_command(
         ("spaced", int(options.spaced)),
         ("preload", int(options.preload and can_preload)),
         ("old-kokkos", int(options.old_kokkos)),
-        ("search-first", int(search_first)),
         ("sync", int(options.sync)),
         *(
             ("interposer", _library(f"libhpcenergy-{name}.so")[0])
             for name, wanted in interposers.items()
             if wanted
         ),
-        *(("search", folder) for folder in search),
         *(("sampler", word) for word in _sampler_words(options, spool)),
         *(("sampler-env", entry) for entry in needed),
     ]
-    return [native_path("hpcenergy-shim"), *(shim_word(name, value) for name, value in settings), "--"]
+    return [native_path("hpcenergy-shim"), *(shim_word(name, value) for name, value in settings)]

@@ -12,6 +12,8 @@
 #include <time.h>
 
 #define RANK_MAGIC 0x316b6e6172637068u
+/* Beside the rank files: the shim's path and its settings, with a NUL after each. */
+#define SETTINGS_FILE "settings"
 
 enum {
     RING_EVENTS = 1 << 18,
@@ -22,6 +24,7 @@ enum {
     TEXT_BYTES = 16 << 20,
     TEXT_STEP = 256 << 10,
     GPU_RING_ROWS = 1 << 16,
+    MAX_CLAIMS = 1024,
 };
 
 /* These five are stored: keep them in step with hpcenergy/spool/format.py. */
@@ -43,6 +46,7 @@ enum fence_mode { FENCE_AUTO, FENCE_ALWAYS, FENCE_NEVER };
 /* A stack of open regions with one writer: a thread, or a section, which may overlap others. */
 struct lane {
     _Alignas(128) _Atomic int32_t owner; /* pid; negative in another pid namespace; 0 if free */
+    _Atomic int32_t last_owner;          /* which it stays with while that lives, so that claims are rare */
     _Atomic uint32_t current;            /* the innermost open path, or 0 */
     _Atomic uint32_t paused;             /* its time goes to the paths' totals, not the ring */
     uint32_t skipped;                    /* open regions that were past a limit */
@@ -97,6 +101,16 @@ struct gpu_row {
     _Atomic uint64_t what;
 };
 
+/* A process takes a lane that was not its own before, or its main thread takes one. `number` is the count of
+ * claims up to this one, and is stored last. `identity` is a path of the kind GPU_TEXT, or 0. */
+struct claim {
+    int64_t time_ns;
+    int32_t owner;
+    uint16_t lane, identity;
+    uint32_t is_main;
+    _Atomic uint32_t number;
+};
+
 /* --replay and its options. */
 struct replay_settings {
     int64_t after_ns;
@@ -109,7 +123,7 @@ struct rank_file {
     uint64_t magic;
     int32_t pid;
     uint32_t fence_mode;
-    uint8_t time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels;
+    uint8_t time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, is_launcher;
     uint64_t pid_namespace, start_ticks, event_budget;
     _Atomic int64_t begin_ns, end_ns;
     _Atomic uint32_t has_body, no_space, ever_paused, lanes_used, paths_used;
@@ -122,10 +136,12 @@ struct rank_file {
     _Atomic uint32_t has_gpu_ring;
     char cupti_path[4092]; /* from --cupti */
     struct replay_settings replay;
+    _Atomic uint32_t claims_made;
+    struct claim claims[MAX_CLAIMS];
 
     /* The body takes memory only from the rank's first event on. It starts at 64 KiB, which is a
      * whole number of pages on every architecture. */
-    char padding[65536 - 19864];
+    char padding[65536 - 44448];
     struct lane lanes[MAX_LANES];
     _Atomic uint16_t table[2 * MAX_PATHS];
     struct path paths[MAX_PATHS];

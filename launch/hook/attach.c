@@ -63,6 +63,8 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     if ((is_tool || (getenv(CUDA_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), hook) != 0)) && attached() && rank->trace_gpus)
         hpcenergy_hook_note("gpu_trace", "other_tool");
 
+    follow_launcher(count, words);
+
     /* A script has started a container. Its runtime may never look at libc's environment, so it starts again. */
     const char *preloaded = getenv("LD_PRELOAD");
     if (count > 0 && container_runtime(words[0]) && preloaded && strstr(preloaded, "/libhpcenergy")) {
@@ -96,6 +98,18 @@ static struct rank_file *map_rank_file(size_t bytes)
 {
     struct rank_file *file = map_file(rank_path, sizeof *file, bytes);
     return file && file->magic == RANK_MAGIC ? file : NULL;
+}
+
+bool may_follow_launchers(void)
+{
+    const struct rank_file *header = map_rank_file(RANK_BODY);
+    return header && !header->is_launcher;
+}
+
+int open_node_file(const char *name)
+{
+    char path[PATH_MAX];
+    return rank_path[0] && snprintf(path, sizeof path, "%s/%s", node_folder, name) < PATH_MAX ? open_ours(path) : -1;
 }
 
 void *map_node_file(const char *name, size_t bytes)
@@ -188,12 +202,20 @@ static void attach(void)
     rank = file;
 }
 
-static struct lane *take_free_lane(void)
+enum lane_choice { OUR_OWN, NOBODYS, ANY };
+
+static bool is_of_choice(int32_t last_owner, enum lane_choice choice)
 {
-    for (uint32_t i = 0; i < MAX_LANES; i++) {
+    return last_owner == self || choice == ANY || (choice == NOBODYS && (last_owner <= 0 || kill(last_owner, 0) != 0));
+}
+
+static struct lane *take_lane(enum lane_choice choice)
+{
+    for (uint32_t i = 0, end = choice == OUR_OWN ? lane_count(rank) : MAX_LANES; i < end; i++) {
         struct lane *lane = &rank->lanes[i];
         int32_t nobody = 0;
-        if (RELAXED(lane->owner) || !atomic_compare_exchange_strong(&lane->owner, &nobody, self))
+        if (RELAXED(lane->owner) || !is_of_choice(RELAXED(lane->last_owner), choice) ||
+            !atomic_compare_exchange_strong(&lane->owner, &nobody, self))
             continue;
         uint32_t used = RELAXED(rank->lanes_used);
         while (used <= i && !atomic_compare_exchange_weak(&rank->lanes_used, &used, i + 1))
@@ -206,7 +228,6 @@ static struct lane *take_free_lane(void)
 /* The sampler does this only once a second, and children can die faster than that. */
 static void release_lanes_of_the_dead(void)
 {
-    int program_errno = errno;
     int32_t living = self;
     for (struct lane *lane = rank->lanes; self > 0 && lane < rank->lanes + MAX_LANES; lane++) {
         int32_t owner = ACQUIRE(lane->owner);
@@ -217,7 +238,6 @@ static void release_lanes_of_the_dead(void)
         else if (atomic_compare_exchange_strong(&lane->owner, &owner, self))
             lane_release(rank, lane, lane->exit_ns ? lane->exit_ns : now_ns());
     }
-    errno = program_errno;
 }
 
 bool attached(void)
@@ -230,25 +250,29 @@ bool attached(void)
     return rank;
 }
 
-struct lane *claim_lane(void)
+static struct lane *claim(bool is_main)
 {
     if (!attached())
         return NULL;
-    if (!self) {
-        int program_errno = errno;
+    int program_errno = errno;
+    bool is_first = !self;
+    if (is_first)
         self = owner_id(rank);
-        errno = program_errno;
-    }
 
-    struct lane *lane = take_free_lane();
-    if (!lane) {
+    struct lane *lane = take_lane(OUR_OWN);
+    if (!lane && !(lane = take_lane(NOBODYS))) {
         release_lanes_of_the_dead();
-        lane = take_free_lane();
+        lane = take_lane(ANY);
     }
     if (!lane)
         rank->laneless++;
+    else if (is_first || is_main || RELAXED(lane->last_owner) != self)
+        note_claim(lane, is_main);
+    errno = program_errno;
     return lane;
 }
+
+struct lane *claim_lane(void) { return claim(false); }
 
 bool owns_lane(struct lane *lane) { return self && RELAXED(lane->owner) == self; }
 
@@ -268,11 +292,11 @@ struct lane *claim_thread_lane(void)
             rank->laneless++;
         return NULL;
     }
-    bool first_in_process = !self;
-    struct lane *lane = this_thread.lane = claim_lane();
+    bool first_in_process = !self, is_main = rank_path[0] && syscall(SYS_gettid) == getpid();
+    struct lane *lane = this_thread.lane = claim(is_main);
     if (lane && has_exit_key)
         pthread_setspecific(thread_exit_key, lane);
-    if (lane && syscall(SYS_gettid) == getpid())
+    if (lane && is_main)
         main_lane = lane;
     if (lane && first_in_process)
         note_device_variables();

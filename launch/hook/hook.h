@@ -31,6 +31,8 @@ bool back_text(uint64_t end);
 bool back_gpu_ring(void);
 /* The region that work belongs to if this thread launches it now. */
 uint32_t launching_path(void);
+bool may_follow_launchers(void);
+int open_node_file(const char *name);
 void *map_node_file(const char *name, size_t bytes);
 void wake_sampler(void);
 void ask_samplers(void); /* returns once what is in the rings is in the spool */
@@ -42,6 +44,14 @@ static inline struct lane *thread_lane(void)
     struct lane *lane = this_thread.lane;
     return lane ? lane : claim_thread_lane();
 }
+
+/* claims.c: tell the sampler whose lane this now is. */
+void note_claim(struct lane *lane, bool is_main);
+
+/* follow.c: if this process is a launcher, start it anew so that its ranks are recorded. */
+void follow_launcher(int count, char **words);
+/* The shim and its settings, with room for so many more words and a NULL; or NULL. Free both it and its first word. */
+char **shim_words(size_t more, size_t *count);
 
 /* paths.c: the path for this label under `parent`, or 0 if there is no room for it. */
 uint32_t find_path(struct lane *lane, uint32_t parent, enum kind kind, const char *label);

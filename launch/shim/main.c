@@ -4,7 +4,6 @@
  * the program's signals, descriptors and exit status are its own. On any trouble the program
  * runs bare.
  */
-#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -23,88 +22,11 @@
 #include "../common/process.h"
 #include "../common/rank_file.h"
 #include "../common/replay_file.h"
+#include "../common/variables.h"
 #include "shim.h"
 
 /* Long enough for Python to start from a busy shared file system. */
 enum { START_WAIT_MS = 10000 };
-
-static void add_word(struct words *words, char *word)
-{
-    if (words->count < MAX_WORDS)
-        words->at[words->count++] = word;
-}
-
-/* Undoes hpcenergy/wrapper/shim_words.py. */
-static char *decoded(const char *text)
-{
-    char *plain = strdup(text), *end = plain;
-    for (; plain && *text; end++) {
-        bool is_code = text[0] == '%' && isxdigit((unsigned char)text[1]) && isxdigit((unsigned char)text[2]);
-        *end = is_code ? (char)strtol((char[]){text[1], text[2], 0}, NULL, 16) : *text;
-        text += is_code ? 3 : 1;
-    }
-    if (plain)
-        *end = 0;
-    return plain;
-}
-
-static void parse(char **words, struct settings *settings);
-
-/* Settings with a NUL after each, for srun's --multi-prog file, which has no room for them. */
-static void parse_file(const char *path, struct settings *settings)
-{
-    char *words[4 * MAX_WORDS] = {0};
-    FILE *file = fopen(path, "re");
-    size_t room = 0;
-    for (int i = 0; file && i + 1 < 4 * MAX_WORDS; i++, room = 0) {
-        if (getdelim(&words[i], &room, 0, file) <= 0) {
-            free(words[i]);
-            words[i] = NULL;
-            break;
-        }
-    }
-    if (file)
-        fclose(file);
-    parse(words, settings);
-}
-
-static void parse(char **words, struct settings *settings)
-{
-    for (; *words && strcmp(*words, "--") != 0; words++) {
-        char *value = strchr(*words, '=');
-        if (!value || !(value = decoded(value + 1)))
-            continue;
-#define IS(name) (strncmp(*words, "--" name "=", strlen(name) + 3) == 0)
-        uint64_t number = parse_digits(value);
-        if (IS("run")) settings->run = value;
-        else if (IS("spool")) settings->spool = value;
-        else if (IS("hook")) settings->hook = value;
-        else if (IS("interposer")) add_word(&settings->interposers, value);
-        else if (IS("name")) settings->name = value;
-        else if (IS("sync")) settings->sync_devices = number;
-        else if (IS("from")) parse_file(value, settings);
-        else if (IS("launcher")) settings->launcher = value;
-        else if (IS("fence")) settings->fence_mode = (uint32_t)number;
-        else if (IS("max-events")) settings->event_budget = number;
-        else if (IS("kernels")) settings->time_kernels = number;
-        else if (IS("trace-gpus")) settings->trace_gpus = number;
-        else if (IS("all-kernels")) settings->all_kernels = number;
-        else if (IS("cupti")) settings->cupti = value;
-        else if (IS("replay")) settings->replay = number;
-        else if (IS("replay-exit")) settings->replay_exit = number;
-        else if (IS("replay-after-ms")) settings->replay_after_ms = number;
-        else if (IS("replay-skip")) add_word(&settings->replay_skips, value);
-        else if (IS("replay-end")) settings->replay_end = value;
-        else if (IS("spaced")) settings->space_kernels = number;
-        else if (IS("preload")) settings->preload = number;
-        else if (IS("old-kokkos")) settings->old_kokkos = number;
-        else if (IS("search-first")) settings->search_first = number;
-        else if (IS("search")) add_word(&settings->search, value);
-        else if (IS("sampler")) add_word(&settings->sampler, value);
-        else if (IS("sampler-env")) add_word(&settings->sampler_environment, value);
-    }
-    settings->program = *words ? words + 1 : words;
-}
 
 static void set_up_replay(struct replay_settings *replay, const struct settings *settings, int folder, struct place place)
 {
@@ -149,12 +71,14 @@ static struct rank_file *create_rank_file(const struct settings *settings, int f
     file->sync_devices = settings->sync_devices;
     file->trace_gpus = settings->trace_gpus;
     file->all_kernels = settings->all_kernels;
+    file->is_launcher = has_role(settings, "launcher");
     snprintf(file->cupti_path, sizeof file->cupti_path, "%s", settings->cupti);
     if (settings->replay)
         set_up_replay(&file->replay, settings, folder, place);
     file->event_budget = settings->event_budget;
     file->paths_used = 1;
     file->begin_ns = now_ns();
+    describe_role(file->facts, sizeof file->facts / 2, settings);
     describe_rank(file->facts, sizeof file->facts, settings, place, view);
     return renameat(folder, "new", folder, name) == 0 ? file : NULL;
 }
@@ -168,14 +92,17 @@ static const char *join_recording(const struct settings *settings, struct place 
         return "cannot see hpcenergy's Python; install it on a shared file system";
 
     char path[FOLDER_BYTES], rank_path[FOLDER_BYTES + 64];
-    uint64_t view = view_key(place);
+    /* Another step on this node may see other GPUs by the same numbers. */
+    uint64_t view = hash_text(view_key(place), settings->run);
     int folder = folder_enter(settings->run, path);
     if (folder < 0)
         return "has no room in /dev/shm or /tmp; free 16 MiB in one of them";
     snprintf(rank_path, sizeof rank_path, "%s/rank-%d-%lld", path, getpid(), (long long)now_ns());
     struct rank_file *file = create_rank_file(settings, folder, strrchr(rank_path, '/') + 1, place, view);
-    if (file)
+    if (file) {
+        share_settings(settings, folder);
         start_sampler_if_needed(settings, folder, path, view);
+    }
     folder_remove_if_unused(folder, path);
     folder_unlock(folder);
     if (!file)
@@ -195,6 +122,8 @@ static const char *join_recording(const struct settings *settings, struct place 
 
     set_hook_variables(settings, rank_path);
     file->begin_ns = now_ns();
+    if (has_role(settings, "watcher"))
+        watch_node(file, path);
     return NULL;
 }
 
@@ -244,8 +173,9 @@ static void exec_as_srun_does(char **program)
 int main(int count, char **words)
 {
     static struct settings settings = {.run = "", .spool = "", .hook = "", .launcher = "", .cupti = "", .replay_end = ""};
+    settings.words = words;
     if (count > 1)
-        parse(words + 1, &settings);
+        parse_settings(words + 1, &settings);
     if (count == 2 && strcmp(words[1], "--place") == 0) {
         struct place place = find_place("");
         return printf("%ld %ld %ld\n", place.rank, place.size, place.local_rank) < 0;
@@ -255,6 +185,8 @@ int main(int count, char **words)
         return 2;
     }
 
+    if (settings.follow)
+        become_follower(&settings);
     struct place place = find_place(settings.launcher);
     const char *trouble = join_recording(&settings, place);
     if (trouble && place.local_rank <= 0)
@@ -262,6 +194,11 @@ int main(int count, char **words)
     else if (!trouble && settings.preload && container_runtime(settings.program[0]))
         settings.program = arrange_container(settings.program);
 
+    if (has_role(&settings, "watcher"))
+        return 1;
+    /* Or its hook would send it here again. */
+    if (trouble && has_role(&settings, "launcher"))
+        unsetenv(RANK_VARIABLE);
     if (settings.search_first)
         exec_in_folders(&settings.search, settings.program);
     if (strcmp(settings.launcher, "srun") == 0)

@@ -3,6 +3,7 @@
  *   rank-PID-TIME   a rank file
  *   ask-*           a sampler's FIFO; the folder is in use while one of them has a reader
  *   view-KEY        which GPUs the ranks with this key can see
+ *   settings        the shim's path and settings, for launches that start from a rank
  *   closing         the samplers saw the last rank end, and are leaving
  *
  * Whoever adds a rank, or decides that none is left, holds flock on the folder.

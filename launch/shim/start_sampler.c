@@ -32,7 +32,7 @@ static void keep_only(int fifo)
 }
 
 /* The program's Python and preloads are not ours. The wrapper says what our Python needs. */
-static void clean_environment(const struct words *wanted)
+void clean_environment(const struct words *wanted)
 {
     unsetenv("LD_PRELOAD");
     for (char **entry = environ; *entry;) {

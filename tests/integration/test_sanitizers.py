@@ -12,7 +12,7 @@ from support.jobs import PROGRAMS, ROOT, need, wait_until
 
 LAUNCH = ROOT / "launch"
 COMMON = sorted(LAUNCH.glob("common/*.c"))
-HOOK = sorted(LAUNCH.glob("hook/**/*.c"))
+HOOK = [*sorted(LAUNCH.glob("hook/**/*.c")), LAUNCH / "interpose/lookup.c"]
 SOURCES = {
     "hpcenergy-shim": sorted(set(LAUNCH.glob("shim/*.c")) - {LAUNCH / "shim/keeper.c"}),
     "hpcenergy-keeper": [LAUNCH / "shim/keeper.c", LAUNCH / "shim/node_folder.c"],

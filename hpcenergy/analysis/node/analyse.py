@@ -8,10 +8,13 @@ from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.findings.gpu_activity import summarize_activity
 from hpcenergy.analysis.node.completeness import check_node
 from hpcenergy.analysis.node.energy import NodeEnergy, measure_node
+from hpcenergy.analysis.node.lives import held_spans
 from hpcenergy.analysis.node.region_energy import attribute_regions
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.node.steps import step_totals
 from hpcenergy.analysis.replay.pauses import without_pauses
+from hpcenergy.model import roles
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results.summary import SensorEntry
 from hpcenergy.model.sensor import job_key
@@ -24,7 +27,7 @@ def analyse_node(node: Node, settings: AnalysisSettings) -> NodeResult:
     """
     result = NodeResult()
     result.completeness = check_node(node, settings, result.warnings)
-    if node.ranks:
+    if held_spans(node, settings):
         if pauses := settings.replays.pauses:
             node = replace(
                 node, ranks=[without_pauses(rank, pauses, settings.regions) for rank in node.ranks]
@@ -41,6 +44,7 @@ def _sensor_totals(energy: NodeEnergy) -> NodeResult:
     hardware = [*(meter.sensor.name for meter in gpu_meters), node.machine.get("cpu_model", "")]
     result = NodeResult(
         spans=energy.spans,
+        steps=step_totals(energy),
         total_correction=energy.total_correction,
         total_bases=energy.total_bases,
         is_shared=any(one.job_fraction is not None for one in energy.contributions),
@@ -73,6 +77,7 @@ def _sensor_entries(energy: NodeEnergy) -> list[SensorEntry]:
         if meter.sensor.model and meter not in energy.counted:
             continue
         during = energy.counted_spans(meter)
+        sharers = (energy.node.ranks[position] for position in energy.ranks_of(meter))
         entry = SensorEntry(
             id=meter.id,
             node=energy.node.host,
@@ -80,7 +85,7 @@ def _sensor_entries(energy: NodeEnergy) -> list[SensorEntry]:
             source=meter.sensor.source,
             joules=figure(energy.joules(meter.curve, during or energy.spans), meter.curve.bases),
             counted=bool(during),
-            ranks=sorted({energy.node.ranks[position].number for position in energy.ranks_of(meter)}),
+            ranks=sorted({rank.number for rank in sharers if not roles.is_script(rank)}),
             name=meter.sensor.name,
             quantity=meter.curve.quantity,
             covers=meter.sensor.covers,

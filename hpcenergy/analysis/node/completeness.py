@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from hpcenergy.analysis import spans
+from hpcenergy.analysis.node.lives import held_spans, host_names, watched_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.model import roles
+from hpcenergy.model.hostlist import expand_hosts
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, Rank
+from hpcenergy.model.roles import Launch
 
 #: One tick of the sampler, and the time that a launcher takes to end.
-_TAIL_NS = 1_500_000_000
+TAIL_NS = 1_500_000_000
 
 
 @dataclass
-class InputRanks:
-    """The ranks of one of the job's files."""
+class LaunchRanks:
+    """The ranks of one launch: one of the job's files, or a step of its script."""
 
     numbers: list[int] = field(default_factory=list)
+    #: How many more ranks their workers make.
+    more: int = 0
     #: How many the launcher said that there were, and on which hosts if it is srun.
     size: int = 0
     hostlist: str = ""
@@ -29,9 +36,26 @@ class InputRanks:
     #: Those for which MPI itself reported a world of one, and whether it reported a larger for any.
     alone: set[int] = field(default_factory=set)
     joined: bool = False
+    slurm_jobs: set[str] = field(default_factory=set)
+    slurm_steps: set[str] = field(default_factory=set)
 
-    def merge(self, other: InputRanks) -> None:
+    #: The rest is for a script's step. First what its launcher tells: the line, and why it could not be wrapped.
+    command: str = ""
+    is_srun: bool = False
+    launcher_span: tuple[int, int] = (0, 0)
+    trouble: str = ""
+    #: Whether all of its ranks were on the launcher's node even so.
+    stays_here: bool = False
+    #: For each host whose sampler was killed before it saw the ranks end, its last sign of life.
+    cut_short: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> int:
+        return max(self.size, len(self.numbers)) + self.more
+
+    def merge(self, other: LaunchRanks) -> None:
         self.numbers += other.numbers
+        self.more += other.more
         self.size = max(self.size, other.size)
         self.hostlist = other.hostlist or self.hostlist
         self.hosts |= other.hosts
@@ -39,17 +63,24 @@ class InputRanks:
         self.work += other.work
         self.alone |= other.alone
         self.joined |= other.joined
+        self.slurm_jobs |= other.slurm_jobs
+        self.slurm_steps |= other.slurm_steps
+        self.cut_short |= other.cut_short
+        if other.command:
+            self.command, self.is_srun, self.launcher_span = other.command, other.is_srun, other.launcher_span
+            self.trouble, self.stays_here = other.trouble, other.stays_here
 
 
 @dataclass
 class Completeness:
     """What some nodes' ranks reported, apart from their events."""
 
+    #: How many of them count, and all of their names.
     nodes: int = 0
+    hosts: set[str] = field(default_factory=set)
     #: Whether each of these nodes' own recordings is whole.
     is_whole: bool = True
-    #: By ``Rank.input_index``.
-    inputs: dict[int, InputRanks] = field(default_factory=dict)
+    launches: dict[Launch, LaunchRanks] = field(default_factory=dict)
     #: The sums of ``Rank.counts``.
     counts: Counter[str] = field(default_factory=Counter)
     #: The keys of ``Rank.notes`` that any rank had.
@@ -63,17 +94,12 @@ class Completeness:
     #: For each region, the flops and bytes of each rank that declared some.
     declared: dict[int, list[list[float]]] = field(default_factory=dict)
 
-    def input(self, index: int) -> InputRanks:
-        """Return the ranks of one file, which start as none."""
-        if index not in self.inputs:
-            self.inputs[index] = InputRanks()
-        return self.inputs[index]
-
     def merge(self, other: Completeness) -> None:
         self.nodes += other.nodes
+        self.hosts |= other.hosts
         self.is_whole &= other.is_whole
-        for index, ranks in other.inputs.items():
-            self.input(index).merge(ranks)
+        for launch, ranks in other.launches.items():
+            self.launches.setdefault(launch, LaunchRanks()).merge(ranks)
         self.counts.update(other.counts)
         self.noted |= other.noted
         self.gpu_notes |= other.gpu_notes
@@ -85,19 +111,23 @@ class Completeness:
 
     @property
     def ranks(self) -> int:
-        """How many ranks the widest file has."""
-        return max((max(one.size, len(one.numbers)) for one in self.inputs.values()), default=0)
+        """How many ranks the widest launch has."""
+        return max((one.ranks for one in self.launches.values()), default=0)
 
     @property
     def separate_worlds(self) -> int:
         """How many ranks of one launch were each an MPI world of their own."""
-        lonely = (len(one.alone) for one in self.inputs.values() if len(one.alone) > 1 and not one.joined)
+        lonely = (len(one.alone) for one in self.launches.values() if len(one.alone) > 1 and not one.joined)
         return max(lonely, default=0)
 
 
 def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Completeness:
     """Gather what a node's ranks reported, and warn of anything that its recording lacks."""
-    found = Completeness(nodes=1)
+    counts = bool(not node.ranks or held_spans(node, settings))
+    found = Completeness(nodes=int(counts), hosts=host_names(node) if counts else set())
+    if settings.scope == "allocation" and _is_watched_in_part(node, settings):
+        found.is_whole = False
+        warnings.add("lost_node", "A node was watched for only a part of the allocation", node.host)
     if not node.complete:
         tails = (
             _lacks_only_its_tail(rank, settings.inputs[rank.input_index].metadata) for rank in node.ranks
@@ -112,7 +142,10 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
             )
     for rank in node.ranks:
         metadata = settings.inputs[rank.input_index].metadata
-        found.input(rank.input_index).merge(_one_rank(rank, node.host, metadata))
+        if roles.role(rank) == roles.WATCHER or (roles.is_bystander(rank) and "starts" not in rank.facts):
+            continue
+        launch = found.launches.setdefault(roles.launch_of(rank), LaunchRanks())
+        launch.merge(_one_rank(rank, node.host, metadata))
         found.counts.update(rank.counts)
         found.noted.update(rank.notes)
         found.gpu_notes.update(rank.notes.get("gpu_trace", []))
@@ -127,26 +160,55 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
     return found
 
 
-def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> InputRanks:
+def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
+    facts, role = rank.facts, roles.role(rank)
+    found = LaunchRanks(work=rank.work, more=int(facts.get("workers", 1)) - 1 + (role == roles.SPAWNED))
+    if role == roles.LAUNCHER:
+        found.command, found.is_srun = facts["command"], facts["launcher"] == "srun"
+        found.launcher_span = rank.begin_ns, rank.end_ns
+        found.trouble, found.stays_here = facts.get("trouble", ""), "stays_here" in facts
+    if roles.is_bystander(rank) or (roles.is_script(rank) and "step" not in facts):
+        found.more = 0
+        return found
+    found.hosts = {host.partition(".")[0]}
+    if role not in ("", roles.LAUNCHER):
+        return found
     world_sizes = {*rank.notes.get("mpi_size", []), *rank.notes.get("mpi4py_size", [])}
-    return InputRanks(
-        numbers=[rank.number],
-        size=int(rank.facts.get("size", 0)),
-        hostlist=rank.facts.get("SLURM_STEP_NODELIST", "") if metadata.get("launcher") == "srun" else "",
-        hosts={host.partition(".")[0]},
-        unclean=[] if rank.exited else [rank.number],
-        work=rank.work,
-        alone={rank.number} if world_sizes == {"1"} else set(),
-        joined=bool(world_sizes - {"1"}),
+    found.numbers, found.size = [rank.number], int(facts.get("size", 0))
+    if facts.get("launcher", metadata.get("launcher")) == "srun":
+        found.hostlist = facts.get("SLURM_STEP_NODELIST", "")
+    found.unclean = [] if rank.exited else [rank.number]
+    found.alone, found.joined = {rank.number} if world_sizes == {"1"} else set(), bool(world_sizes - {"1"})
+    found.slurm_jobs, found.slurm_steps = (
+        {facts[key]} if key in facts else set() for key in ("SLURM_JOB_ID", "SLURM_STEP_ID")
     )
+    if "step" in facts and rank.counts.get("unseen_end"):
+        found.cut_short = {host: rank.end_ns}
+    return found
+
+
+def _is_watched_in_part(node: Node, settings: AnalysisSettings) -> bool:
+    """Tell whether a node of the allocation had no watcher for some of the command's time."""
+    files = [settings.inputs[index].metadata for index in {rank.input_index for rank in node.ranks}]
+    names = host_names(node)
+    wanted = [
+        (one["watched_from_ns"], one.get("end_epoch_ns", 0))
+        for one in files
+        if "watched_from_ns" in one and not names.isdisjoint(expand_hosts(one.get("allocated_hosts", "")))
+    ]
+    return spans.seconds(spans.without(wanted, watched_spans(node, settings))) > TAIL_NS / 1e9
 
 
 def _lacks_only_its_tail(rank: Rank, metadata: JobMetadata) -> bool:
     """Tell whether a rank was recorded up to its last second.
 
     A container's runtime, a static program or dash runs no exit handler of ours, and Slurm then kills
-    the sampler before it has seen the rank end.
+    the sampler before it has seen the rank end. For a script's step, the summary judges that by the launcher's end.
     """
-    ended_well = metadata.get("exit_code") == 0 and not metadata.get("interrupted")
-    is_near = metadata.get("end_epoch_ns", 0) - rank.end_ns < _TAIL_NS
+    if "step" in rank.facts:
+        return not rank.counts.get("cut")
+    # A script's own status says nothing of how its steps ended.
+    ended_well = roles.is_script(rank) or roles.is_bystander(rank) or metadata.get("exit_code") == 0
+    ended_well &= not metadata.get("interrupted")
+    is_near = metadata.get("end_epoch_ns", 0) - rank.end_ns < TAIL_NS
     return ended_well and not rank.counts.get("cut") and (is_near or not rank.counts.get("unseen_end"))

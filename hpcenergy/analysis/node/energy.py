@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.node import sensor_warnings
+from hpcenergy.analysis.node.lives import held_spans, lives, running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import cross_check, gpu_use, job_share, select_sensors
 from hpcenergy.analysis.power import curve as curves
@@ -18,6 +19,7 @@ from hpcenergy.analysis.power.match_accelerators import match_accelerators
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.model import roles
 from hpcenergy.model.recording import Floats, Node, Rank
 from hpcenergy.model.results.figure import Basis, EnergyDomain
 from hpcenergy.model.sensor import REST, Part, SensorKey, job_key
@@ -50,6 +52,8 @@ class NodeEnergy:
     node: Node
     #: When the job held the node. The curves' seconds count from the first span's start.
     spans: Spans
+    #: When each of its ranks has a share of the sensors. A launcher or a watcher never has.
+    lives: list[Spans]
     #: How each GPU was used, as far as the evidence goes, and as --gpus then has it.
     observed_uses: dict[str, Use]
     uses: dict[str, Use]
@@ -96,10 +100,11 @@ class NodeEnergy:
 
     def ranks_of(self, meter: Meter) -> tuple[int, ...]:
         """Return the positions in ``Node.ranks`` of the ranks that share a meter."""
-        everyone = set(range(len(self.node.ranks)))
-        users = {rank for use in self.uses_of(meter) for rank in use.ranks}
+        everyone = {position for position, life in enumerate(self.lives) if life}
+        users = {rank for use in self.uses_of(meter) for rank in use.ranks} & everyone
         # Where each rank has a superchip, that one is its own.
-        on_gpus = everyone == {rank for use in self.uses.values() for rank in use.ranks}
+        plain = {position for position in everyone if not _only_serves(self.node.ranks[position])}
+        on_gpus = plain <= {rank for use in self.uses.values() for rank in use.ranks}
         is_own = meter.sensor.domain == "gpu" or (meter.sensor.domain == "combined" and users and on_gpus)
         return tuple(sorted(users if is_own else everyone))
 
@@ -110,26 +115,21 @@ class NodeEnergy:
         return next((one.spans for one in self.contributions if one.meter is meter), self.spans)
 
 
-def running_spans(ranks: Iterable[Rank]) -> Spans:
-    """Return when these ranks held their node: each job step from its first start to its last end."""
-    steps: dict[object, list[Rank]] = {}
-    for rank in ranks:
-        step = rank.input_index, rank.facts.get("SLURM_JOB_ID"), rank.facts.get("SLURM_STEP_ID")
-        steps.setdefault(step, []).append(rank)
-    return spans.union(
-        (min(r.begin_ns for r in step), max(r.end_ns for r in step)) for step in steps.values()
-    )
+def _only_serves(rank: Rank) -> bool:
+    return roles.is_script(rank) or roles.role(rank) == roles.HELPERS or "workers" in rank.facts
 
 
 def measure_node(node: Node, settings: AnalysisSettings) -> NodeEnergy:
-    """Find the energy of a node that has ranks. Neither argument is changed."""
+    """Find the energy of a node that has ``held_spans``. Neither argument is changed."""
     node = match_accelerators(node)
     observed = gpu_use.infer_gpu_use(node)
     uses, matched = gpu_use.apply_overrides(observed, node, [one.gpus for one in settings.inputs])
-    energy = NodeEnergy(node, running_spans(node.ranks), observed, uses, matched, Warnings())
+    energy = NodeEnergy(
+        node, held_spans(node, settings), lives(node, settings), observed, uses, matched, Warnings()
+    )
     wanted = _wanted_parts(energy, settings)
     parts = _choose_meters(energy, settings, wanted)
-    whole = energy.node_meter if settings.scope == "node" else None
+    whole = energy.node_meter if settings.scope != "job" else None
     sensor_warnings.explain(node, parts, set() if whole else wanted, uses, settings, energy.warnings)
     if whole:
         _count_with_node_meter(energy, settings, whole, parts)
@@ -142,18 +142,27 @@ def measure_node(node: Node, settings: AnalysisSettings) -> NodeEnergy:
 def measure_nodes(
     nodes: Iterable[Node], settings: AnalysisSettings
 ) -> Iterator[tuple[Node, NodeEnergy | None]]:
-    """Measure a job's nodes in turn, as its summary does. One that has no ranks has no energy."""
+    """Measure a job's nodes in turn, as its summary does. One that does not count has no energy."""
     counted: dict[SensorKey, Spans] = {}
     for node in nodes:
-        energy = measure_node(node, replace(settings, counted_elsewhere=counted)) if node.ranks else None
+        energy = (
+            measure_node(node, replace(settings, counted_elsewhere=counted))
+            if held_spans(node, settings)
+            else None
+        )
         spans.merge_into(counted, energy.gpu_spans if energy else {})
         yield node, energy
         del node, energy  # before the next is read
 
 
+def _counts_unused(use: Use, settings: AnalysisSettings) -> bool:
+    """Tell whether a GPU counts even if the job did not use it. On a shared node some are other jobs'."""
+    return settings.scope == "node" or (settings.scope == "allocation" and use.is_available)
+
+
 def _wanted_parts(energy: NodeEnergy, settings: AnalysisSettings) -> set[Part]:
     parts = {part for record in energy.node.sensors for part in record.sensor.parts}
-    gpus = [gpu for gpu, use in energy.uses.items() if use.ranks or settings.scope == "node"]
+    gpus = [gpu for gpu, use in energy.uses.items() if use.ranks or _counts_unused(use, settings)]
     return {part for part in parts if part.kind in ("cpu", "ram")} | {Part("gpu", gpu) for gpu in gpus}
 
 
@@ -174,7 +183,7 @@ def _choose_meters(energy: NodeEnergy, settings: AnalysisSettings, wanted: set[P
         [meter for meter in energy.preferred if meter.sensor.domain != "node"], wanted, energy.warnings
     )
     of_node = [meter for meter in energy.preferred if meter.sensor.domain == "node"]
-    warnings = energy.warnings if settings.scope == "node" else Warnings()
+    warnings = energy.warnings if settings.scope != "job" else Warnings()
     energy.node_meter = next(iter(choose(of_node, {Part.parse(REST)}, warnings)), None)
     return chosen
 
@@ -194,12 +203,16 @@ def _chosen_sources(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str,
 
 
 def _held(energy: NodeEnergy, settings: AnalysisSettings, meter: Meter) -> Spans:
-    """Return when the job held a meter's hardware. A GPU may belong to only some of the job's files."""
-    if meter.sensor.domain != "gpu":
+    """Return when the job held a meter's hardware. A GPU may belong to only some of its files and steps."""
+    if meter.sensor.domain != "gpu" or settings.scope == "allocation":
         return energy.spans
-    uses = energy.uses_of(meter)
+    uses, ranks = energy.uses_of(meter), energy.node.ranks
     inputs = {n for use in uses for n in (use.known_to if settings.scope == "node" else use.counted_by)}
-    return running_spans(rank for rank in energy.node.ranks if rank.input_index in inputs) or energy.spans
+    holders = [rank for rank in ranks if rank.input_index in inputs and not roles.is_bystander(rank)]
+    if settings.scope == "job" and any("step" in rank.facts or roles.is_script(rank) for rank in holders):
+        using = {roles.launch_of(ranks[position]) for use in uses for position in use.ranks}
+        holders = [rank for rank in holders if roles.launch_of(rank) in using]
+    return running_spans(holders) or energy.spans
 
 
 def _contribution(

@@ -33,10 +33,15 @@ class _Division:
 
     def __init__(self, energy: NodeEnergy, settings: AnalysisSettings) -> None:
         self._ranks, self._tree, self._origin_ns = energy.node.ranks, settings.regions, energy.origin_ns
-        self._lifetimes = energy.seconds([(rank.begin_ns, rank.end_ns) for rank in self._ranks])
-        self._totals = rank_totals.totals_for(energy.node.host, self._ranks)
-        self._result = NodeResult(ranks=list({id(totals): totals for totals in self._totals}.values()))
-        self._with_events = [position for position, rank in enumerate(self._ranks) if len(rank.events)]
+        self._energy = energy
+        self._totals = rank_totals.totals_for(energy.node.host, self._ranks, energy.lives)
+        living = {id(one): one for one, life in zip(self._totals, energy.lives, strict=True) if life}
+        self._result = NodeResult(ranks=list(living.values()))
+        self._with_events = [
+            position
+            for position, rank in enumerate(self._ranks)
+            if len(rank.events) and energy.lives[position]
+        ]
         self._timelines: dict[int, Timeline] = {}
         self._kernels = trace_node(energy, settings)
         self._result.kernels = self._kernels.totals
@@ -52,13 +57,13 @@ class _Division:
         """Divide every contribution among its ranks, and then among their regions."""
         for (_, sharers), shared in self._curves.items():
             if sharers:
-                ranks = [self._totals[position] for position in sharers]
-                rank_totals.add_shares(ranks, self._lifetimes[list(sharers)], shared)
+                ranks = [self._totals[position] for position in sharers for _ in self._energy.lives[position]]
+                rank_totals.add_shares(ranks, self._lifetimes(sharers), shared)
         for one, regions in self._kernels.attributed:
             self._result.domain(one.domain).regions.add(regions)
         seconds: dict[int, Floats] = {}
         steady: list[Floats] = []
-        steady_from = self._lifetimes.max() * START_UP
+        steady_from = self._energy.seconds(self._energy.spans).max() * START_UP
         for position in self._with_events:
             totals, timeline = self._totals[position], self._timeline(position)
             whole, own = self._kernels.region_seconds(position, timeline)
@@ -74,6 +79,10 @@ class _Division:
             self._result.times.add_spread(np.array(list(seconds.values())), inclusive)
         return self._result
 
+    def _lifetimes(self, positions: tuple[int, ...]) -> Floats:
+        """Return a row of (begin, end) for each span in which one of these ranks has a share."""
+        return self._energy.seconds([span for position in positions for span in self._energy.lives[position]])
+
     def _timeline(self, position: int) -> Timeline:
         if position not in self._timelines:
             self._timelines[position] = Timeline(self._ranks[position], self._tree, self._origin_ns)
@@ -84,7 +93,7 @@ class _Division:
         if sharing not in self._shares:
             self._shares[sharing] = self._fit_or_share(sharing)
         if share := self._shares[sharing]:
-            lifetimes, is_asynchronous = self._lifetimes[list(sharers)], domain in ("gpu", "combined")
+            lifetimes, is_asynchronous = self._lifetimes(sharers), domain in ("gpu", "combined")
             self._add(
                 domain, [position], attribute(self._timeline(position), share, lifetimes, is_asynchronous)
             )
@@ -92,7 +101,7 @@ class _Division:
     def _fit_or_share(self, sharing: _Sharing) -> Curve | None:
         """Attribute the curves that can be fitted, and return one rank's part of those not traced either."""
         domain, sharers = sharing
-        lifetimes, plain = self._lifetimes[list(sharers)], []
+        lifetimes, plain = self._lifetimes(sharers), []
         for curve in self._curves[sharing]:
             traced = self._traced.get(id(curve))
             members = [n for n in self._with_events if n in sharers] if curve.samples or traced else []

@@ -10,6 +10,7 @@ from hpcenergy.analysis import spans
 from hpcenergy.analysis.findings.gpu_activity import Activity
 from hpcenergy.analysis.kernels.totals import KernelTotals
 from hpcenergy.analysis.node.completeness import Completeness
+from hpcenergy.analysis.node.steps import StepTotals
 from hpcenergy.analysis.regions.attribute import Attribution
 from hpcenergy.analysis.regions.rank_totals import RankTotals
 from hpcenergy.analysis.regions.times import RegionTimes
@@ -18,6 +19,7 @@ from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.figure import Basis, EnergyDomain
 from hpcenergy.model.results.summary import SensorEntry
+from hpcenergy.model.roles import Launch
 from hpcenergy.model.sensor import SensorKey
 
 
@@ -54,6 +56,8 @@ class NodeResult:
     times: RegionTimes = field(default_factory=RegionTimes)
     kernels: KernelTotals = field(default_factory=KernelTotals)
     ranks: list[RankTotals] = field(default_factory=list)
+    #: The key None has what belongs to no step.
+    steps: dict[Launch | None, StepTotals] = field(default_factory=dict)
     sensors: list[SensorEntry] = field(default_factory=list)
     #: When each GPU was counted.
     gpu_spans: dict[SensorKey, Spans] = field(default_factory=dict)
@@ -84,6 +88,8 @@ class NodeResult:
         self.times.merge(other.times)
         self.kernels.merge(other.kernels)
         self.ranks += other.ranks
+        for launch, step in other.steps.items():
+            self.steps.setdefault(launch, StepTotals()).merge(step)
         self.sensors += other.sensors
         spans.merge_into(self.gpu_spans, other.gpu_spans)
         self.gpus_used |= other.gpus_used

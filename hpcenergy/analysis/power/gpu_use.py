@@ -10,7 +10,8 @@ from enum import Enum
 import numpy as np
 
 from hpcenergy.analysis.power import visible_devices
-from hpcenergy.model.recording import FOREIGN_PROCESS, Node, Rank, SensorRecord
+from hpcenergy.model import roles
+from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import is_uuid
 
 #: How often the process list must have been read during a rank's life for absence to mean much.
@@ -40,6 +41,8 @@ class Use:
     #: The job's files that know of the GPU, and those in whose time it counts as used.
     known_to: frozenset[int]
     counted_by: frozenset[int] = frozenset()
+    #: Whether the job was given it.
+    is_available: bool = True
 
 
 @dataclass
@@ -69,6 +72,12 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
         choice.explicit |= bool(settings)
         for values in itertools.product(*settings.values()):
             ids = visible_devices.selected(gpus, runtime, dict(zip(settings, values, strict=True)))
+            # With a worker for each GPU, frameworks give each the GPU of its number.
+            if (
+                rank.facts.get("local_workers") == str(len(ids))
+                and (local := rank.facts["LOCAL_RANK"]).isdecimal()
+            ):
+                ids, choice.explicit = ids[int(local) :][:1] or ids, True
             choice.allowed.update(ids)
             ordinals = [
                 f"{visible_devices.KOKKOS_NAMES.get(runtime)}:{ordinal}" for ordinal in range(len(ids))
@@ -98,7 +107,7 @@ def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[i
     """List the ranks seen on one die. A card has one process list, so variables tell its dies apart."""
     dies = set(record.sensor.gpus)
     for user in record.users:
-        narrowed = set() if user == FOREIGN_PROCESS else dies & (choices[user].taken or choices[user].allowed)
+        narrowed = set() if user < 0 else dies & (choices[user].taken or choices[user].allowed)
         if gpu in (narrowed or dies):
             yield user
 
@@ -116,11 +125,19 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
     any_listed = any(rank.gpus for rank in node.ranks)
     choices = [_choice(rank, list(records), any_listed) for rank in node.ranks]
     users = {gpu: {u for r in found for u in _users(r, gpu, choices)} for gpu, found in records.items()}
-    seen = set().union(*users.values()) - {FOREIGN_PROCESS}
+    seen = {user for found in users.values() for user in found if user >= 0}
+    working = [(n, choice) for n, choice in enumerate(choices) if not roles.is_bystander(node.ranks[n])]
     uses = {}
     for gpu, found in records.items():
-        listed = users[gpu] - {FOREIGN_PROCESS}
-        unseen = [n for n, choice in enumerate(choices) if gpu in choice.allowed and n not in seen]
+        listed = users[gpu] & seen
+        allowed = [n for n, choice in working if gpu in choice.allowed]
+        unseen = [n for n in allowed if n not in seen]
+        if JOB_PROCESS in users[gpu]:
+            # A server of the job's, such as MPS, works for ranks that the list does not show.
+            clients = [
+                n for n in unseen if gpu in (choices[n].taken or {gpu}) and not roles.is_script(node.ranks[n])
+            ]
+            listed |= set(clients or ([] if listed or any(choices[n].taken for n in allowed) else allowed))
         reported = {n for n in unseen if gpu in choices[n].taken}
         possible = {
             n for n in unseen if not choices[n].taken and not _shown_absent(node.ranks[n], found, bool(seen))
@@ -138,7 +155,8 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
         known_to = {n for record in found for n in record.inputs}
         known_to |= {rank.input_index for rank in node.ranks if any(one.id == gpu for one in rank.gpus or [])}
         is_shared = FOREIGN_PROCESS in users[gpu] and bool(seen)
-        uses[gpu] = Use(evidence, sorted(listed | reported | possible), is_shared, frozenset(known_to))
+        ranks, is_available = sorted(listed | reported | possible), evidence is not UseEvidence.UNAVAILABLE
+        uses[gpu] = Use(evidence, ranks, is_shared, frozenset(known_to), is_available=is_available)
     return uses
 
 
@@ -152,7 +170,7 @@ def apply_overrides(
     """
     positions: dict[int, list[int]] = {}
     for position, rank in enumerate(node.ranks):
-        positions.setdefault(rank.input_index, []).append(position)
+        positions.setdefault(rank.input_index, []).extend([] if roles.is_bystander(rank) else [position])
     by_evidence = {index for index in positions if overrides[index] is None}
     uses, matched = {}, set()
     for gpu, use in observed.items():

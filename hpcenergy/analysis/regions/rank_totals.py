@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpcenergy.analysis import spans
 from hpcenergy.analysis.arrays import running_sum
 from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
 from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, UP, Attribution
 from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.spans import Spans
+from hpcenergy.model import roles
 from hpcenergy.model.recording import Floats, Rank
 from hpcenergy.model.results.figure import Basis
 
@@ -31,14 +34,20 @@ class RankTotals:
     steady_mpi_seconds: float = 0.0
 
 
-def totals_for(host: str, ranks: list[Rank]) -> list[RankTotals]:
-    """Start the totals of each of a node's ranks. The same rank of several job steps gets the same object."""
-    found: dict[int, RankTotals] = {}
+def totals_for(host: str, ranks: list[Rank], lives: list[Spans]) -> list[RankTotals]:
+    """Start the totals of each of a node's ranks. The same rank of several job steps gets the same object.
+
+    In a script that takes the same program too, and the script itself has no number.
+    """
+    found: dict[object, RankTotals] = {}
     by_position = []
-    for position, rank in enumerate(ranks):
-        key = rank.number if rank.number >= 0 else -1 - position
-        totals = found.setdefault(key, RankTotals(rank.number, host, rank.facts.get("program", "")))
-        totals.seconds += (rank.end_ns - rank.begin_ns) / 1e9
+    for position, (rank, life) in enumerate(zip(ranks, lives, strict=True)):
+        is_parent = "workers" in rank.facts or (roles.is_script(rank) and not roles.role(rank))
+        number, program = -1 if is_parent else rank.number, rank.facts.get("program", "")
+        is_apart = "step" in rank.facts or roles.role(rank)
+        key = (number, program if is_apart else None) if number >= 0 else position
+        totals = found.setdefault(key, RankTotals(number, host, program))
+        totals.seconds += spans.seconds(life)
         if "mpi_size" in rank.notes:
             totals.mpi_seconds = 0.0
         by_position.append(totals)
@@ -69,8 +78,10 @@ def add_waiting_energy(ranks: list[RankTotals], timelines: list[Timeline], toget
         totals.mpi_joules += share
 
 
-def add_shares(ranks: list[RankTotals], lifetimes: Floats, curves: list[Curve]) -> None:
-    """Divide curves equally among the ranks alive at each moment. ``lifetimes`` is (ranks, 2)."""
+def equal_shares(lifetimes: Floats, curves: list[Curve]) -> Floats:
+    """Divide curves equally among the ``lifetimes`` (n, 2) that hold each moment, and return (n, 3) joules."""
+    if not len(lifetimes):
+        return np.zeros((0, 3))
     order = np.argsort(lifetimes.ravel(), kind="stable")
     knots = lifetimes.ravel()[order]
     alive = np.cumsum(1 - 2 * (order % 2))[:-1]
@@ -79,7 +90,12 @@ def add_shares(ranks: list[RankTotals], lifetimes: Floats, curves: list[Curve]) 
         joules += curve.at(knots)
     accrued = np.empty_like(joules)
     accrued[:, order] = running_sum((joules[:, 1:] - joules[:, :-1]) / np.maximum(alive, 1))
+    return (accrued[:, 1::2] - accrued[:, ::2]).T
+
+
+def add_shares(ranks: list[RankTotals], lifetimes: Floats, curves: list[Curve]) -> None:
+    """Give ranks their equal shares of some curves. Each row of ``lifetimes`` has an entry in ``ranks``."""
     bases = {basis for curve in curves for basis in curve.bases}
-    for totals, share in zip(ranks, (accrued[:, 1::2] - accrued[:, ::2]).T, strict=True):
+    for totals, share in zip(ranks, equal_shares(lifetimes, curves), strict=True):
         totals.joules += share
         totals.bases |= bases

@@ -47,7 +47,8 @@ class Timeline:
         self.binned_seconds = sums_by(totals["region"], totals["own_ns"] / 1e9, tree.size)
         self.own_seconds = sums_by(self.regions, self.lengths, tree.size) + self.binned_seconds
         self.own_seconds[ROOT] = 0
-        self.seconds = tree.with_descendants(self.own_seconds)
+        lent = 0 if one_lane else self._lent_seconds(edges, lasts)
+        self.seconds = tree.with_descendants(self.own_seconds - lent)
 
         self._overlap: _Overlap | None = None
         if not one_lane or len(totals):
@@ -55,6 +56,17 @@ class Timeline:
         self.knots = self._overlap.knots if self._overlap else np.append(self.starts, self.end)
         self.own_seconds[ROOT] = max(self.end - self.begin - self.divide(np.diff(self.knots)).sum(), 0)
         self.seconds[ROOT] = self.end - self.begin
+
+    def _lent_seconds(self, edges: Ints, lasts: Ints) -> Floats:
+        """Return the time of helper threads inside each region. Its own thread waited, and counts that time."""
+        is_outside = self.regions == ROOT
+        follows_outside = np.append(True, is_outside[:-1])
+        follows_outside[lasts[:-1] + 1] = True
+        entries = np.maximum.accumulate(np.arange(len(edges)) * follows_outside)
+        hosts = self.tree.parents[self.regions[entries]] * (edges[entries] == Edge.BEGIN)
+        lent = sums_by(hosts, self.lengths * ~is_outside, self.tree.size)
+        lent[ROOT] = 0
+        return lent
 
     def _count_calls(self, fencing: Ints, edges: Ints, regions: Ints, rank: Rank) -> None:
         size, totals = self.tree.size, rank.totals

@@ -20,6 +20,7 @@ from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
 from hpcenergy.analysis.summary.regions import region_entries
 from hpcenergy.analysis.summary.resolution_advice import Recorded, advise
+from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import ROOT, Node, RegionTree
@@ -64,7 +65,8 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     """Turn the merged result of all of a job's nodes into its summary."""
     metadata, warnings = [one.metadata for one in settings.inputs], Warnings()
     warnings.merge(totals.warnings)
-    job = _job_facts(totals, settings, completeness.check_complete(totals.completeness, metadata, warnings))
+    job = _job_facts(totals, settings, warnings)
+    steps = step_entries(totals, metadata)
     times = totals.times.table(len(regions))
     figures = breakdowns.RegionFigures(totals, settings.regions)
     entries = region_entries(regions, settings.regions, times, figures, totals)
@@ -92,6 +94,9 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         outside_regions=figures.exclusive(ROOT),
         job_share=breakdowns.job_share(totals),
         efficiency=None,
+        slurm=slurm_job(steps, metadata),
+        steps=steps,
+        outside_steps=outside_steps(totals, settings.scope),
         sensors=totals.sensors,
         ranks=ranks,
         programs=program_entries(ranks),
@@ -111,9 +116,13 @@ def _can_replay(totals: NodeResult) -> bool:
     return any(map(is_uuid, totals.gpus_used)) and totals.completeness.gpu_notes <= {"cupti"}
 
 
-def _job_facts(totals: NodeResult, settings: AnalysisSettings, is_complete: bool) -> JobFacts:
+def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warnings) -> JobFacts:
     metadata = [one.metadata for one in settings.inputs]
     reported, codes = totals.completeness, [one.get("exit_code") for one in metadata]
+    is_complete = completeness.check_complete(reported, metadata, warnings)
+    allocated = completeness.check_allocation(reported, metadata, settings.scope, warnings)
+    if settings.scope == "allocation":
+        is_complete &= reported.nodes >= (allocated or 0)
     return JobFacts(
         command="; ".join(dict.fromkeys(shlex.join(one.get("command", [])) for one in metadata)),
         label=next(filter(None, (one.get("label") for one in metadata)), None),
@@ -121,6 +130,7 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, is_complete: bool
         complete=is_complete,
         perturbed=any(one.get("spaced") for one in metadata) or bool(settings.replays.pauses),
         nodes=reported.nodes,
+        allocated_nodes=allocated,
         ranks=reported.ranks,
         gpus=len(totals.gpus_used),
         seconds=spans.seconds(totals.spans),
@@ -145,7 +155,8 @@ def _findings(
     if not job["perturbed"]:
         findings += gpu_findings.find(list(totals.gpu_activity.values()))
         # Ranks of different steps or worlds have no common load to balance.
-        numbers = [number for one in reported.inputs.values() for number in one.numbers]
-        if files == 1 and len(set(numbers)) == len(numbers) and not reported.separate_worlds:
+        numbers = [number for one in reported.launches.values() for number in one.numbers]
+        is_one_launch = files == 1 and len(numbers) == len(totals.ranks)
+        if is_one_launch and len(set(numbers)) == len(numbers) and not reported.separate_worlds:
             findings += rank_findings.imbalance(totals.ranks, times, regions, job["seconds"])
     return [*findings, *rank_findings.waiting(totals.ranks, breakdowns.job_energy(totals)["total"])]

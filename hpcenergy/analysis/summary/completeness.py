@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
-from hpcenergy.analysis.node.completeness import Completeness, InputRanks
+from hpcenergy.analysis.node.completeness import TAIL_NS, Completeness, LaunchRanks
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
-from hpcenergy.model.hostlist import expand_hosts
+from hpcenergy.model.hostlist import expand_hosts, host_order
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import CATCH_ALL
+from hpcenergy.model.results.summary import Scope
 
 _LIMITS = {
     "stray_ends": ("unbalanced", "{} ended no open region and had no effect"),
@@ -21,14 +23,25 @@ _LIMITS = {
 
 def work_by_input(reported: Completeness, metadata: Sequence[JobMetadata]) -> list[float]:
     """Return each file's work: what was given when recording, or else what its ranks declared."""
-    return [one.get("work") or reported.inputs.get(n, InputRanks()).work for n, one in enumerate(metadata)]
+    declared = [0.0] * len(metadata)
+    for (index, _), launch in reported.launches.items():
+        declared[index] += launch.work
+    return [one.get("work") or work for one, work in zip(metadata, declared, strict=True)]
 
 
 def check_complete(reported: Completeness, metadata: Sequence[JobMetadata], warnings: Warnings) -> bool:
     """Warn of lost ranks, bad endings and limits that were reached. Return whether the job is complete."""
     endings = [
-        _check_input(reported.inputs.get(n, InputRanks()), one, warnings) for n, one in enumerate(metadata)
+        _check_input(reported.launches.get((n, ""), LaunchRanks()), one, warnings)
+        for n, one in enumerate(metadata)
     ]
+    endings += [_check_step(launch, warnings) for (_, name), launch in reported.launches.items() if name]
+    if "submitted" in reported.noted:
+        advice = "To record a Slurm job, submit it with hpcenergy sbatch."
+        warnings.add(
+            "submitted", "The command submitted another job, which is not part of this", advice=advice
+        )
+    _check_attempts(metadata, warnings)
     for key, (code, message) in _LIMITS.items():
         if reported.counts[key]:
             warnings.add(code, message.format(plural(reported.counts[key], "call")))
@@ -37,7 +50,60 @@ def check_complete(reported: Completeness, metadata: Sequence[JobMetadata], warn
     return reported.is_whole and all(endings)
 
 
-def _check_input(ranks: InputRanks, metadata: JobMetadata, warnings: Warnings) -> bool:
+def check_allocation(
+    reported: Completeness, metadata: Sequence[JobMetadata], scope: Scope, warnings: Warnings
+) -> int | None:
+    """Warn of the allocation's nodes that are not counted, and return how many it has, if that is known."""
+    lists = {one.get("allocated_hosts", "") for one in metadata}
+    allocated = sorted(
+        {host.partition(".")[0] for hosts in lists for host in expand_hosts(hosts)}, key=host_order
+    )
+    missing = [host for host in allocated if host not in reported.hosts]
+    # Where the scheduler has other names for the nodes, only their number tells.
+    if missing and (len(missing) < len(allocated) or reported.nodes < len(allocated)):
+        message = f"{len(missing)} of the allocation's {plural(len(allocated), 'node')}"
+        message += f" {'is' if len(missing) == 1 else 'are'} not counted, and may have been busy ({some_of(missing)})"
+        if scope == "allocation":
+            advice = "Check that they see the spool and hpcenergy."
+        elif all("watched_from_ns" in one for one in metadata):
+            advice = "No step ran there; summarize --scope allocation counts every node."
+        elif any("slurm" in one and one["slurm"]["job_id"] for one in metadata):
+            advice = "To count every node, submit with hpcenergy sbatch, or add --allocation."
+        else:
+            advice = "Only nodes on which a launcher such as mpirun starts ranks are recorded."
+        warnings.add("unrecorded_nodes", message, advice=advice)
+    return len(allocated) or None
+
+
+def _check_attempts(metadata: Sequence[JobMetadata], warnings: Warnings) -> None:
+    attempts = {
+        (one["slurm"]["job_id"], one["slurm"]["restart_count"] or "0") for one in metadata if "slurm" in one
+    }
+    for job, count in sorted(Counter(job for job, _ in attempts if job).items()):
+        if count > 1:
+            message = f"Job {job} was requeued, and the energy and work of {count} attempts are summed"
+            warnings.add("requeued", message, advice="For one attempt, give only its files.")
+
+
+def _check_step(step: LaunchRanks, warnings: Warnings) -> bool:
+    """Tell whether a step of a script was recorded whole."""
+    line = repr(step.command[:60])
+    if step.trouble:
+        cause = step.trouble.partition(";")[0]
+        result = "are recorded as one" if step.stays_here else "on other nodes are missing"
+        advice = f"To record them: {step.trouble.partition(';')[2].strip()}." if ";" in step.trouble else ""
+        warnings.add("unrecorded_step", f"The ranks of {line} {result}: {cause}", advice=advice)
+        return step.stays_here
+    if not step.numbers:
+        advice = "It failed to start, or its nodes do not see the spool and hpcenergy."
+        warnings.add("unrecorded_step", f"Nothing was recorded of {line}", advice=advice)
+    lost = [host for host, last_ns in step.cut_short.items() if step.launcher_span[1] - last_ns > TAIL_NS]
+    for host in lost:
+        warnings.add("lost_node", "A sampler did not finish, so its last readings may be missing", host)
+    return _has_all_ranks(step, warnings) and bool(step.numbers) and not lost
+
+
+def _has_all_ranks(ranks: LaunchRanks, warnings: Warnings) -> bool:
     if missing := sorted(set(range(ranks.size)) - set(ranks.numbers)):
         warnings.add(
             "missing_ranks", f"Nothing was recorded of {plural(len(missing), 'rank')}: {some_of(missing)}"
@@ -45,15 +111,20 @@ def _check_input(ranks: InputRanks, metadata: JobMetadata, warnings: Warnings) -
         for host in expand_hosts(ranks.hostlist):
             if host not in ranks.hosts:
                 warnings.add("lost_node", "A node left nothing, and is missing from the total", host)
+    return not missing
+
+
+def _check_input(ranks: LaunchRanks, metadata: JobMetadata, warnings: Warnings) -> bool:
+    has_all_ranks = _has_all_ranks(ranks, warnings)
     if error := metadata.get("spool_error"):
         message = f"The spool could not be written ({error}), so the job's last part may be missing"
         warnings.add("spool_error", message, advice="Give --spool a folder with room.")
     if ending := _bad_ending(ranks, metadata):
         warnings.add("incomplete", ending)
-    return not (missing or ending)
+    return has_all_ranks and not ending
 
 
-def _bad_ending(ranks: InputRanks, metadata: JobMetadata) -> str | None:
+def _bad_ending(ranks: LaunchRanks, metadata: JobMetadata) -> str | None:
     code, launcher = metadata.get("exit_code"), metadata.get("launcher")
     if metadata.get("interrupted"):
         return "The job was interrupted by a signal"
@@ -61,7 +132,7 @@ def _bad_ending(ranks: InputRanks, metadata: JobMetadata) -> str | None:
         return (
             "The job's end was not recorded: it is still running, hpcenergy was killed, or the disk was full"
         )
-    if code is not None and code > 128 and (ranks.unclean or launcher != "none"):
+    if code is not None and code > 128 and (ranks.unclean or not ranks.numbers or launcher != "none"):
         return f"The job ended with status {code}, which is how a signal shows"
     # mpirun kills the other ranks when one fails, and Hydra reports a signal as a plain status.
     if ranks.unclean and (code is None or (code and launcher == "mpirun")):

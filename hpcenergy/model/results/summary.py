@@ -8,8 +8,9 @@ from hpcenergy.model.results.figure import Breakdown, Figure, Message, Rate
 from hpcenergy.model.sensor import Domain
 
 #: "job" is the used GPUs and the nodes' CPUs and RAM. "node" adds unused GPUs and the rest of each node.
-Scope = Literal["job", "node"]
-SCOPES: list[Scope] = ["job", "node"]
+#: "allocation" is every allocated node and GPU, also between the steps.
+Scope = Literal["job", "node", "allocation"]
+SCOPES: list[Scope] = ["job", "node", "allocation"]
 
 
 class JobFacts(TypedDict):
@@ -25,8 +26,10 @@ class JobFacts(TypedDict):
     complete: bool
     #: Whether we slowed the run on purpose, so that its totals are not the real job's.
     perturbed: bool
-    #: How many nodes were recorded.
+    #: How many nodes are counted.
     nodes: int
+    #: How many the scheduler had given to the job, or None if that is not known.
+    allocated_nodes: int | None
     #: How many ranks the widest job step had.
     ranks: int
     #: How many GPUs the job used.
@@ -51,6 +54,51 @@ class JobFacts(TypedDict):
     kernel_timing: Literal["cupti", "fences"] | None
     #: The part of the kernels' time that CUPTI traced, or None without it. The rest is extrapolated.
     traced_fraction: float | None
+
+
+class SlurmJob(TypedDict):
+    """The Slurm job that was recorded, as sacct knows it."""
+
+    #: sacct's JobIDRaw.
+    job_id: str
+    #: For an array's task: the two numbers of sacct's JobID.
+    array_job_id: str | None
+    #: The second of those.
+    array_task_id: str | None
+    #: How often the job had been requeued, or None if that is unknown or the files differ in it.
+    restart_count: int | None
+
+
+class StepEntry(TypedDict):
+    """One launch."""
+
+    #: Its line, quoted for a shell.
+    command: str
+    #: The Slurm job that it ran in.
+    slurm_job_id: str | None
+    #: Its number in that job, if srun started it.
+    slurm_step_id: str | None
+    #: Its first rank's start, in seconds since 1970.
+    begin_epoch_seconds: float
+    #: How long it ran on any node.
+    seconds: float
+    #: On how many nodes it was recorded.
+    nodes: int
+    #: How many ranks it had.
+    ranks: int
+    #: How many GPUs it used.
+    gpus: int
+    #: Its energy, or None if none was read. Steps that run at once share a sensor by their ranks.
+    joules: Figure | None
+
+
+class OutsideSteps(TypedDict):
+    """What belongs to no step."""
+
+    #: How long no step ran on any node.
+    seconds: float
+    #: The energy of that time, and of counted hardware that no step used meanwhile.
+    joules: Figure | None
 
 
 class Efficiency(TypedDict):
@@ -310,6 +358,12 @@ class Summary(TypedDict):
     job_share: Breakdown | None
     #: None if no work is known, or the run was perturbed.
     efficiency: Efficiency | None
+    #: None unless all files come from one Slurm job.
+    slurm: SlurmJob | None
+    #: In the order of their start.
+    steps: list[StepEntry]
+    #: With the steps, it sums to the total. None in scope job, unless a script started the steps.
+    outside_steps: OutsideSteps | None
     #: Every sensor that gave readings, counted or not.
     sensors: list[SensorEntry]
     #: In the order of their numbers.

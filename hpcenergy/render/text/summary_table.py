@@ -38,6 +38,7 @@ from hpcenergy.render.text.kernel_table import (
     rejection_sentences,
     timing_sentence,
 )
+from hpcenergy.render.text.step_table import has_steps, step_lines
 
 DOMAIN_NAMES = {
     "gpu": "GPU",
@@ -49,6 +50,7 @@ DOMAIN_NAMES = {
 
 _MOST_REGIONS = 40
 _MOST_SENSORS = 12
+_MOST_STEPS_IN_SHORT = 6
 _MOST_INDENT = 12
 _TRIFLE = 0.001
 #: The short form leaves these to the full one.
@@ -73,6 +75,8 @@ class _Block(NamedTuple):
 def _headline(summary: Summary) -> str:
     job = summary["job"]
     facts = [plural(job["nodes"], "node"), plural(job["ranks"], "rank"), plural(job["gpus"], "GPU")]
+    if (job["allocated_nodes"] or 0) > job["nodes"]:
+        facts[0] = f"{job['nodes']} of {job['allocated_nodes']} nodes"
     facts.append(f"{number(job['seconds'], 4)} s")
     facts += [f"exit {job['exit_code']}"] if job["exit_code"] else []
     facts += [] if job["complete"] else ["INCOMPLETE"]
@@ -152,7 +156,7 @@ def _sensors(summary: Summary) -> _Block:
 
 def _programs(summary: Summary) -> _Block:
     programs = summary["programs"][:_MOST_REGIONS]
-    if len(programs) < 2:
+    if len(programs) < 2 or has_steps(summary):
         return _Block([])
     rows = [["Program", "Ranks", "Seconds", "Joules ", "Watts "]]
     for program in programs:
@@ -258,8 +262,13 @@ def full(summary: Summary, show_all: bool = False) -> str:
     job = summary["job"]
     title = [shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)]
     title += paragraph(f"{_headline(summary)}; scope {summary['scope']}")
-    tables = [_equation(summary), _sensors(summary), _programs(summary), _regions(summary, show_all)]
-    tables.append(_kernels(summary, show_all))
+    tables = [
+        _equation(summary),
+        _sensors(summary),
+        _Block(*step_lines(summary, None if show_all else _MOST_REGIONS)),
+        _programs(summary),
+    ]
+    tables += [_regions(summary, show_all), _kernels(summary, show_all)]
     rejections = [line for sentence in rejection_sentences(summary) for line in paragraph(sentence, "- ")]
     notes = [_legend(summary, tables), rejections + warning_lines(summary["warnings"]), _findings(summary)]
     blocks = [title, *(table.lines for table in tables), *notes]
@@ -272,6 +281,7 @@ def short(summary: Summary, path: str) -> str:
     total = summary["energy"]["total"]
     if total and total["basis"] != "measured":
         lines.append(f"~ {MARKS['~']}: the total is {span(total)} J.")
+    lines += step_lines(summary, most=_MOST_STEPS_IN_SHORT)[0]
     lines += paragraph(timing_sentence(summary["job"])) + paragraph(agreement_sentence(summary))
     lines += warning_lines(
         [warning for warning in summary["warnings"] if warning["code"] not in _MINOR_WARNINGS]

@@ -1,0 +1,37 @@
+"""What a recorded process is, if it is not simply a rank. These words are stored in ``Rank.facts``."""
+
+from __future__ import annotations
+
+from hpcenergy.model.recording import Rank
+
+#: A launcher that a script started, and what keeps a node's sampler going for a whole allocation.
+LAUNCHER, WATCHER = "launcher", "watcher"
+#: A rank's process that has a GPU or a number of its own; one that MPI_Comm_spawn started; and those of a rank's
+#: processes that hold no GPU while another does.
+WORKER, SPAWNED, HELPERS = "worker", "spawned", "helpers"
+
+#: One of the job's files, and a step that its script started, or "" for the launch that the wrapper made itself.
+Launch = tuple[int, str]
+
+
+def role(rank: Rank) -> str:
+    return rank.facts.get("role", "")
+
+
+def launch_of(rank: Rank) -> Launch:
+    """Return the launch that a rank belongs to. A launcher belongs to the one that it starts."""
+    return rank.input_index, rank.facts.get("starts") or rank.facts.get("step", "")
+
+
+def is_script(rank: Rank) -> bool:
+    """Tell whether a rank has started steps, or is a worker of one that has."""
+    return "has_steps" in rank.facts
+
+
+def is_bystander(rank: Rank) -> bool:
+    """Tell whether a process does none of the job's work.
+
+    Where an mpirun line could not be wrapped, the launcher stands for the ranks that it started on its node.
+    """
+    stands_in = "trouble" in rank.facts and rank.facts.get("launcher") == "mpirun"
+    return role(rank) == WATCHER or (role(rank) == LAUNCHER and not stands_in)

@@ -1,0 +1,69 @@
+/* Following a recorded script into the launchers that it starts.
+ *
+ * The hook is preloaded into each of the script's commands, however it names them and whatever a module does to
+ * PATH. In a launcher it hands over, before main, to hpcenergy/wrapper/follower.py. A site's wrapper script is
+ * left alone, as the real launcher that it ends in is caught.
+ */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include "../common/variables.h"
+#include "hook.h"
+
+static const char *const launchers[] = {"srun", "mpirun", "mpiexec", "orterun", "prterun", "jsrun", "aprun", NULL};
+static const char *const submitters[] = {"sbatch", "qsub", "bsub", NULL};
+
+/* A name may go on after a dot, as mpiexec.hydra does. */
+static bool is_one_of(const char *name, const char *const *names)
+{
+    size_t length = strcspn(name, ".");
+    while (*names && !(strlen(*names) == length && strncmp(name, *names, length) == 0))
+        names++;
+    return *names;
+}
+
+char **shim_words(size_t more, size_t *count)
+{
+    int fd = open_node_file(SETTINGS_FILE);
+    if (fd < 0)
+        return NULL;
+    off_t bytes = lseek(fd, 0, SEEK_END);
+    char *text = bytes > 0 ? calloc((size_t)bytes + 1, 1) : NULL;
+    bool is_there = text && pread(fd, text, (size_t)bytes, 0) == bytes && access(text, X_OK) == 0;
+    char **words = is_there ? calloc((size_t)bytes + more + 1, sizeof *words) : NULL;
+    close(fd);
+    if (!words) {
+        free(text);
+        return NULL;
+    }
+    *count = 0;
+    for (char *word = text; word < text + bytes; word += strlen(word) + 1)
+        words[(*count)++] = word;
+    return words;
+}
+
+void follow_launcher(int count, char **words)
+{
+    char path[PATH_MAX] = "";
+    if (count < 2 || readlink("/proc/self/exe", path, sizeof path - 1) < 0)
+        return;
+    const char *name = basename(path);
+    if (is_one_of(name, submitters)) {
+        hpcenergy_hook_note("submitted", name);
+        /* That job inherits the variables, and may start on this node. */
+        unsetenv(RANK_VARIABLE);
+    }
+    bool is_launcher = is_one_of(name, launchers) || (strcmp(name, "flux") == 0 && strcmp(words[1], "run") == 0);
+    size_t own;
+    char **command = is_launcher && may_follow_launchers() ? shim_words(3 + (size_t)count, &own) : NULL;
+    if (!command)
+        return;
+    char *between[] = {"--follow=1", "--", (char *)getauxval(AT_EXECFN)};
+    memcpy(mempcpy(command + own, between, sizeof between), words, (size_t)count * sizeof *words);
+    execv(command[0], command);
+    free(command[0]);
+    free(command);
+}

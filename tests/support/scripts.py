@@ -1,0 +1,42 @@
+"""Job scripts, and sensors of known power for them."""
+
+import re
+import shlex
+import sys
+
+from support.hardware import FakeGpu, FakeNvml
+from support.jobs import PROGRAMS, wait_until
+
+#: Followed by the GPU, the seconds and the region.
+WORK = shlex.join([sys.executable, str(PROGRAMS / "holds_gpu.py")])
+ONLY_GPUS = ["--sensors", "nvml"]
+
+
+def write_script(shell, text, name="job.sh", interpreter="/bin/bash"):
+    path = shell.folder / name
+    path.write_text(f"#!{interpreter}\n{text}\n")
+    path.chmod(0o755)
+    return f"./{name}"
+
+
+def add_gpus(shell, *watts, lists_processes=True):
+    """Give every node these GPUs, which holds_gpu.py can take."""
+    files = [shell.folder / f"gpu{number}.pids" for number in range(len(watts))]
+    for file in files:
+        file.touch()
+    gpus = [
+        FakeGpu(one, pid_file=file if lists_processes else None)
+        for one, file in zip(watts, files, strict=True)
+    ]
+    shell.env |= FakeNvml(shell.folder / "nvml", gpus).env
+    shell.env["PYTHONPATH"] = PROGRAMS
+
+
+def job_facts(slurm, job):
+    """What scontrol says of a job, once it has ended."""
+    wait_until(lambda: not slurm.run("squeue", "-h", "-j", job).stdout, 150)
+    return dict(re.findall(r"(\S+?)=(\S*)", slurm.run("scontrol", "show", "job", job).stdout))
+
+
+def gpu_joules(entry):
+    return entry["energy"]["gpu"]["value"]
