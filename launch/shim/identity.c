@@ -12,21 +12,22 @@
 #include "shim.h"
 
 /* The schedulers come last: under mpirun in a batch job, every rank inherits the script's values.
- * PMI's are those of MPICH and Intel MPI. */
+ * PMI's are those of MPICH and Intel MPI. A row's kind is the launcher that is sure to set it. */
 static const struct {
-    const char *rank, *size, *local_rank;
+    const char *kind, *rank, *size, *local_rank;
 } launchers[] = {
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
-    {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
-    {"PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID"},
-    {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
-    {"PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID"},
-    {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
+    {"", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
+    {"", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
+    {"aprun", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID"},
+    {"aprun", "ALPS_APP_PE", "PMI_SIZE", "PMI_LOCAL_RANK"},
+    {"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"},
+    {"", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
+    {"", "PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID"},
+    {"flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
 };
 
-enum { LAUNCHERS = sizeof launchers / sizeof *launchers, SLURM = LAUNCHERS - 1, VIEWS_PER_SETTING = 16 };
+enum { LAUNCHERS = sizeof launchers / sizeof *launchers, VIEWS_PER_SETTING = 16 };
 
 static long number_in(const char *variable)
 {
@@ -34,13 +35,25 @@ static long number_in(const char *variable)
     return value && *value >= '0' && *value <= '9' ? (long)parse_digits(value) : -1;
 }
 
+/* Skips the rows of whatever started this kind of launcher, such as the mpirun that started Flux. */
+static int first_row(const char *kind, size_t length)
+{
+    for (int i = 0; length && i < LAUNCHERS; i++)
+        if (strlen(launchers[i].kind) == length && strncmp(launchers[i].kind, kind, length) == 0 &&
+            number_in(launchers[i].rank) >= 0)
+            return i;
+    return 0;
+}
+
+/* `launcher` is KIND, or KIND,SIZE for one that may not tell its ranks how many they are. */
 struct place find_place(const char *launcher)
 {
     if (strcmp(launcher, "none") == 0)
         return (struct place){0, 1, 0};
+    size_t length = strcspn(launcher, ",");
     /* A later launcher that agrees on the rank may know more: srun's PMI gives no local rank. */
     struct place place = {-1, -1, -1};
-    for (int i = strcmp(launcher, "srun") == 0 ? SLURM : 0; i < LAUNCHERS; i++) {
+    for (int i = first_row(launcher, length); i < LAUNCHERS; i++) {
         long rank = number_in(launchers[i].rank);
         if (rank < 0 || (place.rank >= 0 && rank != place.rank))
             continue;
@@ -49,6 +62,8 @@ struct place find_place(const char *launcher)
         place.size = is_first ? number_in(launchers[i].size) : place.size;
         place.local_rank = place.local_rank < 0 ? number_in(launchers[i].local_rank) : place.local_rank;
     }
+    if (place.size < 0 && place.rank >= 0 && launcher[length])
+        place.size = (long)parse_digits(launcher + length + 1);
     return place;
 }
 
