@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import sys
 from dataclasses import replace
 from importlib import metadata
 
@@ -12,7 +11,7 @@ import h5py
 import hpcenergy
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
-from hpcenergy.experiments.record_workload import recorded
+from hpcenergy.experiments.record_workload import python_module, recorded
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.doctor import (
@@ -28,15 +27,6 @@ from hpcenergy.model.sensor import Domain
 from hpcenergy.store.spool_reader import SpoolReader
 from hpcenergy.wrapper.options import Options
 
-# The region is long enough to tell a dead counter from a slow one. Starting CUDA makes the hook look for
-# libcupti and note what it found; a child does that, since a broken driver may crash or hang.
-_PROGRAM = """
-import contextlib, subprocess, sys, time, hpcenergy
-with hpcenergy.region('doctor'): time.sleep(1.5)
-start_cuda = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
-with contextlib.suppress(subprocess.TimeoutExpired):
-    subprocess.run([sys.executable, '-S', '-c', start_cuda], stderr=subprocess.DEVNULL, timeout=60)
-"""
 _GET_CUPTI = (
     "load the CUDA module, or pip install nvidia-cuda-cupti (nvidia-cuda-cupti-cu12 for CUDA 12), "
     "or give --cupti PATH"
@@ -78,7 +68,8 @@ def versions() -> dict[str, str | None]:
 
 def examine(launcher: list[str], options: Options) -> DoctorReport:
     options = replace(options, gpus="all", kernels=True, spaced=False, fence="auto")
-    with recorded(launcher, [sys.executable, "-c", _PROGRAM], options) as (spool, status):
+    workload = python_module("hpcenergy.experiments.doctor_workload")
+    with recorded(launcher, workload, options) as (spool, status):
         if not spool.hosts:
             raise Error(
                 f"the trial job recorded nothing, and ended with status {status}; see its messages above"
