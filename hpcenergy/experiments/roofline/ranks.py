@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import socket
 import time
 from typing import Any, TypeVar
@@ -44,7 +45,9 @@ class RankGroup:
         #: Why the ranks cannot reach each other, if so.
         self.problem: str | None = None
         self._world: Any = None
-        if self.size == 1:
+        # Cray's launchers may give a rank its number alone. Then only MPI knows of the others.
+        is_untold = self.size == 1 and ("PALS_RANKID" in os.environ or "ALPS_APP_PE" in os.environ)
+        if self.size == 1 and not is_untold:
             return
         way_out = "build it for this MPI: pip install --no-binary mpi4py mpi4py"
         try:
@@ -52,8 +55,10 @@ class RankGroup:
         except (ImportError, RuntimeError):  # The second is for want of an MPI library.
             self.problem = f"mpi4py, which keeps ranks in step, is missing or does not load; {way_out}"
             return
-        if world.Get_size() == self.size:
-            self._world, self.rank = world, world.Get_rank()
+        if is_untold and world.Get_rank() != self.rank:
+            self.problem = f"mpi4py does not see the other ranks; {way_out}"
+        elif is_untold or world.Get_size() == self.size:
+            self._world, self.rank, self.size = world, world.Get_rank(), world.Get_size()
         else:
             self.problem = f"mpi4py sees {world.Get_size()} of {self.size} ranks; {way_out}"
 
