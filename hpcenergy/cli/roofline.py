@@ -122,7 +122,7 @@ def roofline(
     if words and not launcher_kind(words[0]):
         if len(words) > 1:
             raise Error(
-                f"{words[0]} is no known launcher; give one file, or after -- srun, mpirun or mpiexec"
+                f"{words[0]} is no known launcher; give one file, or after -- a launcher such as srun"
             )
         for name in sorted(before | _given(context).intersection(_FOR_MEASURING)):
             raise Error(f"--{name.replace('_', '-')} is for measuring; drop it to show {words[0]}")

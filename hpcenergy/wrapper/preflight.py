@@ -17,14 +17,18 @@ _PATIENCE_SECONDS = 20
 _HOST_OPTIONS = {"h", "host", "hosts", "hostfile", "machinefile", "f"}
 
 
+def names_hosts(command: list[str]) -> bool:
+    """Tell whether a launch line has an option that lists the hosts to run on."""
+    return any(
+        w.startswith("-") and w.lstrip("-").partition("=")[0].lower() in _HOST_OPTIONS for w in command
+    )
+
+
 def runs_here(command: list[str], launcher: str | None) -> bool:
     """Tell whether this machine is one of the job's. A login node says nothing of the compute nodes."""
     if launcher is None or "SLURMD_NODENAME" in os.environ:
         return True
-    names_hosts = any(
-        w.startswith("-") and w.lstrip("-").partition("=")[0].lower() in _HOST_OPTIONS for w in command
-    )
-    return launcher != "srun" and "SLURM_JOB_ID" not in os.environ and not names_hosts
+    return launcher == "mpirun" and "SLURM_JOB_ID" not in os.environ and not names_hosts(command)
 
 
 def check_sensors(options: Options) -> None:

@@ -20,7 +20,6 @@ RANKS, VARIANT = "{ranks}", "{variant}"
 # A name becomes part of file names.
 _NAME = re.compile(r"\w[\w.+-]{0,49}")
 _MISSPELT = re.compile(r"(?<!\$)\{(rank|variants|RANKS?|VARIANTS?)\}")
-_SETS_RANKS = re.compile(r"-n\d+|(--?np?|--ntasks)(=.*)?")
 _SETS_NODES = re.compile(r"-[NwF].*|--(nodes|nodelist|nodefile|ntasks-per-node)(=.*)?")
 
 
@@ -194,26 +193,24 @@ class Plan:
         if run.ranks is None or not line:
             return line
         placed = [RANKS in word for word in words]
-        kind = launch_line.launcher_kind(line[0])
-        programs = launch_line.parse(line).programs if kind else []
-        own = line[: -len(programs[0])] if len(programs) == 1 else []
+        parsed = launch_line.parse(line) if launch_line.launcher_kind(line[0]) else None
+        own = line[: -len(parsed.programs[0])] if parsed and len(parsed.programs) == 1 else []
         if any(placed[: len(own)]):
             return line
-        if not own or any(map(_SETS_RANKS.fullmatch, own)):
+        if not parsed or not own or parsed.sets_ranks:
             if any(placed):
                 return line
             if own:
                 raise Error(f"the launch line has a rank count of its own; drop it, or write -n {RANKS}")
             raise Error(f"cannot tell where the rank count goes; put {RANKS} in the launch line")
-        added = ["-n", str(run.ranks)]
         # srun would spread two ranks over two nodes, and both nodes' CPUs would count.
         if (
-            kind == "srun"
+            parsed.kind == "srun"
             and not any(map(_SETS_NODES.fullmatch, own))
             and (nodes := _fewest_nodes(run.ranks))
         ):
-            added.append(f"--nodes={nodes}")
-        return [line[0], *added, *line[1:]]
+            return parsed.with_ranks(run.ranks, f"--nodes={nodes}")
+        return parsed.with_ranks(run.ranks)
 
     def recording(self, run: PlannedRun, output: str) -> Options:
         """Make the recording options for a run, with its own label and work."""

@@ -1,8 +1,9 @@
-"""Read one option of a launcher the way that launcher would."""
+"""How srun and mpirun read their options, and what every launcher's grammar must say."""
 
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -13,49 +14,129 @@ from hpcenergy.wrapper.launchers import option_tables as tables
 class Option(NamedTuple):
     """One option of a launcher, with its values."""
 
-    name: str  # without dashes; srun's letters and abbreviations are spelled out
+    name: str  # without dashes; letters and abbreviations are spelled out
     values: Sequence[str] = ()
     width: int = 1  # words taken from the line, its own included
 
 
-class Srun:
-    """Reads srun's options as GNU getopt_long does, stopping at the first word that is no option."""
+class Grammar(ABC):
+    """How one launcher reads its line, and what it does with the program."""
 
+    #: What the shim and the job's metadata call it.
+    kind: str
+    #: The most words that an unknown option may take.
     most_values = 1
-    family = "slurm"
+    #: Whether ":" starts another program.
+    has_segments = False
+    #: Whether it is given the user's "--". Hydra rejects one, and few need one in front of the shim.
+    keeps_dashes = False
+    #: Whether it starts ranks on other machines than the one that it runs on.
+    is_remote = False
+    #: The options that set the number of ranks.
+    rank_options: tuple[str, ...]
+    #: The options that make it print something and start nothing.
+    only_prints: tuple[str, ...] = ("h", "help", "usage", "V", "version", "info")
+
+    def __init__(self, launcher: str) -> None:
+        self.launcher = launcher
+        self.name = os.path.basename(launcher)
+
+    @abstractmethod
+    def option(self, words: Sequence[str]) -> Option | None:
+        """Read the option that ``words`` starts with. Return None if it is unknown."""
+
+    def head(self, argv: list[str]) -> list[str]:
+        """Find the words that come before the launcher's options."""
+        return argv[:1]
+
+    def rank_words(self, count: int) -> list[str]:
+        """Make the option that asks for so many ranks."""
+        return ["-n", str(count)]
+
+    @property
+    def family(self) -> str:
+        """Which MPI this launcher belongs to, or ""."""
+        return ""
+
+    @property
+    def searches_cwd(self) -> bool:
+        """Whether it also looks for a bare program name in the ranks' folder."""
+        return True
+
+    @property
+    def searches_here(self) -> bool:
+        """Whether it looks a bare program name up on our PATH, whatever the ranks' PATH is."""
+        return bool(self.no_shipping)
+
+    @property
+    def no_shipping(self) -> str:
+        """For a launcher that copies the program to the nodes, the option that stops it. Otherwise ""."""
+        return ""
+
+
+class Getopt(Grammar):
+    """Reads options as GNU getopt_long does, stopping at the first word that is no option."""
+
+    table: dict[str, int]
+    letters: dict[str, str]
+    #: Long options that are also written with one dash.
+    one_dash: tuple[str, ...] = ()
 
     def option(self, words: Sequence[str]) -> Option | None:
         """Read the option that ``words`` starts with. Return None if it is unknown."""
-        if words[0].startswith("--"):
-            given, equals, value = words[0][2:].partition("=")
-            name = _spell_out(given, tables.SRUN)
+        if words[0].startswith("--") or words[0][1:] in self.one_dash:
+            given, equals, value = words[0].removeprefix("-").removeprefix("-").partition("=")
+            name = self._long_name(given)
             if name is None:
                 return None
-            return Option(name, [value]) if equals else _with_values(name, tables.SRUN[name], words)
+            return Option(name, [value]) if equals else _with_values(name, self.table[name], words)
         for end, letter in enumerate(words[0][1:], start=2):
-            name = tables.SRUN_SHORT.get(letter)
+            name = self.letters.get(letter)
             if name is None:
                 return None
-            arity, rest = tables.SRUN[name], words[0][end:]
+            arity, rest = self.table[name], words[0][end:]
             if not rest:
                 return _with_values(name, arity, words)
             if arity != 0:
                 return Option(name, [rest])
         return None
 
+    def _long_name(self, given: str) -> str | None:
+        return _spell_out(given, self.table)
 
-class Mpirun:
-    """Reads the options of Open MPI, Hydra and Intel MPI, which all install mpirun and mpiexec."""
 
+class Srun(Getopt):
+    """Slurm's srun."""
+
+    kind = "srun"
+    has_segments = keeps_dashes = True
+    rank_options = ("ntasks",)
+    table = tables.SRUN | tables.SRUN_PLUGINS
+    letters = tables.SRUN_SHORT
+
+    def _long_name(self, given: str) -> str | None:
+        # Few sites have the plugins, so their names must not spoil an abbreviation of Slurm's own.
+        return _spell_out(given, tables.SRUN) or _spell_out(given, self.table)
+
+
+class Mpirun(Grammar):
+    """Reads the options of Open MPI, Hydra, Intel MPI and Cray PALS, which all install mpirun and mpiexec."""
+
+    kind = "mpirun"
     most_values = 2
+    has_segments = True
+    rank_options = ("n", "np")
 
     def __init__(self, launcher: str) -> None:
+        super().__init__(launcher)
         self._path = shutil.which(launcher)
-        self._name = os.path.basename(os.path.realpath(self._path) if self._path else launcher)
+        self._real_name = os.path.basename(os.path.realpath(self._path) if self._path else launcher)
 
     def option(self, words: Sequence[str]) -> Option | None:
         """Read the option that ``words`` starts with. Return None if it is unknown."""
         name, equals, value = words[0].lstrip("-").partition("=")
+        if re.fullmatch(r"[nd]\d+", name) and (name[0] == "n" or self.family == "pals"):
+            return Option(name[0], [name[1:]])
         table = tables.MPIRUN
         if name not in table:
             table = table | tables.MPIRUN_BY_FAMILY.get(self.family, {})
@@ -80,6 +161,18 @@ class Mpirun:
             return _spell_out(name, table) or name
         return name
 
+    @property
+    def searches_cwd(self) -> bool:
+        """Whether it also looks for a bare program name in the ranks' folder."""
+        return self.evident_family != "hydra"
+
+    @property
+    def no_shipping(self) -> str:
+        """PALS's option that stops it from copying the program to the nodes, or "" for the others."""
+        # PALS is PBS's launcher, so only there is it worth running a site's script to see what it hides.
+        family = self.family if "PBS_NODEFILE" in os.environ else self.evident_family
+        return "--no-transfer" if family == "pals" else ""
+
     @cached_property
     def family(self) -> str:
         """Which MPI this is: a key of MPIRUN_BY_FAMILY, or "".
@@ -92,11 +185,13 @@ class Mpirun:
     def evident_family(self) -> str:
         """The family as far as file names show it, or ""."""
         for mark, family in _NAME_MARKS.items():
-            if mark in self._name:
+            if mark in self._real_name:
                 return family
         if self._path is None:
             return ""
         folder = os.path.dirname(os.path.realpath(self._path))
+        if re.search(r"/(cray-)?pals/", folder):
+            return "pals"
         found = [family for file, family in _SIBLINGS.items() if os.path.exists(os.path.join(folder, file))]
         return found[0] if len(found) == 1 else ""
 
@@ -114,6 +209,8 @@ class Mpirun:
         text = done.stdout + done.stderr
         if match := re.search(rb"\((?:Open MPI|OpenRTE)\) (\d+)", text):
             return "openmpi5" if int(match[1]) >= 5 else "openmpi4"
+        if re.search(rb"^(mpiexec|mpirun) version \d", text, re.MULTILINE):
+            return "pals"
         return "hydra" if b"HYDRA" in text or b"Intel(R) MPI" in text else ""
 
 

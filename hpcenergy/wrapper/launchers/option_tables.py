@@ -1,6 +1,7 @@
 """How many of the following words each launcher option takes.
 
-Covers srun 22.05 to 26.05, Open MPI 4.1 and 5.0, MPICH's Hydra 4 and 5, and Intel MPI 2021.
+Covers srun 22.05 to 26.05, Open MPI 4.1 and 5.0, PRRTE of August 2026, MPICH's Hydra 4 and 5,
+Intel MPI 2021 and Cray PALS.
 An option that is missing here is safe: the parser then asks for `--` instead of guessing.
 """
 
@@ -12,11 +13,17 @@ VARIABLE = -2
 LIBRARY = -3
 
 
-def _table(names_by_arity: dict[int, str]) -> dict[str, int]:
+def table(names_by_arity: dict[int, str]) -> dict[str, int]:
+    """Give each of the names the number of words that it takes."""
     return {name: arity for arity, names in names_by_arity.items() for name in names.split()}
 
 
-SRUN = _table(
+def letters(pairs: str) -> dict[str, str]:
+    """Read pairs such as ``n:ntasks``, each a short option and the name that it stands for."""
+    return {pair[0]: pair[2:] for pair in pairs.split()}
+
+
+SRUN = table(
     {
         0: """async consolidate-segments contiguous debugger-test disable-status exact help hold
             interactive label multi-prog no-allocate overcommit oversubscribe parsable preserve-env quiet
@@ -39,15 +46,18 @@ SRUN = _table(
     }
 )
 
+# From CSCS's plugins: uenv mounts software, and --environment and --edf start a container.
+SRUN_PLUGINS = table({1: "edf environment repo uenv uenv-passthrough view"})
+
 _SRUN_LETTERS = """A:account B:extra-node-info C:constraint D:chdir E:preserve-env F:nodefile G:gpus H:hold
     I:immediate J:job-name K:kill-on-bad-exit L:licenses M:clusters N:nodes O:overcommit Q:quiet
     S:core-spec T:threads V:version W:wait X:disable-status Z:no-allocate b:begin c:cpus-per-task
     d:dependency e:error h:help i:input k:no-kill l:label m:distribution n:ntasks o:output p:partition
     q:qos r:relative s:oversubscribe t:time u:unbuffered v:verbose w:nodelist x:exclude"""
-SRUN_SHORT = {pair[0]: pair[2:] for pair in _SRUN_LETTERS.split()}
+SRUN_SHORT = letters(_SRUN_LETTERS)
 
 # Options that mean the same in every mpirun that has them. One dash or two makes no difference.
-MPIRUN = _table(
+MPIRUN = table(
     {
         0: """V allow-run-as-root aps bind-to-core bind-to-socket bycore bynode byslot continuous dac debug
             debug-daemons debug-daemons-file debug-devel disable-auto-cleanup disable-hostname-propagation
@@ -75,17 +85,26 @@ MPIRUN = _table(
             output-directory output-filename output-from path perhost personality pmix-prefix ppn ppr
             prefix preload-files prepend-pattern pset rank-by rankby rankfile rankmap report-events
             report-pid report-uri rf rmk rtos runtime-options spawn-timeout stdin stream-buffering timeout
-            tmpdir topolib tune usize wd wdir with-ft x xml-file xterm""",
-        2: "gmca gomca mca omca pmixmca prtemca",
+            tmpdir topolib tune usize wd wdir with-ft x xml-file xterm
+            activate alloc-id alloc-refid arch file session-id set-env unset-env""",
+        2: "append-env gmca gomca mca omca pmixmca prepend-env prtemca",
         VARIABLE: "env genv",
         LIBRARY: "check check_mpi trace",
     }
 )
 
-# Options whose arity depends on who made this mpirun. HPE's PALS, for one, has `-d DEPTH`.
+# Options that only one mpirun has, or whose arity depends on who made it.
 MPIRUN_BY_FAMILY = {
-    "openmpi4": _table({0: "d display-topo dvm s"}),
-    "openmpi5": _table({0: "p s", 1: "display-topo dvm"}),
-    "prrte": _table({0: "display-topo s", 1: "dvm"}),
-    "hydra": _table({1: "s"}),
+    "openmpi4": table({0: "d display-topo dvm s"}),
+    "openmpi5": table({0: "p s soft", 1: "display-topo dvm"}),
+    "prrte": table({0: "display-topo s", 1: "dvm"}),
+    "hydra": table({1: "s"}),
+    "pals": table(
+        {
+            0: """abort-on-failure exclusive label line-buffer no-abort-on-failure no-label no-line-buffer
+                no-sstartup no-transfer no-vni shared sstartup transfer""",
+            1: """d depth exclude-tasks gpu-bind include-tasks mem-bind pmi procinfo-file rlimit rlimits soft
+                umask""",
+        }
+    ),
 }

@@ -1,6 +1,4 @@
-import os
 import random
-import shlex
 from pathlib import Path
 
 import pytest
@@ -8,43 +6,7 @@ import pytest
 from hpcenergy.errors import Error
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind, parse
 
-SHIM = ["/lib/shim", "--"]
-
-
-def executable(path, text=""):
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path.absolute()
-
-
-@pytest.fixture(autouse=True)
-def _login_node(tmp_path, monkeypatch):
-    """A folder with a few programs, no real launcher on PATH and no Slurm job."""
-    for name in list(os.environ):
-        if name.startswith(("SLURM", "SRUN")):
-            monkeypatch.delenv(name)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    for name in ("solver", "bind.sh", "bin/python", "run/inner", "other/inner"):
-        executable(name)
-    Path("input.txt").touch()
-
-
-def parsed(line):
-    return parse(shlex.split(line))
-
-
-def wrapped(line):
-    return shlex.join(parsed(line).wrapped(SHIM)).replace(shlex.join(SHIM), "SHIM")
-
-
-def refusal(line):
-    with pytest.raises(Error) as caught:
-        parsed(line).check_programs()
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
+from .lines import SHIM, executable, parsed, refusal, wrapped
 
 
 @pytest.mark.parametrize(
@@ -55,7 +17,8 @@ def refusal(line):
             "mpirun",
             "mpirun mpiexec mpirun.openmpi ./mpiexec.mpich mpiexec.hydra orterun prterun mpirun-mpich-mp",
         ),
-        (None, "python sbatch mpirun_rsh jsrun srunner srun.sh /srun/solver"),
+        (None, "python sbatch mpirun_rsh srunner srun.sh /srun/solver flux-solver lrun.py"),
+        *((kind, f"{kind} /site/bin/{kind}") for kind in ("flux", "ibrun", "jsrun", "lrun", "aprun")),
     ],
 )
 def test_launchers_are_known_by_name(kind, words):
@@ -98,6 +61,9 @@ def test_a_link_to_a_launcher_is_that_launcher():
         "orterun -qv -d",
         "orterun --display-topo",
         "prterun --oversub --dvm file:x",
+        "prterun --set-env A=1 --prepend-env PATH[:] run --append-env B[,] python --unset-env C",
+        "prterun --activate a --alloc-id 1 --alloc-refid b --session-id 2 --arch x86 --file f",
+        "srun --mp pmi2 --uenv a/1 --view b --repo c --uenv-passthrough ignore",
     ],
 )
 @pytest.mark.parametrize("command", ["./solver", "./bind.sh ./solver -n 3 -- --work 5 -o out.h5"])
@@ -137,18 +103,18 @@ def test_an_ambiguous_line_asks_for_dashes(line):
         ("srun --work 5 ./solver", "--work is an option of hpcenergy; put it before srun"),
         ("mpiexec --fence=never ./solver", "put it before mpiexec"),
         ("srun --kernels -n 2 ./solver", "put it before srun"),
-        ("srun --send-libs ./solver", "srun ... hpcenergy --spool DIR exec -- PROGRAM"),
+        ("srun --send-libs ./solver", "drop --send-libs, and keep the program on a shared file system"),
         ("srun --bcast ./solver", "in sbatch or salloc"),
         ("srun --container-mounts /a --container-image x ./solver", "hpcenergy merge DIR"),
         ("mpirun --app input.txt", "hpcenergy merge DIR"),
         ("mpiexec -configfile input.txt", "hpcenergy merge DIR"),
-        ("orterun -s ./solver", "hpcenergy merge DIR"),
+        ("orterun -s ./solver", "drop -s"),
         ("srun", "starts no program"),
         ("srun -n", "starts no program"),
         ("srun -n 2 --", "starts no program"),
         ("srun --help", "starts no program"),
         ("mpirun --help all", "starts no program"),
-        ("jsrun ./solver", "not a known launcher"),
+        ("poe ./solver", "not a known launcher"),
         ("srun ./slover", "no such program"),
         ("srun /no/such/prog", "no such program"),
         ("srun -N2 /tmp/no/such/prog", "no such program"),
@@ -177,6 +143,7 @@ def test_a_mistake_is_refused_with_the_way_out(line, hint):
         "mpirun -x PATH=/opt/bin elsewhere",
         "mpiexec -genv PATH /opt/bin elsewhere",
         "mpirun -host a,b /local/solver",
+        "prterun --prepend-env PATH[:] /opt/bin elsewhere",
     ],
 )
 def test_a_program_that_the_ranks_may_find_is_let_through(line):
