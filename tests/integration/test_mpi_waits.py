@@ -1,6 +1,7 @@
 """--mpi under real Open MPI and MPICH, from C, Fortran and mpi4py."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -48,6 +49,52 @@ def test_waits_show_by_region_and_rank_and_a_users_tool_still_gets_its_calls(she
     assert all(0 < rank["mpi_seconds"] < rank["seconds"] for rank in summary["ranks"])
     assert findings(summary)["mpi_wait"]["joules"]["value"] == pytest.approx(joules)
     assert "separate_worlds" not in findings(summary)
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        ["env", "LD_PRELOAD=./tool.so"],
+        ["bash", "-c", 'export LD_PRELOAD=./tool.so:$LD_PRELOAD; timeout 60 "$0"; exit $?'],
+    ],
+    ids=["in place of ours", "ahead of ours"],
+)
+def test_a_tool_that_a_script_preloads_works_and_hides_no_call(shell, mpirun, front):
+    mpicc = compiler("mpicc", mpirun)
+    shell.compile("mpi_waits.c", "-DTOOL", "-shared", "-fPIC", compiler=mpicc).rename(
+        shell.folder / "tool.so"
+    )
+    program = shell.compile("mpi_waits.c", compiler=mpicc)
+    assert shell.hpcenergy("--mpi", *mpirun, "-n", 2, *front, program).stdout == "tool saw 2\n" * 2
+    assert calls(shell.summary()) == STEP
+
+
+def test_every_way_to_start_a_program_keeps_us_in_front_and_shows_it_its_own_preload(shell):
+    stub = "int MPI_Barrier(int comm) { return comm; }"
+    shell.run("cc", "-shared", "-fPIC", "-x", "c", "-", "-o", "tool.so", input=stub)
+    program = shell.compile("starts_programs.c", "-ldl"), "./tool.so"
+    bare = shell.run(*program).stdout
+    assert bare.count(" last ./tool.so tool.so\n") == 10
+    # With two interposers, each start passes through both.
+    recorded = shell.hpcenergy("--mpi", "--roctx", "run", "--", *program).stdout
+    assert recorded == bare.replace(" tool.so", " libhpcenergy-interpose.so")
+
+
+def test_nothing_of_ours_is_put_back_for_a_container_or_where_it_is_not_wanted(shell):
+    (shell.folder / "docker").symlink_to(shutil.which("grep"))
+    look = "-c hpcenergy-interpose /proc/self/maps"
+    starts = [
+        "LD_PRELOAD=libm.so.6 grep",
+        "LD_PRELOAD=libm.so.6 ./docker",
+        "LD_PRELOAD=libm.so.6:$LD_PRELOAD ./docker",
+        "LD_PRELOAD= grep",
+        "env -i LD_PRELOAD=libm.so.6 grep",
+        "LD_PRELOAD=libasan.so.missing grep",
+    ]
+    script = "".join(f"{start} {look}; " for start in starts) + "true"
+    found = shell.hpcenergy("--mpi", "run", "--", "sh", "-c", script).stdout.split()
+    assert [count != "0" for count in found] == [True, False, False, False, False, False]
+    assert "cannot see into a container" in str(shell.summary()["warnings"])
 
 
 def test_fortran_calls_count_once(shell, mpirun):
@@ -103,6 +150,7 @@ def test_a_program_without_mpi_keeps_its_own_stub_and_finds_no_mpi(shell):
 def test_no_mpi_call_is_unknown_and_not_zero(shell):
     summary = shell.record("--mpi", "run", "true")
     assert "no_mpi" in codes(summary)
+    assert "clears LD_PRELOAD" in str(summary["warnings"])
     assert (summary["ranks"][0]["mpi_seconds"], summary["findings"]) == (None, [])
 
 
