@@ -17,8 +17,17 @@ def check_options(totals: NodeResult, settings: AnalysisSettings, warnings: Warn
     """Warn of options that had no effect."""
     wants_mpi = any(one.metadata.get("mpi") for one in settings.inputs)
     if wants_mpi and all(rank.mpi_seconds is None for rank in totals.ranks):
-        advice = "It cannot see into a program that has MPI, or a PMPI tool, linked statically."
+        advice = (
+            "It cannot see into a container."
+            if totals.completeness.containers
+            else "If the program makes such calls, check that nothing in front of it clears LD_PRELOAD or "
+            "the environment, and that it loads MPI as a shared library."
+        )
         warnings.add("no_mpi", "--mpi saw no MPI call", advice=advice)
+    if "old_kokkos" in totals.completeness.noted:
+        message = "The program uses a Kokkos older than 3.4, whose regions and kernels were not recorded"
+        advice = "Give --old-kokkos to record them. Kokkos then waits for the device at every kernel."
+        warnings.add("old_kokkos", message, advice=advice)
     for entry in (entry for one in settings.inputs for entry in one.gpus or []):
         if entry not in ("all", "none", *totals.matched_entries):
             warnings.add("no_such_gpu", "--gpus names a GPU that no node has", entry)
@@ -75,8 +84,7 @@ def _explain_silence(totals: NodeResult, metadata: list[JobMetadata], warnings: 
         )
         warnings.add("container", message, advice=advice)
     elif not any(one.get("imported") for one in metadata):
-        is_known = any(one.get("old_kokkos") for one in metadata)
-        advice = "" if is_known else "Kokkos 3.6 and older need --old-kokkos."
+        advice = ""
         if totals.gpus_used and not any(one.get("kernels") for one in metadata):
-            advice = f"Record with --kernels to see the kernels of any CUDA program. {advice}"
+            advice = "Record with --kernels to see the kernels of any CUDA program."
         warnings.add("no_events", "No Kokkos event or annotated region arrived", advice=advice)
