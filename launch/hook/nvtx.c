@@ -13,8 +13,8 @@
 #include "../common/variables.h"
 #include "handles.h"
 #include "kokkos_tool.h"
+#include "nvtx.h"
 
-typedef void (*function)(void);
 typedef const void *(*get_export_table)(uint32_t);
 
 struct callback_tables {
@@ -22,8 +22,12 @@ struct callback_tables {
     int (*get)(int module, function ***table, unsigned *count);
 };
 
+#define HAS_PAYLOADS 0xdfbd0009u
+
 struct attributes {
-    char before[32];
+    char before[16];
+    uint32_t payload_type, payload_count;
+    const struct payload *payloads;
     int32_t message_type;
     const void *message;
 };
@@ -35,9 +39,6 @@ enum { DOMAIN_START = 2, DOMAIN_END, DOMAIN_PUSH, DOMAIN_POP, REGISTER_A = 10, R
 
 static _Atomic function next_core[ENTRIES], next_domains[ENTRIES];
 static struct handles strings;
-
-#define NEXT(table, id, result, parameters, otherwise, ...)                                            \
-    (table[id] ? ((result(*) parameters)table[id])(__VA_ARGS__) : (otherwise))
 
 /* UTF-8 whatever the locale. The caller frees it. */
 static char *narrowed(const wchar_t *wide)
@@ -55,35 +56,34 @@ static char *narrowed(const wchar_t *wide)
     return text;
 }
 
-struct label {
-    const char *text;
-    char *owned;
-};
+const char *nvtx_registered_text(const void *handle) { return handle_get(&strings, (uintptr_t)handle, false); }
 
 static struct label label_of(int type, const void *message)
 {
     char *owned = type == WIDE ? narrowed(message) : NULL;
     if (type == REGISTERED)
-        return (struct label){handle_get(&strings, (uintptr_t)message, false), NULL};
+        return (struct label){nvtx_registered_text(message), NULL};
     return (struct label){type == NARROW ? message : owned, owned};
 }
 
-static struct label label_in(const struct attributes *event)
+static struct label label_in(const void *domain, const struct attributes *event)
 {
+    if (event && !event->message_type && event->payload_type == HAS_PAYLOADS)
+        return label_in_payloads(domain, event->payloads, event->payload_count);
     return event ? label_of(event->message_type, event->message) : (struct label){0};
 }
 
 /* Kokkos's NVTX connector repeats what Kokkos has told us already, so its ranges are only passed on. */
-static int push(const void *domain, struct label label)
+int nvtx_push(const void *domain, struct label label)
 {
     int level = from_kokkos() ? hpcenergy_hook_range_push(domain, label.text) : 0;
     free(label.owned);
     return level;
 }
 
-static int pop(const void *domain) { return from_kokkos() ? hpcenergy_hook_range_pop(domain) : 0; }
+int nvtx_pop(const void *domain) { return from_kokkos() ? hpcenergy_hook_range_pop(domain) : 0; }
 
-static uint64_t start(uint64_t id, struct label label)
+uint64_t nvtx_start(uint64_t id, struct label label)
 {
     id = from_kokkos() ? hpcenergy_hook_range_start(id, label.text) : id;
     free(label.owned);
@@ -93,21 +93,21 @@ static uint64_t start(uint64_t id, struct label label)
 #define RANGE_FUNCTIONS(suffix, SUFFIX, type, label)                                                   \
     static int push_##suffix(type given)                                                               \
     {                                                                                                  \
-        int level = push(NULL, label);                                                                 \
+        int level = nvtx_push(NULL, label);                                                            \
         return NEXT(next_core, PUSH_##SUFFIX, int, (type), level, given);                              \
     }                                                                                                  \
     static uint64_t start_##suffix(type given)                                                         \
     {                                                                                                  \
-        return start(NEXT(next_core, START_##SUFFIX, uint64_t, (type), 0, given), label);              \
+        return nvtx_start(NEXT(next_core, START_##SUFFIX, uint64_t, (type), 0, given), label);         \
     }
 
-RANGE_FUNCTIONS(ex, EX, const struct attributes *, label_in(given))
+RANGE_FUNCTIONS(ex, EX, const struct attributes *, label_in(NULL, given))
 RANGE_FUNCTIONS(a, A, const char *, label_of(NARROW, given))
 RANGE_FUNCTIONS(w, W, const wchar_t *, label_of(WIDE, given))
 
 static int pop_default(void)
 {
-    int level = pop(NULL);
+    int level = nvtx_pop(NULL);
     return NEXT(next_core, POP, int, (void), level, );
 }
 
@@ -119,20 +119,20 @@ static void end_default(uint64_t id)
 
 static int push_in(const void *domain, const struct attributes *event)
 {
-    int level = push(domain, label_in(event));
+    int level = nvtx_push(domain, label_in(domain, event));
     return NEXT(next_domains, DOMAIN_PUSH, int, (const void *, const void *), level, domain, event);
 }
 
 static int pop_in(const void *domain)
 {
-    int level = pop(domain);
+    int level = nvtx_pop(domain);
     return NEXT(next_domains, DOMAIN_POP, int, (const void *), level, domain);
 }
 
 static uint64_t start_in(const void *domain, const struct attributes *event)
 {
     uint64_t id = NEXT(next_domains, DOMAIN_START, uint64_t, (const void *, const void *), 0, domain, event);
-    return start(id, label_in(event));
+    return nvtx_start(id, label_in(domain, event));
 }
 
 static void end_in(const void *domain, uint64_t id)
@@ -183,7 +183,7 @@ static const function in_domains[ENTRIES] = {
     [CREATE_A] = (function)create_a,     [CREATE_W] = (function)create_w,
 };
 
-static void *in_users_tool(const char *name)
+void *in_users_nvtx_tool(const char *name)
 {
     const char *path = getenv(NEXT_NVTX_VARIABLE);
     void *library = path && *path ? dlopen(path, RTLD_LAZY) : NULL;
@@ -224,18 +224,10 @@ EXPORT int InitializeInjectionNvtx2(get_export_table get)
     struct table core_table, domain_table;
     look_at(tables, CORE, &core_table);
     look_at(tables, DOMAINS, &domain_table);
-    int (*users)(get_export_table) = in_users_tool("InitializeInjectionNvtx2");
+    int (*users)(get_export_table) = in_users_nvtx_tool("InitializeInjectionNvtx2");
     if (users)
         users(get);
     take(&core_table, core, next_core);
     take(&domain_table, in_domains, next_domains);
     return 1;
-}
-
-/* Payloads, counters and the like are the user's tool's alone. Without one this still succeeds, or
- * nvtxDomainIsEnabled would tell the program not to bother with ranges. */
-EXPORT int InitializeInjectionNvtxExtension(void *module)
-{
-    int (*users)(void *) = in_users_tool("InitializeInjectionNvtxExtension");
-    return users ? users(module) : 1;
 }
