@@ -2,10 +2,13 @@
 #include <string.h>
 
 #include "hook.h"
+#include "labels.h"
 
 #define CATCH_ALL "(other regions)"
 
 enum { TABLE_SLOTS = 2 * MAX_PATHS };
+/* Only notes and catch-alls get these. The other spare paths also serve labels that come after a flood. */
+enum { LAST_PATHS = SPARE_PATHS / 4 };
 
 struct key {
     const char *label;
@@ -49,8 +52,11 @@ static inline uint32_t look_up(struct key key)
     return 0;
 }
 
-static uint32_t add(struct key key, uint32_t path_limit, uint64_t text_limit)
+/* Leaves room for `spare` catch-alls. */
+static uint32_t add(struct key key, uint32_t spare)
 {
+    uint32_t path_limit = MAX_PATHS - spare;
+    uint64_t text_limit = TEXT_BYTES - spare * sizeof CATCH_ALL;
     if (RELAXED(rank->paths_used) >= path_limit)
         return 0;
     uint64_t text = RELAXED(rank->text_used), bytes = key.length + 1;
@@ -85,15 +91,17 @@ static uint32_t add(struct key key, uint32_t path_limit, uint64_t text_limit)
 __attribute__((noinline)) static uint32_t add_or_catch(struct key key)
 {
     if (key.kind >= COUNTS)
-        return add(key, MAX_PATHS, TEXT_BYTES);
-    uint32_t number = add(key, MAX_PATHS - SPARE_PATHS, TEXT_BYTES - SPARE_PATHS * sizeof CATCH_ALL);
+        return add(key, 0);
+    const struct path *parent = &rank->paths[key.parent];
+    bool in_catch_all = parent->length == strlen(CATCH_ALL) && !memcmp(rank->text + parent->text, CATCH_ALL, parent->length);
+    uint32_t number = add(key, in_catch_all || joins_flood(key.label) ? SPARE_PATHS : LAST_PATHS);
     if (number)
         return number;
     rank->unnamed++;
     key.label = CATCH_ALL;
     key.length = strlen(CATCH_ALL);
     number = look_up(key);
-    return number ? number : add(key, MAX_PATHS, TEXT_BYTES);
+    return number ? number : add(key, 0);
 }
 
 __attribute__((noinline)) static uint32_t search(struct lane *lane, uint32_t parent, enum kind kind, const char *label)

@@ -1,5 +1,6 @@
 /* The ranges of NVTX and ROCTx as regions. They mark the host's time, unless --sync is given. */
 #include "handles.h"
+#include "labels.h"
 
 /* Each domain has a stack of its own, and they may interleave on a thread. */
 static __thread struct {
@@ -30,9 +31,10 @@ static int depth_in(const void *domain)
 
 int hpcenergy_hook_range_push(const void *domain, const char *label)
 {
+    char room[LABEL_ROOM];
     int level = depth_in(domain);
     note_ranges();
-    hpcenergy_hook_push(label, CANNOT_FENCE);
+    hpcenergy_hook_push(without_counters(label, room), CANNOT_FENCE);
     if (open_ranges.count == MAX_DEPTH) {
         open_ranges.too_deep++;
     } else {
@@ -68,9 +70,10 @@ int hpcenergy_hook_range_pop(const void *domain)
 
 uint64_t hpcenergy_hook_range_start(uint64_t id, const char *label)
 {
+    char room[LABEL_ROOM];
     note_ranges();
     id = id ? id : ++last_id;
-    struct lane *lane = span_begin(SECTION, label, true);
+    struct lane *lane = span_begin(SECTION, without_counters(label, room), true);
     if (lane && !handle_put(&started, id, lane))
         span_end(lane, false);
     return id;

@@ -3,9 +3,11 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import signal
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -122,13 +124,37 @@ def test_a_full_ring_never_blocks_and_the_timeline_resumes(shell, program, threa
 
 
 @pytest.mark.parametrize(("count", "length", "kept"), [(2_000_000, 12, 31_700), (1000, 65_536, 255)])
-def test_labels_past_the_limit_count_as_other_regions(shell, program, count, length, kept):
-    shell.hpcenergy("-q", "--max-events", 100_000, "run", "--", program, f"labels {count} {length}")
+def test_a_flood_of_labels_counts_as_other_regions_and_spares_a_later_one(
+    shell, program, count, length, kept
+):
+    steps = f"labels {count} {length}", "evaluate 3"
+    shell.hpcenergy("-q", "--max-events", 100_000, "run", "--", program, *steps)
     summary = hpcenergy.load(shell.folder / "job.h5").summary()
     found = calls(summary)
+    assert found.pop("evaluate") == 3
     assert len(found) - 1 == pytest.approx(kept, rel=0.005)
     assert sum(found.values()) == count
     assert warning(summary, "limit").startswith(f"{found[OTHER]:,} calls past the limit on distinct labels")
+
+
+def test_a_flood_with_regions_inside_it_leaves_room_for_the_numbered_labels_of_a_later_stage(shell):
+    script = """
+import hpcenergy
+def stage(name, parts):
+    with hpcenergy.region(name):
+        for part in parts:
+            with hpcenergy.region(part):
+                pass
+parts = ["level 1", "level 2", *("part " + "x" * length for length in range(98))]
+for step in range(330):
+    stage(f"step {step} at {step * 2654435761:#x}", parts)
+stage("evaluate", parts)
+"""
+    shell.hpcenergy("-q", "run", "--", sys.executable, "-c", script)
+    found = calls(hpcenergy.load(shell.folder / "job.h5").summary())
+    assert found[OTHER] == 330 - math.ceil(31_743 / 101)
+    assert sum(path.startswith("evaluate/") for path in found) == 100
+    assert found["evaluate/level 2"] == 1
 
 
 def test_runaway_nesting_counts_as_part_of_the_deepest_region_kept(shell, program):

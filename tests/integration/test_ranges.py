@@ -20,6 +20,8 @@ NVTX_CALLS = {
     "brief/attributes": 1,
     "attributes": 0,
 }
+LAYOUTS = ["packed", "registered", "first", "second", "in place", "text", "schema", ""]
+PAYLOAD_CALLS = {"outer": 1, "plain": 1, "attached": 1, "started": 2} | {f"outer/{x}": 1 for x in LAYOUTS}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,9 @@ def built(tmp_path_factory):
     builder, include = Shell(tmp_path_factory.mktemp("ranges")), ["-isystem", headers[0].parent]
     builder.compile("nvtx_ranges.c", *include, "-ldl", "-pthread")
     builder.compile("nvtx_logger.c", *include, "-shared", "-fPIC")
+    builder.compile("nvtx_payloads.c", *include, "-ldl")
+    builder.compile("nvtx_payload_logger.c", *include, "-shared", "-fPIC")
+    builder.compile("nvtx_script.c", *include, "-ldl")
     builder.compile(
         "roctx_ranges.c", builder.compile(ROOT / "tests/support/fake_roctx.c", "-shared", "-fPIC")
     )
@@ -61,6 +66,46 @@ def test_a_users_own_nvtx_tool_sees_what_it_would_without_us(shell, built, by_sc
     assert calls(shell.summary()) == NVTX_CALLS
 
 
+def test_ranges_with_payloads_become_regions(shell, built):
+    summary = shell.record("run", "--", built / "nvtx_payloads")
+    assert calls(summary) == PAYLOAD_CALLS
+    assert not codes(summary) & {"unclosed", "unbalanced"}
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["working", "failing"])
+def test_a_users_own_tool_sees_the_payloads_that_it_would_without_us(shell, built, fails):
+    shell.env |= {"NVTX_INJECTION64_PATH": built / "nvtx_payload_logger"} | (
+        {"TOOL_FAILS": 1} if fails else {}
+    )
+    bare = shell.run(built / "nvtx_payloads").stdout
+    assert ("push 1 7700000001" in bare) != fails
+    assert shell.hpcenergy("run", "--", built / "nvtx_payloads").stdout == bare
+    assert calls(shell.summary()) == PAYLOAD_CALLS
+
+
+def ranges(*labels):
+    return "".join(f"+{label}\n-\n" for label in labels)
+
+
+def test_the_counters_of_pytorch_and_xla_make_no_rows(shell, built):
+    forms = {
+        "aten::mm, seq = {0}": "aten::mm",
+        "aten::add, op_id = {0}": "aten::add",
+        "aten::conv2d, seq = {0}, op_id = {0}, sizes = [[{0}, 3], []], input_op_ids = [({0},0), (0,-1)]": (
+            "aten::conv2d"
+        ),
+        "forward, part 2, sizes = [[{0}]]": "forward, part 2",
+        "XlaModule:#hlo_module=jit_step,program_id={0}#": "XlaModule:#hlo_module=jit_step#",
+    }
+    chosen = ["level 2", "stage = 1", "pass, seq = 2 of 3", "grid, sizes = [8, 8]", "run,program_id=4"]
+    chosen += ["Thunk:#hlo_op=dot_general.1#", "Thunk:#hlo_op=dot_general.2#", "evaluate"]
+    script = ranges(*(form.format(number) for number in range(8000) for form in forms), *chosen)
+    script += "=load, op_id = 1\n=load, op_id = 2\n"
+    summary = shell.record("run", "--", built / "nvtx_script", input=script)
+    assert calls(summary) == dict.fromkeys(forms.values(), 8000) | dict.fromkeys(chosen, 1) | {"load": 2}
+    assert "limit" not in codes(summary)
+
+
 def test_sync_makes_a_range_last_as_long_as_the_work_that_it_launched(shell, built):
     FakeCuda(shell)
     plain, synced = (
@@ -81,6 +126,11 @@ def test_roctx_ranges_become_regions_and_still_reach_the_real_library(shell, bui
     assert shell.hpcenergy("--roctx", "run", "--", built / "roctx_ranges").stdout == bare
     assert calls(shell.summary()) == {"io": 1, "solve": 1, "solve/flux": 1}
     assert calls(shell.record("run", "--", built / "roctx_ranges")) == {}
+
+
+def test_roctx_ranges_arrive_after_a_script_has_replaced_ld_preload(shell, built):
+    summary = shell.record("--roctx", "run", "--", "env", "LD_PRELOAD=libm.so.6", built / "roctx_ranges")
+    assert calls(summary) == {"io": 1, "solve": 1, "solve/flux": 1}
 
 
 def test_a_fortran_mpi_program_gives_regions_and_work(shell, mpirun):
