@@ -94,7 +94,10 @@ int main(void)
 
     data.label = "attached";
     nvtxEventAttributes_t event = {.version = NVTX_VERSION, .size = NVTX_EVENT_ATTRIB_STRUCT_SIZE};
-    nvtxPayloadRangePush(mine, &event, id, &data, sizeof data);
+    event.payloadType = NVTX_PAYLOAD_TYPE_EXT;
+    event.reserved0 = 1;
+    event.payload.ullValue = (uintptr_t)PAYLOAD(id, data);
+    nvtxDomainRangePushEx(mine, &event);
     nvtxDomainRangePop(mine);
 
     data.label = "started";
