@@ -7,10 +7,10 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow)
 
 add_library(hpcenergy SHARED
-  hook/attach.c hook/claims.c hook/follow.c hook/spawn.c interpose/lookup.c
-  hook/paths.c hook/regions.c
-  hook/kokkos.c hook/kokkos_chain.c hook/kokkos_sections.c
-  hook/nvtx.c hook/ranges.c hook/handles.c hook/devices.c
+  hook/claims.c hook/follow.c hook/spawn.c interpose/lookup.c
+  hook/attach.c hook/labels.c hook/paths.c hook/regions.c
+  hook/kokkos.c hook/kokkos_chain.c hook/kokkos_old.c hook/kokkos_sections.c
+  hook/nvtx.c hook/nvtx_payloads.c hook/nvtx_schemas.c hook/ranges.c hook/handles.c hook/devices.c
   hook/gpu/find_cupti.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
   hook/replay/checkpoint.c hook/replay/launch.c hook/replay/messages.c hook/replay/pause.c
   hook/replay/plan.c hook/replay/records.c hook/replay/repeat.c
@@ -21,10 +21,11 @@ target_link_options(hpcenergy PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
 target_link_libraries(hpcenergy PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)
 
 add_library(hpcenergy-interpose SHARED
-  interpose/lookup.c interpose/mpi.c interpose/mpi_counts.c interpose/mpi_world.c)
+  interpose/lookup.c interpose/mpi.c interpose/mpi_counts.c interpose/mpi_world.c
+  interpose/exec.c common/container.c)
 target_link_libraries(hpcenergy-interpose PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 
-add_library(hpcenergy-roctx SHARED interpose/lookup.c interpose/roctx.c)
+add_library(hpcenergy-roctx SHARED interpose/lookup.c interpose/roctx.c interpose/exec.c common/container.c)
 target_link_libraries(hpcenergy-roctx PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 
 add_library(hpcenergy-cuda SHARED interpose/lookup.c interpose/cuda.c)

@@ -25,8 +25,9 @@ def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
     for node, energy in job.measured_nodes(summary["scope"]):
         if energy:
             power.add(energy)
-        lowest = min((rank.number for rank in node.ranks if len(rank.events)), default=None)
-        if lowest is not None and (bars is None or lowest < bars.rank):
+        numbers = [rank.number for rank in node.ranks if len(rank.events)] + ([bars.rank] if bars else [])
+        lowest = min(numbers, key=lambda number: (number < 0, number), default=None)
+        if lowest is not None and (bars is None or lowest != bars.rank):
             bars = call_bars([rank for rank in node.ranks if rank.number == lowest], regions, begin_ns)
         del node, energy  # before the next is read
     return JobTimeline(power.result(), bars, regions)

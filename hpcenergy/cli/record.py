@@ -157,7 +157,8 @@ def options(
         raise Error(f"--{name} traces kernels without fences; drop --spaced and --fence always")
     if replay and command not in ("run", "exec"):
         raise Error(f"--replay is for one diagnostic run, and not for {command}; put it before a launch line")
-    if allocation and command != "run":
+    source = context.get_parameter_source("allocation")
+    if command != "run" and source and source.name == "COMMANDLINE":
         raise Error(f"--allocation is not for {command}; put it before a launch line, or before run")
     if spaced and (not kernels or fence is Fence.never):
         raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
@@ -170,7 +171,7 @@ def options(
     context.obj.options = Options(
         output=expand(output),
         spool=spool and expand(spool),
-        allocation=allocation,
+        allocation=allocation and command == "run",
         label=label,
         # A study fills in placeholders first.
         work=None if work is None or command == "study" else parse_work(work),

@@ -36,7 +36,7 @@ def _submit(command: list[str], options: Options) -> NoReturn:
 
 
 def run_batch_script(words: list[str]) -> NoReturn:
-    """Record a script that ``hpcenergy sbatch`` submitted. It has waited in the queue, so it runs in any case."""
+    """Record a script that ``hpcenergy sbatch`` submitted. It has been queued, so it runs in any case."""
     try:
         command, shown, options = batch_script.started(words)
         own = "job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"

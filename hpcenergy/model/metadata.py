@@ -23,7 +23,7 @@ class JobMetadata(TypedDict, total=False):
     run: str
     #: The launch line.
     command: list[str]
-    #: The kind of launcher, such as "srun" or "mpirun"; "exec", "import", or "none" for a program or a script.
+    #: The kind of launcher, such as "srun"; "exec", "import", or "none" for a program or a script.
     launcher: str
     #: The full path of the job file that the spool is to become.
     output: str

@@ -6,11 +6,11 @@ from hpcenergy.model.recording import Rank
 
 #: A launcher that a script started, and what keeps a node's sampler going for a whole allocation.
 LAUNCHER, WATCHER = "launcher", "watcher"
-#: A rank's process that has a GPU or a number of its own; one that MPI_Comm_spawn started; and those of a rank's
-#: processes that hold no GPU while another does.
+#: A rank's process that has a GPU or a number of its own; one that MPI_Comm_spawn started; and those of a
+#: rank's processes that hold no GPU while another does.
 WORKER, SPAWNED, HELPERS = "worker", "spawned", "helpers"
 
-#: One of the job's files, and a step that its script started, or "" for the launch that the wrapper made itself.
+#: One of the job's files, and a step that its script started, or "" for the wrapper's own launch.
 Launch = tuple[int, str]
 
 
@@ -26,6 +26,11 @@ def launch_of(rank: Rank) -> Launch:
 def is_script(rank: Rank) -> bool:
     """Tell whether a rank has started steps, or is a worker of one that has."""
     return "has_steps" in rank.facts
+
+
+def is_parent(rank: Rank) -> bool:
+    """Tell whether a rank has itself started steps or workers."""
+    return "workers" in rank.facts or (is_script(rank) and not role(rank))
 
 
 def is_bystander(rank: Rank) -> bool:

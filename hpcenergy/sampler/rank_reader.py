@@ -148,7 +148,7 @@ class RankReader:
                 self._drain.drain_forget(self._handle)
 
     def _send_claims(self, spool: SpoolWriter) -> None:
-        """Write which processes have taken lanes: rows of time, pid, lane, identity and whether it is the main."""
+        """Write who has taken lanes: rows of time, pid, lane, identity and whether it is a main thread."""
         row = (c_int64 * 5)()
         claims: list[list[int]] = []
         while len(claims) < _PATHS_PER_RECORD * 2 and self._drain.drain_claim(self._handle, row):

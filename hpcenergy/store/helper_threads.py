@@ -1,7 +1,7 @@
 """Putting a helper thread's ranges inside the region in which its main thread waits for them.
 
-The main thread is taken to wait if it has no event for the whole of such a range, as during PyTorch's backward
-pass. A thread whose region has a name that the main thread uses too is its peer, and is left as it is.
+The main thread is taken to wait if it has no event for the whole of such a range, as during PyTorch's
+backward pass. A thread whose region has a name that the main thread uses too is its peer, and is left alone.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) ->
 
 
 def _awaited(lane: Rows, main: Rows, regions: RegionTree) -> tuple[Ints, Ints, Ints]:
-    """Return the first and the last row of each outermost call that ``main`` waits for, and its region then."""
+    """Return the first and last row of each outermost call that ``main`` waits for, and its region then."""
     parents, is_region = np.array(regions.parents), np.array(regions.kinds) == "region"
     outermost = np.flatnonzero((parents[lane["region"]] == ROOT) | (lane["edge"] == Edge.RESUME))
     firsts, ends = outermost[:-1], outermost[1:]

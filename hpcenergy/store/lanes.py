@@ -21,7 +21,7 @@ class Claim(NamedTuple):
 
 
 def claims_at(claims: list[Claim], lanes: Ints, times_ns: Ints) -> Ints:
-    """Return the position of the claim that holds for each lane and time, or -1. ``claims`` are in time order."""
+    """Return the position of the claim that holds for each lane and time, or -1. They are in time order."""
     found, of_claims = np.full(len(lanes), -1), np.array([(one.lane, one.time_ns) for one in claims])
     for lane in np.unique(lanes) if claims else ():
         own, rows = np.flatnonzero(of_claims[:, 0] == lane), np.flatnonzero(lanes == lane)

@@ -27,8 +27,8 @@ def add_gpu_rows(
 ) -> list[int]:
     """Fill in a rank's GPU calls, tracks and replays, and return each track's pid.
 
-    ``texts`` has the label of each of the rank's paths. A mark's track has the text "PID-TIME", and a call's has
-    "PID-TIME GPU".
+    ``texts`` has the label of each of the rank's paths. A mark's track has the text "PID-TIME", and a
+    call's has "PID-TIME GPU".
     """
     rows["time_ns"] += offset_ns
     rows["end_ns"] = np.minimum(rows["end_ns"], rank.end_ns - offset_ns) + offset_ns

@@ -1,7 +1,7 @@
 """Dividing a rank whose processes hold different GPUs, as under torchrun, into a rank for each.
 
-Processes that work at the same time, each with a GPU or a LOCAL_RANK of its own, become workers. Those that hold no
-GPU while another does become the rank's helpers. Whatever runs by itself stays in the rank.
+Processes that work at the same time, each with a GPU or a LOCAL_RANK of its own, become workers. Those that
+hold no GPU while another does become the rank's helpers. Whatever runs by itself stays in the rank.
 """
 
 from __future__ import annotations
@@ -153,7 +153,7 @@ def _overlaps(these: list[Process], those: list[Process]) -> list[int]:
 
 
 def _split_off(rank: Rank, part: Process, is_worker: bool, workers: int) -> Rank:
-    """Make a rank with no rows yet. The work, the counts and the replays stay with the one that it comes from."""
+    """Make a rank with no rows yet. The work, the counts and the replays stay with its parent."""
     variables = part.variables if is_worker else {}
     number = variables.pop("RANK", "")
     facts = {key: value for key, value in rank.facts.items() if key != "size"}

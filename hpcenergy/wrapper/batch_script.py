@@ -1,7 +1,7 @@
 """A batch script that records itself.
 
-Only its first line is changed, to name hpcenergy in front of its own interpreter, and our options follow its last
-line in a comment. So it keeps its directives, its line numbers and its $0, in whichever language it is written.
+Only its first line is changed, to name hpcenergy in front of its own interpreter, and our options follow
+its last line in a comment. So it keeps its directives, its line numbers and its $0, in any language.
 """
 
 from __future__ import annotations

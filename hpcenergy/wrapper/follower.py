@@ -1,4 +1,4 @@
-"""The script that a launcher hands over to, if a recorded script starts it: IMPORT-PATH SHIM SETTINGS -- FILE WORDS.
+"""What a recorded script's launcher hands over to: IMPORT-PATH SHIM SETTINGS -- FILE WORDS.
 
 It becomes that launcher, with the shim in front of each rank. Whatever goes wrong, the launcher runs.
 """
@@ -23,6 +23,12 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
     try:
         line = launch_line.parse(command)
         line.check_programs()
+        first, *rest = line.programs[0]
+        if any(
+            word.endswith("/hpcenergy-shim") for word in line.programs[0]
+        ):  # The script records this itself too.
+            first, *rest = rest[rest.index("--") + 1 :]
+        facts["runs"] = shlex.join([os.path.basename(first), *rest])[:500]
         # With samplers of its own, as Slurm kills those of a step when that step ends.
         own = [shim_word("run", step), shim_word("step", step), shim_word("fact", f"launcher={kind}")]
         command = rewrite.wrapped(line, [*settings, *own])

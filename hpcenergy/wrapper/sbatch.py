@@ -16,9 +16,9 @@ from hpcenergy.wrapper import batch_script, supervise
 from hpcenergy.wrapper.options import Options
 
 #: The options of sbatch 22.05 to 25.11 that never take the next word. All others do.
-_ALONE = """consolidate-segments contiguous exclusive get-user-env help hold ignore-pbs nice no-kill no-requeue
-    oom-kill-step overcommit oversubscribe parsable propagate quiet reboot requeue resv-ports spread-job
-    spread-segments stepmgr test-only usage use-min-nodes verbose version wait x11"""
+_ALONE = """consolidate-segments contiguous exclusive get-user-env help hold ignore-pbs nice no-kill
+    no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot requeue resv-ports
+    spread-job spread-segments stepmgr test-only usage use-min-nodes verbose version wait x11"""
 _LETTERS_ALONE = "hHkOQsvVW"
 _NAMES_THE_JOB = re.compile(rb"^#(SBATCH\s(.*\s)?(-J|--job)|PBS\s(.*\s)?-N|BSUB\s(.*\s)?-J)", re.MULTILINE)
 

@@ -52,7 +52,7 @@ def _sampler_words(options: Options, spool: str) -> list[str]:
 
 
 def link_in_cache(path: str) -> str:
-    """Return a link to a file in the user's cache, where no other user can replace it, or else its own path."""
+    """Return a link to a file in the user's cache, where no other user can replace it, or else its path."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     link = os.path.abspath(f"{cache}/hpcenergy/{zlib.crc32(os.fsencode(path)):08x}/{os.path.basename(path)}")
     with contextlib.suppress(OSError):

@@ -47,7 +47,7 @@ class Watchers:
     """The srun of each of the job's components."""
 
     def __init__(self, settings: list[str]) -> None:
-        """Start the watchers, and wait until they have a first reading. ``trouble`` says if some have none."""
+        """Start the watchers, and wait for their first readings. ``trouble`` says if some have none."""
         self._sruns: list[subprocess.Popen[bytes]] = []
         self.trouble = ""
         try:

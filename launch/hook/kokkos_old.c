@@ -1,6 +1,7 @@
-/* Kokkos 3.6 and older read only KOKKOS_PROFILE_LIBRARY, and newer versions warn if it is set. So it stays
- * unset, and getenv names the hook to a Kokkos that is old. That also serves one that is linked statically,
- * or loaded late by Python, and leaves nothing in the environment for a child with a newer one.
+/* Kokkos 3.6 and older read only KOKKOS_PROFILE_LIBRARY, and newer versions warn if it is set. This notices an
+ * old one as it asks for that variable, also if it is linked statically or loaded late by Python.
+ *
+ * It never answers in the user's place: an old Kokkos aborts if the program names a tool of its own too.
  */
 #include <dlfcn.h>
 #include <link.h>
@@ -14,17 +15,8 @@
 enum { NEAR_BYTES = 1 << 16 };
 
 static char *(*_Atomic next_getenv)(const char *);
-static bool may_answer;
 
-__attribute__((constructor)) static void at_load(int count, char **words)
-{
-    next_getenv = (char *(*)(const char *))dlsym(RTLD_NEXT, "getenv");
-    /* An old Kokkos aborts if its variable and this option differ. */
-    may_answer = true;
-    for (int i = 1; i < count; i++)
-        if (strstr(words[i], "--kokkos-tools-library"))
-            may_answer = false;
-}
+__attribute__((constructor)) static void at_load(void) { next_getenv = (char *(*)(const char *))dlsym(RTLD_NEXT, "getenv"); }
 
 /* Allocators and sanitizers ask before any constructor has run, when dlsym is not yet safe. */
 static char *real_getenv(const char *name)
@@ -70,21 +62,17 @@ static bool holds(const struct constants *constants, const char *word)
 
 /* The name that the caller asks for is one of its own constants, and the others tell which Kokkos it is.
  * Its messages are sought, since a compiler may cut the names of its callbacks into pieces. */
-static char *tool_for(const char *name)
+static bool is_old_kokkos(const char *name)
 {
     struct constants constants = {.text = name};
-    if (!dl_iterate_phdr(find_constants, &constants) || holds(&constants, KOKKOS_VARIABLE))
-        return NULL;
-    if (holds(&constants, "--kokkos-tools-args"))
-        return real_getenv(HOOK_VARIABLE);
-    /* Before 3.4, any tool makes Kokkos fence at every kernel. The user decides whether to pay for that. */
-    if (holds(&constants, "Unable to load KokkosP library"))
-        hpcenergy_hook_note("old_kokkos", "1");
-    return NULL;
+    return dl_iterate_phdr(find_constants, &constants) && !holds(&constants, KOKKOS_VARIABLE) &&
+           holds(&constants, "Unable to load KokkosP library");
 }
 
 EXPORT char *getenv(const char *name)
 {
     char *value = real_getenv(name);
-    return value || strcmp(name, OLD_KOKKOS_VARIABLE) != 0 || !may_answer ? value : tool_for(name);
+    if (!value && strcmp(name, OLD_KOKKOS_VARIABLE) == 0 && is_old_kokkos(name))
+        hpcenergy_hook_note("old_kokkos", "1");
+    return value;
 }

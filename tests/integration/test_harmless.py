@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from support.jobs import HPCENERGY, OUR_VARIABLES, PROGRAMS, calls, need, need_program, wait_until
+from support.processes import Job
 
 RANK = "${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$SLURM_PROCID}}"
 FORMS = {
@@ -56,6 +57,16 @@ def test_stdin_reaches_rank_0_and_stdout_keeps_every_byte(shell, launcher):
     data = bytes(range(256)).replace(b"\n", b"") * 100 + b"no newline"
     line = [*launcher, "-n", 2, "sh", "-c", f"[ {RANK} != 0 ] || cat"]
     assert same(shell, *line, wrapper=[HPCENERGY], input=data, text=False).stdout == data
+
+
+def test_a_script_s_launcher_has_its_stdin_stdout_and_status_and_nothing_is_left(shell, launcher):
+    data = bytes(range(256)) * 100
+    line = ["sh", "-c", '"$@"; exit $(($? + 1))', "sh", *launcher, "-n", 1, "sh", "-c", "cat; exit 3"]
+    result = same_alone(shell, *line, input=data, text=False)
+    assert (result.returncode, result.stdout) == (4, data)
+    assert [step["ranks"] for step in shell.summary()["steps"]] == [1]
+    assert os.listdir(shell.folder) == ["job.h5"]
+    wait_until(lambda: not Job(shell).naming_the_spool())
 
 
 def unusual_caller():

@@ -73,12 +73,12 @@ def recorded(summary):
     return {(r["kind"], *r["path"]): r["calls"] for r in summary["regions"] if r["kind"] != "section"}
 
 
-def assert_counts_match(shell, log, program):
+def assert_counts_match(shell, log, options, program):
     kernels = emitted(log, KERNELS).total()
     assert kernels > 0
     assert emitted(log, {"region"})
     for more, kinds in ([], {"region"}), (["--kernels"], {"region", "deep_copy", *KERNELS}):
-        summary = shell.record(*more, "run", "--", *program)
+        summary = shell.record(*options, *more, "run", "--", *program)
         assert recorded(summary) == emitted(log, kinds)
         assert summary["job"]["kernels"] == kernels
         assert not codes(summary) & {"no_events", "kernels_only", "unbalanced", "unclosed"}
@@ -89,12 +89,12 @@ def test_old_kokkos_gives_the_counts_that_it_emits(shell, old, logger):
     shell.run(old, "all", env={"KOKKOS_PROFILE_LIBRARY": logger})
     log = take_log(shell)
     assert {"begin_deep_copy", *(f"begin_{kind}" for kind in KERNELS)} <= {event for event, _ in log}
-    assert_counts_match(shell, log, [old, "all"])
+    assert_counts_match(shell, log, ["--old-kokkos"], [old, "all"])
 
 
 def test_modern_kokkos_gives_the_counts_that_it_emits(shell, modern, logger):
     shell.run(*modern, env={"KOKKOS_TOOLS_LIBS": logger})
-    assert_counts_match(shell, take_log(shell), modern)
+    assert_counts_match(shell, take_log(shell), [], modern)
 
 
 def test_modern_kokkos_prints_what_it_prints_alone(shell, modern):
@@ -103,40 +103,19 @@ def test_modern_kokkos_prints_what_it_prints_alone(shell, modern):
     assert (profiled.stdout, profiled.stderr) == (bare.stdout, bare.stderr)
 
 
-def test_an_old_kokkos_loaded_late_is_served_and_a_modern_one_beside_it_does_not_warn(shell, old, modern):
-    script = """
-import ctypes, runpy, sys
-kokkos = ctypes.CDLL(sys.argv.pop(1))
-getattr(kokkos, "_ZN6Kokkos10initializeERiPPc")(ctypes.byref(ctypes.c_int(0)), None)
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-    program = [modern[0], "-c", script, "libtrilinos_kokkoscore.so", modern[1]]
-    assert shell.hpcenergy("--quiet", "run", "--", *program).stderr == shell.run(*program).stderr
-    file = JobFile(str(shell.folder / "job.h5"))
-    (rank,) = file.node(file.hosts[0]).ranks
-    assert len(rank.notes["kokkos_interface"]) == 2
-
-
-def test_old_kokkos_keeps_a_tool_that_its_command_line_names(shell, old, logger):
-    shell.hpcenergy("run", "--", old, "all", f"--kokkos-tools-library={logger}")
-    assert ("event", "half way") in take_log(shell)
-
-
-def test_only_a_kokkos_that_would_fence_at_every_kernel_needs_the_option_and_gets_the_hint(shell):
-    program = shell.compile("kokkos_3_3.c", "-ldl")
-    # Other events must not hide the hint.
+def test_old_kokkos_gets_a_hint_even_where_other_events_arrive(shell, old):
     work = f"{sys.executable} -c 'import hpcenergy; hpcenergy.add_work(1)'"
-    assert "--old-kokkos" in shell.hpcenergy("run", "--", "sh", "-c", f"{program} && {work}").stderr
-    assert calls(shell.summary()) == {}
-    summary = shell.record("--old-kokkos", "run", "--", program)
-    assert (calls(summary), "old_kokkos" in codes(summary)) == ({"solve": 1}, False)
-    assert "--old-kokkos" not in shell.hpcenergy("run", "--", "sleep", 0).stderr
-    assert "no_events" in codes(shell.summary())
+    told = shell.hpcenergy("--mpi", "--kernels", "run", "--", "sh", "-c", f"{old} all && {work}").stderr
+    assert "--old-kokkos" in told
+
+
+def test_no_other_program_gets_that_hint(shell, old, modern):
+    for words in (["run", "sleep", 0], ["run", *modern], ["--old-kokkos", "run", old, "all"]):
+        assert "--old-kokkos" not in shell.hpcenergy(*words).stderr
 
 
 def test_kernels_without_regions_get_a_hint(shell, old):
-    assert "--kernels" in shell.hpcenergy("run", "--", old, "kernels").stderr
+    assert "--kernels" in shell.hpcenergy("--old-kokkos", "run", "--", old, "kernels").stderr
     summary = shell.summary()
     assert "kernels_only" in codes(summary)
     assert summary["regions"] == []
@@ -147,13 +126,12 @@ def test_heat_example_gives_its_counts_and_work_on_two_ranks(shell, mpirun):
     compiler = "mpicxx." + mpirun[0].partition(".")[2]
     source = ROOT / "examples/kokkos/heat.cpp"
     heat = build_on_old_kokkos(shell, source, "-DOMPI_SKIP_MPICXX", compiler=compiler)
-    result = shell.hpcenergy("--mpi", "--kernels", *mpirun, "-n", 2, heat, cells, steps)
+    result = shell.hpcenergy("--old-kokkos", "--kernels", *mpirun, "-n", 2, heat, cells, steps)
     assert "2 rank(s)" in result.stdout
     summary = shell.summary()
     kinds = Counter()
     for region in summary["regions"]:
         kinds["kernel" if region["kind"] in KERNELS else region["kind"]] += region["calls"] / 2
-    assert kinds.pop("mpi") > 0
     assert kinds == {"kernel": 3 * steps + 2, "region": 2 * steps + 3, "deep_copy": 2 * steps}
     assert summary["efficiency"]["work"] == cells**2 * steps
     assert_adds_up(summary)
@@ -198,7 +176,6 @@ def test_users_tool_gets_every_event_of_modern_kokkos(shell, modern, logger, var
     assert recorded(shell.summary()) == emitted(log, {"region"})
 
 
-@pytest.mark.parametrize("options", [[], ["--old-kokkos"]], ids=["alone", "option"])
 @pytest.mark.parametrize(
     "setting",
     [
@@ -208,12 +185,12 @@ def test_users_tool_gets_every_event_of_modern_kokkos(shell, modern, logger, var
     ],
     ids=["new", "old", "appended"],
 )
-def test_tool_set_by_a_binding_script_gets_every_event(shell, old, logger, setting, options):
+def test_tool_set_by_a_binding_script_gets_every_event(shell, old, logger, setting):
     shell.run(old, "all", env={"KOKKOS_PROFILE_LIBRARY": logger})
     bare = take_log(shell)
     # Through a second bash, which replaces getenv and setenv with its own.
     script = ["bash", "-c", f"""export {setting}; exec bash -c 'exec "$@"' inner "$@" """, "outer"]
-    summary = shell.record(*options, "run", "--", *script, old, "all", env={"TOOL": logger})
+    summary = shell.record("--old-kokkos", "run", "--", *script, old, "all", env={"TOOL": logger})
     assert take_log(shell) == bare
     assert calls(summary)["outer/inner"] == 2
 

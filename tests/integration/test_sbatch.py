@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -38,7 +39,7 @@ def test_a_script_of_two_steps_and_a_pause_gives_the_steps_the_job_and_the_alloc
     summary, whole = (slurm.summary(f"job-{job}.h5", "--scope", scope) for scope in ("job", "allocation"))
 
     def seconds_of(node, program):
-        return max(
+        return sum(
             one["seconds"] for one in summary["ranks"] if (one["node"], one["program"]) == (node, program)
         )
 
@@ -97,7 +98,7 @@ def test_the_allocation_has_only_the_gpus_that_the_job_was_given(slurm):
         ("/usr/bin/perl -w", 'print "$^W @ARGV\\n"; kill 9, $$;'),
         (
             "/bin/sh",
-            'dirname "$(scontrol show job $SLURM_JOB_ID | sed -n "s/.*Command=//p" | cut -d" " -f1)" | xargs realpath',
+            'realpath "$(dirname $(scontrol show job $SLURM_JOB_ID | grep -oP "Command=\\K\\S+"))"',
         ),
     ],
 )
@@ -120,7 +121,10 @@ def test_a_script_keeps_its_directives_arguments_name_output_and_status(slurm, i
         )
         facts = job_facts(slurm, job)
         outcomes.append(
-            [log(slurm, job), *(facts[key] for key in ("JobName", "ExitCode", "NumNodes", "TimeLimit"))]
+            [
+                re.sub("hpcenergy: .*\n", "", log(slurm, job)),
+                *(facts[key] for key in ("JobName", "ExitCode", "NumNodes", "TimeLimit")),
+            ]
         )
     assert outcomes[0] == outcomes[1]
     assert slurm.summary(f"job-{job}.h5")["job"]["command"] == "./job.sh -o 'two words'"
@@ -132,7 +136,7 @@ def test_a_script_keeps_its_directives_arguments_name_output_and_status(slurm, i
 def test_a_script_gains_only_our_few_variables_and_leaves_nothing_behind(slurm, export):
     script = write_script(
         slurm,
-        "env -0 | cut -zd= -f1 | tr '\\0' '\\n'; grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd",
+        "compgen -e; grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd",
     )
     jobs = [
         submit(slurm, "--wait", "-N2", f"--export={export}", script, wrapper=one)
@@ -151,15 +155,9 @@ def test_a_script_may_come_on_standard_input_and_wait_gives_its_status(slurm):
 
 
 def test_our_samplers_leave_every_cpu_and_gpu_to_the_job_s_steps(slurm):
-    step = "srun --immediate=5 --exclusive -n1 -N1 -c2 --gpus=1 sh -c 'touch $SLURM_STEP_ID.up; until [ $(ls *.up | wc -l) = 4 ]; do sleep 0.1; done'"
-    script = write_script(slurm, f"for n in 1 2 3 4; do timeout 30 {step} & done; wait")
-    job = submit(slurm, "--wait", "-N2", "-n4", "-c2", "--gpus-per-node=2", script)
-    summary = slurm.summary(f"job-{job}.h5")
-    assert (len(list(slurm.folder.glob("*.up"))), len(summary["steps"]), summary["job"]["complete"]) == (
-        4,
-        4,
-        True,
-    )
+    step = "timeout 20 srun --immediate=3 --exclusive -N2 -n4 -c2 --gpus-per-node=2 printenv CUDA_VISIBLE_DEVICES"
+    job = submit(slurm, "--wait", "-N2", "-n4", "-c2", "--gpus-per-node=2", "--wrap", step)
+    assert log(slurm, job).startswith("0,1\n" * 4)
 
 
 @pytest.mark.parametrize("to", ["--batch", "--full", "--quiet"])

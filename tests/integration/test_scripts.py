@@ -55,7 +55,7 @@ def test_an_srun_beneath_any_command_is_recorded_on_all_its_nodes_and_the_login_
 def test_each_launch_is_a_step_and_a_shell_that_waits_takes_nothing_from_regions(shell, mpirun):
     add_gpus(shell, 100, 400)
     launch = shlex.join(mpirun)
-    script = f"{launch} --version >/dev/null; {launch} -n 2 {WORK} 0 1.2 mesh; sleep 0.5; {launch} -n 1 {WORK} 1 1.2"
+    script = f"{launch} --version; {launch} -n 2 {WORK} 0 1.2 mesh; sleep 0.5; {launch} -n 1 {WORK} 1 1.2"
     result = shell.hpcenergy("run", "--", write_script(shell, script))
     summary = shell.summary()
     assert [(step["ranks"], step["gpus"]) for step in summary["steps"]] == [(2, 1), (1, 1)]
@@ -141,13 +141,13 @@ def test_an_mpirun_that_cannot_be_wrapped_is_still_whole_on_one_node(shell):
 def test_nodes_of_the_allocation_that_were_not_recorded_are_named_in_the_short_summary(slurm, words):
     slurm.run("sbatch", "--wait", "-N2", "-o", "log", "--wrap", shlex.join([HPCENERGY, *words]))
     log = " ".join((slurm.folder / "log").read_text().split())
-    assert "hpcenergy: 1 of 2 nodes" in log
+    assert "hpcenergy: 1 node (2 allocated)" in log
     assert "may have been busy (node2). To count every node, submit with hpcenergy sbatch" in log
 
 
 def test_a_login_node_never_passes_for_one_of_the_allocation_s(slurm):
     result = slurm.run(*TWO_NODES, HPCENERGY, "run", "--", "sh", "-c", "LD_PRELOAD= srun -N2 true")
-    assert "hpcenergy: 0 of 2 nodes" in result.stderr
+    assert "2 of the allocation's 2 nodes are not counted" in result.stderr
     assert "(node1, node2)" in warning(slurm.summary(), "unrecorded_nodes")
 
 

@@ -152,6 +152,22 @@ def test_sigterm_does_what_the_launcher_makes_of_it(shell, launcher, send):
     assert wrapped[1] == [[] if launcher == ["srun"] else [SIGTERM]] * 2
 
 
+@pytest.mark.parametrize("how", ["usr1", "ctrl_c"])
+def test_a_signal_reaches_the_ranks_of_a_script_s_launcher_as_without_us(shell, launcher, how):
+    def act(job):
+        job.to_group(SIGUSR1)
+        job.wait_for(SIGUSR1)
+        if how == "ctrl_c":
+            job.ctrl_c()
+            wait_until(lambda: job.shows(b"one more") or all(len(had) > 1 for had in job.signals()))
+        job.stop()
+
+    script = 'trap : USR1 INT; "$@"; exit 3'
+    bare, wrapped = both(shell, ["bash", "-c", script, "bash", *launcher], act)
+    assert wrapped == bare
+    assert [had.count(SIGUSR1) for had in wrapped[1]] == [1, 1]
+
+
 def test_ctrl_c_twice_reaches_a_plain_program_twice(shell):
     def act(job):
         job.ctrl_c()

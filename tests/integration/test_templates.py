@@ -78,6 +78,22 @@ def test_the_steps_template_sums_the_steps_up_to_the_first_that_fails(slurm):
     assert not (slurm.folder / "skipped").exists()
 
 
+def test_the_steps_template_keeps_a_requeued_job_s_attempts_apart(slurm):
+    (slurm.folder / "batch").write_text(slurm.hpcenergy("template", "steps").stdout)
+    attempts = "bash batch true; SLURM_RESTART_COUNT=1 bash batch true"
+    slurm.run("salloc", "-N1", "sh", "-c", attempts)
+    totals = [json.loads(path.read_text()) for path in slurm.folder.glob("energy-*/total.json")]
+    assert sorted((one["slurm"]["restart_count"], len(one["steps"])) for one in totals) == [(0, 1), (1, 1)]
+
+
+def test_the_scaling_template_needs_no_slurm_ntasks(shell):
+    (shell.folder / "batch").write_text(
+        shell.hpcenergy("template", "scaling").stdout.replace("exec hpcenergy", "echo")
+    )
+    env = {"SLURM_JOB_NUM_NODES": 2, "SLURM_NTASKS_PER_NODE": 3}
+    assert "--ranks 6,1,2,4 " in shell.run("bash", "batch", "./solver", env=env).stdout
+
+
 def test_the_long_template_lets_the_ranks_save_and_writes_the_result_when_warned(slurm):
     program = 'trap ">saved$SLURM_PROCID; exit 0" TERM; >ready$SLURM_PROCID; while :; do sleep 1; done'
     job = submit(slurm, "long", "bash", "-c", program)

@@ -7,6 +7,7 @@ import pytest
 
 from support.jobs import (
     BIN,
+    HPCENERGY,
     PROGRAMS,
     assert_adds_up,
     calls,
@@ -45,7 +46,9 @@ def test_workers_of_a_real_torchrun_are_ranks(shell):
         pytest.skip("needs torchrun")
     add_gpus(shell, 100, 400)
     line = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python", *WORKERS, "worker"]
-    assert_each_stage_has_its_own_gpu(shell.record("run", "--", *line))
+    # Its store listens on every interface, so it gets a network of its own.
+    shell.run("unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh", HPCENERGY, "run", *line)
+    assert_each_stage_has_its_own_gpu(shell.summary())
 
 
 def test_the_workers_of_each_node_s_parent_are_ranks(slurm):
@@ -87,8 +90,10 @@ def test_spawned_mpi_workers_are_ranks(shell, how):
     assert summary["job"]["work"] == 200
 
 
-def test_c_programs_spawn_recorded_workers_under_both_mpis(shell, mpirun):
-    program = shell.compile("mpi_spawn.c", compiler=need_program(f"mpicc.{mpirun[0].partition('.')[2]}"))
+@pytest.mark.parametrize("mpirun", ["openmpi"], indirect=True)
+def test_a_c_program_s_spawned_workers_are_recorded(shell, mpirun):
+    """Debian's MPICH cannot spawn. The test above has PyPI's."""
+    program = shell.compile("mpi_spawn.c", compiler=need_program("mpicc.openmpi"))
     line = [*mpirun, "-n", 2, program]
     result = shell.hpcenergy(*line)
     assert result.stdout == shell.run(*line).stdout == "worker of 2 got a b\n"
@@ -115,6 +120,8 @@ def test_a_helper_thread_s_range_is_part_of_the_region_that_waits_for_it(shell):
         "setup": 1,
         "monitor": 1,
     }
+    for form in ("perfetto", "trace-v1"):
+        shell.hpcenergy("export", "job.h5", "--format", form)
     assert found["backward"]["seconds"] == pytest.approx(1.5 + 0.2, abs=0.08)
     assert gpu_joules(found["backward"]) == pytest.approx(600 + 400 * 0.1 * 2 / 3, rel=0.05)
     assert_adds_up(summary)

@@ -8,7 +8,7 @@ import hpcenergy
 
 
 def take(gpu):
-    """Each GPU lists the pids in a file of the working folder. Those of a test cluster's nodes are the same."""
+    """Each GPU lists the pids in a file of the working folder."""
     with open(f"gpu{gpu}.pids", "a") as file:
         print(os.getpid(), file=file)
 

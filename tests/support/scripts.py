@@ -1,5 +1,6 @@
 """Job scripts, and sensors of known power for them."""
 
+import os
 import re
 import shlex
 import sys
@@ -9,7 +10,7 @@ from support.jobs import PROGRAMS, wait_until
 
 #: Followed by the GPU, the seconds and the region.
 WORK = shlex.join([sys.executable, str(PROGRAMS / "holds_gpu.py")])
-ONLY_GPUS = ["--sensors", "nvml"]
+ONLY_GPUS = ["--sensors", "nvml,-estimate"]
 
 
 def write_script(shell, text, name="job.sh", interpreter="/bin/bash"):
@@ -23,7 +24,8 @@ def add_gpus(shell, *watts, lists_processes=True):
     """Give every node these GPUs, which holds_gpu.py can take."""
     files = [shell.folder / f"gpu{number}.pids" for number in range(len(watts))]
     for file in files:
-        file.touch()
+        # Each node of the test cluster has its own /dev/shm, which goes with the cluster.
+        file.symlink_to(f"/dev/shm/gpu-{os.urandom(6).hex()}") if "SLURM_CONF" in shell.env else file.touch()
     gpus = [
         FakeGpu(one, pid_file=file if lists_processes else None)
         for one, file in zip(watts, files, strict=True)

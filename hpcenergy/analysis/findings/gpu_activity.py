@@ -11,6 +11,7 @@ from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.spans import Spans
+from hpcenergy.model import roles
 from hpcenergy.model.recording import Floats, Ints, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import SensorKey, job_key
 
@@ -125,6 +126,7 @@ def _joules(curve: Curve | None, begin_ns: int, end_ns: int) -> float | None:
 
 def _together(ranks: list[Rank]) -> list[int]:
     """Return the ranks alive half way through the longest life. Those of successive steps never meet."""
+    ranks = [rank for rank in ranks if not roles.is_parent(rank)]
     if not ranks:
         return []
     longest = max(ranks, key=lambda rank: rank.end_ns - rank.begin_ns)

@@ -36,11 +36,14 @@ class LaunchRanks:
     #: Those for which MPI itself reported a world of one, and whether it reported a larger for any.
     alone: set[int] = field(default_factory=set)
     joined: bool = False
+    programs: set[str] = field(default_factory=set)
     slurm_jobs: set[str] = field(default_factory=set)
     slurm_steps: set[str] = field(default_factory=set)
 
-    #: The rest is for a script's step. First what its launcher tells: the line, and why it could not be wrapped.
+    #: The rest is for a script's step. Its launcher tells the line, and why it could not be wrapped.
     command: str = ""
+    #: The part of that line from the program on.
+    runs: str = ""
     is_srun: bool = False
     launcher_span: tuple[int, int] = (0, 0)
     trouble: str = ""
@@ -63,12 +66,13 @@ class LaunchRanks:
         self.work += other.work
         self.alone |= other.alone
         self.joined |= other.joined
+        self.programs |= other.programs
         self.slurm_jobs |= other.slurm_jobs
         self.slurm_steps |= other.slurm_steps
         self.cut_short |= other.cut_short
         if other.command:
             self.command, self.is_srun, self.launcher_span = other.command, other.is_srun, other.launcher_span
-            self.trouble, self.stays_here = other.trouble, other.stays_here
+            self.runs, self.trouble, self.stays_here = other.runs, other.trouble, other.stays_here
 
 
 @dataclass
@@ -165,7 +169,7 @@ def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
     found = LaunchRanks(work=rank.work, more=int(facts.get("workers", 1)) - 1 + (role == roles.SPAWNED))
     if role == roles.LAUNCHER:
         found.command, found.is_srun = facts["command"], facts["launcher"] == "srun"
-        found.launcher_span = rank.begin_ns, rank.end_ns
+        found.runs, found.launcher_span = facts.get("runs", ""), (rank.begin_ns, rank.end_ns)
         found.trouble, found.stays_here = facts.get("trouble", ""), "stays_here" in facts
     if roles.is_bystander(rank) or (roles.is_script(rank) and "step" not in facts):
         found.more = 0
@@ -177,6 +181,7 @@ def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
     found.numbers, found.size = [rank.number], int(facts.get("size", 0))
     if facts.get("launcher", metadata.get("launcher")) == "srun":
         found.hostlist = facts.get("SLURM_STEP_NODELIST", "")
+    found.programs = {facts["program"]} if "program" in facts and not role else set()
     found.unclean = [] if rank.exited else [rank.number]
     found.alone, found.joined = {rank.number} if world_sizes == {"1"} else set(), bool(world_sizes - {"1"})
     found.slurm_jobs, found.slurm_steps = (
@@ -203,7 +208,7 @@ def _lacks_only_its_tail(rank: Rank, metadata: JobMetadata) -> bool:
     """Tell whether a rank was recorded up to its last second.
 
     A container's runtime, a static program or dash runs no exit handler of ours, and Slurm then kills
-    the sampler before it has seen the rank end. For a script's step, the summary judges that by the launcher's end.
+    the sampler before it has seen the rank end. A script's step is judged later, by its launcher's end.
     """
     if "step" in rank.facts:
         return not rank.counts.get("cut")

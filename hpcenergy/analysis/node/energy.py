@@ -116,7 +116,7 @@ class NodeEnergy:
 
 
 def _only_serves(rank: Rank) -> bool:
-    return roles.is_script(rank) or roles.role(rank) == roles.HELPERS or "workers" in rank.facts
+    return roles.is_parent(rank) or roles.role(rank) == roles.HELPERS
 
 
 def measure_node(node: Node, settings: AnalysisSettings) -> NodeEnergy:

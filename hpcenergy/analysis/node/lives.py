@@ -35,7 +35,7 @@ def host_names(node: Node) -> set[str]:
 
 
 def working_ranks(node: Node, settings: AnalysisSettings) -> list[Rank]:
-    """Leave out launchers and watchers, and a script that only starts steps from a machine outside the job."""
+    """Leave out launchers and watchers, and a script that only starts steps from outside the job."""
     ranks = [rank for rank in node.ranks if not roles.is_bystander(rank)]
     if not all(roles.is_script(rank) and not len(rank.events) + len(rank.gpu_calls) for rank in ranks):
         return ranks

@@ -42,8 +42,7 @@ def totals_for(host: str, ranks: list[Rank], lives: list[Spans]) -> list[RankTot
     found: dict[object, RankTotals] = {}
     by_position = []
     for position, (rank, life) in enumerate(zip(ranks, lives, strict=True)):
-        is_parent = "workers" in rank.facts or (roles.is_script(rank) and not roles.role(rank))
-        number, program = -1 if is_parent else rank.number, rank.facts.get("program", "")
+        number, program = -1 if roles.is_parent(rank) else rank.number, rank.facts.get("program", "")
         is_apart = "step" in rank.facts or roles.role(rank)
         key = (number, program if is_apart else None) if number >= 0 else position
         totals = found.setdefault(key, RankTotals(number, host, program))
@@ -79,7 +78,7 @@ def add_waiting_energy(ranks: list[RankTotals], timelines: list[Timeline], toget
 
 
 def equal_shares(lifetimes: Floats, curves: list[Curve]) -> Floats:
-    """Divide curves equally among the ``lifetimes`` (n, 2) that hold each moment, and return (n, 3) joules."""
+    """Divide curves equally among the ``lifetimes`` (n, 2) that hold each moment, as (n, 3) joules."""
     if not len(lifetimes):
         return np.zeros((0, 3))
     order = np.argsort(lifetimes.ravel(), kind="stable")

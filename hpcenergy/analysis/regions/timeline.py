@@ -58,7 +58,7 @@ class Timeline:
         self.seconds[ROOT] = self.end - self.begin
 
     def _lent_seconds(self, edges: Ints, lasts: Ints) -> Floats:
-        """Return the time of helper threads inside each region. Its own thread waited, and counts that time."""
+        """Return the time of helper threads inside each region. The thread that waited counts it too."""
         is_outside = self.regions == ROOT
         follows_outside = np.append(True, is_outside[:-1])
         follows_outside[lasts[:-1] + 1] = True

@@ -62,7 +62,8 @@ def check_allocation(
     # Where the scheduler has other names for the nodes, only their number tells.
     if missing and (len(missing) < len(allocated) or reported.nodes < len(allocated)):
         message = f"{len(missing)} of the allocation's {plural(len(allocated), 'node')}"
-        message += f" {'is' if len(missing) == 1 else 'are'} not counted, and may have been busy ({some_of(missing)})"
+        message += f" {'is' if len(missing) == 1 else 'are'} not counted"
+        message += f", and may have been busy ({some_of(missing)})"
         if scope == "allocation":
             advice = "Check that they see the spool and hpcenergy."
         elif all("watched_from_ns" in one for one in metadata):
@@ -135,6 +136,6 @@ def _bad_ending(ranks: LaunchRanks, metadata: JobMetadata) -> str | None:
     if code is not None and code > 128 and (ranks.unclean or not ranks.numbers or launcher != "none"):
         return f"The job ended with status {code}, which is how a signal shows"
     # mpirun kills the other ranks when one fails, and Hydra reports a signal as a plain status.
-    if ranks.unclean and (code is None or (code and launcher == "mpirun")):
+    if ranks.unclean and (code is None or (code and launcher not in ("srun", "none"))):
         return f"Ranks ended without running their exit handlers: {some_of(ranks.unclean)}"
     return None

@@ -25,8 +25,8 @@ def check_options(totals: NodeResult, settings: AnalysisSettings, warnings: Warn
         )
         warnings.add("no_mpi", "--mpi saw no MPI call", advice=advice)
     if "old_kokkos" in totals.completeness.noted:
-        message = "The program uses a Kokkos older than 3.4, whose regions and kernels were not recorded"
-        advice = "Give --old-kokkos to record them. Kokkos then waits for the device at every kernel."
+        message = "The program uses Kokkos 3.6 or older, whose regions and kernels were not recorded"
+        advice = "Give --old-kokkos to record them."
         warnings.add("old_kokkos", message, advice=advice)
     for entry in (entry for one in settings.inputs for entry in one.gpus or []):
         if entry not in ("all", "none", *totals.matched_entries):

@@ -38,9 +38,11 @@ def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata]) -> list[St
         step = totals.steps.get((index, name), StepTotals())
         during = step.spans or [launch.launcher_span]
         is_srun = launch.is_srun or (not name and metadata[index].get("launcher") in ("srun", "exec"))
+        command = launch.command or shlex.join(metadata[index].get("command", []))
         entries.append(
             StepEntry(
-                command=launch.command or shlex.join(metadata[index].get("command", [])),
+                command=command,
+                program=launch.runs or ", ".join(sorted(launch.programs)) or command,
                 slurm_job_id=_job_id(launch, metadata[index]),
                 slurm_step_id=_only({*launch.slurm_steps}) if is_srun else None,
                 begin_epoch_seconds=during[0][0] / 1e9,

@@ -74,6 +74,8 @@ class StepEntry(TypedDict):
 
     #: Its line, quoted for a shell.
     command: str
+    #: What it ran. In a script this has the program's arguments too.
+    program: str
     #: The Slurm job that it ran in.
     slurm_job_id: str | None
     #: Its number in that job, if srun started it.

@@ -15,6 +15,7 @@ from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.regions.slices import Slice, slices
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
+from hpcenergy.model import roles
 from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Node, Rank, Rows
 from hpcenergy.model.sensor import UNITS, is_uuid
 from hpcenergy.render.export.gpu_calls import STATE_NAMES, CallNames, TracedTime, trace_states
@@ -187,6 +188,8 @@ class _Events:
     def _rank(self, rank: Rank, host: str) -> Iterator[str]:
         pid = next(self._ids)
         name = f"rank {rank.number}" if rank.number >= 0 else "process"
+        if roles.role(rank) or roles.is_parent(rank):
+            name = rank.facts.get("command") or rank.facts.get("program", name)
         yield self._name("process", pid, pid, f"{name} on {host}")
         yield self._name("thread", pid, pid, "lifetime")
         yield from self._span(pid, pid, name, rank.begin_ns, rank.end_ns)
@@ -209,7 +212,8 @@ class _Events:
             if energy:
                 yield from self._counters(node, energy)
             for rank in node.ranks:
-                yield from self._rank(rank, node.host)
+                if roles.role(rank) != roles.WATCHER:
+                    yield from self._rank(rank, node.host)
 
 
 def _short(name: str, host: str) -> str:

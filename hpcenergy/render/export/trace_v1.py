@@ -20,6 +20,7 @@ from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.analysis.regions.slices import slices
 from hpcenergy.api.export import ExportData
 from hpcenergy.errors import Error
+from hpcenergy.model import roles
 from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
 from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.json_csv import spreadsheet_text
@@ -166,6 +167,8 @@ class _Writer:
             self.lost.add("shared")
         first, described = None, []
         for position, rank in enumerate(map(self._without_partial_kernels, node.ranks)):
+            if roles.is_bystander(rank):
+                continue
             folder = self._rank_folder(rank)
             if first:
                 shutil.copyfile(first, folder / POWER)

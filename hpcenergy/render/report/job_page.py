@@ -15,6 +15,7 @@ from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, h
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text.cells import number, shorten, span, work_scale
+from hpcenergy.render.text.step_table import has_steps, step_rows
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, heaviest_regions, region_weight
 
 _MOST_ROWS = 300
@@ -107,6 +108,13 @@ def _regions(summary: Summary) -> list[Section]:
     return [Table("Regions", header, rows, note, [*(len(region["path"]) - 1 for region in shown), 0])]
 
 
+def _steps(summary: Summary) -> list[Section]:
+    if not has_steps(summary):
+        return []
+    header, *rows = ([cell.strip() for cell in row] for row in step_rows(summary, _MOST_ROWS)[0])
+    return [Table("Steps", header, [[shorten(name, 200), *cells] for name, *cells in rows])]
+
+
 def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
     """Build the page of one job."""
     job, colours = summary["job"], _colours(summary)
@@ -118,6 +126,7 @@ def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
             *messages("Findings", summary["findings"]),
             *messages("Warnings", summary["warnings"], is_warning=True),
             *timeline(summary, job_timeline, colours),
+            *_steps(summary),
             *kernels(summary),
             *flame(summary, colours),
             *ranks(summary),

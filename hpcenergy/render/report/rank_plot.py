@@ -30,7 +30,8 @@ def _extremes(rows: Records, fields: list[str]) -> Records:
 
 def ranks(summary: Summary) -> list[Plot]:
     """Draw each rank's energy and time, if there are several."""
-    entries = summary["ranks"]
+    # A script, a parent or helpers have no number, and no place among those that have.
+    entries = [entry for entry in summary["ranks"] if entry["rank"] >= 0] or summary["ranks"]
     if len(entries) < 2:
         return []
     figures = [entry["joules"] for entry in entries]

@@ -16,7 +16,7 @@ def has_steps(summary: Summary) -> bool:
 
 
 def step_rows(summary: Summary, most: int | None) -> tuple[list[list[str]], list[Figure | None]]:
-    """Return the header, the largest steps in their order, one row for the others, and one for what is in none.
+    """Return the header, the largest steps in their order, and rows for the others and for what is in none.
 
     The rows' energies are returned too.
     """
@@ -29,7 +29,7 @@ def step_rows(summary: Summary, most: int | None) -> tuple[list[list[str]], list
     for step in (steps[n] for n in sorted(by_size[:most])):
         counts = [str(count) for count in (step["nodes"], step["ranks"], step["gpus"])]
         cells = [marked(step["joules"], divisor, 4) for divisor in (step["seconds"], 1.0)]
-        rows.append([step["command"], *counts, number(step["seconds"]), *cells])
+        rows.append([step["program"], *counts, number(step["seconds"]), *cells])
         figures.append(step["joules"])
     if others := [steps[n]["joules"] for n in by_size[most:]]:
         figures.append(add_figures(others, skip_unknown=True))

@@ -76,7 +76,7 @@ def _headline(summary: Summary) -> str:
     job = summary["job"]
     facts = [plural(job["nodes"], "node"), plural(job["ranks"], "rank"), plural(job["gpus"], "GPU")]
     if (job["allocated_nodes"] or 0) > job["nodes"]:
-        facts[0] = f"{job['nodes']} of {job['allocated_nodes']} nodes"
+        facts[0] += f" ({job['allocated_nodes']} allocated)"
     facts.append(f"{number(job['seconds'], 4)} s")
     facts += [f"exit {job['exit_code']}"] if job["exit_code"] else []
     facts += [] if job["complete"] else ["INCOMPLETE"]
@@ -162,6 +162,10 @@ def _programs(summary: Summary) -> _Block:
     for program in programs:
         cells = [marked(program["joules"], divisor, 4) for divisor in (1.0, program["seconds"])]
         rows.append([shorten(program["name"], 36), str(program["ranks"]), number(program["seconds"]), *cells])
+    total, held = summary["energy"]["total"], add_figures([one["joules"] for one in summary["programs"]])
+    if total and held and held["value"] < 0.99 * total["value"]:
+        rest = marked({**total, "value": total["value"] - held["value"]}, digits=4)
+        rows.append(["(held by no rank)", "", "", rest, ""])
     lines = columns(rows)
     if more := len(summary["programs"]) - len(programs):
         lines.append(f"{plural(more, 'more program')}; --format json lists them.")
