@@ -155,8 +155,9 @@ def test_a_script_may_come_on_standard_input_and_wait_gives_its_status(slurm):
 
 
 def test_our_samplers_leave_every_cpu_and_gpu_to_the_job_s_steps(slurm):
-    step = "timeout 20 srun --immediate=3 --exclusive -N2 -n4 -c2 --gpus-per-node=2 printenv CUDA_VISIBLE_DEVICES"
-    job = submit(slurm, "--wait", "-N2", "-n4", "-c2", "--gpus-per-node=2", "--wrap", step)
+    everything = "-N2 -n4 -c2 --gpus-per-node=2"
+    step = f"timeout 20 srun --immediate=3 --exclusive {everything} printenv CUDA_VISIBLE_DEVICES"
+    job = submit(slurm, "--wait", *everything.split(), "--wrap", step)
     assert log(slurm, job).startswith("0,1\n" * 4)
 
 
