@@ -173,7 +173,8 @@ def test_a_damaged_spool_is_merged_up_to_the_damage_and_kept(original, command, 
     data = original.data
     for start, end, _ in random.Random(3).sample(original.frames[:-1], 5):
         broken = flipped(data, end - 1, 0x10) if damage == "flip" else zeroed(data, start, len(data))
-        expected, _ = merged(command, original.spool_with(data[:start], tmp_path))
+        # Inside the frame, since a file that stops between two ticks may lack only its last reading.
+        expected, _ = merged(command, original.spool_with(data[: start + 1], tmp_path))
         spool = original.spool_with(broken, tmp_path)
         summary, said = merged(command, spool)
         assert summary == expected
