@@ -51,13 +51,30 @@ static int find_constants(struct dl_phdr_info *object, size_t size, void *data)
     return 0;
 }
 
+/* Not memmem: in a program built with AddressSanitizer, that aborts at the padding between two constants. */
+__attribute__((no_sanitize_address)) static bool contains(const char *begin, const char *end, const char *word)
+{
+    size_t length = strlen(word), size = (size_t)(end - begin), skip[256];
+    for (size_t byte = 0; byte < 256; byte++)
+        skip[byte] = length;
+    for (size_t n = 0; n + 1 < length; n++)
+        skip[(unsigned char)word[n]] = length - 1 - n;
+    for (size_t at = 0; at + length <= size; at += skip[(unsigned char)begin[at + length - 1]]) {
+        size_t same = 0;
+        while (same < length && begin[at + same] == word[same])
+            same++;
+        if (same == length)
+            return true;
+    }
+    return false;
+}
+
 /* A GPU program may have gigabytes of constants, and Kokkos's own lie close together. */
 static bool holds(const struct constants *constants, const char *word)
 {
     const char *begin = constants->text - constants->begin > NEAR_BYTES ? constants->text - NEAR_BYTES : constants->begin;
     const char *end = constants->end - constants->text > NEAR_BYTES ? constants->text + NEAR_BYTES : constants->end;
-    return memmem(begin, (size_t)(end - begin), word, strlen(word)) ||
-           memmem(constants->begin, (size_t)(constants->end - constants->begin), word, strlen(word));
+    return contains(begin, end, word) || contains(constants->begin, constants->end, word);
 }
 
 /* The name that the caller asks for is one of its own constants, and the others tell which Kokkos it is.

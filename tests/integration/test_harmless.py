@@ -210,6 +210,13 @@ def test_an_asan_build_finds_its_own_leaks_and_none_of_ours(shell, kind, status)
     assert "main" in calls(shell.summary())
 
 
+def test_an_asan_build_that_asks_for_old_kokkos_s_variable_is_not_aborted(shell):
+    source = 'char *getenv(const char *); int main() { return !!getenv("KOKKOS_PROFILE_LIBRARY"); }'
+    shell.run("cc", "-fsanitize=address", "-xc", "-", input=source, status=None)
+    need(shell.run("sh", "-c", "./a.out", status=None).returncode == 0, "AddressSanitizer")
+    assert shell.hpcenergy("--quiet", "run", "--", "./a.out").stderr == ""
+
+
 @pytest.fixture
 def module(tmp_path):
     """The variables of a module whose Python and packages are not ours."""
