@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from typing import NamedTuple
 
 from hpcenergy.model import roles
@@ -25,6 +26,19 @@ class Sighting(NamedTuple):
 def sightings(files: list[list[Stored]], ranks: dict[str, Rank], offset_ns: int) -> list[Sighting]:
     """Gather the records of each file. A step's sampler knows best whose a process is."""
     found: list[Sighting] = []
+    moments = sorted(
+        record.get("time_ns", 0)
+        for records in files
+        for record in records
+        if record["type"] in ("gpu_process", "gpu_process_gone")
+    )
+
+    def round_of(record: Stored) -> tuple[int, int]:
+        """Return when the lists that were read together with this one began and ended."""
+        time_ns = record.get("time_ns", 0)
+        first, after = (bisect(moments, time_ns + way * _MARGIN_NS) for way in (-1, 1))
+        return moments[first] + offset_ns, moments[after - 1] + offset_ns + 1
+
     for records in files:
         places: dict[tuple[str, int], int] = {}
         for record in records:
@@ -37,13 +51,13 @@ def sightings(files: list[list[Stored]], ranks: dict[str, Rank], offset_ns: int)
                         record.get("pid", 0),
                         next((name for name in names if name in ranks), None),
                         record.get("is_jobs", False),
-                        record.get("time_ns", 0) + offset_ns - _MARGIN_NS,
+                        round_of(record)[0],
                         max((rank.end_ns for rank in ranks.values()), default=0),
                     )
                 )
             elif record["type"] == "gpu_process_gone":
                 place = places[record["sensor"], record["pid"]]
-                found[place] = found[place]._replace(end_ns=record["time_ns"] + offset_ns + _MARGIN_NS)
+                found[place] = found[place]._replace(end_ns=round_of(record)[1])
 
     def is_known(one: Sighting) -> bool:
         return one.rank is not None and not roles.is_bystander(ranks[one.rank])
