@@ -8,11 +8,15 @@ from hpcenergy.model.profile import Profile
 
 
 class SlurmIds(TypedDict):
-    """Slurm's variables of these names, or None."""
+    """Slurm's names for the job. A variable that is not set gives None."""
 
+    #: SLURM_JOB_ID.
     job_id: str | None
+    #: SLURM_ARRAY_JOB_ID.
     array_job_id: str | None
+    #: SLURM_ARRAY_TASK_ID.
     array_task_id: str | None
+    #: SLURM_RESTART_COUNT.
     restart_count: str | None
 
 

@@ -65,7 +65,7 @@ class Timeline:
         entries = np.maximum.accumulate(np.arange(len(edges)) * follows_outside)
         hosts = self.tree.parents[self.regions[entries]] * (edges[entries] == Edge.BEGIN)
         lent = sums_by(hosts, self.lengths * ~is_outside, self.tree.size)
-        lent[ROOT] = 0
+        lent[self.calls == 0] = 0  # No thread waited there.
         return lent
 
     def _count_calls(self, fencing: Ints, edges: Ints, regions: Ints, rank: Rank) -> None:

@@ -6,7 +6,7 @@ from hpcenergy.experiments.study.plan import Plan
 from hpcenergy.wrapper.options import Options
 
 #: Recording options that change no figure, that the study sets for each run, or that it refuses.
-INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table", "cupti", "replay"}
+INCIDENTAL = {"output", "spool", "merge", "quiet", "work", "tdp_table", "cupti", "replay", "allocation"}
 
 
 def test_every_recording_option_that_changes_a_figure_is_in_a_studys_identity():
