@@ -1,13 +1,8 @@
-import os
-import shutil
-import subprocess
-import tempfile
-
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.jobs import ROOT, Shell, need, need_program  # noqa: E402
+from support.jobs import Shell, need_program, slurm_cluster  # noqa: E402
 
 MPIRUNS = {
     "openmpi": [
@@ -29,15 +24,9 @@ def shell(tmp_path):
 
 @pytest.fixture(scope="session")
 def cluster():
-    """A real Slurm cluster of node1 and node2, one for each test process. Gives its environment."""
-    need(os.geteuid() == 0, "root, to start Slurm")
-    for program in ("slurmctld", "slurmd", "srun", "munged", "ss"):
-        need_program(program)
-    script, folder = ROOT / "tests/support/mini-slurm", tempfile.mkdtemp(prefix="slurm-", dir="/tmp")
-    subprocess.run([script, "start", folder, "2"], check=True, stdout=subprocess.DEVNULL)
-    yield {"SLURM_CONF": f"{folder}/slurm.conf"}
-    subprocess.run([script, "stop", folder], check=True)
-    shutil.rmtree(folder)
+    """The environment of a cluster, one for each test process."""
+    with slurm_cluster() as env:
+        yield env
 
 
 @pytest.fixture

@@ -11,25 +11,50 @@ import typer
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
 from hpcenergy.errors import Error
-from hpcenergy.system import gpu_profiles
+from hpcenergy.system import cpu_profiles, gpu_profiles
+
+
+def _saved(path: str, older: str | None) -> None:
+    say(f"saved {path}, which later jobs will use" + (f"; the earlier one is now {older}" if older else ""))
+
+
+def _calibrate_cpu(sysfs: str, format: Format, force: bool, speed: float) -> None:
+    from hpcenergy.experiments.calibration.cpu import measure
+    from hpcenergy.render.text import calibration_table, json_csv
+
+    cpu_profiles.FILES.check_writable()
+    profile = measure(sysfs, force, say, speed)
+    print(calibration_table.cpu_text(profile) if format is Format.table else json_csv.as_json(profile))
+    _saved(*cpu_profiles.FILES.save(profile))
+    say("for all users' jobs, copy it to /etc/hpcenergy/profiles/cpu/ on the nodes where jobs are launched")
 
 
 def calibrate(
+    context: typer.Context,
     gpu: Annotated[
         int | None,
         typer.Option(metavar="N", help="The GPU, as nvidia-smi numbers it. By default, CUDA's first."),
     ] = None,
+    cpu: Annotated[
+        bool, typer.Option("--cpu", help="Measure the CPU's and RAM's power, for jobs that cannot read it.")
+    ] = False,
     format: Annotated[Format, typer.Option(help="The form of the output.")] = Format.table,
-    force: Annotated[bool, typer.Option("--force", help="Go on even if the GPU is in use.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on even if the hardware is in use.")] = False,
     save_readings: Annotated[Path | None, typer.Option(hidden=True)] = None,
     from_readings: Annotated[Path | None, typer.Option(hidden=True)] = None,
     speed: Annotated[float, typer.Option(hidden=True, min=0.1)] = 1.0,
 ) -> None:
-    """Measure how a GPU's power sensor responds, for later jobs (30 s)."""
+    """Measure how a GPU's power sensor responds, or a CPU's power, for later jobs."""
+    if cpu:
+        if gpu is not None:
+            raise Error("--cpu and --gpu are two calibrations; run one after the other")
+        _calibrate_cpu(context.obj.options.sysfs, format, force, speed)
+        return
+
     from hpcenergy.experiments.calibration.run import measure, profile_of
     from hpcenergy.render.text import calibration_table, json_csv
 
-    gpu_profiles.check_writable()
+    gpu_profiles.FILES.check_writable()
     if from_readings:
         try:
             profile = profile_of(json.loads(from_readings.read_bytes()))
@@ -44,7 +69,7 @@ def calibrate(
                 say(f"cannot write {save_readings}: {error.strerror}")
         profile = profile_of(readings)
     try:
-        path, older = gpu_profiles.save(profile)
+        path, older = gpu_profiles.FILES.save(profile)
     finally:
         print(calibration_table.text(profile) if format is Format.table else json_csv.as_json(profile))
-    say(f"saved {path}, which later jobs will use" + (f"; the earlier one is now {older}" if older else ""))
+    _saved(path, older)

@@ -147,7 +147,9 @@ def options(
     command = context.invoked_subcommand
     if command is None:
         raise Error("nothing to run; put the launch line after the options: hpcenergy srun -n 2 ./solver")
+    sysfs = os.environ.get("HPCENERGY_SYSFS") or "/sys"
     if command not in RECORDING_COMMANDS:
+        context.obj.options = Options(sysfs=sysfs)
         sources = {name: context.get_parameter_source(name) for name in context.params}
         for name in (name for name, source in sources.items() if source and source.name == "COMMANDLINE"):
             raise Error(f"--{name.replace('_', '-')} before {command} is for recording; see {command} --help")
@@ -167,7 +169,12 @@ def options(
     parse_gpus(gpus)
     sensor_selection.parse(sensors)
     # For a job that is yet to start, the codes expand once it does.
-    expand = str if command == "run" and sbatch.is_sbatch(context.obj.command) else output_files.expand
+    is_queued = command == "run" and sbatch.is_sbatch(context.obj.command)
+    expand = str if is_queued else output_files.expand
+    source = context.get_parameter_source("output")
+    if is_queued and output == DEFAULT_OUTPUT and source and source.name != "DEFAULT":
+        # The user's own choice, which the job must not take for the default and replace.
+        output = f"./{output}"
     context.obj.options = Options(
         output=expand(output),
         spool=spool and expand(spool),
@@ -195,5 +202,5 @@ def options(
         quiet=quiet,
         tdp_watts=_watts(tdp, "--tdp"),
         ram_watts=_watts(ram_watts, "--ram-watts"),
-        sysfs=os.environ.get("HPCENERGY_SYSFS") or "/sys",
+        sysfs=sysfs,
     )

@@ -47,6 +47,7 @@ def check_report(path: str, plot: str | None = None) -> None:
 def write_report(page: Page, path: str, plot: str | None = None) -> None:
     """Write a page, or its plots, in the form that the path's ending names."""
     from hpcenergy.render.report import files
+    from hpcenergy.render.report.page import Messages
 
     content = files.html(page) if _suffix(path) == ".html" else files.image(page, _suffix(path), plot)
     with output_files.draft_of(path) as draft:
@@ -54,6 +55,10 @@ def write_report(page: Page, path: str, plot: str | None = None) -> None:
             file.write(content)
         if moved_aside := output_files.put_in_place(draft, path):
             say(f"the earlier {path} is now {moved_aside}")
+    if _suffix(path) != ".html":  # An image has only the plots.
+        for section in page.sections:
+            for warning in section.items if isinstance(section, Messages) and section.is_warning else []:
+                say(warning)
     say(f"wrote {path}")
 
 

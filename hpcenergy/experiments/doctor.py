@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from dataclasses import replace
 from importlib import metadata
@@ -11,7 +12,8 @@ import h5py
 import hpcenergy
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
-from hpcenergy.experiments.record_workload import python_module, recorded
+from hpcenergy.experiments.record_workload import recorded
+from hpcenergy.model import sensor_selection
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.doctor import (
@@ -21,11 +23,16 @@ from hpcenergy.model.results.doctor import (
     NodeCheck,
     ProblemEntry,
     SensorCheck,
+    SlurmCheck,
 )
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import Domain
+from hpcenergy.model.slurm_plugins import PLUGINS
 from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.system.own_python import python_module
 from hpcenergy.wrapper.options import Options
+from hpcenergy.wrapper.rank_identity import place
+from hpcenergy.wrapper.slurm_energy import Asker
 
 _GET_CUPTI = (
     "load the CUDA module, or pip install nvidia-cuda-cupti (nvidia-cuda-cupti-cu12 for CUDA 12), "
@@ -42,6 +49,7 @@ _CUPTI_PROBLEMS = {
 _NO_CUDA = "CUDA did not start, or did not load the hook; check that a CUDA program runs here"
 _OF_INTEREST = {
     "dead_sensor",
+    "impossible_reading",
     "frozen_sensor",
     "sensors_disagree",
     "sensor_absent",
@@ -75,7 +83,17 @@ def examine(launcher: list[str], options: Options) -> DoctorReport:
                 f"the trial job recorded nothing, and ended with status {status}; see its messages above"
             )
         nodes = [_describe(node, spool) for node in spool.nodes()]
-    return {"schema": SCHEMA, "versions": versions(), "nodes": nodes}
+    is_under_slurm = spool.metadata.get("launcher") == "srun" or (
+        "SLURM_JOB_ID" in os.environ and not place().rank
+    )
+    slurm = _check_slurm() if is_under_slurm and sensor_selection.parse(options.sensors).asks_slurm else None
+    return {"schema": SCHEMA, "versions": versions(), "nodes": nodes, "slurm_energy": slurm}
+
+
+def _check_slurm() -> SlurmCheck | None:
+    if (plugin := Asker().plugin()) is None:
+        return None
+    return {"plugin": plugin or None, "covers": PLUGINS[plugin].covers if plugin in PLUGINS else None}
 
 
 def _describe(node: Node, spool: SpoolReader) -> NodeCheck:

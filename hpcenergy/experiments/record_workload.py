@@ -5,26 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
 from hpcenergy.errors import Error
 from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.system.own_python import own_environment
 from hpcenergy.wrapper import launch
 from hpcenergy.wrapper.options import Options
-
-
-def python_module(module: str, *words: str) -> list[str]:
-    """Make the command that runs a module with this interpreter."""
-    return [sys.executable, "-m", module, *words]
-
-
-def own_environment() -> dict[str, str]:
-    """Make the environment for a Python process that must find the same packages as this one."""
-    ours = {name: value for name, value in os.environ.items() if not name.startswith("HPCENERGY_CALLER_")}
-    return ours | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
 @contextlib.contextmanager

@@ -20,8 +20,28 @@ class SlurmIds(TypedDict):
     restart_count: str | None
 
 
+class SlurmAnswer(TypedDict):
+    """What one call of sstat gave."""
+
+    #: When it was asked, since 1970.
+    begin_ns: int
+    #: When it had answered.
+    end_ns: int
+    #: For each running step: its id, the nodes that answered, their tasks, and their joules so far.
+    steps: list[tuple[str, str, int, int]]
+
+
+class SlurmCounters(TypedDict):
+    """Slurm's own energy accounting."""
+
+    #: The last part of AcctGatherEnergyType, such as "ipmi".
+    plugin: str
+    #: In time order.
+    answers: list[SlurmAnswer]
+
+
 class JobMetadata(TypedDict, total=False):
-    """A job file's ``/job``, and the two JSON files of a spool. It never holds the environment."""
+    """A job file's ``/job``, and the JSON files of a spool. It never holds the environment."""
 
     #: Tells this run from every other, so that a copy of a file is not counted twice.
     run: str
@@ -79,6 +99,9 @@ class JobMetadata(TypedDict, total=False):
     #: Whether --old-kokkos was given.
     old_kokkos: bool
 
+    #: Present if the cluster has energy accounting.
+    slurm_counters: SlurmCounters
+
     #: The launcher's exit status, as a shell gives it.
     exit_code: int
     #: Whether a signal ended the job.
@@ -104,6 +127,12 @@ class MachineFacts(TypedDict, total=False):
     threads_per_core: int
     #: How many of them the job may use.
     allowed_cpus: int
+    #: How many are the job's: all threads of its cores, up to a container's quota of CPU time.
+    held_cpus: int
+    #: How many were busy on average. A job of under about two seconds has no such figure.
+    busy_cpus: float
+    #: How many of those ran processes that were not the job's.
+    others_cpus: float
     #: The memory that the kernel manages, or 0 if unknown.
     ram_bytes: int
     #: Whether it is a virtual machine.

@@ -9,8 +9,10 @@ from hpcenergy.errors import Error
 #: Of two sources that are otherwise as good for some hardware, the earlier is used.
 SOURCES = [
     *("rapl", "perf", "amd_energy", "nvml", "amdsmi", "intel"),
-    *("cray", "grace", "amdgpu", "variorum", "estimate"),
+    *("cray", "grace", "amdgpu", "hsmp", "occ", "acpi", "variorum", "estimate"),
 ]
+#: Slurm's own accounting, which the wrapper asks for. No node has it as a sensor.
+SLURM = "slurm"
 _DOMAINS = ("gpu", "cpu", "ram", "node")
 
 
@@ -21,6 +23,7 @@ class Choice(NamedTuple):
     required: list[str]
     #: The source that is to be used for a domain.
     for_domain: dict[str, str]
+    asks_slurm: bool
 
 
 def parse(text: str | None) -> Choice:
@@ -37,8 +40,14 @@ def parse(text: str | None) -> Choice:
             continue
         domain, _, name = entry.rpartition("=")
         source = name if domain else name.lstrip("-^!")
-        if source not in SOURCES:
-            raise Error(f"--sensors names {source!r}, which is no source; there are {', '.join(SOURCES)}")
+        if source == SLURM and domain:
+            raise Error(
+                f"--sensors cannot choose {SLURM}, which counts only where no meter does; drop {entry}"
+            )
+        if source not in [*SOURCES, SLURM]:
+            raise Error(
+                f"--sensors names {source!r}, which is no source; there are {', '.join([*SOURCES, SLURM])}"
+            )
         if domain and domain not in _DOMAINS:
             raise Error(f"--sensors names {domain!r}, which is no domain; there are {', '.join(_DOMAINS)}")
         if domain:
@@ -48,7 +57,10 @@ def parse(text: str | None) -> Choice:
     required = list(dict.fromkeys([*only, *for_domain.values()]))
     if both := set(required) & set(excluded):
         raise Error(f"--sensors both asks for and excludes {min(both)}; drop one of the two")
-    probed = [
-        name for name in SOURCES if name not in excluded and (not only or name in [*required, "estimate"])
+    wanted = [
+        name
+        for name in [*SOURCES, SLURM]
+        if name not in excluded and (not only or name in [*required, "estimate"])
     ]
-    return Choice(probed, required, for_domain)
+    probed, required = ([name for name in names if name != SLURM] for names in (wanted, required))
+    return Choice(probed, required, for_domain, SLURM in wanted)

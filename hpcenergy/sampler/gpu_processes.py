@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 
+from hpcenergy.sampler import processes
 from hpcenergy.spool.writer import SpoolWriter
 
 #: A list that does not change is read every 5 s.
@@ -15,28 +15,10 @@ _MPS_SERVER = b"nvidia-cuda-mps"
 _SHELL_STEP = b"4294967290"
 
 
-def _read(pid: int, name: str) -> bytes:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
-        return file.read()
-    return b""
-
-
-def _variables(pid: int) -> dict[bytes, bytes]:
-    """Return what a process was started with. Only the user's own processes can be read."""
-    return dict(entry.partition(b"=")[::2] for entry in _read(pid, "environ").split(b"\0") if entry)
-
-
-def _rank_of(pid: int, ranks: dict[int, str]) -> str | None:
-    """Name the file of the rank that a process is, or descends from."""
-    while pid > 1 and pid not in ranks:
-        pid = int((_read(pid, "stat").rpartition(b")")[2].split() or [b"0"] * 2)[1])
-    return ranks[pid] if pid > 1 else None
-
-
 def _is_the_jobs(pid: int, theirs: dict[bytes, bytes]) -> bool:
     """Tell whether a process of no rank is a server that the job started beforehand, such as MPS or Ray."""
     job = os.environb.get(b"SLURM_JOB_ID")
-    if theirs and _read(pid, "comm").startswith(_MPS_SERVER):
+    if theirs and processes.read(pid, "comm").startswith(_MPS_SERVER):
         return theirs.get(b"SLURM_JOB_ID", job) == job
     is_apart = b"HPCENERGY_RANK_FILE" in theirs or theirs.get(b"SLURM_STEP_ID", _SHELL_STEP) != _SHELL_STEP
     return job is not None and theirs.get(b"SLURM_JOB_ID") == job and not is_apart
@@ -51,13 +33,13 @@ class GpuProcesses:
 
     def saw(self, sensor: str, pid: int, time_ns: int) -> None:
         if (sensor, pid) not in self._last_seen:
-            variables = _variables(pid)
+            variables = processes.variables(pid)
             self._spool.add_record(
                 "gpu_process",
                 sensor=sensor,
                 pid=pid,
                 time_ns=time_ns,
-                rank=_rank_of(pid, self._ranks),
+                rank=processes.rank_of(pid, self._ranks),
                 # A daemon has left its parents, and the rank may be another sampler's.
                 rank_file=os.fsdecode(os.path.basename(variables.get(b"HPCENERGY_RANK_FILE", b""))),
                 is_jobs=_is_the_jobs(pid, variables),

@@ -18,6 +18,7 @@ import time
 from hpcenergy.model import codec, sensor_selection
 from hpcenergy.model.sensor import UNITS, Problem
 from hpcenergy.sampler.gpu_processes import GpuProcesses
+from hpcenergy.sampler.other_work import OtherWork
 from hpcenergy.sampler.rank_tracker import RankTracker
 from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
 from hpcenergy.sensors.base import PID
@@ -60,6 +61,7 @@ class Sampler:
         self._sent_views: set[str] = set()
         self._spool = SpoolWriter(settings["spool"], machine.host)
         self._gpu_processes = GpuProcesses(self._spool, self._tracker.names)
+        self._other_work = OtherWork(machine, self._spool, self._tracker.names) if self._leader else None
         self._spool.add_record(
             "node",
             host=machine.host,
@@ -155,6 +157,8 @@ class Sampler:
             self._write_readings()
             self._gpu_processes.write_the_gone(last)
             self._write_problems()
+            if self._other_work:
+                self._other_work.write()
         if self._leader:
             self._write_views()
             ranks = [rank for rank in self._tracker.ranks if room or rank.end_ns]

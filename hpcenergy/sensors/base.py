@@ -1,7 +1,11 @@
 """The interface between the sampler and a source of readings.
 
 A source is a module with ``probe(machine) -> Found``. It records raw readings and describes
-them; unwrapping, integrating and choosing between sensors is left to the analysis.
+them; unwrapping, integrating, rejecting the impossible and choosing between sensors is left to the analysis.
+
+- A call that fails costs only its own reading, which is NaN.
+- Readers run in threads of their own, so a library that is not thread-safe is called under one lock.
+- Where the hardware has both a counter and a power, both are recorded, so that each checks the other.
 """
 
 from __future__ import annotations

@@ -93,21 +93,27 @@ def probe(machine: Machine) -> Found:
     matches = list(filter(None, map(_FILE.fullmatch, entries(folder))))
     if not matches:
         return Found()
-    files: dict[str, tuple[str, str]] = {}
-    for match in matches:  # in order of name, which puts a part's energy before its power
+    files: dict[str, dict[str, str]] = {}
+    for match in matches:
         if readable(path := f"{folder}/{match[0]}"):
             quantity = "energy" if match[2] == "energy" else "power_instant"
-            files.setdefault(match[1] or "node", (quantity, path))
+            files.setdefault(match[1] or "node", {})[quantity] = path
     period_seconds = 1 / (read_int(f"{folder}/raw_scan_hz") or _USUAL_HZ)
     channels = []
-    for part, sensor in _sensors(machine, {match[1] or "node" for match in matches}):
-        if part in files:
-            quantity, path = files[part]
-            sensor.period_seconds = {quantity: period_seconds}
+    parts = {match[1] or "node" for match in matches}
+    sensors = {part: sensor for part, sensor in _sensors(machine, parts) if part in parts}
+    for part, sensor in sensors.items():
+        for quantity, path in files.get(part, {}).items():
+            sensor.period_seconds[quantity] = period_seconds
             channels.append((sensor, quantity, path, 1.0))
     if not channels:
         return Found(problems=[Problem(SOURCE, "node", "Cray pm_counters cannot be read")])
-    return Found(readers=[CrayReader(folder, period_seconds, channels)])
+    problems = [
+        Problem(SOURCE, sensor.domain, f"the pm_counters of {part} cannot be read")
+        for part, sensor in sensors.items()
+        if not sensor.period_seconds
+    ]
+    return Found([CrayReader(folder, period_seconds, channels)], problems=problems)
 
 
 def _sensors(machine: Machine, parts: set[str]) -> Iterator[tuple[str, Sensor]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hpcenergy.model.sensor import Problem, Sensor
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, chips
+from hpcenergy.sensors.hwmon import FileReader, power_meters
 from hpcenergy.sensors.sysfs import entries, read_int, read_text
 
 if TYPE_CHECKING:
@@ -93,14 +93,11 @@ def _module_positions(gpus: list[str] | None, socket: int, sockets: int) -> list
 
 
 def _meters(sysfs: str) -> list[Meter]:
-    meters = []
-    for chip in chips(sysfs, "power_meter"):
-        for folder in (chip, f"{chip}/device"):  # Linux 6.15 moved the files up from the device
-            if label := _LABEL.match(read_text(f"{folder}/power1_oem_info")):
-                meters.append(
-                    Meter("combined" if label[1].lower() == "module" else "cpu", int(label[2]), folder)
-                )
-    return sorted(meters)
+    return sorted(
+        Meter("combined" if label[1].lower() == "module" else "cpu", int(label[2]), folder)
+        for folder in power_meters(sysfs)
+        if (label := _LABEL.match(read_text(f"{folder}/power1_oem_info")))
+    )
 
 
 def _sensor(machine: Machine, meter: Meter) -> Sensor:

@@ -22,6 +22,13 @@ def chips(sysfs: str, name: str) -> list[str]:
     return [f for f in folders if (read_text(f"{f}/name") or read_text(f"{f}/device/name")) == name]
 
 
+def power_meters(sysfs: str) -> list[str]:
+    """List the folders that hold the files of the firmware's ACPI power meters."""
+    # Linux 6.15 moved the files up from the device.
+    folders = (folder for chip in chips(sysfs, "power_meter") for folder in (chip, f"{chip}/device"))
+    return [folder for folder in folders if os.path.exists(f"{folder}/power1_average")]
+
+
 def pci_address(chip: str) -> str:
     """Find the address of the device that a chip belongs to, such as ``0000:3a:00.0``."""
     return os.path.basename(os.path.realpath(f"{chip}/device"))

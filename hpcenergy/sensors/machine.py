@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 from functools import cached_property
 
 from hpcenergy.model.metadata import MachineFacts
-from hpcenergy.sensors.cpu import rapl_zones
+from hpcenergy.model.sensor import REST, Sensor
+from hpcenergy.sensors import cgroup
+from hpcenergy.sensors.cpu import rapl_zones, tdp
 from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text
 from hpcenergy.system.sampler_settings import MachineOptions
 
@@ -45,6 +48,16 @@ class Machine:
         """Make the sensor ID that every source gives to a socket's package or memory."""
         return f"{self.host}:{domain}{socket}"
 
+    def package_sensor(self, source: str, socket: int, quantity: str, period_seconds: float) -> Sensor:
+        """Describe a meter of one CPU package."""
+        name, covers = self.part_id("cpu", socket), [f"cpu:{socket}"]
+        return Sensor(name, "cpu", source, covers, self.cpu_model, period_seconds={quantity: period_seconds})
+
+    def node_sensor(self, source: str, name: str) -> Sensor:
+        """Describe a meter of the whole node, which does not know the GPUs inside it."""
+        parts = [f"{kind}:{socket}" for kind in ("cpu", "ram") for socket in self.sockets]
+        return Sensor(f"{self.host}:node", "node", source, [*parts, REST], name)
+
     @cached_property
     def socket_cpus(self) -> dict[int, list[int]]:
         """The online CPUs of each socket. One that only powercap names has none."""
@@ -52,10 +65,24 @@ class Machine:
         packages = sorted(set(self._packages.values()))
         # powercap uses the kernel's numbers. Other sources count from 0, whereas Arm firmware may
         # name a package by its offset in an ACPI table: a Grace has had 36 and 2364.
-        numbers = {package: package if sockets else n for n, package in enumerate(packages)}
+        each = 1 if sockets else self._packages_per_chip(len(packages))
+        numbers = {package: package if sockets else n // each for n, package in enumerate(packages)}
         for cpu, package in self._packages.items():
             sockets.setdefault(numbers[package], []).append(cpu)
         return dict(sorted(sockets.items()))
+
+    def _packages_per_chip(self, packages: int) -> int:
+        """Some Arm firmware shows each group of cores as a package, so that one A64FX looks like six."""
+        is_arm = "CPU implementer" in self._cpuinfo and not self.is_grace
+        chip = tdp.look_up(self.cpu_model) if is_arm and packages > 2 else None
+        if not chip or not chip.cores:
+            return 1
+        chips = max(round(self.cpus / self.threads_per_core / chip.cores), 1)
+        return packages // chips if packages % chips == 0 else 1
+
+    def cores_first(self, socket: int) -> list[int]:
+        """List a socket's CPUs in the order in which the scheduler fills them: second threads come last."""
+        return sorted(self.socket_cpus[socket], key=lambda cpu: sum(n < cpu for n in self._siblings(cpu)))
 
     @property
     def sockets(self) -> list[int]:
@@ -67,14 +94,38 @@ class Machine:
         return len(self._packages)
 
     @cached_property
+    def _allowed(self) -> set[int]:
+        in_cpuset = self._packages.keys() & cgroup.job_cpus(f"{self.sysfs}/fs/cgroup", self.procfs)
+        return in_cpuset or set(self._packages)
+
+    @property
     def allowed_cpus(self) -> int:
         """How many hardware threads the whole job may use, whatever this rank is bound to."""
-        return len(self._packages.keys() & _job_cpus(f"{self.sysfs}/fs/cgroup", self.procfs)) or self.cpus
+        return len(self._allowed)
+
+    @cached_property
+    def held_cpus(self) -> int:
+        """How many hardware threads are the job's: all those of its cores, up to any quota of time."""
+        threads = set(self._allowed)
+        if len(threads) < self.cpus:
+            threads.update(*map(self._siblings, self._allowed))
+        return math.ceil(min(len(threads), cgroup.cpu_quota(f"{self.sysfs}/fs/cgroup", self.procfs)))
+
+    @property
+    def process_folder(self) -> str:
+        """Where the processes are listed. A tree that stands for another machine has only its own."""
+        return self.procfs if self.sysfs == ROOT else f"{self.sysfs}/proc"
 
     @cached_property
     def threads_per_core(self) -> int:
-        topology = f"{self._cpu_folder}/cpu{min(self._packages)}/topology"
-        return len(cpu_list(read_text(f"{topology}/thread_siblings_list"))) or 1
+        return len(self._siblings(min(self._packages))) or 1
+
+    def _siblings(self, cpu: int) -> list[int]:
+        return cpu_list(read_text(f"{self._cpu_folder}/cpu{cpu}/topology/thread_siblings_list"))
+
+    @property
+    def is_at_aws(self) -> bool:
+        return self._dmi("sys_vendor") == "Amazon EC2"
 
     @cached_property
     def is_grace(self) -> bool:
@@ -90,7 +141,7 @@ class Machine:
             return " ".join(name.split()) or "unknown"
         if self.is_grace:
             return "Grace"
-        if self._dmi("sys_vendor") == "Amazon EC2":
+        if self.is_at_aws:
             return _GRAVITONS.get(core, core)
         return core
 
@@ -100,13 +151,17 @@ class Machine:
         total = _first_block(self._description("meminfo")).get("MemTotal", "").removesuffix(" kB")
         return int(total) * 1024 if total.isdigit() else 0
 
+    @property
+    def socket_gib(self) -> float:
+        return self.ram_bytes / 2**30 / len(self.sockets)
+
     @cached_property
     def virtual(self) -> bool:
         if "flags" in self._cpuinfo:
             return "hypervisor" in self._cpuinfo["flags"].split()
         # Only x86 has that flag. Elsewhere the firmware's names have to do.
         vendor, product = self._dmi("sys_vendor"), self._dmi("product_name")
-        if vendor == "Amazon EC2":
+        if self.is_at_aws:
             return "metal" not in product
         return any(name in f"{vendor} {product}".lower() for name in _HYPERVISORS)
 
@@ -119,6 +174,7 @@ class Machine:
             "cpus": self.cpus,
             "threads_per_core": self.threads_per_core,
             "allowed_cpus": self.allowed_cpus,
+            "held_cpus": self.held_cpus,
             "ram_bytes": self.ram_bytes,
             "virtual": self.virtual,
             "kernel": system.release,
@@ -172,19 +228,3 @@ def _first_block(path: str) -> dict[str, str]:
     except OSError:
         pass
     return block
-
-
-def _job_cpus(root: str, procfs: str) -> list[int]:
-    """List the CPUs in the cpuset of this process's job. The list is empty if there is no cpuset."""
-    paths: dict[str, str] = {}
-    for line in read_text(f"{procfs}/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        paths |= dict.fromkeys(controllers.split(","), path)
-    # Version 1 has a tree for each controller. Version 2 has one tree, listed with no controller.
-    for controller, name in (("cpuset", "cpuset.effective_cpus"), ("", "cpuset.cpus.effective")):
-        # Below the job, Slurm has narrower groups for a step and a task.
-        levels = paths.get(controller, "").partition("/step_")[0].split("/")
-        for depth in range(len(levels), 0, -1):
-            if cpus := cpu_list(read_text("/".join([root, controller, *levels[:depth], name]))):
-                return cpus
-    return []

@@ -23,6 +23,9 @@ _TABLE: dict[str, tuple[str, Domain]] = {
     "cray": ("cray", "node"),
     "grace": ("grace", "cpu"),
     "amdgpu": ("amd.amdgpu", "gpu"),
+    "hsmp": ("cpu.hsmp", "cpu"),
+    "occ": ("occ", "cpu"),
+    "acpi": ("acpi", "node"),
     "variorum": ("variorum.source", "node"),
     "estimate": ("cpu.estimate", "cpu"),
 }

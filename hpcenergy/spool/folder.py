@@ -11,19 +11,21 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpcenergy.errors import Error
-from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.metadata import JobMetadata, SlurmCounters
 from hpcenergy.spool.format import SUFFIX, Frame
 from hpcenergy.spool.writer import frame_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_BEGIN, _END = "hpcenergy-job.json", "hpcenergy-exit.json"
+_BEGIN, _SLURM, _END = "hpcenergy-job.json", "hpcenergy-slurm.json", "hpcenergy-exit.json"
 #: The launch file into which a rank under --replay writes the status with which the job is to end.
 END_REQUEST = "end"
 
 #: A live sampler writes every second.
 _QUIET_SECONDS = 2.5
+#: Among so many files is that of a node's first sampler, which records the ranks.
+_FIRST_FILES = 32
 
 
 def default_path(output: str, run: str) -> str:
@@ -152,10 +154,22 @@ class SpoolFolder:
         except OSError as error:
             self._unwritten = fields | {"spool_error": error.strerror}
 
+    def note_slurm_counters(self, counters: SlurmCounters) -> None:
+        with contextlib.suppress(OSError):
+            self._write(_SLURM, {"slurm_counters": counters})
+
+    def slurm_job_id(self) -> str | None:
+        """Return the Slurm job that the first ranks run in, once one has been recorded."""
+        for path in self.files()[:_FIRST_FILES]:
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                if found := re.search(rb'"SLURM_JOB_ID": ?"(\d+)"', file.read(1 << 16)):
+                    return found[1].decode()
+        return None
+
     def job(self) -> JobMetadata:
-        """Read what is known of the job. A kill or a full disk may have left either file out."""
+        """Read what is known of the job. A kill or a full disk may have left any file out."""
         job: JobMetadata = {}
-        for name in (_BEGIN, _END):
+        for name in (_BEGIN, _SLURM, _END):
             with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self.path}/{name}") as file:
                 job.update(json.load(file))
         return job | self._unwritten
@@ -199,7 +213,7 @@ class SpoolFolder:
             self._write(_END, self.job() | {"merged_files": [os.path.basename(path) for path in files]})
         drafts = glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.json.*.tmp"))
         drafts += glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.launch"))
-        for path in [*files, *drafts, os.path.join(self.path, _END), os.path.join(self.path, _BEGIN)]:
+        for path in [*files, *drafts, *(os.path.join(self.path, name) for name in (_SLURM, _END, _BEGIN))]:
             with contextlib.suppress(OSError):
                 os.unlink(path)
         with contextlib.suppress(OSError):

@@ -61,7 +61,9 @@ class Combined:
             whole.ranks += node.ranks
             whole.sensors += node.sensors
             whole.problems = list(dict.fromkeys(whole.problems + node.problems))
-            whole.machine = whole.machine or node.machine
+            whole.machine = max(
+                whole.machine or node.machine, node.machine, key=lambda one: one.get("others_cpus", 0)
+            )
             whole.complete &= node.complete
         whole.sensors = splice_sensors(whole.sensors)
         return whole

@@ -102,6 +102,11 @@ def assemble(host: str, files: list[SpoolFile], regions: RegionTree) -> Node:
         return node
     files.sort(key=lambda file: int(file.records[0]["start_ns"]))
     node.machine, node.clock_offset_ns = (files[0].records[0][key] for key in ("machine", "clock_offset_ns"))
+    if looks := [record for file in files for record in _records(file, "other_work")[-1:]]:
+        seconds, busy, other = (
+            sum(one[key] for one in looks) for key in ("seconds", "busy_seconds", "other_seconds")
+        )
+        node.machine |= {"busy_cpus": round(busy / seconds, 2), "others_cpus": round(other / seconds, 2)}
 
     parts = _gather_ranks(files)
     views = {

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from hpcenergy.model.cpu_profile import CpuCurves
+
 
 class MachineOptions(TypedDict, total=False):
     """What the user or the site says about a node, where the node itself does not tell."""
@@ -14,6 +16,8 @@ class MachineOptions(TypedDict, total=False):
     ram_watts: float
     #: The TDP in watts, by a part of the processor's name.
     tdp_table: dict[str, float]
+    #: The calibrated processors.
+    cpu_profiles: list[CpuCurves]
     #: The path of Variorum's library. Without it, the loader searches for one.
     variorum_library: str
 

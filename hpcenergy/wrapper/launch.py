@@ -13,11 +13,12 @@ from typing import NamedTuple, NoReturn
 
 import hpcenergy
 from hpcenergy.errors import Error
+from hpcenergy.model import sensor_selection
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.system import gpu_profiles, output_files
-from hpcenergy.wrapper import allocation, preflight, rewrite, supervise, watchers
+from hpcenergy.system import cpu_profiles, gpu_profiles, output_files
+from hpcenergy.wrapper import allocation, preflight, rewrite, slurm_energy, supervise, watchers
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 from hpcenergy.wrapper.shim_command import shim_settings
@@ -67,7 +68,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "begin_epoch_ns": time.time_ns(),
         "versions": {"hpcenergy": hpcenergy.__version__, "python": sys.version.split()[0]},
         # Under exec the other ranks are already running, so it is too late to refuse.
-        "profiles": gpu_profiles.load(skip_damaged=launcher == "exec"),
+        "profiles": gpu_profiles.FILES.load(skip_damaged=launcher == "exec"),
         "label": options.label,
         "work": options.work,
         "work_unit": options.work_unit,
@@ -105,6 +106,7 @@ def prepare(command: list[str], options: Options, shown: list[str] | None = None
     if line:
         line.check_programs()
     _check_output(options.output, spool, command)
+    cpu_profiles.FILES.load()  # to refuse a damaged one
     if options.allocation:
         watchers.check_possible()
     if options.sensors and preflight.runs_here(command, launcher):
@@ -142,13 +144,20 @@ def prepare(command: list[str], options: Options, shown: list[str] | None = None
 
 def record(prepared: Prepared) -> supervise.Outcome:
     """Run a prepared job, and write to its spool how it ended."""
-    may_end = prepared.spool.job().get("replay")
-    outcome = supervise.run(prepared.command, prepared.spool.requested_status if may_end else None)
+    job, accounting = prepared.spool.job(), slurm_energy.Accounting(prepared.spool)
+    is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
+    asks_slurm = is_under_slurm and sensor_selection.parse(job.get("sensors")).asks_slurm
+    outcome = supervise.run(
+        prepared.command,
+        prepared.spool.requested_status if job.get("replay") else None,
+        accounting.start if asks_slurm else lambda: None,
+    )
     prepared.spool.note_exit(
         exit_code=outcome.code if outcome.code >= 0 else 128 - outcome.code,
         interrupted=outcome.interrupted or outcome.code < 0,
         end_epoch_ns=time.time_ns(),
     )
+    accounting.stop(is_hurried=outcome.interrupted)
     return outcome
 
 

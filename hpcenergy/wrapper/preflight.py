@@ -11,6 +11,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model import sensor_selection
 from hpcenergy.sensors import registry
 from hpcenergy.sensors.machine import Machine
+from hpcenergy.system.own_python import own_environment, python_module
 from hpcenergy.wrapper.options import Options
 
 _PATIENCE_SECONDS = 20
@@ -36,10 +37,14 @@ def check_sensors(options: Options) -> None:
     asked = sensor_selection.parse(options.sensors)
     for source in asked.required:
         # In a process of its own, since a vendor's library may crash or hang.
-        command = [sys.executable, "-m", __name__, source, options.sysfs]
+        command = python_module(__name__, source, options.sysfs)
         try:
             answer = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env=own_environment(),
+                timeout=_PATIENCE_SECONDS,
             )
             domains, reason = json.loads(answer.stdout.splitlines()[-1])
         except (subprocess.TimeoutExpired, ValueError, IndexError):

@@ -12,6 +12,7 @@ import sys
 import zlib
 
 from hpcenergy.spool.folder import END_REQUEST, SpoolFolder
+from hpcenergy.system import cpu_profiles
 from hpcenergy.system.native_paths import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
 from hpcenergy.wrapper.options import FENCE_MODES, Options, ReplayOptions
@@ -29,6 +30,8 @@ def _machine_options(options: Options) -> MachineOptions:
         given["ram_watts"] = options.ram_watts
     if options.tdp_table:
         given["tdp_table"] = options.tdp_table
+    if calibrated := cpu_profiles.curves():
+        given["cpu_profiles"] = calibrated
     return given
 
 

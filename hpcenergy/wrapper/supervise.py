@@ -120,11 +120,15 @@ def _pass_on(number: int, child: int) -> None:
         os.kill(child, number)
 
 
-def run(command: list[str], requested_status: Callable[[], int | None] | None = None) -> Outcome:
+def run(
+    command: list[str],
+    requested_status: Callable[[], int | None] | None = None,
+    started: Callable[[], None] = lambda: None,
+) -> Outcome:
     """Run the command to its end, and see that each signal reaches it once.
 
     Once ``requested_status`` gives one, the command is ended, and that is its status. Signals stay blocked
-    afterwards, so that the job's data can be saved.
+    afterwards, so that the job's data can be saved. A thread that ``started`` begins has them blocked too.
     """
     mask = _block(_AWAITED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -134,6 +138,7 @@ def run(command: list[str], requested_status: Callable[[], int | None] | None = 
         become(command, mask)
     # After the fork, so that the witness cannot have had a signal that the command has not.
     witness = _Witness()
+    started()
 
     interrupted, status = False, None
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:

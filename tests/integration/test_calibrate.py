@@ -101,7 +101,7 @@ def test_a_calibration_is_printed_keeps_the_older_one_and_reaches_later_jobs(she
     equip(shell, FakeGpu())
     shell.hpcenergy("run", "--", "true")
     job = JobFile(str(shell.folder / "job.h5"))
-    assert job.metadata["profiles"] == {H100: gpu_profiles.read(str(older))}
+    assert job.metadata["profiles"] == {H100: gpu_profiles.FILES.read(str(older))}
     (sensor,) = (r.sensor for r in next(job.nodes()).sensors if r.sensor.source == "nvml")
     assert sensor.details["profile"] == "calibrated"
     assert sensor.details["response"]["power"]["delay_ms"] == pytest.approx(9, abs=0.4)
@@ -130,20 +130,20 @@ def test_a_damaged_profile_stops_a_launch_but_not_a_running_rank(shell, folder):
 def test_a_profile_with_a_bad_field_is_named_and_never_applied(folder, change, said):
     (folder / "bad.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | change))
     with pytest.raises(Error, match=f"bad.json .*{said}"):
-        gpu_profiles.load()
-    assert described(H100, gpu_profiles.load(skip_damaged=True)).details["profile"] == "default"
+        gpu_profiles.FILES.load()
+    assert described(H100, gpu_profiles.FILES.load(skip_damaged=True)).details["profile"] == "default"
 
 
 def test_a_users_profile_outranks_the_installations(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     (site := tmp_path / "etc/hpcenergy/profiles").mkdir(parents=True)
     shutil.copy(VERSION_1, site)
-    gpu_profiles.save(gpu_profiles.load()[H100] | {"uuid": "GPU-mine"})
-    assert gpu_profiles.load()[H100]["uuid"] == "GPU-mine"
+    gpu_profiles.FILES.save(gpu_profiles.FILES.load()[H100] | {"uuid": "GPU-mine"})
+    assert gpu_profiles.FILES.load()[H100]["uuid"] == "GPU-mine"
 
 
 def test_a_version_1_profile_describes_its_model():
-    profile = gpu_profiles.read(str(VERSION_1))
+    profile = gpu_profiles.FILES.read(str(VERSION_1))
     sensor, measured = described(H100, {H100: profile}), profile["quantities"]
     assert sensor.details["response"]["power"].items() <= measured["power"].items()
     assert sensor.details["idle_watts"] == profile["idle_watts"]

@@ -60,7 +60,7 @@ def test_an_epyc_with_root_only_rapl_is_estimated_and_told_the_fix(shell, node):
     FakeRapl(node.root, *packages(100, sockets=2, root_only=True))
     summary = shell.record("run", "--", *SLEEP)
     assert (summary["energy"]["total"]["basis"], sources(summary)) == ("estimated", {"estimate"})
-    assert 2 * 0.2 * 280 <= watts(summary, "cpu") <= 2 * 280
+    assert 2 * 0.4 * 280 <= watts(summary, "cpu") <= 2 * 280
     assert sum("chmod" in warning["message"] for warning in summary["warnings"]) == 1
 
 

@@ -26,6 +26,8 @@ class Die:
     consumer_apu: bool = False
     allowed: bool = True  # by the job's cgroup
     counter: bool = True
+    counter_watts: float | None = None  # for a counter that disagrees with the power
+    counter_jitter_joules: float = 0.0
     utilization: int | None = 90  # None is unsupported, here and below
     pids: list[int] | None = None
     pid_file: Path | None = None  # programs append their pids; those still alive are listed
@@ -125,16 +127,18 @@ class FakeAmdSmi:
     """A package in ``folder``, which a process started with ``env`` imports.
 
     It has the shapes of ``release``, 5.7 to 7.0, and the functions named in ``failing`` raise.
+    With ``shares_table``, calls that overlap get each other's answers, as before ROCm 7.2.
     FAKE_AMDSMI_VISIBLE=1,3 hides the other dies from one process's library, but not in sysfs.
     """
 
-    def __init__(self, folder, dies, release="7.0", *, failing=()):
+    def __init__(self, folder, dies, release="7.0", *, failing=(), shares_table=False):
         self.folder = Path(folder).absolute()
         search_path = [str(self.folder), os.environ.get("PYTHONPATH")]
         self.env = {"PYTHONPATH": ":".join(filter(None, search_path))}
         settings = {
             "release": release,
             "failing": list(failing),
+            "shares_table": shares_table,
             "origin_seconds": time.time() - 1000,
             "dies": [vars(die) for die in dies],
         }

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import json
 import os
+import random
 import time
 from pathlib import Path
 
@@ -29,6 +30,18 @@ def _check(name, supported=True):
         raise AmdSmiLibraryException("Error code:\n\t2 | AMDSMI_STATUS_NOT_SUPPORTED")
 
 
+_table = {}
+
+
+def _metrics(die):
+    """The real library fills one table for all devices, and then copies from it."""
+    if not _SETTINGS["shares_table"]:
+        return die
+    _table.update(die)
+    time.sleep(0.001)
+    return dict(_table)
+
+
 def amdsmi_init():
     _check("amdsmi_init")
 
@@ -48,13 +61,19 @@ def amdsmi_get_gpu_device_bdf(die):
 
 def amdsmi_get_energy_count(die):
     _check("amdsmi_get_energy_count", die["counter"] and not die["partition"])
-    count = round(die["watts"] * (time.time() - _SETTINGS["origin_seconds"]) * 1e6 / _MICROJOULES)
+    die = _metrics(die)
+    watts = die["watts"] if die["counter_watts"] is None else die["counter_watts"]
+    joules = (
+        watts * (time.time() - _SETTINGS["origin_seconds"]) + die["counter_jitter_joules"] * random.random()
+    )
+    count = round(joules * 1e6 / _MICROJOULES)
     name = "energy_accumulator" if _RELEASE >= (6, 3) else "power"
     return {name: count, "counter_resolution": _MICROJOULES, "timestamp": time.monotonic_ns()}
 
 
 def amdsmi_get_power_info(die):
     _check("amdsmi_get_power_info", not die["partition"])
+    die = _metrics(die)
     watts, instant = round(die["watts"]), die["power_file"] == "power1_input"
     answer = {"average_socket_power": _ABSENT if instant else watts}
     if _RELEASE >= (6, 0):

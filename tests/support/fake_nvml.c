@@ -32,7 +32,7 @@ struct Gpu {
     double watts, low_watts, period_seconds, counter_watts, counter_step_seconds, limit_watts;
     double buffer, counter, instant, plain_power, ignores_last_seen, architecture;
     double utilization, clock_mhz, celsius, throttle_reasons, pcie_bytes_per_second, mig;
-    double module_watts, module_buffer, ignores_scope, near_cpu;
+    double module_watts, module_buffer, ignores_scope, gpu_scope, near_cpu;
     Fault faults[MAX_FAULTS];
     int fault_count;
     Handle whole, children[MAX_MIG];
@@ -66,7 +66,7 @@ static void set(Gpu *gpu, const char *key, const char *value) {
     NUMBER(buffer); NUMBER(counter); NUMBER(instant); NUMBER(plain_power); NUMBER(ignores_last_seen);
     NUMBER(architecture); NUMBER(utilization); NUMBER(clock_mhz); NUMBER(celsius);
     NUMBER(throttle_reasons); NUMBER(pcie_bytes_per_second); NUMBER(mig);
-    NUMBER(module_watts); NUMBER(module_buffer); NUMBER(ignores_scope); NUMBER(near_cpu);
+    NUMBER(module_watts); NUMBER(module_buffer); NUMBER(ignores_scope); NUMBER(gpu_scope); NUMBER(near_cpu);
     if (!strcmp(key, "origin_seconds")) origin_seconds = atof(value);
     if (!strcmp(key, "fault") && gpu->fault_count < MAX_FAULTS) {
         Fault *fault = &gpu->faults[gpu->fault_count++];
@@ -184,8 +184,8 @@ static uint64_t millijoules(const Gpu *gpu) {
 
 /* The library and its devices */
 
-int nvmlInitWithFlags(unsigned flags) {
-    (void)flags;
+/* The names of one function are aliases, or wrap a static one, so that a test can hide each alone. */
+static int nvmlInit(void) {
     if (init_seconds == 0) {
         if (!configure()) return DRIVER_NOT_LOADED;
         init_seconds = now();
@@ -194,7 +194,8 @@ int nvmlInitWithFlags(unsigned flags) {
     return OK;
 }
 
-int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInitWithFlags(unsigned flags) { (void)flags; return nvmlInit(); }
+int nvmlInit_v2(void) { return nvmlInit(); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { (void)code; return "Test Error"; }
 
@@ -216,6 +217,8 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle **handle) {
     *handle = &visible[index]->whole;
     return OK;
 }
+
+int nvmlDeviceGetHandleByIndex(unsigned, Handle **) __attribute__((alias("nvmlDeviceGetHandleByIndex_v2")));
 
 int nvmlDeviceGetUUID(Handle *h, char *text, unsigned size) {
     ENTER(h->gpu);
@@ -303,7 +306,7 @@ int nvmlDeviceGetFieldValues(Handle *h, int count, Field *fields) {
         f->status = OK;
         int module = f->scope == MODULE_SCOPE && gpu->module_watts > 0;
         int has_power = (f->id == 186 && gpu->instant) || (f->id == 185 && gpu->plain_power);
-        if (has_power && (f->scope == 0 || module || gpu->ignores_scope)) {
+        if (has_power && ((f->scope == 0 && gpu->gpu_scope) || module || gpu->ignores_scope)) {
             f->value.ui = milliwatts(gpu, refreshed, f->id == 186 ? 0.02 : 1);
             if (module) f->value.ui += module_extra_milliwatts(gpu);
         } else if ((f->id == 197 || f->id == 198) && gpu->pcie_bytes_per_second >= 0) {
@@ -367,3 +370,6 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Handle *h, unsigned *count, Process 
     for (unsigned i = 0; i < *count; i++) processes[i] = (Process){pids[i], 1u << 30, ~0u, ~0u};
     return OK;
 }
+
+int nvmlDeviceGetComputeRunningProcesses_v2(Handle *, unsigned *, Process *)
+    __attribute__((alias("nvmlDeviceGetComputeRunningProcesses_v3")));

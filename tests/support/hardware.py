@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -57,6 +58,7 @@ class FakeGpu:
     module_watts: float | None = None
     module_buffer: bool = True
     ignores_scope: bool = False  # every scope of a field gives the GPU's own power
+    gpu_scope: bool = True  # whether the power fields work in the GPU's own scope
     near_cpu: int | None = None
     mig: int = 0  # how many MIG devices
     faults: list[Fault] = field(default_factory=list)
@@ -81,6 +83,12 @@ def _compiled_library():
         flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-Wl,-soname,libnvidia-ml.so.1"]
         subprocess.run(["cc", *flags, "-o", library, source, "-ldl", "-lm"], check=True)
         return library.read_bytes()
+
+
+def nvml_symbols():
+    """The names of all the functions that the library has."""
+    source = Path(__file__).with_name("fake_nvml.c").read_text()
+    return re.findall(r"^(?:int |const char \*)(nvml\w+)\(", source, re.MULTILINE)
 
 
 class FakeNvml:

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -42,6 +43,23 @@ def need_program(name):
     return name
 
 
+@contextlib.contextmanager
+def slurm_cluster(**settings):
+    """A real Slurm cluster of node1 and node2. Gives its environment."""
+    need(os.geteuid() == 0, "root, to start Slurm")
+    for program in ("slurmctld", "slurmd", "srun", "munged", "ss"):
+        need_program(program)
+    script, folder = ROOT / "tests/support/mini-slurm", tempfile.mkdtemp(prefix="slurm-", dir="/tmp")
+    subprocess.run(
+        [script, "start", folder, "2"], check=True, stdout=subprocess.DEVNULL, env=os.environ | settings
+    )
+    try:
+        yield {"SLURM_CONF": f"{folder}/slurm.conf"}
+    finally:
+        subprocess.run([script, "stop", folder], check=True)
+        shutil.rmtree(folder)
+
+
 def environment(*more):
     """The caller's own job or settings must not leak into a test."""
     foreign = ("SLURM_", "SBATCH_", "SRUN_", "HPCENERGY_", "KOKKOS_", "CUDA_VISIBLE", "ROCR_", "HIP_", "ZE_")
@@ -49,6 +67,10 @@ def environment(*more):
     env.pop("PYTHONPATH", None)
     env["PATH"] = f"{BIN}:{env['PATH']}"
     env["XDG_CONFIG_HOME"] = env["XDG_CACHE_HOME"] = str(ROOT / "build/test-home")
+    # An empty machine, in which the tests that run beside this one are not other people's work.
+    env["HPCENERGY_SYSFS"] = str(ROOT / "build/test-home/sys")
+    # Without a cluster, Slurm's commands fail at once, and do not look for one on the network.
+    env["SLURM_CONF"] = os.devnull
     for extra in more:
         env.update({name: str(value) for name, value in (extra or {}).items()})
     return env

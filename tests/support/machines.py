@@ -55,6 +55,8 @@ class FakeNode(MovingFiles):
             self.write(f"{topology}/physical_package_id", (package_ids or range(sockets))[cpu % sockets])
             self.write(f"{topology}/thread_siblings_list", _listed(range(cpu % cores, cpus, cores)))
         self.write("proc/meminfo", f"MemTotal: {gib * 2**20} kB")
+        if model == "A64FX":
+            return self.write("proc/cpuinfo", "CPU implementer\t: 0x46\nCPU part\t: 0x001")
         if model == "Grace":
             self.write("devices/soc0/soc_id", "jep106:036b:0241")
             return self.write("proc/cpuinfo", "CPU implementer\t: 0x41\nCPU part\t: 0xd4f")
@@ -93,6 +95,19 @@ class FakeNode(MovingFiles):
             "power1_average_interval": interval_ms,
         }
         return self.hwmon("power_meter", files, in_device=in_device)
+
+    def hsmp(self, *socket_watts):
+        for watts in socket_watts:
+            self.hwmon("amd_hsmp_hwmon", {"power1_input": round(watts * 1e6), "power1_cap": 400 * 10**6})
+        return self
+
+    def occ(self, labelled_watts):
+        """A power and an energy for each label."""
+        files = {}
+        for n, (label, watts) in enumerate(labelled_watts.items(), 1):
+            files |= {f"power{n}_label": label, f"power{n}_input": round(watts * 1e6)}
+            files |= {f"energy{n}_label": label, f"energy{n}_input": microjoules(watts) if watts else 0}
+        return self.hwmon("ibmpowernv", files)
 
     def grace(self, grace_watts, module_watts=None, *, gpus_per_module=1, **options):
         """The meters of every socket and, with a module, its GPUs on the PCI bus."""
@@ -201,9 +216,13 @@ def sensors_of(found):
 def counter_watts(source, node):
     """What each of a source's counters gains in one second."""
     (reader,) = probe_node(source, node).readers
-    before = {short_id(r.sensor): r.value for r in reader.read(False)}
+
+    def joules():
+        return {short_id(r.sensor): r.value for r in reader.read(False) if r.quantity == "energy"}
+
+    before = joules()
     node.set_elapsed(1.0)
-    return {short_id(r.sensor): round(r.value - before[short_id(r.sensor)], 3) for r in reader.read(False)}
+    return {name: round(value - before[name], 3) for name, value in joules().items()}
 
 
 def _listed(numbers):

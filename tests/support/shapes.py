@@ -4,6 +4,7 @@ import functools
 import types
 import typing
 
+from hpcenergy.model.cpu_profile import CpuProfile
 from hpcenergy.model.profile import Profile
 from hpcenergy.model.results.comparison import Comparison
 from hpcenergy.model.results.doctor import DoctorReport
@@ -19,6 +20,7 @@ RESULTS = {
     "roofline": Rooflines,
     "doctor": DoctorReport,
     "calibrate": Profile,
+    "calibrate --cpu": CpuProfile,
 }
 _hints = functools.cache(typing.get_type_hints)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hpcenergy.analysis.comparison.repeats import RunSummary, flaw, unit_of, work_of
+from hpcenergy.analysis.comparison.repeats import RunSummary, flaw, is_partial, unit_of, work_of
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model.results.figure import DOMAINS
@@ -17,13 +17,6 @@ _FLAWS = {
     "incomplete": "Incomplete runs",
     "perturbed": "Perturbed runs, whose kernels were spaced out,",
     "replayed": "Perturbed runs, whose kernels were replayed,",
-}
-#: Warnings of single runs that bear on their totals.
-_PASSED_ON = {
-    "shared_node": "Some runs held only part of a node, and count its CPUs and RAM whole",
-    "shared_gpu": "Some runs shared a GPU, and count it whole",
-    "unmeasured": "Some runs used hardware that no sensor covers",
-    "unmerged_spool": "Some runs have a spool that is not merged",
 }
 
 
@@ -68,12 +61,12 @@ def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[R
             fate = "are shown for want of others, with no verdict" if id(run) in kept else "are left out"
             kind = "replayed" if code == "perturbed" and run.summary["replay"] else code
             warnings.add(code, f"{_FLAWS[kind]} {fate}", run.name)
+        elif is_partial(run):
+            fate = "get no verdict on energy" if id(run) in kept else "are left out"
+            warnings.add("unmeasured", f"Runs whose energy is only partly measured {fate}", run.name)
     for run in used:
         if not run.summary["energy"]["total"]:
             warnings.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)
-        for warning in run.summary["warnings"]:
-            if warning["code"] in _PASSED_ON:
-                warnings.add(warning["code"], _PASSED_ON[warning["code"]], run.name)
     if {"estimated", "mixed"} & set(map(_basis, used)):
         advice = "On the same hardware, the model is taken to err alike in every run."
         warnings.add("estimated", "Energy rests on a model, in whole or part", advice=advice)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from hpcenergy.analysis.comparison import comparability, repeats, statistics
+from hpcenergy.analysis.comparison import comparability, repeats, run_warnings, statistics
 from hpcenergy.analysis.comparison.kernels import kernel_medians
 from hpcenergy.analysis.comparison.regression import check
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary
@@ -45,8 +45,10 @@ def _medians(groups: Sequence[Sequence[Cost]]) -> list[Medians]:
         changes = None
         if number:
             flawed = any(repeats.flaw(one.run) for one in [*costs, *groups[0]])
+            is_partial = any(repeats.is_partial(one.run) for one in [*costs, *groups[0]])
             seconds, joules, watts = (
-                _change(runs, quantities[0][name], flawed) for name, runs in own.items()
+                _change(runs, quantities[0][name], flawed or (is_partial and name != "seconds"))
+                for name, runs in own.items()
             )
             changes = Changes(seconds=seconds, joules=joules, watts=watts)
         time, energy, power = map(statistics.with_quartiles, own.values())
@@ -113,7 +115,8 @@ def compare(
     used = [repeats.usable(runs) for _, runs in groups]
     outliers = [_outliers(runs) for runs in used]
     warnings, every = Warnings(), [run for runs in used for run in runs]
-    comparability.check_runs(warnings, [run for _, runs in groups for run in runs], every)
+    given = [run for _, runs in groups for run in runs]
+    comparability.check_runs(warnings, given, every)
     comparability.check_work(warnings, every)
     comparability.check_hardware(warnings, every)
     for (name, _), runs, odd in zip(groups, used, outliers, strict=True):
@@ -137,12 +140,13 @@ def compare(
                 "outliers": [PurePath(run.name).name for run in odd],
                 **table,
                 "without_outliers": other,
+                "warnings": run_warnings.codes(runs),
             }
-            for (name, _), odd, table, other in zip(
-                groups, outliers, _tables(used, region), without, strict=True
+            for (name, _), runs, odd, table, other in zip(
+                groups, used, outliers, _tables(used, region), without, strict=True
             )
         ],
-        warnings=warnings.as_json(),
+        warnings=[*run_warnings.messages(given, every), *warnings.as_json()],
         check=None,
     )
     return result if fail_above is None else {**result, "check": check(result, fail_above)}

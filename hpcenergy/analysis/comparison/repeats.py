@@ -20,7 +20,7 @@ from hpcenergy.model.results.summary import Summary
 
 #: With these warnings a run's range holds errors that may well be the same in every run.
 _SYSTEMATIC = {
-    *("sensors_disagree", "sensor_replaced", "frozen_sensor", "hidden_wrap"),
+    *("sensors_disagree", "sensor_replaced", "frozen_sensor", "hidden_wrap", "impossible_reading"),
     *("gap", "missing_samples", "short_tail", "binned"),
 }
 #: This part of the error at a region's edges is taken to be the same in every run, as the sensor's lag
@@ -63,9 +63,15 @@ def flaw(run: RunSummary) -> Flaw | None:
     return "perturbed" if job["perturbed"] else None
 
 
+def is_partial(run: RunSummary) -> bool:
+    """Tell whether a run's energy lacks hardware that no sensor could read. Its time is still sound."""
+    return any(warning["code"] == "unmeasured" for warning in run.summary["warnings"])
+
+
 def usable(runs: Sequence[RunSummary]) -> list[RunSummary]:
-    """Leave out flawed runs, unless there are no others. One that died early would look fast and cheap."""
-    return [run for run in runs if not flaw(run)] or list(runs)
+    """Leave out flawed and partial runs, unless there are no others. They would look cheap."""
+    sound = [run for run in runs if not flaw(run)]
+    return [run for run in sound if not is_partial(run)] or sound or list(runs)
 
 
 def cost_of(run: RunSummary, region: str | None) -> Cost:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcenergy.analysis.comparison import comparability, repeats, statistics
+from hpcenergy.analysis.comparison import comparability, repeats, run_warnings, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import figure, inverse, scaled
@@ -44,8 +44,14 @@ class _Point:
     def flaw(self) -> Flaw | None:
         return repeats.flaw(self.runs[0])
 
+    @property
+    def is_partial(self) -> bool:
+        return any(map(repeats.is_partial, self.runs))
+
     def price(self, by_work: bool, energy: bool = False) -> Repeats | None:
         """Return the seconds or joules per unit of work; without work, per job or per weak share."""
+        if energy and self.is_partial:
+            return None
         costs = repeats.metered(self.costs) if energy else self.costs
         amounts = repeats.joules(costs) if energy else repeats.seconds(costs)
         if amounts is None or amounts.values.min() <= 0:
@@ -134,6 +140,7 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
         "runs": len(point.costs),
         "files": [run.name for run in point.runs],
         "flaw": point.flaw,
+        "warnings": run_warnings.codes(point.runs),
         "mode": point.mode,
         "baseline": {"gpus": base.gpus, "ranks": base.ranks},
         "work": float(np.median([work_of(run) or 0 for run in point.runs])) if has_work else None,
@@ -180,7 +187,8 @@ def scaling(runs: Sequence[RunSummary], *, region: str | None = None, weak: bool
     ``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs.
     """
     points, warnings = _points(runs, region), Warnings()
-    comparability.check_runs(warnings, runs, [run for point in points for run in point.runs])
+    used = [run for point in points for run in point.runs]
+    comparability.check_runs(warnings, runs, used)
 
     # A GPU and a core are no common measure, so a label's CPU-only rows have a baseline of their own.
     every_series: dict[tuple[str | None, bool], list[_Point]] = {}
@@ -209,5 +217,5 @@ def scaling(runs: Sequence[RunSummary], *, region: str | None = None, weak: bool
         "points": rows,
         "fastest": _leader(points, energy=False),
         "most_frugal": _leader(points, energy=True),
-        "warnings": warnings.as_json(),
+        "warnings": [*run_warnings.messages(runs, used), *warnings.as_json()],
     }

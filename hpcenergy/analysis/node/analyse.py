@@ -12,6 +12,7 @@ from hpcenergy.analysis.node.lives import held_spans
 from hpcenergy.analysis.node.region_energy import attribute_regions
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.node.slurm_check import check_against_slurm
 from hpcenergy.analysis.node.steps import step_totals
 from hpcenergy.analysis.replay.pauses import without_pauses
 from hpcenergy.model import roles
@@ -34,6 +35,7 @@ def analyse_node(node: Node, settings: AnalysisSettings) -> NodeResult:
             )
         energy = measure_node(node, settings)
         result.merge(_sensor_totals(energy))
+        result.slurm = check_against_slurm(energy, settings)
         result.merge(attribute_regions(energy, settings))
     return result
 

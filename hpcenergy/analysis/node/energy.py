@@ -11,9 +11,9 @@ from hpcenergy.analysis import spans
 from hpcenergy.analysis.node import sensor_warnings
 from hpcenergy.analysis.node.lives import held_spans, lives, running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.power import cross_check, gpu_use, job_share, select_sensors
+from hpcenergy.analysis.power import cross_check, gpu_use, job_share, select_sensors, slurm_counters
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power.curve import VALUE, Curve
+from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE, Curve
 from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.analysis.power.match_accelerators import match_accelerators
 from hpcenergy.analysis.power.select_sensors import Meter
@@ -23,6 +23,7 @@ from hpcenergy.model import roles
 from hpcenergy.model.recording import Floats, Node, Rank
 from hpcenergy.model.results.figure import Basis, EnergyDomain
 from hpcenergy.model.sensor import REST, Part, SensorKey, job_key
+from hpcenergy.model.sensor_selection import SLURM
 
 #: How long a rank may have run on after the last reading that was written.
 TICK_SECONDS = 1.0
@@ -129,7 +130,7 @@ def measure_node(node: Node, settings: AnalysisSettings) -> NodeEnergy:
     )
     wanted = _wanted_parts(energy, settings)
     parts = _choose_meters(energy, settings, wanted)
-    whole = energy.node_meter if settings.scope != "job" else None
+    whole = _whole_node(energy, settings, parts) if settings.scope != "job" else None
     sensor_warnings.explain(node, parts, set() if whole else wanted, uses, settings, energy.warnings)
     if whole:
         _count_with_node_meter(energy, settings, whole, parts)
@@ -239,6 +240,36 @@ def _count(energy: NodeEnergy, settings: AnalysisSettings, meters: list[Meter]) 
         )
 
 
+def _whole_node(energy: NodeEnergy, settings: AnalysisSettings, parts: list[Meter]) -> Meter | None:
+    """Return the node's own meter if it can be believed, or else one that rests on Slurm's accounting."""
+    host, offered = energy.node.host, [energy.node_meter] if energy.node_meter else []
+    if settings.slurm_nodes and not job_share.part_of_node(energy.node):
+        inside, seconds = _while_held(energy, settings, parts), (energy.spans[-1][1] - energy.origin_ns) / 1e9
+        offered.append(slurm_counters.node_meter(host, inside, seconds, settings.slurm_nodes))
+    for meter in offered:
+        if not _misses_a_part(energy, settings, meter, parts):
+            return meter
+        message = f"A node's {meter.sensor.source} figure is far below its measured parts, so it is left out"
+        energy.warnings.add("parts_exceed_node", message, host)
+    return None
+
+
+def _while_held(energy: NodeEnergy, settings: AnalysisSettings, meters: list[Meter]) -> list[Curve]:
+    """Return the meters' curves, each with no energy while the job did not hold its hardware."""
+    held = [(meter.curve, _held(energy, settings, meter)) for meter in meters]
+    return [
+        curve if during == energy.spans else curves.only_during(curve, energy.seconds(during))
+        for curve, during in held
+    ]
+
+
+def _misses_a_part(energy: NodeEnergy, settings: AnalysisSettings, whole: Meter, parts: list[Meter]) -> bool:
+    """Tell whether a node's meter misses a part, as when the GPUs have power supplies of their own."""
+    measured = (meter for meter in parts if not meter.sensor.model)
+    least = sum(energy.joules(meter.curve, _held(energy, settings, meter))[LOW] for meter in measured)
+    return bool(least * (1 - cross_check.AGREEMENT) > energy.joules(whole.curve, energy.spans)[HIGH])
+
+
 def _count_with_node_meter(
     energy: NodeEnergy, settings: AnalysisSettings, whole: Meter, parts: list[Meter]
 ) -> None:
@@ -254,11 +285,11 @@ def _count_with_node_meter(
         _count(energy, settings, [whole])
         return
     _count(energy, settings, parts)
-    of_parts = [
-        meter.curve if during == energy.spans else curves.only_during(meter.curve, energy.seconds(during))
-        for meter, during in held
-    ]
-    rest = Meter(whole.id, whole.sensor, curves.subtract(whole.curve, curves.add(of_parts)))
+    of_parts = curves.add(_while_held(energy, settings, parts))
+    rest = Meter(whole.id, whole.sensor, curves.subtract(whole.curve, of_parts))
+    if whole.sensor.source == SLURM:
+        # Only its sum is known, and not how that is spread over nodes and time.
+        rest.curve.bases = rest.curve.bases | {"estimated"}
     energy.counted.append(whole)
     energy.contributions.append(_contribution(energy, settings, rest, "other"))
     energy.total_correction = total - inside - energy.contributions[-1].joules

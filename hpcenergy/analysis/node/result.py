@@ -11,6 +11,7 @@ from hpcenergy.analysis.findings.gpu_activity import Activity
 from hpcenergy.analysis.kernels.totals import KernelTotals
 from hpcenergy.analysis.node.completeness import Completeness
 from hpcenergy.analysis.node.steps import StepTotals
+from hpcenergy.analysis.power.slurm_counters import Seen
 from hpcenergy.analysis.regions.attribute import Attribution
 from hpcenergy.analysis.regions.rank_totals import RankTotals
 from hpcenergy.analysis.regions.times import RegionTimes
@@ -59,6 +60,7 @@ class NodeResult:
     #: The key None has what belongs to no step.
     steps: dict[Launch | None, StepTotals] = field(default_factory=dict)
     sensors: list[SensorEntry] = field(default_factory=list)
+    slurm: Seen = field(default_factory=Seen)
     #: When each GPU was counted.
     gpu_spans: dict[SensorKey, Spans] = field(default_factory=dict)
     gpus_used: set[SensorKey] = field(default_factory=set)
@@ -91,6 +93,7 @@ class NodeResult:
         for launch, step in other.steps.items():
             self.steps.setdefault(launch, StepTotals()).merge(step)
         self.sensors += other.sensors
+        self.slurm.merge(other.slurm)
         spans.merge_into(self.gpu_spans, other.gpu_spans)
         self.gpus_used |= other.gpus_used
         for key, activity in other.gpu_activity.items():

@@ -11,6 +11,8 @@ from hpcenergy.model.sensor import Part
 
 _NAMES = {"cpu": "CPU package", "ram": "RAM", "gpu": "GPU"}
 _POLLED = {"power_instant": "polled", "power_average": "polled from a moving average"}
+#: A source that hangs or crashes cannot say which domain is missing, so these are known by name.
+_GPU_SOURCES = {"nvml", "amdsmi", "amdgpu", "intel"}
 
 
 def explain(
@@ -25,13 +27,18 @@ def explain(
     for part in sorted(wanted.difference(*(meter.parts for meter in chosen))):
         message = f"A {_NAMES[part.kind]} could not be measured, and is missing from the total"
         warnings.add("unmeasured", message, part.name if part.kind == "gpu" else node.host)
+    if wanted and not uses and _may_hide_gpus(node, settings):
+        message = "No GPU could be read, so any that the job used are missing from the total"
+        warnings.add("unmeasured", message, node.host, "If it used none, give --gpus none.")
     for meter in chosen:
         _explain_meter(meter, warnings)
     estimated = {meter.sensor.domain for meter in chosen if meter.sensor.model}
     measured = {part.kind for meter in chosen for part in meter.parts} - estimated
     for problem in node.problems:
         # A refusal by one source is of no interest if another got through.
-        if not (problem.fix and problem.domain in measured):
+        is_moot = problem.fix and problem.domain in measured
+        # Many servers have an ACPI meter that does not work, and scope job has no use for it.
+        if not (is_moot or (problem.source == "acpi" and settings.scope == "job")):
             advice = problem.fix and f"An administrator can run: {problem.fix}"
             warnings.add("sensor_problem", f"{problem.source}: {problem.reason}", node.host, advice)
     for index in sorted({rank.input_index for rank in node.ranks}):
@@ -40,6 +47,12 @@ def explain(
         if use.evidence is UseEvidence.IN_DOUBT:
             message = "Nothing shows whether the job used a GPU, so it is counted"
             warnings.add("gpu_in_doubt", message, gpu, "--gpus chooses which ones count.")
+
+
+def _may_hide_gpus(node: Node, settings: AnalysisSettings) -> bool:
+    """Tell whether a source of GPUs failed, in a job whose GPUs would count."""
+    failed = any(problem.domain == "gpu" or problem.source in _GPU_SOURCES for problem in node.problems)
+    return failed and any(settings.inputs[rank.input_index].gpus != ["none"] for rank in node.ranks)
 
 
 def _explain_absent_sources(node: Node, index: int, settings: AnalysisSettings, warnings: Warnings) -> None:

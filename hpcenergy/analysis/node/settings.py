@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hpcenergy.analysis.power.slurm_counters import Counters, SlurmAndOwn
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.spans import Spans
@@ -36,6 +37,9 @@ class AnalysisSettings:
     #: When earlier nodes have counted each GPU. One that several hosts report must count once.
     counted_elsewhere: Mapping[SensorKey, Spans] = field(default_factory=dict)
     replays: Replays = field(default_factory=Replays)
+    slurm_counters: Counters = field(default_factory=Counters)
+    #: What Slurm saw of all the nodes, against their parts. A node with no meter takes its rest from that.
+    slurm_nodes: SlurmAndOwn | None = None
 
     @classmethod
     def of(
@@ -48,4 +52,4 @@ class AnalysisSettings:
             )
             for one in metadata
         ]
-        return cls(scope, inputs)
+        return cls(scope, inputs, slurm_counters=Counters.of(metadata))

@@ -9,12 +9,14 @@ import numpy as np
 from hpcenergy.analysis.arrays import union
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
+from hpcenergy.analysis.power.integrate import SLOW_COUNTER
+from hpcenergy.analysis.power.match_accelerators import is_known_by_position
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats
 
 #: Two meters of one part may sit on either side of a regulator, and each has its tolerance.
-_AGREEMENT = 0.15
+AGREEMENT = 0.15
 #: For less than this part of the time, a sensor's own nearby readings are a better guess than a model.
 _MOSTLY = 0.5
 #: With more than this part of its time guessed, a figure is no longer just a measurement.
@@ -28,7 +30,7 @@ def _ratio(one: Meter, other: Meter, spans: Floats) -> float:
     both &= np.searchsorted(spans.ravel(), knots[:-1], "right") % 2 == 1
     first, second = (float(np.diff(meter.curve.at(knots)[VALUE])[both].sum()) for meter in (one, other))
     slack = sum(meter.curve.period * meter.curve.seen_watts[1] for meter in (one, other))
-    differ = abs(first - second) > _AGREEMENT * max(first, second) + slack
+    differ = abs(first - second) > AGREEMENT * max(first, second) + slack
     return second / first if differ and first > 0 else 1.0
 
 
@@ -36,20 +38,36 @@ def _is_flat(meter: Meter) -> bool:
     return meter.curve.seen_watts[1] - meter.curve.seen_watts[0] < 1e-3
 
 
+def _yields(one: Meter, other: Meter, ratio: float) -> bool:
+    """Tell whether this is plainly the wrong one of two meters at odds. ``ratio`` is as in ``_ratio``."""
+    if (one.curve.quantity == "energy") != (other.curve.quantity == "energy"):
+        if one.curve.quantity == "energy" and ratio * SLOW_COUNTER > 1:
+            return True
+        if other.curve.quantity == "energy" and ratio < SLOW_COUNTER:
+            return False
+    return _is_flat(one) and not _is_flat(other)
+
+
 def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
-    """Choose the first meter that most others agree with. One that never changes yields to one that does."""
+    """Choose the first meter that most others agree with.
+
+    In a tie, one that knows its GPU only by position loses, as it may be reading another. So does a counter
+    that lags far behind a power, and a meter that never changes.
+    """
     ratios = [[1.0 if other is one else _ratio(one, other, spans) for other in measured] for one in measured]
-    best = min(
-        range(len(measured)),
-        key=lambda n: (sum(r != 1 for r in ratios[n]), _is_flat(measured[n]) and set(ratios[n]) != {1}),
-    )
+
+    def doubts(n: int) -> tuple[int, bool, bool]:
+        one, dissent = measured[n], [(o, r) for o, r in zip(measured, ratios[n], strict=True) if r != 1]
+        return len(dissent), is_known_by_position(one.sensor), any(_yields(one, o, r) for o, r in dissent)
+
+    best = min(range(len(measured)), key=doubts)
     meter, dissent = (
         measured[best],
         [(other, r) for other, r in zip(measured, ratios[best], strict=True) if r != 1],
     )
     # A tie leaves no way to know which is right.
     open_question = len(dissent) >= len(measured) - len(dissent) and not all(
-        _is_flat(o) != _is_flat(meter) for o, _ in dissent
+        _is_flat(other) and not _is_flat(meter) for other, _ in dissent
     )
     for other, ratio in dissent:
         message = f"{other.sensor.source} gives {ratio:.0%} of the energy that {meter.sensor.source} does"

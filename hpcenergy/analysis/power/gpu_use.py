@@ -9,7 +9,7 @@ from enum import Enum
 
 import numpy as np
 
-from hpcenergy.analysis.power import visible_devices
+from hpcenergy.analysis.power import process_lists, visible_devices
 from hpcenergy.model import roles
 from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import is_uuid
@@ -124,7 +124,11 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
 
     any_listed = any(rank.gpus for rank in node.ranks)
     choices = [_choice(rank, list(records), any_listed) for rank in node.ranks]
-    users = {gpu: {u for r in found for u in _users(r, gpu, choices)} for gpu, found in records.items()}
+    false = process_lists.false_sightings(node, [choice.taken or choice.allowed for choice in choices])
+    users = {
+        gpu: {u for r in found for u in _users(r, gpu, choices) if (r.sensor.id, u) not in false}
+        for gpu, found in records.items()
+    }
     seen = {user for found in users.values() for user in found if user >= 0}
     working = [(n, choice) for n, choice in enumerate(choices) if not roles.is_bystander(node.ranks[n])]
     uses = {}

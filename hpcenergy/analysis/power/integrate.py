@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hpcenergy.analysis.arrays import running_sum, sums_by, union
-from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
+from hpcenergy.analysis.power.curve import HIGH, LOW, Curve, patch
+from hpcenergy.analysis.power.physical_limits import LEAST_WATTS, impossible_powers, impossible_steps
 from hpcenergy.analysis.power.response import Response, Samples, fresh_samples
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Mask, SensorRecord
@@ -24,10 +25,16 @@ _DEAD_SECONDS = 0.5
 _FROZEN_SECONDS = 2.0
 #: A counter and the integral of power may differ by this much without a warning.
 _AGREEMENT = 0.05
-#: No package, GPU or node draws this much, so a jump that implies it is a reset, not a wrap.
-_ABSURD_WATTS = 50_000.0
+#: Polled power aliases, but hardly so far that a counter with less than this part of it is right.
+SLOW_COUNTER = 0.5
+#: With less than this part, the counter is broken beyond doubt.
+_BROKEN_COUNTER = 0.1
+#: If more than this part of a counter's steps are impossible, the others are not to be trusted either.
+_ERRATIC = 0.25
 #: A power limit holds only on average. Kernels of a few milliseconds drew 800 W on a 700 W H200.
 _OVERSHOOT = 1.25
+
+_OWNERS = {"gpu": "GPU's ", "cpu": "CPU's ", "ram": "memory's ", "combined": "module's "}
 
 
 @dataclass
@@ -58,6 +65,10 @@ class _Context:
 
     def warn(self, code: str, message: str, advice: str = "") -> None:
         self.warnings.add(code, message, self.sensor.id, advice)
+
+    def warn_of(self, code: str, fault: str) -> None:
+        """Warn in a sentence that first names the source, and the part unless it is the whole node."""
+        self.warn(code, f"A {_OWNERS.get(self.sensor.domain, '')}{self.sensor.source} {fault}")
 
 
 def integrate(record: SensorRecord, origin_ns: int, end_ns: int, warnings: Warnings) -> Curve | None:
@@ -94,6 +105,23 @@ def _estimate(context: _Context, model: PowerModel) -> Curve:
     return Curve(knots, joules, period, seen, possible, np.zeros(len(load), bool), "load", {"estimated"})
 
 
+def _usable_powers(context: _Context, watts: Floats, period: float) -> Mask:
+    """Mark the readings that count, and warn of the others."""
+    failed, impossible = np.isnan(watts), impossible_powers(context.sensor, watts)
+    good: Mask = ~failed & ~impossible
+    if good.any():
+        if failed.any():
+            context.warn("missing_samples", "Some power readings failed, which widens the range")
+        if impossible.any():
+            context.warn_of("impossible_reading", "sensor gave impossible powers, which are left out")
+    elif watts[~failed].any():
+        context.warn_of("impossible_reading", "sensor gave only impossible powers, so it is ignored")
+    elif len(watts) * period >= _DEAD_SECONDS:
+        fault = "failed at every read of its power" if failed.all() else "always read 0 W"
+        context.warn_of("dead_sensor", f"sensor {fault}, so it is ignored")
+    return good
+
+
 def _power_steps(context: _Context) -> _Steps | None:
     """Integrate the best kind of power reading by trapezoids, with the lesser kinds in its gaps."""
     seconds, watts, periods, broken = np.zeros(0), np.zeros(0), np.zeros(0), np.zeros(0)
@@ -104,15 +132,9 @@ def _power_steps(context: _Context) -> _Steps | None:
         period = context.sensor.period_seconds.get(quantity, 1.0)
         if quantity == "power_average":
             times = times - context.sensor.average_seconds / 2
-        good = np.isfinite(values) & (values >= 0)
-        if not values[good].any():
-            if good.sum() * period >= _DEAD_SECONDS:
-                context.warn(
-                    "dead_sensor", f"A {context.sensor.source} sensor always read 0 W, so it is ignored"
-                )
+        good = _usable_powers(context, values, period)
+        if not good.any():
             continue
-        if not good.all():
-            context.warn("missing_samples", "Some power readings failed, which widens the range")
         response = None if used else Response.of(context.sensor, quantity)
         if response:
             samples = fresh_samples(times[good], values[good], response, period)
@@ -155,23 +177,25 @@ def _counter_steps(context: _Context) -> _Steps | None:
         return None
     seconds, values = context.readings("energy")
     failed = np.isnan(values)
+    if failed.all():
+        context.warn_of("dead_sensor", "energy counter failed at every read, so it is ignored")
+        return None
     if failed.any():
         context.warn(
             "missing_samples", "Some reads of an energy counter failed; the next good one covers each"
         )
     seconds, values = seconds[~failed], values[~failed]
-    lengths = np.diff(seconds)
     with np.errstate(invalid="ignore"):
         joules = np.diff(values)
+    joules[~np.isfinite(joules)] = np.nan
     wrap = context.sensor.wrap_joules
-    fell = joules < 0
-    joules[fell] += wrap or np.nan
-    joules[~np.isfinite(joules) | (fell & (joules > _ABSURD_WATTS * np.maximum(lengths, 0.1)))] = np.nan
-    if not (joules > 0).any():
-        if len(seconds) > 1 and seconds[-1] - seconds[0] >= _DEAD_SECONDS and (joules == 0).any():
-            context.warn(
-                "dead_sensor", f"A {context.sensor.source} energy counter never moved, so it is ignored"
-            )
+    joules[joules < 0] += wrap
+    _mark_impossible(context, seconds, joules)
+    known_seconds = np.diff(seconds)[~np.isnan(joules)].sum()
+    if np.nansum(joules) <= LEAST_WATTS * known_seconds:
+        if known_seconds and seconds[-1] - seconds[0] >= _DEAD_SECONDS:
+            how = "hardly" if np.nansum(joules) else "never"
+            context.warn_of("dead_sensor", f"energy counter {how} moved, so it is ignored")
         return None
     steps = _Steps(seconds, joules, context.sensor.period_seconds.get("energy", 1.0), "energy")
     _mark_frozen(context, steps)
@@ -180,8 +204,22 @@ def _counter_steps(context: _Context) -> _Steps | None:
     return steps if (steps.joules > 0).any() else None
 
 
+def _mark_impossible(context: _Context, seconds: Floats, joules: Floats) -> None:
+    impossible = impossible_steps(context.sensor, seconds, joules)
+    if not impossible.any():
+        return
+    if impossible.sum() > max(2, _ERRATIC * len(joules)):
+        context.warn_of("impossible_reading", "energy counter kept jumping or going back, so it is ignored")
+        joules[:] = np.nan
+        return
+    context.warn_of("impossible_reading", "energy counter jumped or went back, and those steps are left out")
+    # Either end of such a step may be the wrong reading, which then spoils its other step too.
+    joules[np.convolve(impossible, [1, 1, 1])[1:-1] > 0] = np.nan
+
+
 def _mark_frozen(context: _Context, steps: _Steps) -> None:
-    still = np.concatenate([[False], steps.joules == 0, [False]])
+    least_joules = LEAST_WATTS * np.maximum(np.diff(steps.seconds), min(steps.period, 0.1))
+    still = np.concatenate([[False], steps.joules <= least_joules, [False]])
     runs = np.flatnonzero(still[1:] != still[:-1]).reshape(-1, 2)
     lengths = np.diff(steps.seconds[runs])[:, 0]
     for (first, after), length in zip(
@@ -193,7 +231,7 @@ def _mark_frozen(context: _Context, steps: _Steps) -> None:
         if after < len(steps.joules) and steps.joules[after] > usual_watts * length / 2:
             # It caught up, so the energy is known and only its timing is not.
             stretch = np.diff(steps.seconds[first : after + 2])
-            steps.joules[first : after + 1] = steps.joules[after] * stretch / stretch.sum()
+            steps.joules[first : after + 1] = steps.joules[first : after + 1].sum() * stretch / stretch.sum()
         else:
             # The steps on either side were counted only in part.
             steps.joules[max(first - 1, 0) : after + 1] = np.nan
@@ -254,7 +292,10 @@ def _fill(context: _Context, steps: _Steps, *also: float) -> Curve:
 
 
 def _reconcile(context: _Context, power: _Steps, counter: _Steps) -> Curve:
-    """Make one curve of power and a counter. Power gives the shape; the counter checks it and fills gaps."""
+    """Make one curve of power and a counter.
+
+    The finer of the two gives the shape. The other checks it, and fills its gaps.
+    """
     curve = _fill(context, power, counter.seconds[0], counter.seconds[-1])
     refresh = context.sensor.details.get("counter_refresh_seconds", 0.1)
     jitter = refresh * curve.seen_watts[1]
@@ -263,28 +304,44 @@ def _reconcile(context: _Context, power: _Steps, counter: _Steps) -> Curve:
     integrals = np.diff(curve.at(counter.seconds)[0])
     clean = counted & ~has_gap
     by_power, by_counter = float(integrals[clean].sum()), float(counter.joules[clean].sum())
+    is_polled = power.quantity != "power"
+    counter_leads = is_polled and counter.period <= power.period
 
     excess = abs(by_counter - by_power) - 2 * jitter
-    if excess > 0 and by_power > 0 and by_counter > 0:
-        ratio = by_counter / by_power
-        # Polled power aliases, so there the counter is the better witness. The buffer does not.
-        trust_counter = power.quantity != "power"
-        far = excess > _AGREEMENT * by_power
-        if far:
-            context.warn(
-                "sensors_disagree",
-                f"The {context.sensor.source} energy counter gives {ratio:.0%} of the integral of its power",
-                f"The {'counter' if trust_counter else 'power'} is used, and the range covers both.",
-            )
-        if far or trust_counter:
-            value = ratio if trust_counter else 1.0
-            scales = np.array(
-                [[value], [min(ratio, 1.0) if far else value], [max(ratio, 1.0) if far else value]]
-            )
-            curve = replace(curve, joules=curve.joules * scales)
-        if far and not trust_counter:
-            return curve
+    if counter_leads:
+        # Allow for the chance in what the polls caught, and for what an average blurs at the two ends.
+        misses = (counter.joules - integrals)[clean]
+        excess -= 4 * float(misses.std()) * len(misses) ** 0.5 if clean.any() else 0
+        excess -= power.period * (curve.seen_watts[1] - curve.seen_watts[0])
+    ratio = by_counter / by_power if excess > 0 and by_power > 0 else 1.0
+    far = ratio != 1 and excess > _AGREEMENT * by_power
+    if ratio < _BROKEN_COUNTER:
+        context.warn_of("dead_sensor", "energy counter moved far too slowly for its power, so it is ignored")
+        return curve
+    # Polled power aliases, so there the counter is the better witness. The buffer does not.
+    trust_counter = is_polled and ratio >= SLOW_COUNTER
+    if far:
+        context.warn(
+            "sensors_disagree",
+            f"The {context.sensor.source} energy counter gives {ratio:.0%} of the integral of its power",
+            f"The {'counter' if trust_counter else 'power'} is used, and the range covers both.",
+        )
+    if not trust_counter and far:
+        return _scaled(curve, 1.0, ratio)
+    if trust_counter and counter_leads:
+        led = _fill(context, counter)
+        # An unread moment at either end is not worth the power's coarser resolution.
+        led = patch(led, curve) if led.unread_up_to(led.seconds)[-1] > 2 * counter.period else led
+        return _scaled(led, 1.0, 1 / ratio) if far else led
+    if trust_counter and ratio != 1:
+        curve = _scaled(curve, ratio, 1.0 if far else ratio)
     return _bridge(curve, counter, counted & has_gap, jitter) if (counted & has_gap).any() else curve
+
+
+def _scaled(curve: Curve, factor: float, other_factor: float) -> Curve:
+    """Scale a curve, with a range that also covers another factor."""
+    scales = [[factor], [min(factor, other_factor)], [max(factor, other_factor)]]
+    return replace(curve, joules=curve.joules * np.array(scales))
 
 
 def _bridge(curve: Curve, counter: _Steps, usable: Mask, jitter: float) -> Curve:

@@ -2,15 +2,72 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
+import numpy as np
+
+from hpcenergy.analysis.power.integrate import integrate
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Node, SensorRecord
 from hpcenergy.model.sensor import Part, Sensor
+
+#: Two meters of one card may sit on either side of a regulator, and each has its tolerance.
+_AGREEMENT = 0.15
+
+
+def is_known_by_position(sensor: Sensor) -> bool:
+    """Tell whether a sensor's GPU is a matter of matching, since the source gives it no address."""
+    return sensor.domain != "node" and "accelerators" in sensor.details
 
 
 def is_unplaced(sensor: Sensor) -> bool:
     """Tell whether a sensor may contain a GPU that another reads, so that it cannot be added to any."""
     return sensor.domain != "node" and any(part.kind == "accel" for part in sensor.parts)
+
+
+def _joules(node: Node, record: SensorRecord) -> float | None:
+    """Return a sensor's energy from the first rank's start to the last one's end, if it gave any."""
+    begin_ns, end_ns = min(rank.begin_ns for rank in node.ranks), max(rank.end_ns for rank in node.ranks)
+    curve = integrate(record, begin_ns, end_ns, Warnings())
+    return float(curve.during(np.array([[0, (end_ns - begin_ns) / 1e9]]))[0]) if curve else None
+
+
+def _agree(one: float, other: float) -> bool:
+    return abs(one - other) <= _AGREEMENT * max(one, other)
+
+
+def _in_source_order(node: Node, cards: list[Sensor], source: str) -> list[Sensor]:
+    """Put the cards in the order in which a source numbers them.
+
+    That is PCI order, unless the energies contradict it and all fit another. A card with no readings of its
+    own takes the place that is left.
+    """
+    by_position = {
+        int(part.name): joules
+        for record in node.sensors
+        if (record.sensor.source, record.sensor.domain) == (source, cards[0].domain)
+        for part in record.sensor.parts
+        if part.kind == "accel" and (joules := _joules(node, record))
+    }
+    if sorted(by_position) != list(range(len(cards))):
+        return cards
+    own = []
+    for card in cards:
+        records = (record for record in node.sensors if record.sensor.id == card.id)
+        own.append(next(filter(None, (_joules(node, record) for record in records)), 0.0))
+    misfits = [n for n, joules in enumerate(own) if not _agree(joules, by_position[n])]
+    free, ordered = set(misfits), list(cards)
+    for n in sorted(misfits, key=lambda n: -own[n]):
+        if not own[n]:
+            place = n if n in free else min(free)
+        elif fitting := [place for place in free if _agree(own[n], by_position[place])]:
+            place = max(fitting, key=by_position.__getitem__)
+        else:
+            return cards
+        ordered[place] = cards[n]
+        free.remove(place)
+    return ordered
 
 
 def match_accelerators(node: Node) -> Node:
@@ -24,6 +81,10 @@ def match_accelerators(node: Node) -> Node:
         if sensor.domain == "gpu" or not any(other.domain == "gpu" for other in addressed):
             cards.setdefault(min(sensor.gpus), sensor)
 
+    @functools.cache
+    def cards_of(source: str) -> list[Sensor]:
+        return _in_source_order(node, list(cards.values()), source)
+
     def placed(record: SensorRecord) -> SensorRecord:
         sensor = record.sensor
         if not is_unplaced(sensor):
@@ -32,7 +93,7 @@ def match_accelerators(node: Node) -> Node:
         # A job that is confined to some of the cards cannot tell their positions by counting.
         twins = [other for other in known if other.id == sensor.id][:1]
         if not twins and max(positions) < len(cards) == sensor.details.get("accelerators"):
-            twins = [list(cards.values())[position] for position in positions]
+            twins = [cards_of(sensor.source)[position] for position in positions]
         if known and not twins:
             return record
         gpus = [gpu for twin in twins for gpu in twin.gpus] or [f"{node.host}:accel{n}" for n in positions]
@@ -40,7 +101,10 @@ def match_accelerators(node: Node) -> Node:
             *(part for part in sensor.parts if part.kind != "accel"),
             *(Part("gpu", gpu) for gpu in gpus),
         ]
-        name = twins[0].id if len(twins) == 1 and twins[0].domain == sensor.domain else sensor.id
+        name = sensor.id
+        if len(twins) == 1 and twins[0].domain == sensor.domain:
+            # An APU's socket goes with its GPU.
+            name, parts = twins[0].id, twins[0].parts if twins[0].details.get("pci_bus_id") else parts
         return replace(record, sensor=replace(sensor, id=name, covers=[str(part) for part in parts]))
 
     return replace(node, sensors=[placed(record) for record in node.sensors])

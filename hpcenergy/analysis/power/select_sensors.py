@@ -10,7 +10,7 @@ import numpy as np
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.power.integrate import integrate
-from hpcenergy.analysis.power.match_accelerators import is_unplaced
+from hpcenergy.analysis.power.match_accelerators import is_known_by_position, is_unplaced
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Node
 from hpcenergy.model.sensor import Part, Sensor
@@ -68,8 +68,8 @@ def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter
     """Return the meters that may count, best first.
 
     Measured comes before estimated. Then a meter that contains others comes before them, since it also sees
-    the losses between them. Then the finer one in time. A source that the user chose for a domain rules out
-    every other meter of those parts.
+    the losses between them. Then one that knows its GPU by address, and then the finer one in time. A source
+    that the user chose for a domain rules out every other meter of those parts.
     """
     usable = [meter for meter in meters if not is_unplaced(meter.sensor)]
     asked = [meter for meter in usable if for_domain.get(meter.sensor.domain) == meter.sensor.source]
@@ -78,13 +78,14 @@ def by_preference(meters: list[Meter], for_domain: dict[str, str]) -> list[Meter
         rivals = (one for one in asked if (one.sensor.domain == "node") == (meter.sensor.domain == "node"))
         return meter not in asked and any(one.parts & meter.parts for one in rivals)
 
-    def merit(meter: Meter) -> tuple[bool, int, float, int]:
+    def merit(meter: Meter) -> tuple[bool, int, bool, float, int]:
         source = meter.sensor.source
         # Two packages read apart are no worse than the two read as one.
         kinds = len({part.kind for part in meter.parts})
         return (
             bool(meter.sensor.model),
             -kinds,
+            is_known_by_position(meter.sensor),
             meter.curve.period,
             SOURCES.index(source) if source in SOURCES else 0,
         )

@@ -11,6 +11,7 @@ from hpcenergy.analysis.findings import gpu_findings, idle_between_kernels, rank
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.power.slurm_counters import SlurmAndOwn
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.replay.powers import Replays
@@ -20,6 +21,7 @@ from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
 from hpcenergy.analysis.summary.regions import region_entries
 from hpcenergy.analysis.summary.resolution_advice import Recorded, advise
+from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.metadata import JobMetadata
@@ -39,10 +41,13 @@ class Summarizer:
         scope: Scope = "job",
         gpus: str | None = None,
         replays: Replays | None = None,
+        slurm_nodes: SlurmAndOwn | None = None,
     ) -> None:
         """Start on a job whose files have this metadata. ``regions`` may grow as nodes are read."""
         self._regions = regions
-        self._settings = replace(AnalysisSettings.of(metadata, scope, gpus), replays=replays or Replays())
+        self._settings = replace(
+            AnalysisSettings.of(metadata, scope, gpus), replays=replays or Replays(), slurm_nodes=slurm_nodes
+        )
         self.totals = NodeResult()
 
     def settings(self) -> AnalysisSettings:
@@ -95,6 +100,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         job_share=breakdowns.job_share(totals),
         efficiency=None,
         slurm=slurm_job(steps, metadata),
+        slurm_energy=slurm_energy(settings.slurm_counters, totals.slurm, warnings),
         steps=steps,
         outside_steps=outside_steps(totals, settings.scope),
         sensors=totals.sensors,

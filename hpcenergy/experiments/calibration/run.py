@@ -202,7 +202,7 @@ def measure(index: int | None, force: bool, tell: Callable[[str], None], speed: 
         watcher.done.set()
         watcher.join(5)
     return {
-        "gpu": {"model": device.name, "uuid": device.uuid, "driver": device.details()["driver"]},
+        "gpu": {"model": device.name, "uuid": device.id, "driver": device.details()["driver"]},
         "date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "processes": processes,
         "throttle_reasons": throttle_reasons,

@@ -29,7 +29,7 @@ _PAGE_BYTES = 4096
 _LEAST_BYTES, _LEAST_BYTES_A_THREAD = 256 << 20, 32 << 20
 
 
-def _bind(cpu: int) -> None:
+def bind(cpu: int) -> None:
     with contextlib.suppress(OSError):  # Some sandboxes refuse.
         os.sched_setaffinity(0, {cpu})
 
@@ -60,7 +60,7 @@ class Cpu:
         self._blocks = (size // len(cpus) - _PAGE_BYTES) // _BLOCK_BYTES
         if size < 3 * cache or self._blocks < 3:
             raise Error(f"{size >> 20} MiB is too little to outgrow the cache; give the job more memory")
-        self._threads = [ThreadPoolExecutor(1, initializer=_bind, initargs=(cpu,)) for cpu in cpus]
+        self._threads = [ThreadPoolExecutor(1, initializer=bind, initargs=(cpu,)) for cpu in cpus]
         # Each run goes on where the last one stopped, so that it never starts in the cache.
         self._positions = [0] * len(cpus)
         self._arrays: list[NDArray[Any]] = []

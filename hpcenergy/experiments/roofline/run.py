@@ -8,9 +8,9 @@ import subprocess
 import time
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.record_workload import own_environment, python_module
 from hpcenergy.experiments.roofline.gpu import NO_CUPY
 from hpcenergy.experiments.roofline.plan import Plan
+from hpcenergy.system.own_python import own_environment, python_module
 from hpcenergy.wrapper import launch
 from hpcenergy.wrapper.options import Options
 

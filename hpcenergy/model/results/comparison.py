@@ -94,6 +94,8 @@ class Group(GroupTable):
     outliers: list[str]
     #: The same table without them, or None if no group has any.
     without_outliers: GroupTable | None
+    #: The codes of its runs' own warnings. With "unmeasured", its energy is only a part of the whole.
+    warnings: list[str]
 
 
 class GroupCheck(TypedDict):

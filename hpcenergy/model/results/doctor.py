@@ -7,6 +7,7 @@ from typing import TypedDict
 from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.results.figure import Basis, Message
 from hpcenergy.model.sensor import Domain
+from hpcenergy.model.slurm_plugins import Covers
 
 
 class SensorCheck(TypedDict):
@@ -99,6 +100,15 @@ class NodeCheck(TypedDict):
     cupti: CuptiCheck | None
 
 
+class SlurmCheck(TypedDict):
+    """The cluster's own energy accounting."""
+
+    #: Its plugin, such as "ipmi", or None if it has none.
+    plugin: str | None
+    #: What that measures, or None if we cannot use it.
+    covers: Covers | None
+
+
 class DoctorReport(TypedDict):
     """What can be measured on each node."""
 
@@ -108,3 +118,5 @@ class DoctorReport(TypedDict):
     versions: dict[str, str | None]
     #: One for each node that the trial reached.
     nodes: list[NodeCheck]
+    #: None outside Slurm. Where each rank runs the doctor, only the first asks.
+    slurm_energy: SlurmCheck | None

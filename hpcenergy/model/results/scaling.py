@@ -36,6 +36,8 @@ class Point(Size):
     files: list[str]
     #: Set if it has only flawed runs.
     flaw: Flaw | None
+    #: The codes of its runs' own warnings. With "unmeasured", its energy is only a part of the whole.
+    warnings: list[str]
     #: How the work varies in its series.
     mode: Mode
     #: The configuration that its speedup is against.

@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 from hpcenergy.model.results.figure import Breakdown, Figure, Message, Rate
 from hpcenergy.model.sensor import Domain
+from hpcenergy.model.slurm_plugins import Covers
 
 #: "job" is the used GPUs and the nodes' CPUs and RAM. "node" adds unused GPUs and the rest of each node.
 #: "allocation" is every allocated node and GPU, also between the steps.
@@ -67,6 +68,23 @@ class SlurmJob(TypedDict):
     array_task_id: str | None
     #: How often the job had been requeued, or None if that is unknown or the files differ in it.
     restart_count: int | None
+
+
+class SlurmEnergy(TypedDict):
+    """Slurm's own energy accounting, for the part of the job in which it was read."""
+
+    #: The cluster's plugin, such as "ipmi".
+    plugin: str
+    #: What that measures: whole nodes, their CPU packages and RAM, or the GPUs.
+    covers: Covers
+    #: The part of the job's time on its nodes that the two figures below are for.
+    seen_fraction: float
+    #: Slurm's energy.
+    joules: Figure
+    #: What our own sensors and estimates count of that hardware in the same time, or None.
+    own_joules: Figure | None
+    #: Whether the total rests on it, as in scope node where a node has no meter of its own.
+    counted: bool
 
 
 class StepEntry(TypedDict):
@@ -362,6 +380,8 @@ class Summary(TypedDict):
     efficiency: Efficiency | None
     #: None unless all files come from one Slurm job.
     slurm: SlurmJob | None
+    #: None unless the cluster has energy accounting and the job had nodes to itself.
+    slurm_energy: SlurmEnergy | None
     #: In the order of their start.
     steps: list[StepEntry]
     #: With the steps, it sums to the total. None in scope job, unless a script started the steps.

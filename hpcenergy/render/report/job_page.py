@@ -16,7 +16,7 @@ from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text.cells import number, shorten, span, work_scale
 from hpcenergy.render.text.step_table import has_steps, step_rows
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES, heaviest_regions, region_weight
+from hpcenergy.render.text.summary_table import DOMAIN_NAMES, heaviest_regions, region_weight, slurm_sentence
 
 _MOST_ROWS = 300
 
@@ -75,7 +75,14 @@ def _domains(summary: Summary) -> list[Section]:
         for key in BREAKDOWN_KEYS[1:] + BREAKDOWN_KEYS[:1]
         if (figure := energy[key])
     ]
-    return [Table("Energy by domain", ["Domain", f"Energy ({unit})", "Range", "Mean power (W)"], rows)]
+    return [
+        Table(
+            "Energy by domain",
+            ["Domain", f"Energy ({unit})", "Range", "Mean power (W)"],
+            rows,
+            slurm_sentence(summary),
+        )
+    ]
 
 
 def _regions(summary: Summary) -> list[Section]:

@@ -13,7 +13,7 @@ from hpcenergy.model.results.scaling import Point, Scaling
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
 from hpcenergy.render.text.cells import shorten, work_scale
-from hpcenergy.render.text.scaling_table import verdicts
+from hpcenergy.render.text.scaling_table import PARTIAL_NOTE, is_partial, remark, verdicts
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
 _MOST_POINTS = 300
@@ -66,8 +66,9 @@ def _places(points: list[Point]) -> tuple[str, Records]:
     """Return the title of the axis of size, and each point's place on it and series."""
     keys = list(dict.fromkeys((point["label"] or "", bool(point["gpus"])) for point in points))
     is_mixed = len({has_gpus for _, has_gpus in keys}) > 1
+    no_gpus = "no GPU read" if any(is_partial(one) and not one["gpus"] for one in points) else "CPU only"
     names = (
-        ", ".join(filter(None, [shorten(label, 28), ("GPU" if has_gpus else "CPU only") if is_mixed else ""]))
+        ", ".join(filter(None, [shorten(label, 28), ("GPU" if has_gpus else no_gpus) if is_mixed else ""]))
         for label, has_gpus in keys
     )
     series = dict(zip(keys, style.distinct((name or "no label" for name in names), 40), strict=True))
@@ -106,7 +107,7 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
                 "doubt": style.doubt(figure),
             }
             for point, place, figure in zip(points, places, quantity.figures, strict=True)
-            if figure and not point["flaw"]
+            if figure and not point["flaw"] and not (is_partial(point) and "basis" in figure)
         ]
         y_title = style.qualified(quantity.title, quantity.figures)
         base = style.source(key).encode(x=x, color=colour)
@@ -122,7 +123,7 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
 
 
 def _power(points: list[Point]) -> list[Plot]:
-    points = [point for point in points if point["watts"]["total"] and not point["flaw"]]
+    points = [point for point in points if point["watts"]["total"] and not remark(point)]
     names = style.distinct((_name(point, 20) for point in points), 48)
     labels = {
         domain: style.qualified(DOMAIN_NAMES[domain], figures)
@@ -182,7 +183,7 @@ def study_page(result: Scaling, name: str) -> Page:
     columns = {key: quantities[key] for key in order if key in quantities}
     rows = [
         [
-            _name(point, 60) + (f" ({point['flaw']})" if point["flaw"] else ""),
+            _name(point, 60) + (f" ({remark(point)})" if remark(point) else ""),
             str(point["runs"]),
             *((ranged if key == "joules" else cell)(q.figures[n], q.size) for key, q in columns.items()),
         ]
@@ -191,6 +192,8 @@ def study_page(result: Scaling, name: str) -> Page:
     note = "Figures are medians. Speedup is against the smallest configuration of a series."
     if any(one["flaw"] for one in points):
         note += " Failed, incomplete and perturbed runs are not plotted."
+    if "partial" in map(remark, points):
+        note += f" {PARTIAL_NOTE} Its energy is not plotted."
     if left_out := len(result["points"]) - len(points):
         note += f" {plural(left_out, 'configuration')} not shown; hpcenergy scaling lists them."
     facts = [

@@ -1,8 +1,9 @@
-"""A GPU's profile as plain text."""
+"""A GPU's or a CPU's profile as plain text."""
 
 from __future__ import annotations
 
 from hpcenergy.analysis.calibration.profile import NAMES
+from hpcenergy.model.cpu_profile import CpuProfile, LoadCurve
 from hpcenergy.model.profile import Profile
 from hpcenergy.render.text.cells import columns, number, paragraph
 
@@ -25,6 +26,31 @@ def text(profile: Profile) -> str:
         f"Shortest region to trust, from the {NAMES[quantity]}: {once} ms if it runs once, "
         f"and {repeated} ms if it is repeated many times."
     )
+    for warning in profile["warnings"]:
+        lines += paragraph(f"{warning}.", "- ")
+    return "\n".join(lines)
+
+
+def _watts(curve: LoadCurve | None, point: int) -> list[str]:
+    if not curve:
+        return []
+    return [
+        number(curve["value"][point], 3),
+        f"{number(curve['low'][point], 3)} to {number(curve['high'][point], 3)}",
+    ]
+
+
+def cpu_text(profile: CpuProfile) -> str:
+    """Lay out a processor's curves as a table."""
+    rows = [["Busy threads", "Package, W", "Range", *(["RAM, W", "Range"] if profile["ram"] else [])]]
+    for point, load in enumerate(profile["package"]["load"]):
+        busy = f"{load * profile['threads']:.0f} of {profile['threads']}"
+        rows.append([busy, *_watts(profile["package"], point), *_watts(profile["ram"], point)])
+    lines = paragraph(f"{profile['model']}, for each socket with its {profile['ram_gib']:.0f} GiB")
+    lines += ["  " + line for line in columns(rows)]
+    lines += paragraph("Each range holds waiting, memory traffic and vector arithmetic, with 10% to spare.")
+    if not profile["ram"]:
+        lines += paragraph("The RAM has no working counter here, so it keeps the general estimate.")
     for warning in profile["warnings"]:
         lines += paragraph(f"{warning}.", "- ")
     return "\n".join(lines)

@@ -228,18 +228,19 @@ def _csv_row(quantity: str, runs: int, median: Median | None, change: Change | N
 def csv(result: Comparison) -> str:
     header = [
         *("group", "path", "outliers", "quantity", "runs", "median", "low", "high", "q1", "q3"),
-        *("change", "change_low", "change_high", "verdict", "basis", "resolution"),
+        *("change", "change_low", "change_high", "verdict", "basis", "resolution", "warnings"),
     ]
     rows = []
     for outliers, (_, tables) in zip(["included", "excluded"], _views(result), strict=False):
-        for name, table in tables:
+        for (name, table), group in zip(tables, result["groups"], strict=True):
+            codes = " ".join(group["warnings"])
             regions: list[tuple[str, Medians]] = [
                 ("/".join(region["path"]), region) for region in table["regions"]
             ]
             for path, part in [(result["region"] or "(job)", table), *regions]:
                 cells = (_csv_row(key, part["runs"], part[key], change_in(part, key)) for key in QUANTITIES)
-                rows += [[name, path, outliers, *row] for row in cells]
+                rows += [[name, path, outliers, *row, codes] for row in cells]
             for one in table["kernels"]:
                 row = _csv_row("joules_per_call", one["runs"], one["joules_per_call"], one["change"])
-                rows.append([name, one["name"], outliers, *row])
+                rows.append([name, one["name"], outliers, *row, codes])
     return as_csv(header, rows)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from hpcenergy.analysis.wording import plural
-from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck
+from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck, SlurmCheck
+from hpcenergy.model.slurm_plugins import COVERS_WORDS
 from hpcenergy.render.text.cells import columns, number, paragraph, shorten
 from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
 
@@ -16,6 +17,19 @@ def _cupti(check: CuptiCheck) -> list[str]:
     if check["path"]:
         lines.append(f"    {check['path']}" + (f" (interface version {version})" if version else ""))
     return lines
+
+
+def _slurm(check: SlurmCheck) -> str:
+    if not check["plugin"]:
+        return "Slurm has no energy accounting here."
+    if not check["covers"]:
+        return (
+            f"Slurm's energy accounting ({check['plugin']}) is not used, since what it covers is not known."
+        )
+    covered = COVERS_WORDS[check["covers"]]
+    return (
+        f"Slurm's energy accounting ({check['plugin']}) measures the {covered}, for jobs that share no node."
+    )
 
 
 def _node(node: NodeCheck) -> list[str]:
@@ -55,7 +69,9 @@ def _node(node: NodeCheck) -> list[str]:
         lines += paragraph(f"{problem['source']}: {problem['reason']}.", "- ")
     lines += warning_lines(node["warnings"])
     # Never wrapped, so that it can be pasted.
-    for fix in dict.fromkeys(estimate["fix"] for estimate in node["estimated"] if estimate["fix"]):
+    fixes = [estimate["fix"] for estimate in node["estimated"]]
+    fixes += [problem["fix"] for problem in node["problems"] if problem["domain"] == "node"]
+    for fix in dict.fromkeys(filter(None, fixes)):
         lines += ["An administrator can fix that with:", f"    {fix}"]
     return [
         *lines,
@@ -66,6 +82,8 @@ def _node(node: NodeCheck) -> list[str]:
 
 def text(report: DoctorReport, with_versions: bool = True) -> str:
     blocks = [_node(node) for node in report["nodes"]]
+    if report["slurm_energy"]:
+        blocks.append(paragraph(_slurm(report["slurm_energy"]), rest=""))
     if with_versions:
         versions = [[name, version or "not installed"] for name, version in report["versions"].items()]
         blocks.append(["Versions", *("  " + line for line in columns(versions, left=2))])

@@ -65,13 +65,15 @@ def summary_csv(summary: Summary) -> str:
         *("path", "kind", "calls", "seconds", "joules", "joules_low", "joules_high", "basis", "resolution"),
         *("watts", "self_joules", *(f"{domain}_joules" for domain in DOMAINS), "gpu_resolution"),
         *("complete", "work", "work_unit", "work_region", "work_per_second", "work_per_kilojoule"),
+        "warnings",
     ]
     job, outside, efficiency = summary["job"], summary["outside_regions"], summary["efficiency"]
-    work: list[object] = []
+    work: list[object] = [None] * 5
     if efficiency:
-        work += [efficiency["work"], efficiency["unit"], efficiency["region"]]
+        work = [efficiency["work"], efficiency["unit"], efficiency["region"]]
         work += [value_of(efficiency["per_second"]), value_of(efficiency["per_kilojoule"])]
     rows = [["(job)", "job", None, *_cells(job["seconds"], summary["energy"], None), job["complete"], *work]]
+    rows[0].append(" ".join(sorted({warning["code"] for warning in summary["warnings"]})))
     for region in summary["regions"]:
         cells = _cells(region["seconds"], region["energy"], region["self_energy"])
         rows.append(["/".join(region["path"]), region["kind"], region["calls"], *cells])

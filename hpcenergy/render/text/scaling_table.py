@@ -19,6 +19,17 @@ _LEADERS: dict[LeaderKey, str] = {"fastest": "Fastest", "most_frugal": "Most fru
 _REMARKS: dict[LeaderKey, str] = {"fastest": "fastest", "most_frugal": "frugal"}
 _PART_NAMES = DOMAIN_NAMES | {"gpu": "GPU x n", "cpu": "CPU", "other": "rest"}
 _MODES = {"strong": "strong scaling", "weak": "weak scaling", "mixed": "work varies"}
+PARTIAL_NOTE = "A partial row lacks the energy of hardware that could not be read."
+
+
+def is_partial(point: Point) -> bool:
+    """Tell whether a point's energy lacks hardware that no sensor could read."""
+    return "unmeasured" in point["warnings"]
+
+
+def remark(point: Point) -> str:
+    """Say in a word why a point's figures are not those of the whole work, if they are not."""
+    return point["flaw"] or ("partial" if is_partial(point) else "")
 
 
 def _size(point: Point) -> str:
@@ -63,7 +74,7 @@ def _rates(points: list[Point], key: Literal["per_second", "per_kilojoule"], per
 
 
 def _remarks(result: Scaling, number: int) -> str:
-    remarks: list[str] = [result["points"][number]["flaw"] or ""]
+    remarks = [remark(result["points"][number])]
     for key, word in _REMARKS.items():
         leader = result[key]
         if leader and number == leader["point"]:
@@ -131,6 +142,8 @@ def _notes(result: Scaling) -> list[str]:
     notes = legend(point["watts"][key] for point in points for key in BREAKDOWN_KEYS)
     if any((leader := result[key]) and leader["verdict"] != "clear" for key in _LEADERS):
         notes.append("A mark in brackets is not established.")
+    if "partial" in map(remark, points):
+        notes.append(PARTIAL_NOTE)
     if len(points) > 1 and not result["fastest"]:
         notes.append("The rows are not ranked: that takes two sound ones, with one measure of work.")
     if not any(point["unit"] for point in points):
@@ -144,8 +157,8 @@ def _notes(result: Scaling) -> list[str]:
     ]
 
 
-def _heading(point: Point) -> str:
-    facts = ("" if point["gpus"] else "CPU only, ") + _MODES[point["mode"]]
+def _heading(point: Point, is_cpu_only: bool) -> str:
+    facts = ("CPU only, " if is_cpu_only else "") + _MODES[point["mode"]]
     return f"{shorten(point['label'], WIDTH - len(facts) - 3)} ({facts})" if point["label"] else f"({facts})"
 
 
@@ -153,7 +166,9 @@ def _with_headings(lines: list[str], points: list[Point]) -> list[str]:
     result, series = lines[:1], None
     for point, line in zip(points, lines[1:], strict=True):
         if series != (series := (point["label"], bool(point["gpus"]))):
-            result.append(_heading(point))
+            # A run whose GPUs could not be read also counts none.
+            rows = [one for one in points if (one["label"], bool(one["gpus"])) == series]
+            result.append(_heading(point, not any(one["gpus"] or is_partial(one) for one in rows)))
         result.append(line)
     return result
 
@@ -215,6 +230,7 @@ def _record(result: Scaling, number: int) -> dict[str, object]:
         record[key] = None
         if (leader := result[key]) and number in (leader["point"], *leader["tied_with"]):
             record[key] = leader["verdict"] if number == leader["point"] else "tied"
+    record["warnings"] = " ".join(point["warnings"])
     return record
 
 

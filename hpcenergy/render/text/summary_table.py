@@ -18,6 +18,7 @@ from hpcenergy.model.results.figure import (
     Message,
 )
 from hpcenergy.model.results.summary import RegionEntry, SensorEntry, Summary
+from hpcenergy.model.slurm_plugins import COVERS_WORDS
 from hpcenergy.render.text.cells import (
     MARKS,
     WIDTH,
@@ -57,7 +58,6 @@ _TRIFLE = 0.001
 _MINOR_WARNINGS = {
     "estimated",
     "polled_power",
-    "missing_samples",
     "not_fenced",
     "unresolved",
     "gpu_in_doubt",
@@ -116,6 +116,22 @@ def _efficiency(summary: Summary) -> list[str]:
         f"Efficiency{of}: {marked(speed, size).strip()} {unit}/s, "
         f"{marked(frugality, energy_size).strip()} {energy_unit}/kJ ({span(frugality, energy_size)})"
     )
+
+
+def slurm_sentence(summary: Summary) -> str:
+    """Set Slurm's own figure beside ours, or return nothing."""
+    if not (slurm := summary["slurm_energy"]):
+        return ""
+    own, covered = slurm["own_joules"], COVERS_WORDS[slurm["covers"]]
+    text = f"Slurm's accounting ({slurm['plugin']}) saw {slurm['seen_fraction']:.0%} of the job: "
+    text += f"{marked(slurm['joules'], digits=4).strip()} J for the {covered}"
+    if own:
+        what = "the parts that hpcenergy counts" if slurm["covers"] == "node" else "hpcenergy's own figure"
+        text += f", against {marked(own, digits=4).strip()} J for {what} in that time"
+    if slurm["counted"]:
+        return f"{text}. The total takes the mean difference as the rest of each node."
+    has_more = slurm["covers"] == "node" and summary["scope"] == "job"
+    return f"{text}." + (" --scope node counts the whole nodes." if has_more else "")
 
 
 class _SensorRow(NamedTuple):
@@ -269,6 +285,7 @@ def full(summary: Summary, show_all: bool = False) -> str:
     tables = [
         _equation(summary),
         _sensors(summary),
+        _Block(paragraph(slurm_sentence(summary), rest="")),
         _Block(*step_lines(summary, None if show_all else _MOST_REGIONS)),
         _programs(summary),
     ]
@@ -285,6 +302,7 @@ def short(summary: Summary, path: str) -> str:
     total = summary["energy"]["total"]
     if total and total["basis"] != "measured":
         lines.append(f"~ {MARKS['~']}: the total is {span(total)} J.")
+    lines += paragraph(slurm_sentence(summary), rest="")
     lines += step_lines(summary, most=_MOST_STEPS_IN_SHORT)[0]
     lines += paragraph(timing_sentence(summary["job"])) + paragraph(agreement_sentence(summary))
     lines += warning_lines(

@@ -8,10 +8,12 @@ import io
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.machinery import PathFinder
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from hpcenergy.model.sensor import Problem
@@ -29,6 +31,11 @@ _TELEMETRY_SECONDS = 1.0
 _LAST_TELEMETRY_SECONDS = 0.05
 # A field that the hardware lacks has all its bits set, or from ROCm 6 on may be the text "N/A".
 _MISSING = {2**16 - 1, 2**32 - 1, 2**64 - 1}
+# Before ROCm 7.2 all devices share one table of metrics, so two calls at once can swap their answers.
+_LIBRARY_LOCK = threading.Lock()
+
+#: Gives a value, or None if the call failed.
+_Getter = Callable[[], float | None]
 
 
 def probe(machine: Machine) -> Found:
@@ -51,9 +58,9 @@ def probe(machine: Machine) -> Found:
         primary = dies.get(card.primary.address)
         if primary is None:
             continue
-        if chosen := primary.best_quantity():
+        if quantities := primary.quantities():
             seen = [dies[gpu] for gpu in card.gpu_ids if gpu in dies]
-            found.readers.append(AmdSmiReader(card, primary, seen, *chosen))
+            found.readers.append(AmdSmiReader(card, primary, seen, quantities))
         else:
             reason = f"amdsmi gives no power or energy for GPU {card.primary.address}"
             found.problems.append(Problem(SOURCE, card.domain, reason))
@@ -102,9 +109,9 @@ def _number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and value not in _MISSING else None
 
 
-def _field(answer: dict[str, Any] | None, *names: str) -> float | None:
+def _field(answer: object, *names: str) -> float | None:
     """Return the first of these fields that holds a reading."""
-    numbers = (_number((answer or {}).get(name)) for name in names)
+    numbers = (_number(answer.get(name)) for name in names) if isinstance(answer, dict) else ()
     return next((number for number in numbers if number is not None), None)
 
 
@@ -115,22 +122,27 @@ class _Die:
         self._library = library
         self._handle = handle
 
-    def call(self, name: str, *arguments: object) -> Any:
-        """Call a function of the library for this GPU. Return None if it fails."""
+    def call(self, name: str, *constants: str) -> Any:
+        """Call a function of the library for this GPU. Return None if it fails.
+
+        The library's constants are given by name, since a release may lack any of them too.
+        """
         try:
-            return getattr(self._library, name)(self._handle, *arguments)
+            arguments = [attrgetter(constant)(self._library) for constant in constants]
+            with _LIBRARY_LOCK:
+                return getattr(self._library, name)(self._handle, *arguments)
         except Exception:  # Besides its own errors, a package that mismatches its library has any.
             return None
 
-    def best_quantity(self) -> tuple[str, Callable[[], float | None]] | None:
-        """Choose the best quantity that this GPU gives, and return it with the function that reads it."""
-        getters: list[tuple[str, Callable[[], float | None]]] = [
-            ("energy", self._joules),
+    def quantities(self) -> dict[str, _Getter]:
+        """Find the energy counter and the best power that this GPU gives. Each checks the other."""
+        powers: list[tuple[str, _Getter]] = [
             ("power_instant", partial(self._watts, "current_socket_power")),
             ("power_average", partial(self._watts, "average_socket_power")),
             ("power_average", partial(self._watts, "socket_power")),  # either kind, so the coarser
         ]
-        return next(((quantity, get) for quantity, get in getters if get() is not None), None)
+        found: dict[str, _Getter] = {} if self._joules() is None else {"energy": self._joules}
+        return found | dict([(quantity, get) for quantity, get in powers if get() is not None][:1])
 
     def _joules(self) -> float | None:
         answer = self.call("amdsmi_get_energy_count")
@@ -145,36 +157,35 @@ class _Die:
         return _field(self.call("amdsmi_get_gpu_activity"), "gfx_activity")
 
     def clock_mhz(self) -> float | None:
-        answer = self.call("amdsmi_get_clock_info", self._library.AmdSmiClkType.GFX)
+        answer = self.call("amdsmi_get_clock_info", "AmdSmiClkType.GFX")
         return _field(answer, "clk", "cur_clk")  # "cur_clk" in the earlier releases
 
     def celsius(self) -> float | None:
         """Read the temperature at the junction, since the MI300 has no edge sensor."""
-        place, metric = self._library.AmdSmiTemperatureType, self._library.AmdSmiTemperatureMetric
-        return _number(self.call("amdsmi_get_temp_metric", place.JUNCTION, metric.CURRENT))
+        constants = "AmdSmiTemperatureType.JUNCTION", "AmdSmiTemperatureMetric.CURRENT"
+        return _number(self.call("amdsmi_get_temp_metric", *constants))
 
     def pids(self) -> set[int] | None:
         processes = self.call("amdsmi_get_gpu_process_list")
-        if processes is None:
+        if not isinstance(processes, list):
             return None
         # The earlier releases give each pid as a ctypes integer.
-        return {p["pid"] if isinstance(p, dict) else getattr(p, "value", p) for p in processes}
+        pids = {p.get("pid") if isinstance(p, dict) else getattr(p, "value", p) for p in processes}
+        return {pid for pid in pids if isinstance(pid, int)}
 
 
 class AmdSmiReader:
-    """Reads one card's energy or power, and its telemetry."""
+    """Reads one card's energy and power, and its telemetry."""
 
     interval_seconds = POLL_SECONDS
 
-    def __init__(
-        self, card: Card, primary: _Die, dies: list[_Die], quantity: str, get: Callable[[], float | None]
-    ) -> None:
+    def __init__(self, card: Card, primary: _Die, dies: list[_Die], quantities: dict[str, _Getter]) -> None:
         self.key = f"{SOURCE}:{card.primary.address}"
-        self.sensors = [card.sensor(SOURCE, quantity)]
-        self._dies, self._quantity, self._get = dies, quantity, get
+        self.sensors = [card.sensor(SOURCE, *quantities)]
+        self._dies, self._quantities = dies, quantities
         self._telemetry_at = -math.inf
 
-        gauges: dict[str, Callable[[], float | None]] = {
+        gauges: dict[str, _Getter] = {
             "clock": primary.clock_mhz,
             "temperature": primary.celsius,
         }
@@ -187,7 +198,8 @@ class AmdSmiReader:
 
     def read(self, last: bool) -> Iterator[Reading]:
         # The firmware updates the counter about every millisecond, so the last read need not wait.
-        yield self._reading(self._quantity, self._get())
+        for quantity, get in self._quantities.items():
+            yield self._reading(quantity, get())
         now = time.monotonic()
         if now - self._telemetry_at >= (_LAST_TELEMETRY_SECONDS if last else _TELEMETRY_SECONDS):
             self._telemetry_at = now

@@ -78,8 +78,8 @@ class Card:
     def domain(self) -> Domain:
         return "combined" if self.host_parts else "gpu"
 
-    def sensor(self, source: str, quantity: str) -> Sensor:
-        """Describe the card's sensor, as a source reads this quantity from it."""
+    def sensor(self, source: str, *quantities: str) -> Sensor:
+        """Describe the card's sensor, as a source reads these quantities from it."""
         device = self.primary
         return Sensor(
             id=device.address,
@@ -87,8 +87,8 @@ class Card:
             source=source,
             covers=[*self.host_parts, *(f"gpu:{gpu}" for gpu in self.gpu_ids)],
             name=_NAMES.get(device.model) or read_text(f"{device.folder}/product_name") or "AMD GPU",
-            period_seconds={quantity: POLL_SECONDS},
-            average_seconds=AVERAGE_SECONDS if quantity == "power_average" else 0.0,
+            period_seconds=dict.fromkeys(quantities, POLL_SECONDS),
+            average_seconds=AVERAGE_SECONDS if "power_average" in quantities else 0.0,
             # Not from amdsmi, whose unit for the cap differs between releases.
             limit_watts=device.hwmon_int("power1_cap") / 1e6,
             details={"pci_bus_id": device.address},

@@ -6,9 +6,9 @@ import re
 import shlex
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.sensor import Problem, Sensor
+from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, chips
+from hpcenergy.sensors.hwmon import FileReader, chips, readable
 from hpcenergy.sensors.sysfs import entries, read_text
 
 if TYPE_CHECKING:
@@ -29,25 +29,16 @@ def probe(machine: Machine) -> Found:
         for name in entries(chip)
         if name.endswith("_label") and (label := _SOCKET.fullmatch(read_text(f"{chip}/{name}")))
     }
-    if not counters:
-        return Found()
-    channels = [(_sensor(machine, socket), "energy", counters[socket], 1e-6) for socket in sorted(counters)]
-    try:
-        return Found(readers=[FileReader(SOURCE, INTERVAL_SECONDS, channels)])
-    except OSError:
+    # The driver widens the register to 64 bits, so the counter does not wrap.
+    channels = [
+        (machine.package_sensor(SOURCE, socket, "energy", INTERVAL_SECONDS), "energy", path, 1e-6)
+        for socket, path in sorted(counters.items())
+        if readable(path)
+    ]
+    found = Found(readers=[FileReader(SOURCE, INTERVAL_SECONDS, channels)] if channels else [])
+    if len(channels) < len(counters):
         fix = (
             f"sudo chmod a+r {shlex.quote(machine.sysfs)}/devices/platform/amd_energy*/hwmon/*/energy*_input"
         )
-        return Found(problems=[Problem(SOURCE, "cpu", "amd_energy counters are readable by root only", fix)])
-
-
-def _sensor(machine: Machine, socket: int) -> Sensor:
-    # The driver widens the register to 64 bits, so the counter does not wrap.
-    return Sensor(
-        id=machine.part_id("cpu", socket),
-        domain="cpu",
-        source=SOURCE,
-        covers=[f"cpu:{socket}"],
-        name=machine.cpu_model,
-        period_seconds={"energy": INTERVAL_SECONDS},
-    )
+        found.problems.append(Problem(SOURCE, "cpu", "amd_energy counters are readable by root only", fix))
+    return found

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from hpcenergy.model.cpu_profile import CpuCurves, LoadCurve
 from hpcenergy.model.sensor import Domain, PowerModel, Sensor
 from hpcenergy.sensors.base import Found, Reading
-from hpcenergy.sensors.cpu import tdp
+from hpcenergy.sensors.cpu import curves, tdp
+from hpcenergy.sensors.cpu.curves import Curve, Range
 from hpcenergy.sensors.cpu.load import Ticks, busy_fraction, read_ticks
 
 if TYPE_CHECKING:
@@ -19,37 +21,16 @@ INTERVAL_SECONDS = 1.0
 # Ticks that stand still for this long never move, as in some sandboxes.
 _STUCK_NS = 500_000_000
 
-
-class Range(NamedTuple):
-    """A likeliest value, with the lowest and highest that are plausible."""
-
-    value: float
-    low: float
-    high: float
-
-    def scaled(self, factor: float) -> Range:
-        return Range(self.value * factor, self.low * factor, self.high * factor)
-
-    def times(self, other: Range) -> Range:
-        return Range(self.value * other.value, self.low * other.low, self.high * other.high)
-
-
-# Fractions of the TDP, by the fraction of the cores that are busy.
-_CPU_CURVE = {
-    0.0: Range(0.22, 0.05, 0.50),
-    0.25: Range(0.45, 0.15, 0.80),
-    0.5: Range(0.62, 0.25, 1.00),
-    1.0: Range(0.85, 0.40, 1.05),
-}
-_ALL_THREADS_BUSY = Range(0.90, 0.45, 1.05)
 # How far the true rating may be from ours.
 _EXACT = Range(1.0, 1.0, 1.0)
 _ROUGH = Range(1.0, 0.6, 1.2)
 _GUESSED = Range(1.0, 0.5, 1.6)
 _WATTS_PER_VCPU = Range(3.5, 1.2, 5.5)
 
-_RAM_WATTS_PER_GIB = {0.0: Range(0.10, 0.04, 0.25), 1.0: Range(0.20, 0.07, 0.40)}
-_USUAL_SOCKET_GIB = 256
+#: A guest is taken to have a slice of a socket with this much memory.
+_HOST_SOCKET_GIB = 256
+#: Two nodes whose sizes differ by less than this have the same memory modules.
+_SAME_MEMORY = 0.1
 _GIVEN_RAM = Range(1.0, 0.8, 1.2)
 
 
@@ -111,12 +92,35 @@ def _sensors(machine: Machine, socket: int) -> list[Sensor]:
     ]
 
 
+def _calibration(machine: Machine) -> CpuCurves | None:
+    """Find the profile of this processor. Of several, take the one whose node had the nearest memory size."""
+    ours = machine.cpu_model.split(), machine.cpus // len(machine.sockets)
+    fitting = (
+        one
+        for one in machine.options.get("cpu_profiles", [])
+        if (one["model"].split(), one["threads"]) == ours
+    )
+    return min(fitting, key=lambda one: abs(one["ram_gib"] - machine.socket_gib), default=None)
+
+
+def _calibrated(curve: LoadCurve, profile: CpuCurves) -> PowerModel:
+    return {
+        "load": curve["load"],
+        "value": curve["value"],
+        "low": curve["low"],
+        "high": curve["high"],
+        "method": f"load and the calibration of {profile['date'][:10]}",
+    }
+
+
 def _cpu_model(machine: Machine, socket: int) -> PowerModel:
     """Build the curve of a package's power against its load."""
+    if not machine.options.get("tdp_watts") and (profile := _calibration(machine)):
+        return _calibrated(profile["package"], profile)
     watts, method = _rating(machine, len(machine.socket_cpus[socket]) or machine.cpus)
-    # The scheduler fills idle cores before second threads, so every core is busy well before load 1.
-    curve = {cores / machine.threads_per_core: share for cores, share in _CPU_CURVE.items()}
-    curve.setdefault(1.0, _ALL_THREADS_BUSY)
+    # A guest has a slice of a chip, and the slice's rating says nothing of the chip's size.
+    is_small = not machine.virtual and curves.is_small(machine.cpu_model, watts.value)
+    curve = curves.package_curve(curves.family(machine.cpu_model), is_small, machine.threads_per_core)
     return _model({load: share.times(watts) for load, share in curve.items()}, f"load x {method}")
 
 
@@ -139,7 +143,7 @@ def _rating(machine: Machine, threads: int) -> tuple[Range, str]:
         return _GUESSED.scaled(watts), f"~{watts} W TDP (guess from {_count(cores, 'core')})"
     if chip.exact:
         return _EXACT.scaled(chip.watts), f"{chip.watts:g} W TDP ({chip.name})"
-    # A family has smaller members, and some Arm firmware shows one chip as several packages.
+    # A family has smaller members.
     part = chip.watts * min(cores / (chip.cores or cores), 1.0)
     return _ROUGH.scaled(part), f"~{part:.0f} W TDP ({chip.name})"
 
@@ -162,16 +166,19 @@ def _ram_model(machine: Machine) -> PowerModel | None:
         return _model(dict.fromkeys([0.0, 1.0], _GIVEN_RAM.scaled(given / sockets)), f"{given:g} W (given)")
     if not machine.ram_bytes:
         return None
-    node_gib = machine.ram_bytes / 2**30
-    gib = node_gib / sockets
-    if not machine.virtual:
-        # Power follows the number of modules more than their size. A guest has only a slice of them.
-        gib = math.sqrt(gib * _USUAL_SOCKET_GIB)
-    curve = {load: watts.scaled(gib) for load, watts in _RAM_WATTS_PER_GIB.items()}
-    return _model(curve, f"size ({node_gib:.{int(node_gib < 10)}f} GiB) and load")
+    gib, profile = machine.socket_gib, _calibration(machine)
+    if profile and profile["ram"] and math.isclose(profile["ram_gib"], gib, rel_tol=_SAME_MEMORY):
+        return _calibrated(profile["ram"], profile)
+    whole_gib = max(gib, _HOST_SOCKET_GIB) if machine.virtual else gib
+    curve = curves.ram_curve(curves.family(machine.cpu_model), machine.is_at_aws, whole_gib)
+    node_gib = gib * sockets
+    return _model(
+        {load: watts.scaled(gib / whole_gib) for load, watts in curve.items()},
+        f"size ({node_gib:.{int(node_gib < 10)}f} GiB) and load",
+    )
 
 
-def _model(curve: dict[float, Range], method: str) -> PowerModel:
+def _model(curve: Curve, method: str) -> PowerModel:
     return {
         "load": list(curve),
         "value": [round(watts.value, 4) for watts in curve.values()],

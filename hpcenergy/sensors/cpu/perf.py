@@ -75,7 +75,11 @@ def probe(machine: Machine) -> Found:
         config = re.fullmatch(r"event=(0x[0-9a-f]+)", read_text(f"{pmu}/events/{name}"))
         if not config:
             continue
-        scale = float(read_text(f"{pmu}/events/{name}.scale"))
+        try:
+            scale = float(read_text(f"{pmu}/events/{name}.scale"))
+        except ValueError:
+            found.problems.append(Problem(SOURCE, domain, f"the perf event {name} has no unit"))
+            continue
         opened: list[Counter] = []
         try:
             for cpu, sensor in _sensors(machine, domain, cpus).items():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _TABLE = os.path.join(os.path.dirname(__file__), "tdp.csv")
 _EPYC = re.compile(r"\bEPYC (\d\w\w\d)([A-Z]*)\b", re.IGNORECASE)
-_XEON = re.compile(r"\bXeon\b.*? (E5-\d{4}|\d{4})([A-Z]*\+?(?: v\d)?)(?![\w.])", re.IGNORECASE)
+XEON = re.compile(r"\bXeon\b.*? (E5-\d{4}|\d{4})([A-Z]*\+?(?: v\d)?)(?![\w.])", re.IGNORECASE)
 
 
 class Chip(NamedTuple):
@@ -25,7 +25,7 @@ class Chip(NamedTuple):
 def look_up(cpu_model: str) -> Chip | None:
     """Find a processor, or a close relative of it, in the table."""
     chips = _chips()
-    for family, pattern in (("EPYC", _EPYC), ("Xeon", _XEON)):
+    for family, pattern in (("EPYC", _EPYC), ("Xeon", XEON)):
         if match := pattern.search(cpu_model):
             stem = f"{family} {match[1].upper()}"
             name = stem + match[2].upper().replace(" V", " v")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.sensor import Gpu, Problem, Sensor
+from hpcenergy.model.sensor import Gpu, Problem, Sensor, is_uuid
 from hpcenergy.sensors.base import PID, Found, Reading
 from hpcenergy.sensors.nvidia.power import DRAIN_SECONDS, Getter, Power, Schedule, reading
 from hpcenergy.sensors.nvidia.superchip import module_sensors, polled_module_power
@@ -44,7 +44,9 @@ def probe(machine: Machine) -> Found:
     for device in devices:
         reader = NvmlReader(device, modules.get(device))
         found.readers.append(reader)
-        found.gpus.append(Gpu(device.uuid, "cuda", device.mig_uuids()))
+        found.gpus.append(Gpu(device.id, "cuda", device.mig_uuids()))
+        if not is_uuid(device.id):
+            failures.append(f"NVML gives no UUID for GPU {device.index}, so only its PCI address names it")
         if not any(sensor.period_seconds for sensor in reader.sensors):
             failures.append(f"NVML gives no power or energy for GPU {device.index} ({device.name})")
     found.problems = [Problem(SOURCE, "gpu", reason) for reason in failures]
@@ -55,7 +57,7 @@ class NvmlReader:
     """Reads one GPU's power and telemetry, and its module's power if it is on one."""
 
     def __init__(self, device: Device, module: Sensor | None = None) -> None:
-        self.key = f"{SOURCE}:{device.uuid}"
+        self.key = f"{SOURCE}:{device.id}"
         self._device = device
         self._schedule = Schedule()
 
@@ -65,17 +67,17 @@ class NvmlReader:
             "temperature": device.celsius,
             "throttle_reasons": device.throttle_reasons,
         }
-        self._gauges = {quantity: get for quantity, get in gauges.items() if get() is not None}
-        self._has_pcie = device.pcie_counters() is not None
+        self._gauges = {quantity: get for quantity, get in gauges.items() if device.offers(get)}
+        self._has_pcie = device.offers(device.pcie_counters)
         self._pcie: list[int] | None = None
         self._started = False
         self._spot_direction = 1
-        self._has_pids = device.pids() is not None
+        self._has_pids = device.offers(device.pids)
         self._pids: list[int] | None = None
         self._pids_unchanged = False
 
         self._sensor = self._describe()
-        joules = None if device.joules() is None else device.joules
+        joules = device.joules if device.offers(device.joules) else None
         # A GH200's energy counter is that of its whole module.
         gpu_joules, module_joules = (None, joules) if module and device.is_hopper() else (joules, None)
         self._scopes = [Power(self._sensor, device.power_samples, _choose_polled_power(device), gpu_joules)]
@@ -103,10 +105,10 @@ class NvmlReader:
         if self._has_pcie:
             details["pcie_wrap_bytes"] = PCIE_WRAP_BYTES
         return Sensor(
-            id=device.uuid,
+            id=device.id,
             domain="gpu",
             source=SOURCE,
-            covers=[f"gpu:{device.uuid}"],
+            covers=[f"gpu:{device.id}"],
             name=device.name,
             limit_watts=device.limit_watts() or 0.0,
             details=details,
@@ -161,6 +163,6 @@ class NvmlReader:
 def _choose_polled_power(device: Device) -> tuple[str, Getter] | None:
     if device.instant_watts() is not None:
         return "power_instant", device.instant_watts
-    if device.plain_watts() is not None:
+    if device.offers(device.plain_watts):
         return "power_average" if device.averages_power() else "power_instant", device.plain_watts
     return None

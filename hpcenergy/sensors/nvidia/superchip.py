@@ -43,7 +43,7 @@ def module_sensors(machine: Machine, devices: list[Device], source: str) -> dict
             covers=[
                 f"cpu:{socket}",
                 f"ram:{socket}",
-                *(f"gpu:{d.uuid}" for d in members if sockets[d] == socket),
+                *(f"gpu:{d.id}" for d in members if sockets[d] == socket),
             ],
             name="Superchip module",
         )

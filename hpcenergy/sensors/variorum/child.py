@@ -40,7 +40,7 @@ class NvidiaGpu(TypedDict):
 
     #: NVML's number for it.
     index: int
-    #: Its UUID.
+    #: Its UUID, or its PCI address if the driver has no UUIDs.
     uuid: str
     #: Its model's name.
     name: str
@@ -163,7 +163,7 @@ def _nvidia_gpus(nvml: ctypes.CDLL) -> list[NvidiaGpu]:
     return [
         {
             "index": device.index,
-            "uuid": device.uuid,
+            "uuid": device.id,
             "name": device.name,
             "aliases": device.mig_uuids(),
             "has_power": device.plain_watts() is not None,

@@ -16,7 +16,7 @@ MODEL = ROOT / "hpcenergy/model"
 
 @pytest.mark.parametrize(
     "path",
-    [*MODEL.glob("results/*.py"), MODEL / "metadata.py", MODEL / "profile.py"],
+    [*MODEL.glob("results/*.py"), MODEL / "metadata.py", *MODEL.glob("*profile.py")],
     ids=lambda path: path.name,
 )
 def test_every_field_is_documented(path):

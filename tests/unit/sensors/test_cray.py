@@ -29,10 +29,14 @@ def clock(monkeypatch):
     return clock
 
 
+def counters(readings):
+    return [reading for reading in readings if reading.quantity == "energy"]
+
+
 def poll(reader, clock, times):
     readings = []
     for _ in range(times):
-        readings += reader.read(False)
+        readings += counters(reader.read(False))
         clock.sleep(0.053)
     return readings
 
@@ -63,10 +67,14 @@ def test_an_mi300a_is_one_sensor_for_cpu_memory_and_gpu(tmp_path):
     assert {sensor.domain for sensor in sensors_of(probe_node(cray, node)).values()} == {"combined"}
 
 
-def test_power_is_read_only_where_there_is_no_counter(tmp_path):
+def test_power_is_read_beside_a_counter_and_in_place_of_one(tmp_path):
     node = FakeNode(tmp_path).cpus().cray(node=300).cray(accel=200, counters=False, stamps=False)
     (reader,) = probe_node(cray, node).readers
-    assert [(r.quantity, r.value) for r in reader.read(False)] == [("energy", 1000), ("power_instant", 200)]
+    assert [(r.quantity, r.value) for r in reader.read(False)] == [
+        ("energy", 1000),
+        ("power_instant", 300),
+        ("power_instant", 200),
+    ]
 
 
 def test_unreadable_counters_are_a_problem(tmp_path):
@@ -91,7 +99,7 @@ def test_an_update_in_the_middle_of_a_read_does_not_mix_two_sets(tmp_path, monke
     (reader,) = probe_node(cray, node).readers
     read_text = cray.read_text
     monkeypatch.setattr(cray, "read_text", lambda path: node.set_elapsed(1.0) or read_text(path))
-    assert [reading.value for reading in reader.read(False)] == [1500, 1100]
+    assert [reading.value for reading in counters(reader.read(False))] == [1500, 1100]
 
 
 def test_the_last_read_waits_for_an_update_that_covers_the_end(tmp_path, clock):

@@ -23,6 +23,7 @@ def test_a_node_is_described_in_plain_json(make_machine):
         "cpus": 8,
         "threads_per_core": 2,
         "allowed_cpus": 8,
+        "held_cpus": 8,
         "ram_bytes": 256 * 2**30,
         "virtual": False,
     }

@@ -145,6 +145,15 @@ def test_a_shared_node_counts_whole_with_an_estimated_share_beside_it():
     assert "shared_node" in codes(summary)
 
 
+@pytest.mark.parametrize(("busy", "others", "share"), [(128, 96, 0.25), (99, 99, 0.01), (128, 6, None)])
+def test_strangers_that_keep_the_cpus_busy_make_a_node_shared(busy, others, share):
+    recording = one_rank(10, cpu(energy=counter(320, 10)))
+    recording.nodes[0].machine = {"cpus": 128, "busy_cpus": busy, "others_cpus": others}
+    summary = recording.summary()
+    assert (summary["job_share"] and summary["job_share"]["cpu"]["value"] / 3200) == pytest.approx(share)
+    assert ("shared_node" in codes(summary)) == bool(share)
+
+
 def test_the_same_pci_address_on_two_nodes_is_two_gpus():
     recording = one_rank(10, gpu("0000:c1:00.0", power=steady(300, 10)))
     recording.node([recording.rank(1, 0, 10)], [gpu("0000:c1:00.0", power=steady(300, 10))], host="n2")

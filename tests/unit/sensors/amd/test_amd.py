@@ -129,7 +129,7 @@ def test_a_rank_confined_to_an_odd_die_gets_its_card_from_hwmon(node, kfd):
 
 def test_half_a_card_says_nothing_of_who_uses_it(node):
     [reader] = amdsmi.probe(node(confine(mi250x(pids=[]), 0))).readers
-    assert set(values(reader)) == {"energy", "clock", "temperature"}
+    assert set(values(reader)) == {"energy", "power_average", "clock", "temperature"}
 
 
 @pytest.mark.parametrize("kfd", [True, False])
@@ -186,7 +186,7 @@ def test_a_gpu_without_hwmon_is_listed_with_a_problem(node, tmp_path):
 @each_release
 def test_the_counter_is_read_in_joules(node, monkeypatch, release):
     [reader] = amdsmi.probe(node(mi250x([90]), release)).readers
-    assert reader.sensors[0].period_seconds == {"energy": 0.1}
+    assert reader.sensors[0].period_seconds == {"energy": 0.1, "power_average": 0.1}
     now = time.time()
     joules = []
     for seconds in (now, now + 10):
@@ -204,6 +204,7 @@ def test_telemetry_spans_both_dies(node, release):
         ("clock", 1700),
         (PID, 7),
         (PID, 8),
+        ("power_average", 90),
         ("processes", 2),
         ("temperature", 55),
         ("utilization", 50),
@@ -221,7 +222,7 @@ def test_power_stands_in_for_a_missing_counter(node, release, make, quantity):
 @each_release
 def test_what_the_hardware_lacks_is_never_a_reading(node, release):
     [reader] = amdsmi.probe(node(mi250x([90], utilization=None), release)).readers
-    assert set(values(reader)) == {"energy", "clock", "temperature"}
+    assert set(values(reader)) == {"energy", "power_average", "clock", "temperature"}
 
 
 def test_all_bits_set_is_not_a_power(node):

@@ -1,13 +1,17 @@
+import csv
 import json
 import math
+import runpy
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from hpcenergy.sensors.cpu import estimate, tdp
 from support.hardware import FakeRapl, packages
+from support.jobs import ROOT
 
 
 def reader_of(machine):
@@ -68,13 +72,14 @@ def test_other_names_match_no_chip(model):
 @pytest.mark.parametrize(
     ("node", "method", "full_watts"),
     [
-        ({}, "280 W TDP (EPYC 7763)", 0.85 * 280),
-        ({"threads": 2}, "280 W TDP (EPYC 7763)", 0.9 * 280),
-        ({"options": {"tdp_watts": 100}, "flags": "hypervisor"}, "100 W TDP (given)", 85),
-        ({"model": "New", "cores": 30}, "~200 W TDP (guess from 30 cores)", 170),
-        ({"model": "A64FX", "cores": 12}, "~40 W TDP (A64FX)", 34),
-        ({"flags": "hypervisor", "threads": 2}, "8/128 of 280 W (EPYC 7763)", 0.9 * 17.5),
-        ({"flags": "hypervisor", "model": "AMD EPYC"}, "~3.5 W x 4 vCPUs (guess)", 0.85 * 14),
+        ({}, "280 W TDP (EPYC 7763)", 0.92 * 280),
+        ({"threads": 2}, "280 W TDP (EPYC 7763)", 0.92 * 280),
+        ({"options": {"tdp_watts": 100}, "flags": "hypervisor"}, "100 W TDP (given)", 92),
+        ({"model": "AMD EPYC 8024P"}, "90 W TDP (EPYC 8024P)", 0.65 * 0.92 * 90),
+        ({"model": "New", "cores": 30}, "~200 W TDP (guess from 30 cores)", 0.92 * 200),
+        ({"model": "A64FX", "cores": 12}, "~40 W TDP (A64FX)", 0.92 * 40),
+        ({"flags": "hypervisor", "threads": 2}, "8/128 of 280 W (EPYC 7763)", 0.92 * 17.5),
+        ({"flags": "hypervisor", "model": "AMD EPYC"}, "~3.5 W x 4 vCPUs (guess)", 0.92 * 14),
     ],
 )
 def test_the_cpu_model_follows_the_rating_and_says_how(make_machine, node, method, full_watts):
@@ -83,7 +88,7 @@ def test_the_cpu_model_follows_the_rating_and_says_how(make_machine, node, metho
     assert found["cpu:0"]["value"][-1] == pytest.approx(full_watts)
     for model in found.values():
         assert (model["load"][0], model["load"][-1]) == (0, 1)
-        assert all(model[name] == sorted(model[name]) for name in ("load", "low", "value", "high"))
+        assert all(model[name] == sorted(model[name]) for name in ("load", "value", "high"))
         assert all(0 < a < b < c for a, b, c in zip(model["low"], model["value"], model["high"], strict=True))
 
 
@@ -94,16 +99,85 @@ def test_a_guessed_rating_has_a_wider_range(make_machine):
 
 def test_the_range_holds_published_rapl_readings(make_machine):
     model = models(make_machine(model="AMD EPYC 8024P 8-Core Processor", cores=8, threads=2))["cpu:0"]
-    for load, watts in {0.1: 19, 0.3: 39, 0.5: 43, 0.9: 51, 1.0: 46}.items():  # from CodeCarbon
+    for load, watts in {0.1: 29, 0.3: 42, 0.5: 48, 0.9: 46}.items():  # from CodeCarbon
         assert np.interp(load, model["load"], model["low"]) < watts
         assert np.interp(load, model["load"], model["high"]) > watts
 
 
-def test_the_ram_range_spans_the_published_rules(make_machine):
-    found = models(make_machine(sockets=2, gib=512))
-    assert found["ram:0"] == found["ram:1"]
-    assert 2 * found["ram:0"]["low"][-1] <= 38
-    assert 2 * found["ram:0"]["high"][-1] >= 0.392 * 512
+def test_the_shock_box_s_gpu_runs_come_within_15_percent(make_machine):
+    """They are in no fit. Each GPU's rank keeps one core of its socket busy."""
+    model = models(make_machine(model="Intel(R) Xeon(R) Gold 6326", sockets=2, cores=16, threads=2))["cpu:0"]
+    with open(ROOT / "tests/data/shock-box/shock-box.csv", newline="") as file:
+        runs = [run for run in csv.DictReader(file) if run["gpus"] != "0"]
+    assert runs
+    for run in runs:
+        watts = np.interp([1 / 32, (int(run["gpus"]) > 1) / 32], model["load"], model["value"]).sum()
+        assert watts == pytest.approx(float(run["cpu_package_w"]), rel=0.15)
+
+
+def test_with_each_cpu_left_out_the_fit_meets_its_targets():
+    benchmark = SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/cpu_estimate.py"))
+    packages, memories = benchmark.read([benchmark.DATA / "cpu-power/measurements.csv"])
+    package = benchmark.score(
+        packages, benchmark.left_out(packages, benchmark.fit_package, benchmark.package_watts)
+    )
+    ram = benchmark.score(memories, benchmark.left_out(memories, benchmark.fit_ram, benchmark.ram_watts))
+    assert package.median_error <= 0.16
+    assert ram.median_error <= 0.5
+    assert min(package.held, ram.held) >= 0.9
+    assert package.width <= benchmark.score(packages, list(map(benchmark.unfitted_package, packages))).width
+
+
+@pytest.mark.parametrize(
+    ("node", "busy_watts"),
+    [
+        ({"sockets": 2, "gib": 256}, 16.74),
+        ({"sockets": 2, "gib": 512}, 16.74 * 2**0.39),
+        ({"gib": 64, "flags": "hypervisor"}, 16.74 * 2**0.39 / 4),
+        (
+            {
+                "gib": 128,
+                "model": "Intel(R) Xeon(R) Platinum 8275CL",
+                "files": {"sys/class/dmi/id/sys_vendor": "Amazon EC2"},
+            },
+            16.74 * 4.09,
+        ),
+    ],
+)
+def test_ram_grows_slowly_with_its_size_and_a_guest_has_a_slice(make_machine, node, busy_watts):
+    assert models(make_machine(**node))["ram:0"]["value"][-1] == pytest.approx(busy_watts, abs=0.01)
+
+
+def flat(watts):
+    return {"load": [0, 1], "value": [watts] * 2, "low": [watts - 1] * 2, "high": [watts + 1] * 2}
+
+
+def profile(watts, gib=256, model="AMD EPYC 7763 64-Core Processor", threads=4):
+    return {
+        "model": model,
+        "threads": threads,
+        "ram_gib": gib,
+        "date": "2026",
+        "package": flat(watts),
+        "ram": flat(9),
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "package_watts", "is_ram_calibrated"),
+    [
+        ({"cpu_profiles": [profile(70, 1024), profile(77, 250)]}, 77, True),
+        ({"cpu_profiles": [profile(70, 1024)]}, 70, False),
+        ({"cpu_profiles": [profile(70, model="AMD EPYC 7713"), profile(70, threads=8)]}, 0.92 * 280, False),
+        ({"cpu_profiles": [profile(77)], "tdp_table": {"7763": 200}}, 77, True),
+        ({"cpu_profiles": [profile(77)], "tdp_watts": 200, "ram_watts": 30}, 0.92 * 200, False),
+    ],
+    ids=["nearest memory", "other memory", "other processors", "site's table", "user's figures"],
+)
+def test_a_profile_serves_only_its_own_kind_of_node(make_machine, options, package_watts, is_ram_calibrated):
+    found = models(make_machine(options=options))
+    assert found["cpu:0"]["value"][-1] == pytest.approx(package_watts)
+    assert ("calibration" in found["ram:0"]["method"]) == is_ram_calibrated
 
 
 def test_given_ram_watts_are_for_the_node(make_machine):

@@ -131,7 +131,10 @@ def test_without_a_buffer_power_is_polled_and_the_counter_read_every_second(one_
     ],
 )
 def test_the_plain_power_call_is_labelled_by_what_the_gpu_does(one_gpu, name, architecture, quantity):
-    faults = [Fault("nvmlDeviceGetSamples"), Fault("nvmlDeviceGetTotalEnergy", hardware.GPU_IS_LOST)]
+    faults = [
+        Fault("nvmlDeviceGetSamples", hardware.NOT_SUPPORTED),
+        Fault("nvmlDeviceGetTotalEnergy", hardware.GPU_IS_LOST),
+    ]
     report = run(one_gpu(name=name, architecture=architecture, instant=False, faults=faults), FIRST)
     assert values(report, quantity) == [200]
     assert report.sensors[0]["period_seconds"] == {quantity: 0.1}
