@@ -28,7 +28,7 @@ install: $(VENV)/.demo-installed
 test: $(VENV)/.dev-installed $(VENV)/.peclet-installed $(CUPTI_HEADERS)
 	@# The tests start hpcenergy thousands of times, also where Python is told to keep no bytecode.
 	@"$(BIN)/python" -m compileall -q hpcenergy
-	"$(BIN)/python" -m pytest -n 3 --ignore=tests/integration/mpi
+	"$(BIN)/python" -m pytest -n 4 --dist worksteal --ignore=tests/integration/mpi
 	"$(BIN)/mpiexec" -n 2 "$(BIN)/python" -m pytest -q -p no:cacheprovider --with-mpi tests/integration/mpi
 
 # The tests of single parts, which need no Slurm, MPI or browser.

@@ -199,8 +199,10 @@ def test_a_requeued_job_keeps_each_attempt_and_tells_them_apart(slurm):
     slurm.run("sleep", 1.5)
     slurm.run("scontrol", "requeue", job)
     wait_until(lambda: slurm.run("squeue", "-h", "-j", job, "-o", "%t").stdout == "PD\n")
+    # Slurm may refuse a launch in the same second in which it revoked the job's credential.
+    slurm.run("sleep", 2)
     slurm.run("scontrol", "update", f"job={job}", "StartTime=now")
-    job_facts(slurm, job)
+    assert job_facts(slurm, job)["JobState"] == "COMPLETED"
     files = [f"job-{job}.1.h5", f"job-{job}.h5"]
     attempts = [slurm.summary(name) for name in files]
     assert [(one["slurm"]["restart_count"], one["job"]["complete"]) for one in attempts] == [
