@@ -50,10 +50,10 @@ class Coverage:
 def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
     """List the processes that were traced on any of these GPUs."""
     return [
-        Source(position, track, rank.gpu_calls[rank.gpu_calls["track"] == number])
+        Source(position, track, calls)
         for position, rank in enumerate(ranks)
         for number, track in enumerate(rank.gpu_tracks)
-        if track.gpu in gpus
+        if track.gpu in gpus and len(calls := rank.gpu_calls[rank.gpu_calls["track"] == number])
     ]
 
 

@@ -19,6 +19,12 @@ from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Node, RegionTree, 
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.store.columns import known_columns
 from hpcenergy.store.job_file import codec, layout
+from hpcenergy.store.shapes import fits
+
+_DAMAGE = OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, OverflowError
+#: No filter that we use packs more bytes into one.
+_MOST_PACKING = 1100
+_LONGEST_RANK_NS = 10 * 365 * 86400 * 10**9
 
 
 @dataclass
@@ -27,7 +33,7 @@ class _Index:
     nodes: dict[str, np.void]
     ranks: dict[str, list[tuple[int, np.void]]]
     sensors: dict[str, list[tuple[int, np.void]]]
-    samples: dict[int, dict[str, tuple[slice, int]]] = field(default_factory=dict)
+    samples: dict[int, dict[str, tuple[int, int, int]]] = field(default_factory=dict)
     gpu_traces: dict[int, np.void] = field(default_factory=dict)
 
 
@@ -36,11 +42,40 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def _check_times(node: Node) -> None:
-    """Refuse a time of zero. A block that a file system lost reads so, and passes HDF5's checksum."""
+    """Refuse times that cannot be. A block that a file system lost reads 0, and passes HDF5's checksum."""
     times = [rows["time_ns"] for rank in node.ranks for rows in (rank.events, rank.totals, rank.gpu_calls)]
     times += [trace.time_ns for record in node.sensors for trace in record.traces.values()]
     if not all(column.all() for column in times):
         raise ValueError("a time of zero")
+    for rank in node.ranks:
+        columns = [rank.events["time_ns"], rank.gpu_calls["time_ns"], rank.gpu_calls["end_ns"]]
+        ends = [int(end(column)) for column in columns if len(column) for end in (np.min, np.max)]
+        ends += [rank.begin_ns, rank.end_ns, *(end for track in rank.gpu_tracks for end in track.life)]
+        if max(ends) - min(ends) > _LONGEST_RANK_NS:
+            raise ValueError("a time far from the rest")
+
+
+def _check_numbers(node: Node, regions: int) -> None:
+    """Refuse a row that refers to something that is not there."""
+    for rank in node.ranks:
+        calls = rank.gpu_calls
+        columns = [rows["region"] for rows in (rank.events, rank.totals, rank.declared, calls)]
+        if any(column.max(initial=0) >= regions for column in (*columns, calls["name"])):
+            raise IndexError("a region")
+        if (calls["track"] >= len(rank.gpu_tracks)).any():
+            raise IndexError("a track")
+    if any(user >= len(node.ranks) for record in node.sensors for user in record.users):
+        raise IndexError("a rank")
+
+
+def _rows(dataset: h5py.Dataset, first: int = 0, count: int | None = None) -> Any:
+    """Read rows. A dataset can declare far more of them than the file holds."""
+    count = len(dataset) if count is None else count
+    if not 0 <= first <= first + count <= len(dataset):
+        raise IndexError("rows")
+    if count > 1 << 16 and count * dataset.dtype.itemsize > _MOST_PACKING * dataset.id.get_storage_size():
+        raise IndexError("rows")
+    return dataset[first : first + count]
 
 
 class JobFile:
@@ -57,6 +92,8 @@ class JobFile:
             if file.attrs["format_version"] > layout.VERSION:
                 raise Error(f"{path} was written by a newer hpcenergy; upgrade to read it")
             self.metadata: JobMetadata = json.loads(file["job"][0])
+            if not fits(self.metadata, JobMetadata):
+                raise TypeError("/job")
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[h5py.File]:
@@ -77,37 +114,40 @@ class JobFile:
                     )
                 with h5py.File(raw, "r") as file:
                     yield file
-            except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError):
+            except _DAMAGE:
                 raise Error(
-                    f"{self.path} is damaged or cut short; copy it again, or merge its spool"
+                    f"{self.path} is damaged or cut short, or was edited; copy it again, or merge its spool"
                 ) from None
 
     def stored_summary(self, analysis: str) -> Summary | None:
-        """Return the summary made at the merge, if this very analysis made it."""
+        """Return the summary made at the merge, if this very analysis made it and nobody edited it."""
         with self._open() as file:
-            stored = file["summary"]
-            return json.loads(stored[0]) if stored.attrs["analysis"] == analysis.encode() else None
+            text, mark = file["summary"][0], file["summary"].attrs["analysis"]
+            is_current = mark == layout.summary_mark(analysis, file["job"][0], text).encode()
+            return json.loads(text) if is_current else None
 
     @cached_property
     def _index(self) -> _Index:
         with self._open() as file:
             regions, long_names = RegionTree(), json.loads(file["long_names"][0])
-            rows = file["regions"][:][["parent", "kind", "name"]].tolist()
+            rows = _rows(file["regions"])[["parent", "kind", "name"]].tolist()
             for number, (parent, kind, name) in enumerate(rows[1:], 1):
+                if not 0 <= parent < len(regions):
+                    raise IndexError("a parent")
                 regions.add(parent, long_names.get(str(number)) or name.decode(), kind.decode())
-            nodes = {row["host"].decode(): row for row in file["nodes"][:]}
+            nodes = {row["host"].decode(): row for row in _rows(file["nodes"])}
             hosts = list(nodes)
             index = _Index(regions, nodes, {host: [] for host in hosts}, {host: [] for host in hosts})
-            for number, row in enumerate(file["ranks"][:]):
+            for number, row in enumerate(_rows(file["ranks"])):
                 index.ranks[hosts[row["node"]]].append((number, row))
             if "gpu_traces" in file:
-                index.gpu_traces = {int(row["rank"]): row for row in file["gpu_traces"][:]}
-            for number, row in enumerate(file["sensors"][:]):
+                index.gpu_traces = {int(row["rank"]): row for row in _rows(file["gpu_traces"])}
+            for number, row in enumerate(_rows(file["sensors"])):
                 index.sensors[hosts[row["node"]]].append((number, row))
             for quantity, group in file["samples"].items():
-                rows = group["index"][:][["sensor", "first", "count", "crc32"]].tolist()
+                rows = _rows(group["index"])[["sensor", "first", "count", "crc32"]].tolist()
                 for sensor, first, count, checksum in rows:
-                    index.samples.setdefault(sensor, {})[quantity] = slice(first, first + count), checksum
+                    index.samples.setdefault(sensor, {})[quantity] = first, count, checksum
         return index
 
     @property
@@ -135,23 +175,27 @@ class JobFile:
         node = codec.decode_node(self._index.nodes[host])
         for number, row in self._index.ranks[host]:
             rank = codec.decode_rank(row)
-            events = data["events"][row["first_event"] : row["first_event"] + row["event_count"]]
-            totals = data["totals"][row["first_total"] : row["first_total"] + row["total_count"]]
+            events = _rows(data["events"], int(row["first_event"]), int(row["event_count"]))
+            totals = _rows(data["totals"], int(row["first_total"]), int(row["total_count"]))
             rank.events, rank.totals = known_columns(events, EVENT), known_columns(totals, TOTAL)
             if (traced := self._index.gpu_traces.get(number)) is not None:
-                calls = data["gpu_calls"][traced["first_call"] : traced["first_call"] + traced["call_count"]]
+                calls = _rows(data["gpu_calls"], int(traced["first_call"]), int(traced["call_count"]))
                 rank.gpu_calls = known_columns(calls, GPU_CALL)
                 rank.gpu_tracks = codec.decode_gpu_tracks(traced)
             node.ranks.append(rank)
         for number, row in self._index.sensors[host]:
             record = codec.decode_sensor(row)
-            for quantity, (rows, checksum) in self._index.samples.get(number, {}).items():
-                trace = Trace(*(data[f"samples/{quantity}/{name}"][rows] for name in ("time_ns", "value")))
+            for quantity, (first, count, checksum) in self._index.samples.get(number, {}).items():
+                columns = (data[f"samples/{quantity}/{name}"] for name in ("time_ns", "value"))
+                trace = Trace(*(_rows(column, first, count) for column in columns))
                 if layout.checksum(trace.values) != checksum:
                     raise ValueError("wrong checksum")
                 record.traces[quantity] = trace
             node.sensors.append(record)
+        if not fits(node, Node):
+            raise TypeError(host)
         _check_times(node)
+        _check_numbers(node, len(self.regions))
         return node
 
 

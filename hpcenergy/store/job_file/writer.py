@@ -158,8 +158,10 @@ class JobWriter:
             "long_names",
             _text(codec.as_json({n: name for n, name in enumerate(regions.names) if name != short[n]})),
         )
-        self._whole("job", _text(codec.as_json(metadata)))
-        self._whole("summary", _text(codec.as_json(summary))).attrs["analysis"] = _text(analysis).reshape(())
+        job, stored = codec.as_json(metadata), codec.as_json(summary)
+        mark = layout.summary_mark(analysis, job.encode(), stored.encode())
+        self._whole("job", _text(job))
+        self._whole("summary", _text(stored)).attrs["analysis"] = _text(mark).reshape(())
         self._file.attrs["format"] = _text(layout.FORMAT).reshape(())
         self._file.attrs["format_version"] = layout.VERSION
         self._file.attrs["written_by"] = _text(f"hpcenergy {hpcenergy.__version__}").reshape(())
