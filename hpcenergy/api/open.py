@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
 import shlex
@@ -119,7 +118,8 @@ class StoredJob:
             summary = self._summaries[key] = self._summarize(*key)
         summary = with_efficiency(summary, amount, work_unit, region)
         summary = {**summary, "warnings": self.remarks + summary["warnings"]}
-        return copy.deepcopy(summary)
+        copied: Summary = json.loads(json.dumps(summary))  # several times as fast as deepcopy
+        return copied
 
     def measured_nodes(self, scope: Scope = "job") -> Iterator[tuple[Node, NodeEnergy | None]]:
         """Go through the nodes, each with its power exactly as the summary counts it."""

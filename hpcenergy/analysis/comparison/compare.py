@@ -26,10 +26,11 @@ from hpcenergy.model.results.summary import RegionEntry
 
 
 def _quantities(costs: Sequence[Cost]) -> dict[Quantity, Repeats | None]:
+    joules = repeats.joules(costs)
     return {
         "seconds": repeats.seconds(costs) if costs else None,
-        "joules": repeats.joules(costs),
-        "watts": repeats.joules(costs, seconds_power=-1),
+        "joules": joules,
+        "watts": joules and joules.times(1 / repeats.seconds(repeats.metered(costs)).values),
     }
 
 

@@ -129,7 +129,8 @@ def joules(costs: Sequence[Cost], key: BreakdownKey = "total", seconds_power: in
         errors.append(_errors(one, whole, list(parts.values()), len(costs)))
         modelled = [name for name, part in parts.items() if part["basis"] == "estimated"]
         models.add((*modelled, *one.run.summary["job"]["hardware"]))
-    sensor_error, model_error = np.maximum(np.median(errors, axis=0), statistics.TINY)
+    usual = np.median(errors, axis=0) if len(errors) > 1 else errors[0]
+    sensor_error, model_error = np.maximum(usual, statistics.TINY)
     values = np.array([whole["value"] for whole in figures], float)
     repeats = Repeats(values, sensor_error, model_error, frozenset(models), joint_marks(figures))
     return repeats.times(seconds(costs).values ** seconds_power)

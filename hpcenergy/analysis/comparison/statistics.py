@@ -44,12 +44,23 @@ class Repeats:
     #: The basis and the resolution, which pass to each figure made from this.
     marks: Marks = field(default_factory=lambda: Marks())
 
-    @property
+    @functools.cached_property
     def error(self) -> Floats:
         return np.maximum(self.sensor_error + self.model_error - 1, TINY)
 
     def times(self, factors: Floats | float) -> Repeats:
         return replace(self, values=self.values * factors)
+
+
+def _quantile(ordered: list[float], fraction: float) -> float:
+    """Like NumPy's, which for a few values takes fifty times as long. A job may have 30,000 regions."""
+    below, part = divmod(fraction * (len(ordered) - 1), 1)
+    low, high = ordered[int(below)], ordered[int(below) + (part > 0)]
+    return low + (high - low) * part
+
+
+def _middle(values: Floats) -> float:
+    return _quantile(sorted(values.tolist()), 0.5)
 
 
 def _log_variance_of_mean(values: Floats) -> float:
@@ -60,21 +71,23 @@ def _scatter(values: Floats) -> tuple[float, float]:
     """Return the range in which the true median lies. Order statistics reach 95% only from six runs on."""
     ordered, count = np.sort(values), len(values)
     if count in _T and ordered[0] > 0:
-        middle, reach = np.median(values), math.exp(_T[count] * math.sqrt(_log_variance_of_mean(values)))
-        return min(ordered[0], middle / reach), max(ordered[-1], middle * reach)
+        centre, reach = _middle(values), math.exp(_T[count] * math.sqrt(_log_variance_of_mean(values)))
+        return min(ordered[0], centre / reach), max(ordered[-1], centre * reach)
     below = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count))
     skipped = max(sum(1 for _ in itertools.takewhile(lambda chance: chance <= _TAIL, below)) - 1, 0)
     return ordered[skipped], ordered[-1 - skipped]
 
 
 def median(repeats: Repeats) -> Figure:
-    value = float(np.median(repeats.values))
-    down, up = np.hypot(np.array(_scatter(repeats.values)) - value, value * (repeats.error - 1))
+    value = _middle(repeats.values)
+    scatter = _scatter(repeats.values) if len(repeats.values) > 1 else (value, value)
+    ends = zip(scatter, repeats.error.tolist(), strict=True)
+    down, up = (math.hypot(end - value, value * (error - 1)) for end, error in ends)
     return with_marks(figure((value, value - down, value + up)), repeats.marks)
 
 
 def quartiles(repeats: Repeats) -> list[float]:
-    return [float(one) for one in np.quantile(repeats.values, [0.25, 0.75])]
+    return [_quantile(sorted(repeats.values.tolist()), fraction) for fraction in (0.25, 0.75)]
 
 
 def with_quartiles(repeats: Repeats | None) -> Median | None:
@@ -141,11 +154,13 @@ def ratio(repeats: Repeats, base: Repeats) -> Figure | None:
     """Divide one median by the other. None if a run has 0, which is too little to have been measured."""
     if min(repeats.values.min(), base.values.min()) <= 0:
         return None
-    value = float(np.median(repeats.values) / np.median(base.values))
+    value = _middle(repeats.values) / _middle(base.values)
     centre = math.log(value)
-    bounds = [*_bootstrap(repeats.values, base.values), *_guard(repeats.values, base.values, centre), centre]
+    bounds = [centre]
+    if len(repeats.values) > 1 or len(base.values) > 1:
+        bounds += [*_bootstrap(repeats.values, base.values), *_guard(repeats.values, base.values, centre)]
     down, up = np.hypot([centre - min(bounds), max(bounds) - centre], _measurement(repeats, base))
-    low, high = value * np.exp(np.clip([-down, up], -100, 100))
+    low, high = value * math.exp(-min(down, 100)), value * math.exp(min(up, 100))
     return with_marks(figure((value, low, high)), joint_marks([repeats.marks, base.marks]))
 
 
