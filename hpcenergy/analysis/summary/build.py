@@ -87,9 +87,11 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     if is_spaced := any(one.get("spaced") for one in metadata):
         message = "This run was spaced out with pauses, so its time and its totals are not the real job's"
         warnings.add("perturbed", message, advice="Use only its kernels' figures.")
-    advise(
-        entries, Recorded(job, totals.responses, is_spaced, _can_replay(totals), replay is not None), warnings
+    past_budget = _past_budget(totals, settings, regions, times)
+    recorded = Recorded(
+        job, totals.responses, is_spaced, _can_replay(totals), replay is not None, past_budget
     )
+    advise(entries, recorded, warnings)
     ranks = rank_entries(totals.ranks)
     return Summary(
         schema=SCHEMA,
@@ -115,6 +117,17 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         ],
         warnings=warnings.as_json(),
     )
+
+
+def _past_budget(
+    totals: NodeResult, settings: AnalysisSettings, regions: RegionTree, times: TimeTable
+) -> set[tuple[str, ...]]:
+    if not totals.completeness.counts["over_budget"]:
+        return set()
+    # Between CUPTI's windows, Kokkos kernels are only counted, whatever the budget.
+    is_counted = settings.regions.is_kokkos_work & bool(totals.kernels.gpus)
+    numbers = ((2 * times.binned_calls > times.calls) & ~is_counted).nonzero()[0]
+    return {tuple(regions.path(int(number))) for number in numbers}
 
 
 def _can_replay(totals: NodeResult) -> bool:

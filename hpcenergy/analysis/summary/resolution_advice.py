@@ -25,11 +25,15 @@ class Recorded(NamedTuple):
     is_spaced: bool
     can_replay: bool
     has_replays: bool
+    #: The paths of the regions whose calls were mostly kept as totals, once the budget of events was spent.
+    past_budget: set[tuple[str, ...]]
 
 
 def _remedy(region: RegionEntry, recorded: Recorded) -> str:
-    job, responses, spaced, can_replay, has_replays = recorded
+    job, responses, spaced, can_replay, has_replays, past_budget = recorded
     calls = region["calls"] / region["ranks"]
+    if tuple(region["path"]) in past_budget:
+        return "Most of their calls came after the limit on events: record with a larger --max-events."
     if has_replays and (job["traced_fraction"] or 1) >= _MOSTLY_TRACED:
         return "The replays stand for too little of their time, or it is too little time to measure."
     if can_replay and not has_replays and calls >= _ENOUGH_CALLS and region["gpu_seconds"] != 0:
