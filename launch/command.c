@@ -39,6 +39,13 @@ static void point_python_at(const char *prefix)
     free(folders);
     unsetenv("PYTHONHOME");
     unsetenv("PYTHONPLATLIBDIR");
+    /* These are for debugging the job's Python. Ours would stop, crawl or fill the log. */
+    static const char *const debugging[] = {
+        "PYTHONDEVMODE",           "PYTHONINSPECT",     "PYTHONMALLOC",  "PYTHONMALLOCSTATS", "PYTHONOPTIMIZE",
+        "PYTHONPROFILEIMPORTTIME", "PYTHONTRACEMALLOC", "PYTHONVERBOSE", "PYTHONWARNINGS",
+    };
+    for (size_t i = 0; i < sizeof debugging / sizeof *debugging; i++)
+        unsetenv(debugging[i]);
     /* Modules also move or switch off the folder of pip's --user. */
     unsetenv("PYTHONNOUSERSITE");
     setenv("PYTHONUSERBASE", prefix, 1);

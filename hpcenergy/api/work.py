@@ -20,6 +20,8 @@ _OPERATORS: dict[type[ast.AST], Callable[[float, float], float]] = {
     ast.Div: operator.truediv,
     ast.Pow: math.pow,
 }
+#: Far enough from the ends of a float that no rate made from it overflows.
+_MOST_WORK = 1e200
 _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
 _NUMBER = re.compile(r"\d+(,\d{3}(?!\d))*(\.\d+)?([eEdD][-+]?\d+)?")
 
@@ -45,6 +47,8 @@ def parse_work(text: str | float, option: str = "--work") -> float:
         work = math.nan
     if not 0 < work < math.inf:
         raise Error(f"{option} {text!r} is not a positive number; write it like 5e8 or '1024^2*500'")
+    if not 1 / _MOST_WORK <= work <= _MOST_WORK:
+        raise Error(f"{option} {text!r} is too large or too small to compute with; give it in another unit")
     return work
 
 
@@ -86,9 +90,13 @@ def _work_in_match(match: re.Match[str], where: str) -> float:
 
 def works_in_log(path: str, pattern: str) -> list[float]:
     """Read an amount of work from each match in a log: the product of the numbers that its groups catch."""
+    if found := re.search(r"\[:[a-z]+:\]", pattern):
+        raise Error(f"--work-pattern has {found[0]}, which Python's patterns lack; write \\d, \\s or \\w")
     try:
-        regex = re.compile(pattern, re.MULTILINE)
-    except re.error as error:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python remarks on what a later version may read differently.
+            regex = re.compile(pattern, re.MULTILINE)
+    except (re.error, OverflowError, RecursionError) as error:
         raise Error(f"--work-pattern is not a regular expression ({error}); try 'cells: (\\d+)'") from None
     try:
         # Opened once, since it may be a pipe.

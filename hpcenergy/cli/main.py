@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import difflib
 import errno
+import gc
 import io
 import os
 import sys
@@ -32,13 +33,15 @@ from hpcenergy.cli import (
 from hpcenergy.cli import run as running
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
-from hpcenergy.system import site_config
+from hpcenergy.system import limits, site_config
 from hpcenergy.wrapper import batch_script, sbatch
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
 
 USAGE_ERROR = 2
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+#: With Python's own 700, a summary of 30,000 regions is searched for cycles again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _HELP = ["-h", "--help"]
 #: Under ``run``, these would have us measure a machine that does none of the work.
 _START_ELSEWHERE = {"salloc", "qsub", "bsub", "ssh"}
@@ -147,6 +150,8 @@ def run(words: Sequence[str]) -> int:
             config = site_config.load(
                 {name[2:] for name in valued} - {"help", "version"}, record.COMMAND_LINE_ONLY
             )
+        else:
+            limits.lift()  # No job inherits them from here.
         request = record.Request(job, config.tdp)
         status = group.main(
             ours, "hpcenergy", standalone_mode=False, obj=request, default_map=config.defaults
@@ -154,6 +159,9 @@ def run(words: Sequence[str]) -> int:
     except Error as error:
         say(str(error))
         return USAGE_ERROR
+    except SystemExit as error:
+        # Typer turns a closed pipe into status 1, which from compare would mean a regression.
+        raise error.__context__ if isinstance(error.__context__, BrokenPipeError) else error from None
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
@@ -165,10 +173,14 @@ def run(words: Sequence[str]) -> int:
     return status or 0
 
 
-def _tune_for_numpy() -> None:
-    """Make NumPy quicker in this process. A job still gets the environment that we were started with."""
+def _set_up_libraries() -> None:
+    """Set NumPy and HDF5 for our own work. A job still gets the environment that we were started with."""
+    # These are meant for the program's own builds, and crash ours: HDF5_DRIVER=mpio, for one.
+    for name in [name for name in os.environ if name.startswith(("HDF5_", "NPY_"))]:
+        if name != "HDF5_USE_FILE_LOCKING":
+            del os.environ[name]
     # A thread for each core takes longer to start than a small merge does, and gains a large one nothing.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Otherwise glibc hands each large array back to the kernel, and the next one faults in afresh.
     with contextlib.suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
@@ -178,7 +190,8 @@ def _tune_for_numpy() -> None:
 
 def main() -> None:
     """Run as a program, and end quietly if the output's reader has gone."""
-    _tune_for_numpy()
+    _set_up_libraries()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

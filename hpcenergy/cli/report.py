@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,8 +48,18 @@ def check_report(path: str, plot: str | None = None) -> None:
 def write_report(page: Page, path: str, plot: str | None = None) -> None:
     """Write a page, or its plots, in the form that the path's ending names."""
     from hpcenergy.render.report import files
-    from hpcenergy.render.report.page import Messages
+    from hpcenergy.render.report.page import Messages, Plot
 
+    if not files.can_draw():
+        cause = "the plots need more address space than ulimit allows here"
+        advice = "run hpcenergy report where `ulimit -v` and `ulimit -d` say unlimited"
+        if _suffix(path) != ".html":
+            raise Error(f"{cause}; {advice}")
+        missing = Messages(
+            "This page has no plots", [f"A memory limit was too low. To get them, {advice}."], True
+        )
+        page = replace(page, sections=[missing, *(one for one in page.sections if not isinstance(one, Plot))])
+        say(f"{cause}, so the page has only tables; {advice}")
     content = files.html(page) if _suffix(path) == ".html" else files.image(page, _suffix(path), plot)
     with output_files.draft_of(path) as draft:
         with open(draft, "wb") as file:

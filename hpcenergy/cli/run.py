@@ -14,7 +14,7 @@ from hpcenergy.cli.merge import merge_and_tell
 from hpcenergy.cli.record import Request
 from hpcenergy.errors import Error
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import batch_script, launch, sbatch, supervise, watchers
+from hpcenergy.wrapper import apart, batch_script, launch, sbatch, supervise, watchers
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 
 
@@ -65,20 +65,20 @@ def _record(prepared: launch.Prepared, settings: Options) -> NoReturn:
 
     # From here on nothing may change the job's exit status.
     later = f"hpcenergy merge {shlex.quote(prepared.spool.path)}"
-    try:
-        with supervise.interruptible():
-            if not prepared.spool.exists():
-                say(f"the spool {prepared.spool.path} vanished during the job, so nothing was recorded")
-            elif not prepared.spool.files():
-                prepared.spool.remove()
-                say("nothing was recorded: no rank started, or no node could write to the spool")
-            elif settings.merge:
-                merge_and_tell(prepared.spool, output, settings.quiet, keep=False)
-            elif not settings.quiet:
-                say(f"recorded; to write {output}, run: {later}")
-    except (Exception, KeyboardInterrupt) as error:
-        cause = str(error).partition(";")[0] if isinstance(error, Error) else f"the merge stopped ({error!r})"
-        say(f"{cause}; the recording is kept: {later}")
+
+    def finish() -> None:
+        if not prepared.spool.exists():
+            say(f"the spool {prepared.spool.path} vanished during the job, so nothing was recorded")
+        elif not prepared.spool.files():
+            prepared.spool.remove()
+            say("nothing was recorded: no rank started, or no node could write to the spool")
+        elif settings.merge:
+            merge_and_tell(prepared.spool, output, settings.quiet, keep=False)
+        elif not settings.quiet:
+            say(f"recorded; to write {output}, run: {later}")
+
+    if cause := apart.failure_of(finish, "the merge"):
+        say(f"{cause}; the recording is kept: {later}" if prepared.spool.exists() else cause)
     supervise.exit_like(outcome)
 
 

@@ -147,11 +147,15 @@ def record(prepared: Prepared) -> supervise.Outcome:
     job, accounting = prepared.spool.job(), slurm_energy.Accounting(prepared.spool)
     is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
     asks_slurm = is_under_slurm and sensor_selection.parse(job.get("sensors")).asks_slurm
-    outcome = supervise.run(
-        prepared.command,
-        prepared.spool.requested_status if job.get("replay") else None,
-        accounting.start if asks_slurm else lambda: None,
-    )
+    try:
+        outcome = supervise.run(
+            prepared.command,
+            prepared.spool.requested_status if job.get("replay") else None,
+            accounting.start if asks_slurm else lambda: None,
+        )
+    except Error:  # The job never started.
+        prepared.spool.remove()
+        raise
     prepared.spool.note_exit(
         exit_code=outcome.code if outcome.code >= 0 else 128 - outcome.code,
         interrupted=outcome.interrupted or outcome.code < 0,

@@ -22,6 +22,7 @@ _FIRST_SECONDS = 1.0
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 600.0
 _PATIENCE_SECONDS, _LAST_PATIENCE_SECONDS = 10.0, 0.5
 _MOST_FAILURES = 3
+_STACK_BYTES = 4 << 20
 #: An ensemble may run thousands at once, and a few are enough to cover its nodes.
 _MOST_STEPS = 64
 
@@ -90,6 +91,7 @@ class Accounting:
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def start(self) -> None:
+        threading.stack_size(_STACK_BYTES)  # and not the program's limit, which may be more than all memory
         with contextlib.suppress(RuntimeError):  # No more threads are allowed.
             self._thread.start()
 

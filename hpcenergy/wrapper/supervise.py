@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import resource
 import select
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from hpcenergy.errors import Error
+from hpcenergy.system import limits
 from hpcenergy.system.native_paths import native_path
 from hpcenergy.wrapper import caller_state
 
@@ -27,8 +26,6 @@ _AWAITED = signal.valid_signals() - _OUR_OWN
 
 #: A witness that is silent for this long has been stopped.
 _WITNESS_SECONDS = 5.0
-#: A Ctrl-C this soon after the job's end was still meant for the job.
-_REPEAT_SECONDS = 2.0
 #: How often to look whether a rank has asked for the job's end.
 _REQUEST_SECONDS = 0.25
 
@@ -132,7 +129,12 @@ def run(
     """
     mask = _block(_AWAITED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    child = os.fork()
+    try:
+        child = os.fork()
+    except OSError as error:
+        raise Error(
+            f"cannot start the job: {error.strerror}; check `ulimit -u` and the free memory"
+        ) from None
     if child == 0:
         signal.signal(signal.SIGCHLD, on_child)
         become(command, mask)
@@ -163,29 +165,11 @@ def run(
     return Outcome(os.waitstatus_to_exitcode(ended[1]) if status is None else status, interrupted)
 
 
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Let a new Ctrl-C stop what we do after the job."""
-    earliest = time.monotonic() + _REPEAT_SECONDS
-
-    def interrupt(*_: object) -> None:
-        if time.monotonic() >= earliest:
-            raise KeyboardInterrupt
-
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-        signal.signal(signal.SIGINT, interrupt)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
 def exit_like(outcome: Outcome) -> NoReturn:
     """End as the launcher did, so that the shell sees the same status."""
     if outcome.code < 0:
         number = -outcome.code
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        limits.forbid_core_file()
         if number != signal.SIGKILL:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})

@@ -38,6 +38,9 @@ void unlock_process(void) { pthread_mutex_unlock(&process_lock); }
 
 static void release_thread_lane(void *unused);
 
+/* The process that loaded the hook, as opposed to one that was forked with it. */
+static pid_t loading_pid;
+
 /* glibc gives constructors the arguments of main. */
 __attribute__((constructor)) static void at_load(int count, char **words)
 {
@@ -45,6 +48,7 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     const char *name = path ? strrchr(path, '/') : NULL;
     if (!name || !hook || strlen(path) >= sizeof rank_path)
         return;
+    loading_pid = getpid();
     strcpy(rank_path, path);
     memcpy(node_folder, path, (size_t)(name - path));
 
@@ -364,6 +368,9 @@ __attribute__((destructor)) static void at_exit(void)
         if (ACQUIRE(rank->lanes[i].owner) == owner)
             PUBLISH(rank->lanes[i].exit_ns, end_ns);
 
+    /* The process that forked this one has the hook too, and waits for both. */
+    if (!is_rank && getpid() != loading_pid)
+        return;
     /* Connect first: once the last rank has ended, the samplers take their FIFOs away. */
     struct samplers samplers;
     samplers_open(&samplers, node_folder);

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,6 +16,8 @@
 #include "../common/ask.h"
 #include "../common/process.h"
 #include "shim.h"
+
+#define STACK_BYTES ((rlim_t)4 << 20)
 
 /* Launchers wait for the rank's pipes and PMI socket to close. The FIFO becomes standard input. */
 static void keep_only(int fifo)
@@ -50,6 +54,20 @@ void clean_environment(const struct words *wanted)
     }
 }
 
+/* The rank's limits are meant for the program. */
+static void set_own_limits(void)
+{
+    static const int lifted[] = {RLIMIT_AS, RLIMIT_DATA, RLIMIT_CPU};
+    struct rlimit limit;
+    for (size_t i = 0; i < sizeof lifted / sizeof *lifted; i++)
+        if (getrlimit(lifted[i], &limit) == 0)
+            setrlimit(lifted[i], &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    /* Each thread reserves a stack as large as this limit, and an arena of 64 MiB. */
+    if (getrlimit(RLIMIT_STACK, &limit) == 0)
+        setrlimit(RLIMIT_STACK, &(struct rlimit){MIN(STACK_BYTES, limit.rlim_max), limit.rlim_max});
+    setenv("MALLOC_ARENA_MAX", "1", 1);
+}
+
 static void become_keeper(const struct settings *settings, int fifo, const char *path, char *name, char *view)
 {
     char keeper[PATH_MAX + 32] = "";
@@ -58,6 +76,7 @@ static void become_keeper(const struct settings *settings, int fifo, const char 
     strcpy(strrchr(keeper, '/'), "/hpcenergy-keeper");
     keep_only(fifo);
     clean_environment(&settings->sampler_environment);
+    set_own_limits();
     signal(SIGCHLD, SIG_DFL);
 
     /* Off the rank's own core, as far as the job's cpuset allows. */

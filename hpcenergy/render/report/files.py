@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import subprocess
+import sys
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from hpcenergy.errors import Error
 from hpcenergy.render.report.page import Messages, Page, Plot, Section, Table
 from hpcenergy.render.report.style import CONFIG
 from hpcenergy.render.text.cells import MARKS
+from hpcenergy.system import limits
+from hpcenergy.system.own_python import own_environment
 
 _HERE = Path(__file__).parent
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
@@ -30,6 +34,19 @@ def _specification(chart: Any, plots: list[Plot]) -> dict[str, Any]:
 def _version() -> str | None:
     """Return the Vega-Lite that Altair writes for, or None for the newest that vl-convert has."""
     return _VEGA_LITE if _VEGA_LITE in vl_convert.get_vegalite_versions() else None
+
+
+def can_draw() -> bool:
+    """Tell whether vl-convert runs here. It reserves tens of GB of addresses, and aborts if it cannot."""
+    if not limits.is_memory_limited():
+        return True
+    trial = subprocess.run(
+        [sys.executable, "-c", "import vl_convert; vl_convert.javascript_bundle()"],
+        env=own_environment(),
+        capture_output=True,
+        preexec_fn=limits.forbid_core_file,
+    )
+    return trial.returncode == 0
 
 
 def image(page: Page, suffix: str, name: str | None = None) -> bytes:
@@ -101,9 +118,11 @@ def _section(section: Section) -> str:
 
 def html(page: Page) -> bytes:
     """Write a page as one HTML file that makes no request."""
-    # The snippet is optional, which the package's stub does not say.
-    vega = vl_convert.javascript_bundle(vl_version=_version())  # type: ignore[call-arg]
-    scripts = [vega, (_HERE / "page.js").read_text()]
+    scripts = []
+    if page.plots:
+        # The snippet is optional, which the package's stub does not say.
+        vega = vl_convert.javascript_bundle(vl_version=_version())  # type: ignore[call-arg]
+        scripts = [vega, (_HERE / "page.js").read_text()]
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     # The browser itself then refuses any request, and any script but these. Vega compiles with eval.
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-eval' "
