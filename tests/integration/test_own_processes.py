@@ -79,7 +79,7 @@ def test_forked_children_do_not_wait_for_a_stalled_sampler_and_lose_no_call(shel
             except OSError:
                 return False
 
-        samplers = [int(f[6:]) for f in glob.glob("/proc/[0-9]*") if int(f[6:]) != os.getpid() and is_sampler(f)]
+        samplers = [int(folder[6:]) for folder in glob.glob("/proc/[0-9]*") if is_sampler(folder)]
         assert samplers
         try:
             for pid in samplers:

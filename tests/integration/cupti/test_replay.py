@@ -23,7 +23,8 @@ def replays(traced):
 
 
 def outcomes(traced):
-    return [(one.label or one.symbol, one.outcome) for one in replays(traced)]
+    """The test GPU runs on the CPU, so a busy machine can disturb an attempt, which is then made again."""
+    return [(one.label or one.symbol, one.outcome) for one in replays(traced) if one.outcome != "disturbed"]
 
 
 def repeated(traced):
