@@ -98,7 +98,7 @@ def test_past_the_budget_calls_and_time_are_exact_and_energy_is_attributed(shell
     assert_adds_up(summary)
     assert "--max-events" in warning(summary, "binned")
     advice = {one["advice"] for one in summary["regions"] if one.get("advice") and one["calls"] > 1000}
-    assert {"larger --max-events" in text or "--fence" in text for text in advice} == {True}, advice
+    assert {"larger --max-events" in text for text in advice} == {True}, advice
     assert budget / 2 <= on_timeline(shell).total() <= budget / 2 + 2 * threads * bool(budget)
     high, low = (regions(summary)[name] for name in ("high", "low"))
     # Sharing the whole run by time would give them equal power.
