@@ -12,7 +12,6 @@ from hpcenergy.analysis.node.energy import NodeEnergy, measure_nodes
 from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.slurm_check import beyond_the_parts
-from hpcenergy.analysis.power.slurm_counters import SlurmAndOwn
 from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
@@ -123,11 +122,9 @@ class StoredJob:
 
     def measured_nodes(self, scope: Scope = "job") -> Iterator[tuple[Node, NodeEnergy | None]]:
         """Go through the nodes, each with its power exactly as the summary counts it."""
-        settings = replace(AnalysisSettings.of(self.metadata, scope), slurm_nodes=self._slurm_nodes(scope))
-        return measure_nodes(self.recording.nodes(), settings)
-
-    def _slurm_nodes(self, scope: Scope, gpus: str | None = None) -> SlurmAndOwn | None:
-        return beyond_the_parts(self.recording.nodes(), AnalysisSettings.of(self.metadata, scope, gpus))
+        settings = AnalysisSettings.of(self.metadata, scope)
+        slurm_nodes = beyond_the_parts(self.recording.nodes(), settings)
+        return measure_nodes(self.recording.nodes(), replace(settings, slurm_nodes=slurm_nodes))
 
     def _summarize(self, scope: Scope, gpus: str | None) -> Summary:
         first, *others = self._inputs
@@ -165,9 +162,10 @@ class StoredJob:
         return summary
 
     def _analyse(self, scope: Scope, gpus: str | None, replays: Replays) -> Summary:
-        summarizer = Summarizer(
-            self.metadata, self.recording.regions, scope, gpus, replays, self._slurm_nodes(scope, gpus)
+        slurm_nodes = beyond_the_parts(
+            self.recording.nodes(), AnalysisSettings.of(self.metadata, scope, gpus)
         )
+        summarizer = Summarizer(self.metadata, self.recording.regions, scope, gpus, replays, slurm_nodes)
         for node in self.recording.nodes():
             summarizer.add(node)
             del node  # before the next is read

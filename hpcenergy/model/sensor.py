@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NewType, TypedDict
 
+from hpcenergy.model.cpu_profile import LoadCurve
 from hpcenergy.model.profile import ResponseFigures
 
 Domain = Literal["gpu", "cpu", "ram", "combined", "node"]
@@ -64,17 +65,9 @@ class Part(NamedTuple):
         return f"{self.kind}:{self.name}" if self.name else self.kind
 
 
-class PowerModel(TypedDict):
-    """An estimate: watts against load, as straight lines between points."""
+class PowerModel(LoadCurve):
+    """An estimate."""
 
-    #: The busy fractions at the points, from 0 to 1.
-    load: list[float]
-    #: The likeliest watts at each.
-    value: list[float]
-    #: The lower end of the range at each.
-    low: list[float]
-    #: The upper end of the range at each.
-    high: list[float]
     #: What it rests on, in a few words.
     method: str
 

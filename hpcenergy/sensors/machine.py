@@ -7,7 +7,7 @@ import os
 from functools import cached_property
 
 from hpcenergy.model.metadata import MachineFacts
-from hpcenergy.model.sensor import REST, Sensor
+from hpcenergy.model.sensor import REST, Domain, Sensor
 from hpcenergy.sensors import cgroup
 from hpcenergy.sensors.cpu import rapl_zones, tdp
 from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text
@@ -48,10 +48,10 @@ class Machine:
         """Make the sensor ID that every source gives to a socket's package or memory."""
         return f"{self.host}:{domain}{socket}"
 
-    def package_sensor(self, source: str, socket: int, quantity: str, period_seconds: float) -> Sensor:
-        """Describe a meter of one CPU package."""
-        name, covers = self.part_id("cpu", socket), [f"cpu:{socket}"]
-        return Sensor(name, "cpu", source, covers, self.cpu_model, period_seconds={quantity: period_seconds})
+    def socket_sensor(self, source: str, domain: Domain, socket: int, periods: dict[str, float]) -> Sensor:
+        """Describe a meter of one socket's package or memory."""
+        name, covers = self.cpu_model if domain == "cpu" else "DRAM", [f"{domain}:{socket}"]
+        return Sensor(self.part_id(domain, socket), domain, source, covers, name, period_seconds=periods)
 
     def node_sensor(self, source: str, name: str) -> Sensor:
         """Describe a meter of the whole node, which does not know the GPUs inside it."""

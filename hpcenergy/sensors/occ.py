@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.sensor import Domain, Problem, Sensor
+from hpcenergy.model.sensor import Domain, Problem
 from hpcenergy.sensors.base import Found
 from hpcenergy.sensors.hwmon import Channel, FileReader, chips
 from hpcenergy.sensors.sysfs import entries, read_int, read_text
@@ -43,15 +43,14 @@ def probe(machine: Machine) -> Found:
     sockets = dict(zip(numbers, machine.sockets, strict=True)) if len(numbers) == len(machine.sockets) else {}
     channels: list[Channel] = []
     for (domain, chip), paths in files.items():
+        periods = dict.fromkeys(paths, INTERVAL_SECONDS)
         if domain == "node":
             sensor = machine.node_sensor(SOURCE, "Node")
+            sensor.period_seconds = periods
         elif sockets:
-            name = machine.cpu_model if domain == "cpu" else "DRAM"
-            part = machine.part_id(domain, sockets[chip])
-            sensor = Sensor(part, domain, SOURCE, [f"{domain}:{sockets[chip]}"], name)
+            sensor = machine.socket_sensor(SOURCE, domain, sockets[chip], periods)
         else:
             continue
-        sensor.period_seconds = dict.fromkeys(paths, INTERVAL_SECONDS)
         channels += [(sensor, quantity, path, 1e-6) for quantity, path in paths.items()]
     found = Found([FileReader(SOURCE, INTERVAL_SECONDS, channels)] if channels else [])
     if numbers and not sockets:

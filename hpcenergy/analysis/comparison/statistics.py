@@ -53,7 +53,7 @@ class Repeats:
 
 
 def _quantile(ordered: list[float], fraction: float) -> float:
-    """Like NumPy's, which for a few values takes fifty times as long. A job may have 30,000 regions."""
+    """Like NumPy's, which for a few values is far slower. A job may have 30,000 regions."""
     below, part = divmod(fraction * (len(ordered) - 1), 1)
     low, high = ordered[int(below)], ordered[int(below) + (part > 0)]
     return low + (high - low) * part

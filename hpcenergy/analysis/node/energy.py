@@ -13,7 +13,7 @@ from hpcenergy.analysis.node.lives import held_spans, lives, running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import cross_check, gpu_use, job_share, select_sensors, slurm_counters
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE, Curve
+from hpcenergy.analysis.power.curve import AGREEMENT, HIGH, LOW, VALUE, Curve
 from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.analysis.power.match_accelerators import match_accelerators
 from hpcenergy.analysis.power.select_sensors import Meter
@@ -240,17 +240,22 @@ def _count(energy: NodeEnergy, settings: AnalysisSettings, meters: list[Meter]) 
         )
 
 
-def _whole_node(energy: NodeEnergy, settings: AnalysisSettings, parts: list[Meter]) -> Meter | None:
-    """Return the node's own meter if it can be believed, or else one that rests on Slurm's accounting."""
-    host, offered = energy.node.host, [energy.node_meter] if energy.node_meter else []
+def _node_meters(energy: NodeEnergy, settings: AnalysisSettings, parts: list[Meter]) -> Iterator[Meter]:
+    """Offer the node's own meter, and then one that rests on Slurm's accounting."""
+    if energy.node_meter:
+        yield energy.node_meter
     if settings.slurm_nodes and not job_share.part_of_node(energy.node):
         inside, seconds = _while_held(energy, settings, parts), (energy.spans[-1][1] - energy.origin_ns) / 1e9
-        offered.append(slurm_counters.node_meter(host, inside, seconds, settings.slurm_nodes))
-    for meter in offered:
+        yield slurm_counters.node_meter(energy.node.host, inside, seconds, settings.slurm_nodes)
+
+
+def _whole_node(energy: NodeEnergy, settings: AnalysisSettings, parts: list[Meter]) -> Meter | None:
+    """Return the first meter of the whole node that can be believed."""
+    for meter in _node_meters(energy, settings, parts):
         if not _misses_a_part(energy, settings, meter, parts):
             return meter
         message = f"A node's {meter.sensor.source} figure is far below its measured parts, so it is left out"
-        energy.warnings.add("parts_exceed_node", message, host)
+        energy.warnings.add("parts_exceed_node", message, energy.node.host)
     return None
 
 
@@ -267,7 +272,7 @@ def _misses_a_part(energy: NodeEnergy, settings: AnalysisSettings, whole: Meter,
     """Tell whether a node's meter misses a part, as when the GPUs have power supplies of their own."""
     measured = (meter for meter in parts if not meter.sensor.model)
     least = sum(energy.joules(meter.curve, _held(energy, settings, meter))[LOW] for meter in measured)
-    return bool(least * (1 - cross_check.AGREEMENT) > energy.joules(whole.curve, energy.spans)[HIGH])
+    return bool(least * (1 - AGREEMENT) > energy.joules(whole.curve, energy.spans)[HIGH])
 
 
 def _count_with_node_meter(

@@ -8,19 +8,15 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import union
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
+from hpcenergy.analysis.power.curve import AGREEMENT, GUESSED, HIGH, LOW, VALUE
 from hpcenergy.analysis.power.integrate import SLOW_COUNTER
 from hpcenergy.analysis.power.match_accelerators import is_known_by_position
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats
 
-#: Two meters of one part may sit on either side of a regulator, and each has its tolerance.
-AGREEMENT = 0.15
 #: For less than this part of the time, a sensor's own nearby readings are a better guess than a model.
 _MOSTLY = 0.5
-#: With more than this part of its time guessed, a figure is no longer just a measurement.
-_GUESSED = 0.05
 
 
 def _ratio(one: Meter, other: Meter, spans: Floats) -> float:
@@ -55,16 +51,14 @@ def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter
     that lags far behind a power, and a meter that never changes.
     """
     ratios = [[1.0 if other is one else _ratio(one, other, spans) for other in measured] for one in measured]
+    dissents = [[(other, r) for other, r in zip(measured, row, strict=True) if r != 1] for row in ratios]
 
     def doubts(n: int) -> tuple[int, bool, bool]:
-        one, dissent = measured[n], [(o, r) for o, r in zip(measured, ratios[n], strict=True) if r != 1]
+        one, dissent = measured[n], dissents[n]
         return len(dissent), is_known_by_position(one.sensor), any(_yields(one, o, r) for o, r in dissent)
 
     best = min(range(len(measured)), key=doubts)
-    meter, dissent = (
-        measured[best],
-        [(other, r) for other, r in zip(measured, ratios[best], strict=True) if r != 1],
-    )
+    meter, dissent = measured[best], dissents[best]
     # A tie leaves no way to know which is right.
     open_question = len(dissent) >= len(measured) - len(dissent) and not all(
         _is_flat(other) and not _is_flat(meter) for other, _ in dissent
@@ -105,6 +99,6 @@ def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: W
     unread = meter.curve.unread_seconds(spans)
     if unread > 1.5 * meter.curve.period:
         warnings.add("gap", "Readings have gaps, which widen the range", meter.id)
-        if unread > _GUESSED * seconds:
+        if unread > GUESSED * seconds:
             meter = replace(meter, curve=replace(meter.curve, bases=meter.curve.bases | {"estimated"}))
     return meter

@@ -13,6 +13,10 @@ from hpcenergy.model.recording import Floats, Mask
 from hpcenergy.model.results.figure import Basis
 
 VALUE, LOW, HIGH = range(3)
+#: Two meters of one part may sit on either side of a regulator, and each has its tolerance.
+AGREEMENT = 0.15
+#: With more than this part of its time guessed, a figure is no longer just a measurement.
+GUESSED = 0.05
 
 
 @dataclass

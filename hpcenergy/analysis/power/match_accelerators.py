@@ -7,13 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from hpcenergy.analysis.power.curve import AGREEMENT
 from hpcenergy.analysis.power.integrate import integrate
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Node, SensorRecord
 from hpcenergy.model.sensor import Part, Sensor
-
-#: Two meters of one card may sit on either side of a regulator, and each has its tolerance.
-_AGREEMENT = 0.15
 
 
 def is_known_by_position(sensor: Sensor) -> bool:
@@ -34,7 +32,7 @@ def _joules(node: Node, record: SensorRecord) -> float | None:
 
 
 def _agree(one: float, other: float) -> bool:
-    return abs(one - other) <= _AGREEMENT * max(one, other)
+    return abs(one - other) <= AGREEMENT * max(one, other)
 
 
 def _in_source_order(node: Node, cards: list[Sensor], source: str) -> list[Sensor]:

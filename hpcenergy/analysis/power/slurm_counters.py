@@ -16,7 +16,7 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power.curve import VALUE, Curve
+from hpcenergy.analysis.power.curve import GUESSED, VALUE, Curve
 from hpcenergy.analysis.power.physical_limits import MOST_NODE_WATTS
 from hpcenergy.analysis.power.select_sensors import Meter
 from hpcenergy.model.hostlist import expand_hosts
@@ -31,8 +31,6 @@ from hpcenergy.model.slurm_plugins import PLUGINS
 _MOSTLY_HELD = 0.8
 #: How far a node's power may be from our guess, in the time that Slurm did not see.
 _UNSEEN_ERROR = 0.25
-#: With more than this part of its time unseen, a total is no longer just a measurement.
-_GUESSED = 0.05
 
 
 class Stretch(NamedTuple):
@@ -165,7 +163,7 @@ def node_meter(host: str, parts: list[Curve], seconds: float, known: SlurmAndOwn
     steady = Curve(knots, rest * knots[None], seconds, (0, 0), (rest, rest), np.zeros(1, bool))
     whole = curves.add([steady, *parts])
     spread = known.slurm / slurm + np.array([0, -1, 1]) * _UNSEEN_ERROR * (1 - known.seen_fraction)
-    bases: set[Basis] = {"measured"} if known.seen_fraction >= 1 - _GUESSED else {"measured", "estimated"}
+    bases: set[Basis] = {"measured"} if known.seen_fraction >= 1 - GUESSED else {"measured", "estimated"}
     whole.joules = whole.joules[VALUE] * (slurm / max(own, slurm)) * spread.clip(0)[:, None]
     whole.bases, whole.period = bases, max((part.period for part in parts), default=seconds)
     return Meter(f"{host}:node", Sensor(f"{host}:node", "node", SLURM, [REST]), whole)

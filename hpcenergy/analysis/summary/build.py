@@ -124,9 +124,7 @@ def _past_budget(
 ) -> set[tuple[str, ...]]:
     if not totals.completeness.counts["over_budget"]:
         return set()
-    # Between CUPTI's windows, Kokkos kernels are only counted, whatever the budget.
-    is_counted = settings.regions.is_kokkos_work & bool(totals.kernels.gpus)
-    numbers = ((2 * times.binned_calls > times.calls) & ~is_counted).nonzero()[0]
+    numbers = (2 * recording_warnings.overflowed_calls(totals, settings, times) > times.calls).nonzero()[0]
     return {tuple(regions.path(int(number))) for number in numbers}
 
 

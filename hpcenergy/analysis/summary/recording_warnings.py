@@ -33,6 +33,12 @@ def check_options(totals: NodeResult, settings: AnalysisSettings, warnings: Warn
             warnings.add("no_such_gpu", "--gpus names a GPU that no node has", entry)
 
 
+def overflowed_calls(totals: NodeResult, settings: AnalysisSettings, times: TimeTable) -> Floats:
+    """Count each region's calls that were kept as totals for want of room."""
+    # Between CUPTI's windows, Kokkos kernels are only counted, whatever the room.
+    return np.where(settings.regions.is_kokkos_work & bool(totals.kernels.gpus), 0, times.binned_calls)
+
+
 def check_regions(
     totals: NodeResult, settings: AnalysisSettings, regions: RegionTree, times: TimeTable, warnings: Warnings
 ) -> None:
@@ -47,9 +53,8 @@ def check_regions(
         warnings.add(
             "unclosed", f"Regions left open were closed at their rank's end: {names(times.unclosed)}"
         )
-    # Between CUPTI's windows, Kokkos kernels are only counted.
     is_traced = bool(totals.kernels.gpus)
-    if binned := int(times.binned_calls[~(settings.regions.is_kokkos_work & is_traced)].sum()):
+    if binned := int(overflowed_calls(totals, settings, times).sum()):
         cause = (
             "the budget of --max-events" if reported.counts["over_budget"] else "what the sampler could drain"
         )

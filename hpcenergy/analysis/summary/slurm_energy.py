@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.power.cross_check import AGREEMENT
-from hpcenergy.analysis.power.curve import HIGH, LOW
+from hpcenergy.analysis.power.curve import AGREEMENT, HIGH, LOW
 from hpcenergy.analysis.power.slurm_counters import Counters, Seen, compare
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.results.summary import SlurmEnergy

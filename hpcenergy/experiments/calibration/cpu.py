@@ -34,8 +34,6 @@ def _check_counters(machine: Machine) -> None:
     found = [registry.probe(source, machine) for source in _SOURCES]
     sensors = (sensor for one in found for reader in one.readers for sensor in reader.sensors)
     covered = {part for sensor in sensors if sensor.domain == "cpu" for part in sensor.covers}
-    for reader in (reader for one in found for reader in one.readers):
-        registry.release(reader)
     if covered >= {f"cpu:{socket}" for socket in machine.sockets}:
         return
     if problem := next((problem for one in found for problem in one.problems if problem.fix), None):

@@ -31,7 +31,7 @@ def probe(machine: Machine) -> Found:
     }
     # The driver widens the register to 64 bits, so the counter does not wrap.
     channels = [
-        (machine.package_sensor(SOURCE, socket, "energy", INTERVAL_SECONDS), "energy", path, 1e-6)
+        (machine.socket_sensor(SOURCE, "cpu", socket, {"energy": INTERVAL_SECONDS}), "energy", path, 1e-6)
         for socket, path in sorted(counters.items())
         if readable(path)
     ]

@@ -26,7 +26,7 @@ def probe(machine: Machine) -> Found:
         return Found(problems=[Problem(SOURCE, "cpu", "HSMP does not give the power of every socket")])
     channels = [
         (
-            machine.package_sensor(SOURCE, socket, "power_instant", INTERVAL_SECONDS),
+            machine.socket_sensor(SOURCE, "cpu", socket, {"power_instant": INTERVAL_SECONDS}),
             "power_instant",
             path,
             1e-6,

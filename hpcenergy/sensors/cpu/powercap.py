@@ -38,15 +38,8 @@ def probe(machine: Machine) -> Found:
 
 
 def _sensor(zone: Zone, machine: Machine) -> Sensor:
-    sensor = Sensor(
-        id=machine.part_id(zone.domain, zone.socket),
-        domain=zone.domain,
-        source=SOURCE,
-        covers=[f"{zone.domain}:{zone.socket}"],
-        name=machine.cpu_model if zone.domain == "cpu" else "DRAM",
-        period_seconds={"energy": INTERVAL_SECONDS},
-        wrap_joules=(read_int(f"{zone.folder}/max_energy_range_uj") or 0) / 1e6,
-    )
+    sensor = machine.socket_sensor(SOURCE, zone.domain, zone.socket, {"energy": INTERVAL_SECONDS})
+    sensor.wrap_joules = (read_int(f"{zone.folder}/max_energy_range_uj") or 0) / 1e6
     if zone.die is not None:
         sensor.details = {"die": zone.die, "sum_with": sensor.id}
         sensor.id += f".die{zone.die}"

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import h5py
@@ -68,16 +68,6 @@ def _check_numbers(node: Node, regions: int) -> None:
         raise IndexError("a rank")
 
 
-def _rows(dataset: h5py.Dataset, first: int = 0, count: int | None = None) -> Any:
-    """Read rows. A dataset can declare far more of them than the file holds."""
-    count = len(dataset) if count is None else count
-    if not 0 <= first <= first + count <= len(dataset):
-        raise IndexError("rows")
-    if count > 1 << 16 and count * dataset.dtype.itemsize > _MOST_PACKING * dataset.id.get_storage_size():
-        raise IndexError("rows")
-    return dataset[first : first + count]
-
-
 class JobFile:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -129,23 +119,23 @@ class JobFile:
     @cached_property
     def _index(self) -> _Index:
         with self._open() as file:
-            regions, long_names = RegionTree(), json.loads(file["long_names"][0])
-            rows = _rows(file["regions"])[["parent", "kind", "name"]].tolist()
+            data, regions, long_names = _Datasets(file), RegionTree(), json.loads(file["long_names"][0])
+            rows = data.rows("regions")[["parent", "kind", "name"]].tolist()
             for number, (parent, kind, name) in enumerate(rows[1:], 1):
                 if not 0 <= parent < len(regions):
                     raise IndexError("a parent")
                 regions.add(parent, long_names.get(str(number)) or name.decode(), kind.decode())
-            nodes = {row["host"].decode(): row for row in _rows(file["nodes"])}
+            nodes = {row["host"].decode(): row for row in data.rows("nodes")}
             hosts = list(nodes)
             index = _Index(regions, nodes, {host: [] for host in hosts}, {host: [] for host in hosts})
-            for number, row in enumerate(_rows(file["ranks"])):
+            for number, row in enumerate(data.rows("ranks")):
                 index.ranks[hosts[row["node"]]].append((number, row))
             if "gpu_traces" in file:
-                index.gpu_traces = {int(row["rank"]): row for row in _rows(file["gpu_traces"])}
-            for number, row in enumerate(_rows(file["sensors"])):
+                index.gpu_traces = {int(row["rank"]): row for row in data.rows("gpu_traces")}
+            for number, row in enumerate(data.rows("sensors")):
                 index.sensors[hosts[row["node"]]].append((number, row))
-            for quantity, group in file["samples"].items():
-                rows = _rows(group["index"])[["sensor", "first", "count", "crc32"]].tolist()
+            for quantity in file["samples"]:
+                rows = data.rows(f"samples/{quantity}/index")[["sensor", "first", "count", "crc32"]].tolist()
                 for sensor, first, count, checksum in rows:
                     index.samples.setdefault(sensor, {})[quantity] = first, count, checksum
         return index
@@ -175,19 +165,19 @@ class JobFile:
         node = codec.decode_node(self._index.nodes[host])
         for number, row in self._index.ranks[host]:
             rank = codec.decode_rank(row)
-            events = _rows(data["events"], int(row["first_event"]), int(row["event_count"]))
-            totals = _rows(data["totals"], int(row["first_total"]), int(row["total_count"]))
+            events = data.rows("events", int(row["first_event"]), int(row["event_count"]))
+            totals = data.rows("totals", int(row["first_total"]), int(row["total_count"]))
             rank.events, rank.totals = known_columns(events, EVENT), known_columns(totals, TOTAL)
             if (traced := self._index.gpu_traces.get(number)) is not None:
-                calls = _rows(data["gpu_calls"], int(traced["first_call"]), int(traced["call_count"]))
+                calls = data.rows("gpu_calls", int(traced["first_call"]), int(traced["call_count"]))
                 rank.gpu_calls = known_columns(calls, GPU_CALL)
                 rank.gpu_tracks = codec.decode_gpu_tracks(traced)
             node.ranks.append(rank)
         for number, row in self._index.sensors[host]:
             record = codec.decode_sensor(row)
             for quantity, (first, count, checksum) in self._index.samples.get(number, {}).items():
-                columns = (data[f"samples/{quantity}/{name}"] for name in ("time_ns", "value"))
-                trace = Trace(*(_rows(column, first, count) for column in columns))
+                columns = (f"samples/{quantity}/{name}" for name in ("time_ns", "value"))
+                trace = Trace(*(data.rows(column, first, count) for column in columns))
                 if layout.checksum(trace.values) != checksum:
                     raise ValueError("wrong checksum")
                 record.traces[quantity] = trace
@@ -204,6 +194,18 @@ class _Datasets(dict[str, h5py.Dataset]):
 
     def __init__(self, file: h5py.File) -> None:
         self._file = file
+        # HDF5 goes through all of a dataset's chunks to answer this.
+        self._stored_bytes = cache(lambda name: file[name].id.get_storage_size())
 
     def __missing__(self, name: str) -> Any:
         return self.setdefault(name, self._file[name])
+
+    def rows(self, name: str, first: int = 0, count: int | None = None) -> Any:
+        """Read rows. A dataset can declare far more of them than the file holds."""
+        dataset = self[name]
+        count = len(dataset) if count is None else count
+        if not 0 <= first <= first + count <= len(dataset):
+            raise IndexError("rows")
+        if count > 1 << 16 and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(name):
+            raise IndexError("rows")
+        return dataset[first : first + count]
