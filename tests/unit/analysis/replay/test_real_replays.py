@@ -74,3 +74,16 @@ def test_a_kernel_whose_repeats_stay_in_the_cache_is_rejected_and_not_given_idle
     [entry] = [one for name, one in kernels("poisson").items() if "csr_partition_kernel" in name]
     assert "stays in the cache" in entry["advice"]
     assert (entry["watts"]["resolution"], entry["watts"]["value"] > 300) == ("unresolved", True)
+
+
+def test_three_quarters_of_a_transformer_s_kernel_time_are_resolved():
+    times = [(one["seconds"]["value"], one["joules"]["resolution"]) for one in kernels("train").values()]
+    assert sum(time for time, how in times if how != "unresolved") > 0.75 * sum(time for time, _ in times)
+
+
+def test_attention_kernels_that_find_no_work_on_a_repeat_are_not_given_idle_power():
+    [idle] = [one for one in summary("train")["kernels"] if one["name"] == "(idle between kernels)"]
+    [attention] = [one for name, one in kernels("train").items() if "flash_bprop" in name]
+    assert "it found no work to do" in attention["advice"]
+    assert attention["watts"]["resolution"] == "unresolved"
+    assert attention["watts"]["value"] > 3 * idle["watts"]["value"]
