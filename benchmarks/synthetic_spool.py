@@ -15,11 +15,11 @@ KERNELS = 8
 START_NS = 10**12
 
 
-def _rows(frame, **columns):
-    rows = np.zeros(max(np.size(column) for column in columns.values()), DTYPES[frame])
+def rows(frame, **columns):
+    made = np.zeros(max(np.size(column) for column in columns.values()), DTYPES[frame])
     for name, column in columns.items():
-        rows[name] = column
-    return rows
+        made[name] = column
+    return made
 
 
 def _events(rng, rank, count, seconds):
@@ -28,17 +28,18 @@ def _events(rng, rank, count, seconds):
     times = np.sort(rng.integers(START_NS, START_NS + seconds * 10**9, 2 * calls + 2))
     paths = np.concatenate([[1], np.repeat(rng.integers(2, 2 + KERNELS, calls), 2), [1]])
     edges = np.concatenate([[Edge.BEGIN], np.tile([Edge.BEGIN, Edge.END], calls), [Edge.END]])
-    return _rows(Frame.EVENTS, time_ns=times, path=paths, edge=edges, fencing=Fencing.FENCED, rank=rank)
+    return rows(Frame.EVENTS, time_ns=times, path=paths, edge=edges, fencing=Fencing.FENCED, rank=rank)
 
 
-def _sensors(rng, ranks, seconds):
-    """Each sensor with its readings: a GPU a rank, and two sockets with RAPL and estimates."""
+def sensors(rng, gpus, seconds, since=0):
+    """Each sensor with its readings from ``since`` on: the GPUs, and two sockets with RAPL and estimates."""
 
     def series(period, make):
-        times = np.linspace(-0.01, seconds + 0.01, round(seconds / period) + 1)
+        times = np.linspace(since - 0.01, seconds + 0.01, round((seconds - since) / period) + 1)
+        times = np.linspace(since, seconds, len(times))[1:] + 0.01 if since else times
         return (START_NS + times * 1e9).astype(np.int64), make(times)
 
-    for number in range(ranks):
+    for number in range(gpus):
         name = f"GPU-NODE#-{number}"
         readings = {
             "power": series(0.02, lambda times: rng.normal(300, 5, len(times))),
@@ -60,8 +61,8 @@ def _sensors(rng, ranks, seconds):
             yield estimate, {"load": series(1, np.ones_like)}
 
 
-def _node_frames(rng, ranks, events, seconds):
-    """The records apart, since they name the node; the rest is the same for every node."""
+def node_records(ranks, gpus, kernels):
+    """The records, which ``named`` makes those of one node."""
     records = [
         {
             "type": "node",
@@ -71,21 +72,24 @@ def _node_frames(rng, ranks, events, seconds):
             "quantities": QUANTITIES,
         }
     ]
-    readings = []
-    for number, (sensor, series) in enumerate(_sensors(rng, ranks, seconds)):
-        first = number * len(QUANTITIES)
-        records.append({"type": "sensor", "first_series": first, "sensor": vars(sensor)})
-        for quantity, (times, values) in series.items():
-            readings.append(
-                _rows(Frame.READINGS, time_ns=times, value=values, series=first + QUANTITIES.index(quantity))
-            )
-    paths = [[1, 0, 0, "solve"], *([2 + n, 1, 0, f"kernel {n}"] for n in range(KERNELS))]
+    for number, (sensor, _) in enumerate(sensors(np.random.default_rng(), gpus, 1)):
+        records.append({"type": "sensor", "first_series": number * len(QUANTITIES), "sensor": vars(sensor)})
+    paths = [[1, 0, 0, "solve"], *([2 + n, 1, 0, f"kernel {n}"] for n in range(kernels))]
     for rank in range(ranks):
         name = f"rank-{rank}-{START_NS}"
         records.append({"type": "rank", "rank": rank, "name": name, "facts": {"rank": f"RANK#{rank}"}})
         records.append({"type": "paths", "rank": rank, "paths": paths})
-        records.append({"type": "gpu_process", "sensor": f"GPU-NODE#-{rank}", "rank": name})
+        records.append({"type": "gpu_process", "sensor": f"GPU-NODE#-{rank % gpus}", "rank": name})
+    return records
 
+
+def _node_frames(rng, ranks, events, seconds):
+    """All but the records, which is the same for every node. Each rank has a GPU."""
+    readings = [
+        rows(Frame.READINGS, time_ns=times, value=values, series=n * len(QUANTITIES) + QUANTITIES.index(name))
+        for n, (_, series) in enumerate(sensors(rng, ranks, seconds))
+        for name, (times, values) in series.items()
+    ]
     ticks = START_NS + np.arange(1, seconds) * 10**9
     merged = np.concatenate(readings)
     merged = merged[np.argsort(merged["time_ns"], kind="stable")]
@@ -93,24 +97,24 @@ def _node_frames(rng, ranks, events, seconds):
         (Frame.READINGS, merged),
         *((Frame.EVENTS, _events(rng, r, events, seconds)) for r in range(ranks)),
     ]
-    pieces = [(frame, np.split(rows, np.searchsorted(rows["time_ns"], ticks))) for frame, rows in streams]
+    pieces = [(frame, np.split(own, np.searchsorted(own["time_ns"], ticks))) for frame, own in streams]
     frames = []
     for tick in range(seconds):
         now_ns, last = START_NS + (tick + 1) * 10**9, tick == seconds - 1
-        frames += [frame_bytes(frame, rows[tick].tobytes()) for frame, rows in pieces]
-        status = _rows(
+        frames += [frame_bytes(frame, own[tick].tobytes()) for frame, own in pieces]
+        status = rows(
             Frame.STATUS, rank=np.arange(ranks), begin_ns=START_NS, end_ns=now_ns * last, exited=last
         )
         frames.append(frame_bytes(Frame.STATUS, status.tobytes()))
-        frames.append(frame_bytes(Frame.CLOCK, _rows(Frame.CLOCK, time_ns=now_ns).tobytes()))
-    return records, b"".join([*frames, frame_bytes(Frame.END)])
+        frames.append(frame_bytes(Frame.CLOCK, rows(Frame.CLOCK, time_ns=now_ns).tobytes()))
+    return b"".join([*frames, frame_bytes(Frame.END)])
 
 
-def _named(value, node, ranks):
+def named(value, node, ranks):
     if isinstance(value, dict):
-        return {key: _named(item, node, ranks) for key, item in value.items()}
+        return {key: named(item, node, ranks) for key, item in value.items()}
     if isinstance(value, list):
-        return [_named(item, node, ranks) for item in value]
+        return [named(item, node, ranks) for item in value]
     if isinstance(value, str) and value.startswith("RANK#"):
         return str(node * ranks + int(value[5:]))
     return value.replace("NODE#", f"node{node}") if isinstance(value, str) else value
@@ -119,10 +123,11 @@ def _named(value, node, ranks):
 def write(path, nodes, ranks_per_node, events_per_rank, seconds=600):
     """Returns the spool's size in bytes."""
     SpoolFolder(path).create({"command": ["synthetic"], "launcher": "srun", "exit_code": 0})
-    records, frames = _node_frames(np.random.default_rng(1), ranks_per_node, events_per_rank, seconds)
+    records = node_records(ranks_per_node, ranks_per_node, KERNELS)
+    frames = _node_frames(np.random.default_rng(1), ranks_per_node, events_per_rank, seconds)
     size = 0
     for node in range(nodes):
-        head = b"".join(record_bytes(record) for record in _named(records, node, ranks_per_node))
+        head = b"".join(record_bytes(record) for record in named(records, node, ranks_per_node))
         with open(f"{path}/node{node}.1.1{SUFFIX}", "wb") as file:
             size += file.write(MAGIC + bytes([VERSION]) + head + frames)
     return size

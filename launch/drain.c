@@ -120,6 +120,29 @@ EXPORT size_t drain_facts(struct reader *reader, const char **text)
     return strnlen(*text, sizeof reader->file->facts);
 }
 
+static bool is_out_of_events(struct rank_file *file) { return file->head >= file->events_allowed && file->ever_paused; }
+
+/* Let a rank that is out of events have some more each time that it has run a quarter longer. Ranks that
+ * began together have their windows together. */
+EXPORT void drain_open_window(struct reader *reader)
+{
+    struct rank_file *file = reader->file;
+    int64_t time_ns = now_ns(), age_ns = 1000000000;
+    if (!is_out_of_events(file))
+        return;
+    file->over_budget = 1;
+    if (!file->next_window_ns) {
+        while (age_ns < time_ns - reader->begin_ns)
+            age_ns += age_ns / 4;
+        file->next_window_ns = reader->begin_ns + age_ns;
+    } else if (time_ns >= file->next_window_ns) {
+        uint64_t head = file->head, share = head < file->event_budget ? (file->event_budget - head) / WINDOW_PARTS : 0;
+        file->next_window_ns = 0;
+        if (share >= LEAST_WINDOW_EVENTS)
+            PUBLISH(file->events_allowed, head + share);
+    }
+}
+
 /* Looking in /proc is the dear part, so the caller says when it has no cheaper way to know. */
 EXPORT void drain_status(struct reader *reader, int check_alive, struct status *status)
 {
@@ -135,7 +158,7 @@ EXPORT void drain_status(struct reader *reader, int check_alive, struct status *
         .begin_ns = reader->begin_ns,
         .end_ns = end_ns >= reader->begin_ns && end_ns <= time_ns ? end_ns : 0,
         .no_space = file->no_space,
-        .over_budget = file->head >= file->event_budget && file->ever_paused,
+        .over_budget = file->over_budget || is_out_of_events(file),
         .stray_ends = believed(file->stray_ends),
         .too_deep = believed(file->too_deep),
         .unnamed = believed(file->unnamed),
@@ -294,9 +317,9 @@ EXPORT size_t drain_gpu_rows(struct reader *reader, int last, uint64_t rank, str
     return count;
 }
 
-/* The running totals that have changed, as of `time_ns`. Call until it returns less than `room`.
- * The first row is for path 0, and only marks the time. */
-EXPORT size_t drain_totals(struct reader *reader, int64_t time_ns, uint16_t rank, struct total_row *rows,
+/* The running totals that have changed since they were last kept, as of `time_ns`. Call until it returns less
+ * than `room`. The first row is for path 0, and only marks the time. */
+EXPORT size_t drain_totals(struct reader *reader, int64_t time_ns, int keep, uint16_t rank, struct total_row *rows,
                            size_t room)
 {
     struct rank_file *file = reader->file;
@@ -320,8 +343,10 @@ EXPORT size_t drain_totals(struct reader *reader, int64_t time_ns, uint16_t rank
         }
         if (number && calls == reader->sent[number].calls && own_ns == reader->sent[number].own_ns)
             continue;
-        reader->sent[number].calls = calls;
-        reader->sent[number].own_ns = own_ns;
+        if (keep) {
+            reader->sent[number].calls = calls;
+            reader->sent[number].own_ns = own_ns;
+        }
         uint64_t unfenced = path->unfenced_calls, fenced = path->fenced_calls;
         rows[count++] = (struct total_row){
             time_ns, calls, own_ns, unfenced < calls ? unfenced : calls, fenced < calls ? fenced : calls,

@@ -26,6 +26,12 @@ def merge_into(known: dict[_Key, Spans], more: Mapping[_Key, Spans]) -> None:
         known[key] = union(known.get(key, []) + spans)
 
 
+def common(spans: Spans, begin_ns: int, end_ns: int) -> Spans:
+    """Return the parts of spans that lie between two times."""
+    pieces = ((max(begin, begin_ns), min(end, end_ns)) for begin, end in spans)
+    return [(begin, end) for begin, end in pieces if begin < end]
+
+
 def without(spans: Spans, holes: Spans) -> Spans:
     for hole_begin, hole_end in holes:
         pieces = [((b, min(e, hole_begin)), (max(b, hole_end), e)) for b, e in spans]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model.results.figure import Message
 
@@ -19,6 +21,17 @@ class Warnings:
     def merge(self, other: Warnings) -> None:
         for warning, places in other._places.items():
             self._places.setdefault(warning, {}).update(places)
+
+    def merge_new_kinds(self, other: Warnings) -> None:
+        """Merge all but those that only repeat a warning of the same place, with other numbers."""
+
+        def kind(code: str, message: str, place: str) -> tuple[str, str, str]:
+            return code, re.sub(r"\d+", "", message), place
+
+        known = {kind(*warning[:2], place) for warning, places in self._places.items() for place in places}
+        for (code, message, advice), places in other._places.items():
+            for place in (place for place in places if kind(code, message, place) not in known):
+                self.add(code, message, place, advice)
 
     def as_json(self) -> list[Message]:
         messages = []

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.api.open import StoredJob
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import Node, RegionTree
+from hpcenergy.model.recording import RegionTree
 from hpcenergy.model.results.summary import Summary
 
 
@@ -16,8 +16,8 @@ class ExportData(NamedTuple):
     metadata: JobMetadata
     summary: Summary
     regions: RegionTree
-    #: Each node as recorded, with its power unless it had no ranks. They can be gone through once.
-    nodes: Iterable[tuple[Node, NodeEnergy | None]]
+    #: They can be gone through once.
+    nodes: Iterable[MeasuredNode]
 
     @property
     def origin_ns(self) -> int:

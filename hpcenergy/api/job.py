@@ -15,7 +15,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model.recording import Node, SensorRecord, Trace
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import SensorKey, job_key
-from hpcenergy.store.splice import splice_sensors
+from hpcenergy.store.splice import splice_records
 
 
 class Job:
@@ -65,7 +65,7 @@ class Job:
                 quantity,
             ): trace
             for key, records in found.items()
-            for record in splice_sensors(records)
+            for record in splice_records(records)
             for quantity, trace in record.traces.items()
         }
 

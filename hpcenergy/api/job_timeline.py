@@ -22,12 +22,17 @@ def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
     """Gather the counted power and one rank's calls, in the scope of this summary of the job."""
     begin_ns = round((summary["job"]["begin_epoch_seconds"] or 0) * 1e9)
     power, bars, regions = PowerSeries(begin_ns, summary["job"]["seconds"]), None, job.recording.regions
-    for node, energy in job.measured_nodes(summary["scope"]):
-        if energy:
-            power.add(energy)
-        numbers = [rank.number for rank in node.ranks if len(rank.events)] + ([bars.rank] if bars else [])
+    for node in job.measured_nodes(summary["scope"]):
+        power.add(node.stretches())
+        ranks = node.stored.ranks
+        numbers = [one.rank.number for one in ranks if len(one.events)] + ([bars.rank] if bars else [])
         lowest = min(numbers, key=lambda number: (number < 0, number), default=None)
         if lowest is not None and (bars is None or lowest != bars.rank):
-            bars = call_bars([rank for rank in node.ranks if rank.number == lowest], regions, begin_ns)
-        del node, energy  # before the next is read
+            steps = [
+                one.whole() if one.rank.gpu_tracks else one.with_events()
+                for one in ranks
+                if one.rank.number == lowest
+            ]
+            bars = call_bars(steps, regions, begin_ns)
+        del node, ranks  # before the next is read
     return JobTimeline(power.result(), bars, regions)

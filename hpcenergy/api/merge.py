@@ -6,27 +6,27 @@ import contextlib
 import glob
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.replay.powers import Replays
+from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
+from hpcenergy.api.batches import Progress, batches_of, go_through
+from hpcenergy.api.crew import Crew, of_children
 from hpcenergy.api.digest import analysis_digest
-from hpcenergy.api.parallel_summary import summarizing
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, RegionTree
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.stored import StoredNode
 from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.job_file.pack import Packer, sizes
 from hpcenergy.store.job_file.writer import writing
+from hpcenergy.store.scratch import Scratch
 from hpcenergy.store.spool_reader import SpoolReader
 from hpcenergy.system import output_files
-
-#: Compression is slow, and a wide job is holding its nodes while it merges.
-_COMPRESS_BELOW_BYTES = 32 << 20
-#: A node takes two or three times as long to analyse as to read and write.
-_MOST_HELPERS = 3
 
 
 class Written(NamedTuple):
@@ -47,52 +47,51 @@ def write_job(
     metadata: JobMetadata,
     regions: RegionTree,
     nodes: Iterable[Node],
-    compress: bool = True,
-    helpers: int = 0,
     replays: Replays | None = None,
 ) -> Written:
-    """Write a job file with its summary. The file appears whole or not at all.
-
-    So many ``helpers`` do the analysis in other processes.
-    """
-    with (
-        output_files.draft_of(path) as draft,
-        summarizing(metadata, regions, replays or Replays(), helpers) as summarizer,
-    ):
-        with writing(draft, compress) as writer:
+    """Write nodes that are in memory as a job file with its summary. The file appears whole or not at all."""
+    summarizer = Summarizer([metadata], regions, replays=replays)
+    with output_files.draft_of(path) as draft:
+        with writing(draft) as writer:
             for node in nodes:
-                writer.add(node)
+                packer = Packer(writer.reserve(sizes([stored := StoredNode.of(node)])), Scratch())
+                packer.add(stored)
+                packer.finish()
+                for parcel in iter(packer.take, None):
+                    writer.put(parcel)
                 summarizer.add(node)
-                del node  # before the next is read
-            summary = summarizer.result()
-            writer.finish(metadata, regions, summary, analysis_digest())
-        moved = output_files.put_in_place(draft, path)
-    return Written(with_efficiency(summary, None, None, None), moved)
+            writer.finish(metadata, regions, summary := summarizer.result(), analysis_digest())
+        return Written(with_efficiency(summary, None, None, None), output_files.put_in_place(draft, path))
 
 
 def merge_spool(
-    spool: SpoolFolder, path: str, keep: bool, progress: Callable[[list[str]], Iterable[str]] = iter
+    spool: SpoolFolder, path: str, keep: bool, progress: Progress = iter, crew: Crew | None = None
 ) -> Merged:
-    """Write a spool's job file, and then remove the spool if all of it is safely in that file."""
+    """Write a spool's job file, and then remove the spool if all of it is safely in that file.
+
+    With no ``crew``, a large spool gets one of this process's children.
+    """
     is_finished = spool.wait_for_samplers()
     reader = SpoolReader(spool)
     if not reader.hosts:
         raise Error(
             f"the spool {spool.path} holds no recording; no rank started, or no node could write to it"
         )
-    is_small = reader.size_bytes() < _COMPRESS_BELOW_BYTES
-    cpus = len(os.sched_getaffinity(0))
-    helpers = 0 if is_small or len(reader.hosts) <= 2 or cpus == 1 else min(cpus, _MOST_HELPERS)
-    with _marked_draft(spool, path) as draft:
-        replays = read_replays(reader.nodes(), [reader.metadata])
-        nodes = map(reader.node, progress(reader.hosts))
-        summary = write_job(draft, reader.metadata, reader.regions, nodes, is_small, helpers, replays).summary
-        moved_aside = output_files.put_in_place(draft, path)
+    with (
+        contextlib.nullcontext(crew) if crew else of_children(len(batches_of(reader))) as crew,
+        _marked_draft(spool, path) as draft,
+    ):
+        replays = read_replays(reader.stored_nodes(), [reader.metadata])
+        summarizer = Summarizer([reader.metadata], reader.regions, replays=replays)
+        with writing(draft) as writer:
+            damaged_files = go_through(reader, summarizer, crew, writer, progress)
+            writer.finish(reader.metadata, reader.regions, summary := summarizer.result(), analysis_digest())
+        written = Written(with_efficiency(summary, None, None, None), output_files.put_in_place(draft, path))
     if is_finished:
         _clear_drafts(spool, path)
-        if not (keep or reader.damaged_files):
+        if not (keep or damaged_files):
             spool.remove()
-    return Merged(Written(summary, moved_aside), is_finished, reader.damaged_files)
+    return Merged(written, is_finished, damaged_files)
 
 
 def _draft_mark(spool: SpoolFolder) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hpcenergy.analysis.node.energy import NodeEnergy, measure_nodes
+from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
 from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.slurm_check import beyond_the_parts
@@ -16,10 +17,11 @@ from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.api.batches import batches_of, go_through
+from hpcenergy.api.crew import Crew, of_children
 from hpcenergy.api.digest import analysis_digest
 from hpcenergy.api.work import parse_work
 from hpcenergy.errors import Error
-from hpcenergy.model.recording import Node
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
 from hpcenergy.spool.folder import SpoolFolder, waiting_for
@@ -80,11 +82,13 @@ def parse_scope(text: str) -> Scope:
 class StoredJob:
     """One or more job files or spools, which count as one job. No file stays open."""
 
-    def __init__(self, paths: Sequence[AnyPath]) -> None:
+    def __init__(self, paths: Sequence[AnyPath], crew: Crew | None = None, may_fork: bool = False) -> None:
+        """Open them. An analysis is shared with the ``crew``, or else with children if it ``may_fork``."""
+        self._crew = crew or (None if may_fork else Crew())
         opened = [_open(os.fspath(path)) for path in paths]
         self._inputs = _in_fixed_order([recording for recording, _ in opened])
         self.metadata = [recording.metadata for recording in self._inputs]
-        self.recording = Combined(self._inputs)
+        self.recording = Combined(self._inputs) if self._inputs[1:] else self._inputs[0]
         #: Warnings about where the data came from.
         self.remarks = [
             Message(code="unmerged_spool", message=remark) for remark in sorted(r for _, r in opened if r)
@@ -120,11 +124,11 @@ class StoredJob:
         copied: Summary = json.loads(json.dumps(summary))  # several times as fast as deepcopy
         return copied
 
-    def measured_nodes(self, scope: Scope = "job") -> Iterator[tuple[Node, NodeEnergy | None]]:
+    def measured_nodes(self, scope: Scope = "job") -> Iterator[MeasuredNode]:
         """Go through the nodes, each with its power exactly as the summary counts it."""
         settings = AnalysisSettings.of(self.metadata, scope)
-        slurm_nodes = beyond_the_parts(self.recording.nodes(), settings)
-        return measure_nodes(self.recording.nodes(), replace(settings, slurm_nodes=slurm_nodes))
+        slurm_nodes = beyond_the_parts(self.recording.stored_nodes(), settings)
+        return measure_nodes(self.recording.stored_nodes(), replace(settings, slurm_nodes=slurm_nodes))
 
     def _summarize(self, scope: Scope, gpus: str | None) -> Summary:
         first, *others = self._inputs
@@ -134,7 +138,7 @@ class StoredJob:
         return self._analyse(scope, gpus, self._replays())
 
     def _replays(self) -> Replays:
-        return read_replays(self.recording.nodes(), self.metadata)
+        return read_replays(self.recording.stored_nodes(), self.metadata)
 
     def _with_powers(self, scope: Scope, gpus: str | None, path: str) -> Summary:
         """Summarize the job with the kernel powers of a --replay run, or say why they do not fit it."""
@@ -163,10 +167,10 @@ class StoredJob:
 
     def _analyse(self, scope: Scope, gpus: str | None, replays: Replays) -> Summary:
         slurm_nodes = beyond_the_parts(
-            self.recording.nodes(), AnalysisSettings.of(self.metadata, scope, gpus)
+            self.recording.stored_nodes(), AnalysisSettings.of(self.metadata, scope, gpus)
         )
         summarizer = Summarizer(self.metadata, self.recording.regions, scope, gpus, replays, slurm_nodes)
-        for node in self.recording.nodes():
-            summarizer.add(node)
-            del node  # before the next is read
+        most = len(batches_of(self.recording))
+        with contextlib.nullcontext(self._crew) if self._crew else of_children(most) as crew:
+            go_through(self.recording, summarizer, crew)
         return summarizer.result()

@@ -25,11 +25,11 @@ def roofline(path: AnyPath, place: AnyPath | None = None) -> Rooflines:
     if not is_roofline(summary):
         raise Error(f"{os.fspath(path)} holds no roofline; hpcenergy roofline records one")
     units, skipped, warnings = [], [], Warnings()
-    for node, energy in job.measured_nodes():
-        if energy:
+    for node in job.measured_nodes():
+        if node.counts:
+            energy = node.whole(with_rows=True)
             units += units_of(energy, job.recording.regions)
             warnings.merge(energy.warnings)
-        skipped += [text for rank in node.ranks for text in rank.notes.get("roofline_skipped", [])]
-        del node, energy  # before the next is read
+        skipped += [text for rank in node.outline.ranks for text in rank.notes.get("roofline_skipped", [])]
     result = rooflines(units, summary["job"], skipped, job.remarks + warnings.as_json())
     return result if place is None else with_job(result, StoredJob([place]).summary())

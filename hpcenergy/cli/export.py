@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -32,13 +33,24 @@ def export(
             "-o", "--output", metavar="PATH", help="By default JOB-perfetto.json, JOB-csv or JOB-trace-v1."
         ),
     ] = None,
+    begin: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="TIME", help="For perfetto: start here, as in 90s, 10m, or -5m from the end."
+        ),
+    ] = None,
+    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="For perfetto: stop here.")] = None,
+    whole: Annotated[bool, typer.Option("--all", help="For perfetto: do not thin a large trace.")] = False,
 ) -> None:
     """Write a job for Perfetto, as CSV, or in trace format v1."""
     from hpcenergy.api.export import export_data
     from hpcenergy.api.open import StoredJob
+    from hpcenergy.api.time_range import time_range
     from hpcenergy.render.export import csv_folder, destination, perfetto, trace_v1
 
     job, is_file = StoredJob([file]), format is Format.perfetto
+    if not is_file and (begin, end) != (None, None):
+        raise Error(f"--from and --to are for --format perfetto; a {format.value} export holds the whole job")
     path = (
         f"{Path(file).stem}-{format.value}{'.json' if is_file else ''}"
         if output is None
@@ -47,7 +59,12 @@ def export(
     if os.path.realpath(path) == os.path.realpath(file):
         raise Error(f"{path} is the job itself; give -o another name")
     data = export_data(job, lambda hosts: progress(hosts, "exporting nodes"))
-    writers = {Format.perfetto: perfetto.write, Format.csv: csv_folder.write, Format.trace_v1: trace_v1.write}
+    trace = functools.partial(perfetto.write, span=time_range(begin, end, data.summary), thin=not whole)
+    writers: dict[Format, Callable[..., list[str]]] = {
+        Format.perfetto: trace,
+        Format.csv: csv_folder.write,
+        Format.trace_v1: trace_v1.write,
+    }
     place = destination.to_file if is_file else destination.to_folder
     notes = place(path, functools.partial(writers[format], data))
     if not data.summary["job"]["complete"]:

@@ -8,21 +8,25 @@ from typing import Annotated
 
 import typer
 
+from hpcenergy.api.crew import Crew
 from hpcenergy.cli.console import progress, say, tell
+from hpcenergy.cli.ranks import launchers_crew
 from hpcenergy.errors import Error
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
 
 
-def merge_and_tell(spool: SpoolFolder, output: str, quiet: bool, keep: bool) -> None:
+def merge_and_tell(
+    spool: SpoolFolder, output: str, quiet: bool, keep: bool, crew: Crew | None = None
+) -> None:
     """Merge a spool, say what became of it, and print the short summary."""
     from hpcenergy.api.merge import merge_spool
     from hpcenergy.render.text import summary_table
 
     job = spool.job()
     merged = merge_spool(
-        spool, output, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes")
+        spool, output, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes"), crew
     )
     summary, moved_aside = merged.written
     if "shared_output" in job and os.path.abspath(output) == job["output"]:
@@ -48,7 +52,15 @@ def merge(
     keep_spool: Annotated[bool, typer.Option("--keep-spool", help="Do not remove the spool.")] = False,
     quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Print no summary.")] = False,
 ) -> None:
-    """Turn a spool into a job file; this also recovers a killed job."""
+    """Turn a spool into a job file; this also recovers a killed job.
+
+    Under srun or mpirun, the ranks share the work.
+    """
+    with launchers_crew(only_once=True) as crew:
+        _merge(spool, output, keep_spool, quiet, crew)
+
+
+def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: Crew | None) -> None:
     folder = SpoolFolder(spool)
     if not folder.exists():
         waiting = spool_folder.waiting_for(spool)
@@ -62,4 +74,4 @@ def merge(
         return
     path = output_files.expand(output) if output else folder.job().get("output", "job.h5")
     output_files.check_writable(path)
-    merge_and_tell(folder, path, quiet, keep_spool)
+    merge_and_tell(folder, path, quiet, keep_spool, crew)

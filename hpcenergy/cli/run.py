@@ -14,7 +14,7 @@ from hpcenergy.cli.merge import merge_and_tell
 from hpcenergy.cli.record import Request
 from hpcenergy.errors import Error
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import apart, batch_script, launch, sbatch, supervise, watchers
+from hpcenergy.wrapper import apart, batch_script, launch, sbatch, shared_merge, supervise, watchers
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 
 
@@ -73,7 +73,8 @@ def _record(prepared: launch.Prepared, settings: Options) -> NoReturn:
             prepared.spool.remove()
             say("nothing was recorded: no rank started, or no node could write to the spool")
         elif settings.merge:
-            merge_and_tell(prepared.spool, output, settings.quiet, keep=False)
+            if not shared_merge.merged_on_allocation(prepared.spool, output, settings.quiet):
+                merge_and_tell(prepared.spool, output, settings.quiet, keep=False)
         elif not settings.quiet:
             say(f"recorded; to write {output}, run: {later}")
 

@@ -9,6 +9,7 @@ import typer
 
 from hpcenergy.api.work import parse_work, works_in_log
 from hpcenergy.cli.console import say
+from hpcenergy.cli.ranks import launchers_crew
 from hpcenergy.errors import Error
 
 
@@ -83,15 +84,16 @@ def summarize(
     from hpcenergy.api.open import StoredJob
     from hpcenergy.render.text import json_csv, summary_table
 
-    amount = _work(work, work_from, work_pattern, work_matches)
-    summary = StoredJob(files).summary(
-        scope=scope.value,
-        work=amount,
-        work_unit=work_unit,
-        region=region,
-        gpus=gpus,
-        kernel_power=kernel_power,
-    )
+    with launchers_crew(only_once=False) as crew:
+        amount = _work(work, work_from, work_pattern, work_matches)
+        summary = StoredJob(files, crew, may_fork=True).summary(
+            scope=scope.value,
+            work=amount,
+            work_unit=work_unit,
+            region=region,
+            gpus=gpus,
+            kernel_power=kernel_power,
+        )
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")
     if kernels and not summary["kernels"]:

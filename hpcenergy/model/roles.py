@@ -9,8 +9,11 @@ LAUNCHER, WATCHER = "launcher", "watcher"
 #: A rank's process that has a GPU or a number of its own; one that MPI_Comm_spawn started; and those of a
 #: rank's processes that hold no GPU while another does.
 WORKER, SPAWNED, HELPERS = "worker", "spawned", "helpers"
+#: The fact that says how many launches under ``exec`` had used the spool before, if any had.
+LATER_LAUNCH = "later_launch"
 
 #: One of the job's files, and a step that its script started, or "" for the wrapper's own launch.
+#: A later launch under ``exec`` is "#1", and so on.
 Launch = tuple[int, str]
 
 
@@ -20,7 +23,14 @@ def role(rank: Rank) -> str:
 
 def launch_of(rank: Rank) -> Launch:
     """Return the launch that a rank belongs to. A launcher belongs to the one that it starts."""
-    return rank.input_index, rank.facts.get("starts") or rank.facts.get("step", "")
+    facts = rank.facts
+    later = f"#{facts[LATER_LAUNCH]}" if LATER_LAUNCH in facts else ""
+    return rank.input_index, facts.get("starts") or facts.get("step", later)
+
+
+def is_step(launch: Launch) -> bool:
+    """Tell whether a script started a launch."""
+    return launch[1][:1] not in ("", "#")
 
 
 def is_script(rank: Rank) -> bool:

@@ -28,7 +28,6 @@ from hpcenergy.spool.writer import SpoolWriter
 from hpcenergy.system.sampler_settings import SamplerSettings
 
 _READING = row_struct(Frame.READINGS)
-_CLOCK = row_struct(Frame.CLOCK)
 _QUANTITIES = {name: number for number, name in enumerate(UNITS)}
 _ASKS = 0
 
@@ -161,14 +160,12 @@ class Sampler:
                 self._other_work.write()
         if self._leader:
             self._write_views()
-            ranks = [rank for rank in self._tracker.ranks if room or rank.end_ns]
-            for rank in ranks:
-                rank.send_all(self._spool)
-            if rows := b"".join(rank.new_status() for rank in ranks):
-                self._spool.add(Frame.STATUS, rows)
+            for rank in self._tracker.ranks:
+                if room or rank.end_ns:
+                    rank.send_all(self._spool)
         if room:
             # Last, so that it vouches for what comes before it.
-            self._spool.add(Frame.CLOCK, _CLOCK.pack(time.monotonic_ns(), time.time_ns()))
+            self._spool.end_tick()
         self._tracker.forget_ended()
         if self._leader or self._sensors.has_news:
             self._spool.flush()

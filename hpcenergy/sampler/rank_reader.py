@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint16, c_uint64, c_void_p
 
 from hpcenergy.spool.format import COUNTS_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame, row_struct
-from hpcenergy.spool.writer import SpoolWriter
+from hpcenergy.spool.writer import SpoolWriter, frame_bytes, record_bytes
 from hpcenergy.system.native_paths import native_path
 
 _STATUS = row_struct(Frame.STATUS)
@@ -19,6 +19,9 @@ _TOTAL_BYTES = row_struct(Frame.TOTALS).size
 _PATHS_PER_RECORD = 1000
 #: One ring's worth, so that a rank that fills its ring as fast as we drain it cannot hold us.
 _BUFFERS_PER_TURN = 8
+#: A rank's totals, counts and status are appended each time that it has run longer by their bytes over this.
+#: So each doubling of its time adds at most this much to the spool, however many regions it has.
+_GROWTH_BYTES = 1_200_000
 _buffer = ctypes.create_string_buffer(512 << 10)
 
 
@@ -45,11 +48,12 @@ def _library() -> ctypes.PyDLL:
         ("facts", c_size_t, c_void_p, POINTER(c_void_p)),
         ("status", None, c_void_p, c_int, POINTER(_Status)),
         ("reap", None, c_void_p),
+        ("open_window", None, c_void_p),
         ("path", c_int, c_void_p, c_int, POINTER(_Path)),
         ("claim", c_int, c_void_p, c_void_p),
         ("events", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
         ("gpu_rows", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
-        ("totals", c_size_t, c_void_p, c_int64, c_uint16, c_void_p, c_size_t),
+        ("totals", c_size_t, c_void_p, c_int64, c_int, c_uint16, c_void_p, c_size_t),
         ("counts", None, c_void_p, c_size_t, c_void_p),
         ("forget", None, c_void_p),
     ):
@@ -60,6 +64,10 @@ def _library() -> ctypes.PyDLL:
 
 def _text(address: int | None, length: int) -> str:
     return ctypes.string_at(address or 0, length).decode(errors="backslashreplace")
+
+
+def is_due(appended_at_age_ns: int, age_ns: int, state_bytes: int) -> bool:
+    return (age_ns - appended_at_age_ns) * _GROWTH_BYTES >= appended_at_age_ns * state_bytes
 
 
 class RankReader:
@@ -77,6 +85,7 @@ class RankReader:
         self._status = _Status()
         self._sent_status = b""
         self._counts: dict[int, list[float]] = {}
+        self._appended_ns = self._state_bytes = 0
         self._drain.drain_status(self._handle, False, byref(self._status))
         #: 0 for a rank in another pid namespace.
         self.pid: int = self._status.pid
@@ -93,8 +102,7 @@ class RankReader:
         if not self.end_ns:
             self.end_ns = self._status.end_ns or (0 if self._status.alive else time.monotonic_ns())
 
-    def new_status(self) -> bytes:
-        """Return a STATUS row, or no bytes if nothing has changed since the previous call."""
+    def _new_status(self, keep: bool) -> bytes:
         status = self._status
         row = _STATUS.pack(
             status.begin_ns,
@@ -105,8 +113,10 @@ class RankReader:
             status.work,
             self.number,
         )
-        changed, self._sent_status = row != self._sent_status, row
-        return row if changed else b""
+        if row == self._sent_status:
+            return b""
+        self._sent_status = row if keep else self._sent_status
+        return frame_bytes(Frame.STATUS, row)
 
     def send_events(self, spool: SpoolWriter) -> None:
         """Move the rank's new paths, events and GPU rows to the spool.
@@ -134,18 +144,29 @@ class RankReader:
             spool.flush()
 
     def send_all(self, spool: SpoolWriter) -> None:
-        """Move the rank's new events, counts and totals to the spool."""
+        """Move the rank's new events to the spool, and with them its totals, counts and status.
+
+        Each tick outdates those three, so they overwrite the last tick's until they are due to be appended.
+        """
         self._drain.drain_reap(self._handle)
+        self._drain.drain_open_window(self._handle)
         self.send_events(spool)
         self._send_claims(spool)
-        self._send_counts(spool)
         time_ns = self.end_ns or time.monotonic_ns()
+        age_ns = time_ns - self._status.begin_ns
+        keep = bool(self.end_ns) or is_due(self._appended_ns, age_ns, self._state_bytes)
+        state = self._new_counts(keep) + self._new_totals(time_ns, keep) + self._new_status(keep)
+        spool.add_state(state, keep)
+        self._state_bytes, self._appended_ns = len(state), age_ns if keep else self._appended_ns
+
+    def _new_totals(self, time_ns: int, keep: bool) -> bytes:
         count = room = len(_buffer) // _TOTAL_BYTES
+        frames = b""
         while count == room:
-            count = self._drain.drain_totals(self._handle, time_ns, self.number, _buffer, room)
-            if count:
-                spool.add(Frame.TOTALS, ctypes.string_at(_buffer, count * _TOTAL_BYTES))
+            if count := self._drain.drain_totals(self._handle, time_ns, keep, self.number, _buffer, room):
+                frames += frame_bytes(Frame.TOTALS, ctypes.string_at(_buffer, count * _TOTAL_BYTES))
                 self._drain.drain_forget(self._handle)
+        return frames
 
     def _send_claims(self, spool: SpoolWriter) -> None:
         """Write who has taken lanes: rows of time, pid, lane, identity and whether it is a main thread."""
@@ -156,15 +177,14 @@ class RankReader:
         if claims:
             spool.add_record("claims", rank=self.number, claims=claims)
 
-    def _send_counts(self, spool: SpoolWriter) -> None:
+    def _new_counts(self, keep: bool) -> bytes:
         pair, changed = (c_double * 2)(), []
         for number, sent in self._counts.items():
             self._drain.drain_counts(self._handle, number, pair)
             if list(pair) != sent and math.isfinite(sum(pair)):
-                sent[:] = pair
-                changed.append([number, *sent])
-        if changed:
-            spool.add_record("counts", rank=self.number, counts=changed)
+                sent[:] = pair if keep else sent
+                changed.append([number, *pair])
+        return record_bytes({"type": "counts", "rank": self.number, "counts": changed}) if changed else b""
 
     def _send_paths(self, spool: SpoolWriter, last: bool) -> None:
         path = _Path()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata, SlurmCounters
-from hpcenergy.spool.format import SUFFIX, Frame
+from hpcenergy.spool.format import SUFFIX, Frame, latest_path
 from hpcenergy.spool.writer import frame_bytes
 
 if TYPE_CHECKING:
@@ -213,7 +213,12 @@ class SpoolFolder:
             self._write(_END, self.job() | {"merged_files": [os.path.basename(path) for path in files]})
         drafts = glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.json.*.tmp"))
         drafts += glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.launch"))
-        for path in [*files, *drafts, *(os.path.join(self.path, name) for name in (_SLURM, _END, _BEGIN))]:
+        for path in [
+            *map(latest_path, files),
+            *files,
+            *drafts,
+            *(os.path.join(self.path, name) for name in (_SLURM, _END, _BEGIN)),
+        ]:
             with contextlib.suppress(OSError):
                 os.unlink(path)
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 MAGIC = b"hpcenergy spool\n"
 VERSION = 3
-SUFFIX = ".rec"
+SUFFIX, _LATEST_SUFFIX = ".rec", ".latest"
 
 #: The payload's length, its CRC-32 seeded with the frame's type, and the type.
 FRAME = struct.Struct("<IIB")
@@ -81,3 +81,8 @@ COUNTS_KIND, NOTE_KIND = 254, 255
 def row_struct(frame: Frame) -> struct.Struct:
     """Make the struct that packs one row of this type of frame."""
     return struct.Struct("<" + "".join(ROWS[frame].values()))
+
+
+def latest_path(path: str) -> str:
+    """Name the file beside a sampler's own. It has only frames, and each tick overwrites them."""
+    return path.removesuffix(SUFFIX) + _LATEST_SUFFIX

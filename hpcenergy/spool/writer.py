@@ -8,9 +8,10 @@ import os
 import time
 import zlib
 
-from hpcenergy.spool.format import FRAME, MAGIC, SUFFIX, VERSION, Frame
+from hpcenergy.spool.format import FRAME, MAGIC, SUFFIX, VERSION, Frame, latest_path, row_struct
 
 _BACKLOG_BYTES = 4 << 20
+_CLOCK = row_struct(Frame.CLOCK)
 
 
 def frame_bytes(frame: Frame, payload: bytes = b"") -> bytes:
@@ -35,6 +36,8 @@ class SpoolWriter:
         self._path = os.path.join(folder, name)
         self._fd: int | None = None
         self._pending = bytearray(MAGIC + bytes([VERSION]))
+        self._states: list[bytes] = []
+        self._latest, self._latest_fd = b"", -1
         #: Why the backlog ran out of room, if it has.
         self.overflow: str | None = None
 
@@ -49,6 +52,20 @@ class SpoolWriter:
     def add_record(self, kind: str, **fields: object) -> None:
         self._pending += record_bytes({"type": kind, **fields})
 
+    def add_state(self, frames: bytes, keep: bool) -> None:
+        """Add frames that the next tick's will outdate. Unless they are kept, those overwrite them."""
+        if keep:
+            self._pending += frames
+        elif frames:
+            self._states.append(frames)
+
+    def end_tick(self) -> None:
+        clock = frame_bytes(Frame.CLOCK, _CLOCK.pack(time.monotonic_ns(), time.time_ns()))
+        self._pending += clock
+        # A reader stops at the zeros, before what is left of a longer tick.
+        self._latest = b"".join([clock, *self._states, bytes(FRAME.size)]) if self._states else b""
+        self._states = []
+
     def flush(self) -> None:
         """Write as much of the backlog as the disk takes. A failure raises nothing."""
         try:
@@ -58,6 +75,11 @@ class SpoolWriter:
                     os.lockf(self._fd, os.F_TLOCK, 0)
             while self._pending:
                 del self._pending[: os.write(self._fd, self._pending)]
+            if latest := self._latest:
+                self._latest = b""
+                if self._latest_fd < 0:
+                    self._latest_fd = os.open(latest_path(self._path), os.O_WRONLY | os.O_CREAT, 0o666)
+                os.pwrite(self._latest_fd, latest, 0)
         except OSError as error:
             if not self.has_room:
                 self.overflow = error.strerror

@@ -1,69 +1,122 @@
-"""Several recordings as one, so that what they share is counted once."""
+"""What every recording can do, and several recordings as one, so that what they share is counted once."""
 
 from __future__ import annotations
 
+import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from functools import partial
+from typing import TYPE_CHECKING
 
 from hpcenergy.model.hostlist import host_order
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import Node, RegionTree
+from hpcenergy.model.recording import Ints, Node, RegionTree, Rows
+from hpcenergy.model.stored import StoredNode
 from hpcenergy.store.splice import splice_sensors
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
-class Recording(Protocol):
-    """A job file or a spool."""
 
-    @property
-    def path(self) -> str: ...
-    @property
-    def metadata(self) -> JobMetadata: ...
-    @property
-    def regions(self) -> RegionTree: ...
-    @property
-    def hosts(self) -> list[str]: ...
+class Recording(ABC):
+    """A job file, a spool, or several of them. Its ``regions`` may grow as the nodes are read."""
+
+    path: str
+    metadata: JobMetadata
+    regions: RegionTree
+    hosts: list[str]
+    #: Those that could be read only in part, so far.
+    damaged_files: Sequence[str] = ()
+
+    @abstractmethod
     def size_bytes(self) -> int: ...
-    def node(self, host: str) -> Node: ...
-    def nodes(self) -> Iterator[Node]: ...
+
+    @abstractmethod
+    def node_bytes(self, host: str) -> int:
+        """Return about how much memory a node's rows take."""
+
+    @abstractmethod
+    def stored(self, host: str) -> StoredNode: ...
+
+    def stored_nodes(self) -> Iterator[StoredNode]:
+        return map(self.stored, self.hosts)
+
+    def node(self, host: str) -> Node:
+        """Read all of a node into memory."""
+        return self.stored(host).whole()
+
+    def nodes(self) -> Iterator[Node]:
+        return (node.whole() for node in self.stored_nodes())
+
+    def part(self, hosts: list[str]) -> Self:
+        """Return a small copy with only some hosts and regions of its own, for another process to read."""
+        part = copy.copy(self)
+        part.hosts, part.regions = hosts, RegionTree()
+        return part
 
 
-class Combined:
-    """Several recordings as one, whose ``regions`` may grow as the nodes are read."""
-
+class Combined(Recording):
     def __init__(self, inputs: Sequence[Recording]) -> None:
-        self._inputs = inputs
+        self._inputs, self.path, self.metadata = inputs, inputs[0].path, inputs[0].metadata
         self._holders: dict[str, list[int]] = {}
         for number, recording in enumerate(inputs):
             for host in recording.hosts:
                 self._holders.setdefault(host, []).append(number)
-        self.hosts = inputs[0].hosts if len(inputs) == 1 else sorted(self._holders, key=host_order)
-        self.regions = inputs[0].regions if len(inputs) == 1 else RegionTree()
+        self.hosts, self.regions = sorted(self._holders, key=host_order), RegionTree()
 
-    def nodes(self) -> Iterator[Node]:
-        return self._inputs[0].nodes() if len(self._inputs) == 1 else map(self.node, self.hosts)
+    def size_bytes(self) -> int:
+        return sum(one.size_bytes() for one in self._inputs)
 
-    def node(self, host: str) -> Node:
-        """Read a host from every recording that has it, and join its ranks and its sensors."""
-        if len(self._inputs) == 1:
-            return self._inputs[0].node(host)
-        whole = Node(host)
+    def node_bytes(self, host: str) -> int:
+        return sum(self._inputs[number].node_bytes(host) for number in self._holders[host])
+
+    def part(self, hosts: list[str]) -> Combined:
+        def its_own(number: int) -> list[str]:
+            return [host for host in hosts if number in self._holders[host]]
+
+        return Combined([one.part(its_own(number)) for number, one in enumerate(self._inputs)])
+
+    def stored(self, host: str) -> StoredNode:
+        """Read a host from every recording that has it."""
+        nodes = []
         for number in self._holders[host]:
-            node = self._inputs[number].node(host)
-            numbers = self.regions.adopt(self._inputs[number].regions)
-            for rank in node.ranks:
-                rank.input_index = number
-                for rows in (rank.events, rank.totals, rank.declared, rank.gpu_calls):
-                    rows["region"] = numbers[rows["region"]]
-                rank.gpu_calls["name"] = numbers[rank.gpu_calls["name"]]
-            for record in node.sensors:
-                record.inputs = frozenset({number})
-                record.users = [user if user < 0 else user + len(whole.ranks) for user in record.users]
-            whole.ranks += node.ranks
-            whole.sensors += node.sensors
-            whole.problems = list(dict.fromkeys(whole.problems + node.problems))
-            whole.machine = max(
-                whole.machine or node.machine, node.machine, key=lambda one: one.get("others_cpus", 0)
-            )
-            whole.complete &= node.complete
-        whole.sensors = splice_sensors(whole.sensors)
-        return whole
+            nodes.append(node := self._inputs[number].stored(host))
+            renumber(node, self.regions.adopt(self._inputs[number].regions))
+            for one in node.ranks:
+                one.rank.input_index = number
+            for sensor in node.sensors:
+                sensor.record.inputs = frozenset({number})
+        return join(host, nodes)
+
+
+def _renumbered(numbers: Ints, rows: Rows) -> Rows:
+    rows = rows.copy()
+    for column in {"region", "name"}.intersection(rows.dtype.names or ()):
+        rows[column] = numbers[rows[column]]
+    return rows
+
+
+def renumber(node: StoredNode, numbers: Ints) -> None:
+    """Move a node to another tree, in which its regions have these numbers."""
+    if numbers.tolist() != list(range(len(numbers))):
+        change = partial(_renumbered, numbers)
+        for one in node.ranks:
+            one.events, one.totals = one.events.mapped(change), one.totals.mapped(change)
+            one.gpu_calls, one.rank.declared = one.gpu_calls.mapped(change), change(one.rank.declared)
+
+
+def join(host: str, nodes: list[StoredNode], restarted: bool = False) -> StoredNode:
+    """Join the ranks and the sensors of several records of one host. Those are used up."""
+    whole, facts = StoredNode(Node(host)), [one.node for one in nodes]
+    for node in nodes:
+        for record in (one.record for one in node.sensors):
+            record.users = [user if user < 0 else user + len(whole.ranks) for user in record.users]
+        whole.ranks += node.ranks
+        whole.sensors += node.sensors
+    whole.sensors = splice_sensors(whole.sensors, restarted)
+    whole.node.problems = list(dict.fromkeys(problem for one in facts for problem in one.problems))
+    whole.node.complete = all(one.complete for one in facts)
+    if known := [one for one in facts if one.machine]:
+        whole.node.machine = max((one.machine for one in known), key=lambda one: one.get("others_cpus", 0))
+        whole.node.clock_offset_ns = known[0].clock_offset_ns
+    return whole

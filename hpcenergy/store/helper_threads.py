@@ -12,12 +12,13 @@ from hpcenergy.model.recording import ROOT, Edge, Ints, Rank, RegionTree, Rows
 from hpcenergy.store.lanes import Claim, claims_at
 
 
-def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) -> None:
-    """Change a rank's events, and the regions of the kernels that those ranges launched."""
+def has_threads(claims: list[Claim]) -> bool:
+    return len({one.lane for one in claims}) > 1
+
+
+def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) -> bool:
+    """Change a rank's events, and the regions of the kernels that those ranges launched. False if none is."""
     events = rank.events
-    # Totals do not say when a call was made.
-    if len(rank.totals) or len({one.lane for one in claims}) < 2 or not len(events):
-        return
     claimed = claims_at(claims, events["lane"], events["time_ns"])
     pids = np.array([*(one.pid for one in claims), 0])[claimed]
     is_main = np.array([*(one.is_main_thread for one in claims), False])[claimed]
@@ -38,6 +39,7 @@ def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) ->
         leaving = events[lasts]
         leaving["region"], leaving["edge"] = ROOT, Edge.RESUME
         rank.events = np.insert(events, np.array(lasts) + 1, leaving)
+    return bool(lasts)
 
 
 def _awaited(lane: Rows, main: Rows, regions: RegionTree) -> tuple[Ints, Ints, Ints]:

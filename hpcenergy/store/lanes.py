@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.model.recording import Ints
+from hpcenergy.model.recording import TOTAL, Ints
+
+#: A row of totals that still says whose it is.
+LANE_TOTAL = np.dtype([*TOTAL.descr, ("lane", "<u2")])
 
 
 class Claim(NamedTuple):

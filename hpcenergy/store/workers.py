@@ -7,12 +7,17 @@ hold no GPU while another does become the rank's helpers. Whatever runs by itsel
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from hpcenergy.model import roles
-from hpcenergy.model.recording import ROOT, Ints, Rank
-from hpcenergy.store.lanes import Claim, claims_at
+from hpcenergy.model.column import Column
+from hpcenergy.model.recording import GPU_CALL, ROOT, TOTAL, Ints, Rank, Rows
+from hpcenergy.model.stored import StoredRank
+from hpcenergy.store.columns import known_columns
+from hpcenergy.store.lanes import LANE_TOTAL, Claim, claims_at
+from hpcenergy.store.scratch import Scratch
 
 
 @dataclass
@@ -40,34 +45,42 @@ class Process:
 class Family:
     """A rank, and whose each part of it is."""
 
-    rank: Rank
+    #: Its totals still have their lanes.
+    stored: StoredRank
     #: In time order.
     claims: list[Claim]
-    #: The lane of each row of its totals, and the process of each of its tracks.
-    total_lanes: Ints
+    #: The process of each of its tracks.
     track_pids: list[int]
     #: Its processes that a GPU listed.
     listed: list[Process] = field(default_factory=list)
 
+    def owners(self, rows: Rows) -> Ints:
+        """Return the pid of each event or total. It is 0 if unknown, or if the row only marks a time."""
+        pids = np.array([*(one.pid for one in self.claims), 0])
+        found = pids[claims_at(self.claims, rows["lane"], rows["time_ns"])]
+        return np.asarray(found * (rows["region"] != ROOT) if rows.dtype == LANE_TOTAL else found)
 
-def divide(family: Family) -> tuple[list[Rank], dict[int, int]]:
+
+def divide(family: Family, scratch: Scratch) -> tuple[list[StoredRank], dict[int, int]]:
     """Return the rank and then those that are split off, and the position of each pid that has left it."""
-    rank, claims = family.rank, family.claims
+    divided, positions = _divide(family, scratch)
+    for one in divided:
+        one.totals = one.totals.mapped(partial(known_columns, dtype=TOTAL))
+    return divided, positions
+
+
+def _divide(family: Family, scratch: Scratch) -> tuple[list[StoredRank], dict[int, int]]:
+    stored, rank, claims = family.stored, family.stored.rank, family.claims
     if len({*(one.pid for one in claims), *(pid for one in family.listed for pid in one.pids)}) < 2:
-        return [rank], {}
-    pids = np.array([*(one.pid for one in claims), 0])
-    of_events = pids[claims_at(claims, rank.events["lane"], rank.events["time_ns"])]
-    of_totals = pids[claims_at(claims, family.total_lanes, rank.totals["time_ns"])] * (
-        rank.totals["region"] != ROOT
-    )
-    units, others = _units(_processes(family, of_events, of_totals))
+        return [stored], {}
+    units, others = _units(_processes(family))
     workers = [unit for unit, count in zip(units, _overlaps(units, units), strict=True) if count > 1]
     helpers = [one for one, count in zip(others, _overlaps(others, units), strict=True) if count]
     for one in helpers[1:]:
         helpers[0].add(one)
     parts = [*workers, *helpers[:1]]
     if not parts:
-        return [rank], {}
+        return [stored], {}
     positions = {pid: position for position, part in enumerate(parts, 1) for pid in part.pids}
 
     def places(owners: Ints) -> Ints:
@@ -79,42 +92,49 @@ def divide(family: Family) -> tuple[list[Rank], dict[int, int]]:
         replace(rank),
         *(_split_off(rank, part, n < len(workers), at_once) for n, part in enumerate(parts)),
     ]
-    of_events, of_totals, of_tracks = (
-        places(of_events),
-        places(of_totals),
-        places(np.array(family.track_pids)),
-    )
-    for position, own in enumerate(ranks):
-        own.events = rank.events[of_events == position]
-        own.totals = rank.totals[(of_totals == position) | (rank.totals["region"] == ROOT)]
+
+    def shared_out(column: Column) -> list[Column]:
+        columns = [Column(column.dtype) for _ in ranks]
+        for rows in column.pieces():
+            owners, is_everyones = (
+                places(family.owners(rows)),
+                (rows["region"] == ROOT) & (column is stored.totals),
+            )
+            for position, own in enumerate(columns):
+                own.blocks += scratch.blocks(rows[(owners == position) | is_everyones])
+        return columns
+
+    divided = list(map(StoredRank, ranks, shared_out(stored.events), shared_out(stored.totals)))
+    calls, of_tracks = stored.gpu_calls.whole(), places(np.array(family.track_pids))
+    for position, own in enumerate(divided):
         tracks = np.flatnonzero(of_tracks == position)
-        own.gpu_tracks = [rank.gpu_tracks[track] for track in tracks]
-        own.gpu_calls = rank.gpu_calls[np.isin(rank.gpu_calls["track"], tracks)]
-        own.gpu_calls["track"] = np.searchsorted(tracks, own.gpu_calls["track"])
+        own.rank.gpu_tracks = [rank.gpu_tracks[track] for track in tracks]
+        its_calls = calls[np.isin(calls["track"], tracks)]
+        its_calls["track"] = np.searchsorted(tracks, its_calls["track"])
+        own.gpu_calls = scratch.column(GPU_CALL, [its_calls])
     if workers:
         ranks[0].facts = rank.facts | {"workers": str(at_once)}
         staying = [unit for unit in units if unit.holds_gpu and positions.keys().isdisjoint(unit.pids)]
         if any(one.holds_gpu for one in workers) and not staying:
             ranks[0].gpus = []
-    return ranks, positions
+    return divided, positions
 
 
-def _processes(family: Family, of_events: Ints, of_totals: Ints) -> list[Process]:
+def _processes(family: Family) -> list[Process]:
     """List the processes that had a region or a GPU."""
-    rank, known = family.rank, list(family.listed)
+    rank, known = family.stored.rank, list(family.listed)
     known += [
         Process({pid}, *track.life, True)
         for pid, track in zip(family.track_pids, rank.gpu_tracks, strict=True)
     ]
-    owners, times_ns = (
-        np.append(of_events, of_totals),
-        np.append(rank.events["time_ns"], rank.totals["time_ns"]),
-    )
-    distinct, which = np.unique(owners, return_inverse=True)
-    begins, ends = np.full(len(distinct), rank.end_ns), np.full(len(distinct), rank.begin_ns)
-    np.minimum.at(begins, which, times_ns)
-    np.maximum.at(ends, which, times_ns)
-    known += [Process({pid}, *life) for pid, *life in np.c_[distinct, begins, ends].tolist() if pid]
+    lives = []
+    for rows in (rows for column in (family.stored.events, family.stored.totals) for rows in column.pieces()):
+        distinct, which = np.unique(family.owners(rows), return_inverse=True)
+        begins, ends = np.full(len(distinct), rank.end_ns), np.full(len(distinct), rank.begin_ns)
+        np.minimum.at(begins, which, rows["time_ns"])
+        np.maximum.at(ends, which, rows["time_ns"])
+        lives += np.c_[distinct, begins, ends].tolist()
+    known += [Process({pid}, *life) for pid, *life in sorted(lives) if pid]
     found: dict[int, Process] = {}
     for one in known:
         found.setdefault(min(one.pids), replace(one)).add(one)

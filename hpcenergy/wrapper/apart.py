@@ -20,9 +20,13 @@ _PR_SET_PDEATHSIG = 1
 _CAUSE_BYTES = 4096
 
 
+def end_with_parent(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
 def _prepare_child() -> None:
     """End with the parent, be the first to go when memory runs out, and shed the program's soft limits."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
     limits.forbid_core_file()

@@ -28,6 +28,11 @@ _OPTIONS = [
 ]
 
 
+def is_kept_for_srun(name: bytes) -> bool:
+    """Tell whether an srun of ours may have this variable."""
+    return bool(_KEPT.fullmatch(name)) or not name.startswith((b"SLURM_", b"SRUN_", b"LD_PRELOAD"))
+
+
 def check_possible() -> None:
     """Raise Error unless we are in a job of a Slurm that can have watchers."""
     if not ("SLURM_JOB_ID" in os.environ and allocation.slurm_hostlists()):
@@ -58,9 +63,7 @@ class Watchers:
     def _start(self, settings: list[str]) -> None:
         shim = for_launcher([*settings, shim_word("role", "watcher")], "srun")
         environment = {
-            name: value
-            for name, value in caller_state.environment().items()
-            if _KEPT.fullmatch(name) or not name.startswith((b"SLURM_", b"SRUN_", b"LD_PRELOAD"))
+            name: value for name, value in caller_state.environment().items() if is_kept_for_srun(name)
         }
         sizes = [len(expand_hosts(hosts)) for hosts in allocation.slurm_hostlists()]
         with tempfile.TemporaryFile("a+b") as said:

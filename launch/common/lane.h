@@ -17,7 +17,7 @@ enum { RING_LIMIT = RING_EVENTS - 2 * MAX_LANES };
 static inline bool ring_below(struct rank_file *rank, uint64_t fill)
 {
     uint64_t tail = ACQUIRE(rank->tail), head = RELAXED(rank->head);
-    return head - tail < fill && head < rank->event_budget;
+    return head - tail < fill && head < RELAXED(rank->events_allowed);
 }
 
 /* True each time another quarter of the ring has been filled. */

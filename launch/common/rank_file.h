@@ -126,6 +126,10 @@ struct rank_file {
     uint8_t time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, is_launcher;
     uint64_t pid_namespace, start_ticks, event_budget;
     _Atomic int64_t begin_ns, end_ns;
+    /* How much of the budget the sampler has released so far, and when it will release more. */
+    _Atomic uint64_t events_allowed;
+    int64_t next_window_ns;
+    uint32_t over_budget;
     _Atomic uint32_t has_body, no_space, ever_paused, lanes_used, paths_used;
     _Atomic uint64_t text_used, text_backed;
     _Atomic uint64_t stray_ends, too_deep, unnamed, laneless;
@@ -154,6 +158,9 @@ _Static_assert(sizeof(struct path) == 64, "a path is one cache line");
 
 #define RANK_BODY offsetof(struct rank_file, lanes)
 _Static_assert(RANK_BODY == 65536, "adjust the padding");
+
+/* Half of the budget is for the start. Later windows each get this part of what is left, if that is of any use. */
+enum { WINDOW_PARTS = 24, LEAST_WINDOW_EVENTS = 64 };
 
 static inline int64_t now_ns(void)
 {

@@ -76,6 +76,8 @@ static struct rank_file *create_rank_file(const struct settings *settings, int f
     if (settings->replay)
         set_up_replay(&file->replay, settings, folder, place);
     file->event_budget = settings->event_budget;
+    uint64_t half = settings->event_budget / 2;
+    file->events_allowed = half / WINDOW_PARTS < LEAST_WINDOW_EVENTS ? settings->event_budget : half;
     file->paths_used = 1;
     file->begin_ns = now_ns();
     describe_role(file->facts, sizeof file->facts / 2, settings);

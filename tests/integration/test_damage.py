@@ -1,5 +1,6 @@
 """Cut, damaged and foreign files give what they still hold, or one clear line."""
 
+import io
 import json
 import os
 import random
@@ -18,6 +19,7 @@ from hpcenergy.model.recording import RegionTree
 from hpcenergy.spool.format import FRAME, MAGIC, VERSION, Frame
 from hpcenergy.store import spool_parser
 from hpcenergy.store.job_file import layout
+from hpcenergy.store.scratch import Scratch
 from hpcenergy.store.spool_reader import assemble
 from support.cuda import FakeCuda
 from support.hardware import FakeGpu
@@ -66,10 +68,23 @@ class Original:
         return max((start for start, _, _ in self.frames if start <= position), default=0)
 
     def assert_holds_all_before(self, cut, file):
-        assert file.records == [json.loads(text) for text in self.payloads(Frame.RECORD, cut)], cut
-        for kind, rows in file.rows.items():
-            expected = b"".join(self.payloads(kind, cut))
-            assert rows.tobytes() == expected[: len(expected) - len(expected) % rows.itemsize], (cut, kind)
+        records = [json.loads(text) for text in self.payloads(Frame.RECORD, cut)]
+        assert file.records == [one for one in records if one["type"] != "other_work"], cut
+        for kind, dtype in spool_parser.DTYPES.items():
+            data = b"".join(self.payloads(kind, cut))
+            rows = np.frombuffer(data[: len(data) - len(data) % dtype.itemsize], dtype)
+            if kind == Frame.CLOCK:
+                assert file.clock_ns == rows["time_ns"].max(initial=0), cut
+            elif kind == Frame.STATUS:
+                assert [row.tobytes() for row in file.statuses.values()] == [
+                    row.tobytes() for row in rows[-1:]
+                ], cut
+            else:
+                owners = rows["series" if kind == Frame.READINGS else "rank"]
+                found = {
+                    n: one.whole().tobytes() for (frame, n), one in file.columns.items() if frame == kind
+                }
+                assert found == {n: rows[owners == n].tobytes() for n in set(owners.tolist())}, (cut, kind)
 
     def spool_with(self, data, folder):
         spool = shutil.copytree(self.file.parent, folder / "spool", dirs_exist_ok=True)
@@ -99,6 +114,14 @@ def flipped(data, position, mask):
     return data[:position] + bytes([data[position] ^ mask]) + data[position + 1 :]
 
 
+def parse(data, name):
+    return spool_parser.parse(io.BytesIO(data), name, Scratch())
+
+
+def rows_of(file, frame):
+    return sum(len(column) for (kind, _), column in file.columns.items() if kind == frame)
+
+
 def zeroed(data, begin, end):
     return data[:begin] + bytes(len(data[begin:end])) + data[end:]
 
@@ -116,11 +139,11 @@ def merged(command, spool):
 
 def test_a_spool_cut_at_any_byte_yields_everything_before_the_cut(original):
     for cut in range(len(original.data) + 1):
-        file = spool_parser.parse(original.data[:cut], "cut")
+        file = parse(original.data[:cut], "cut")
         original.assert_holds_all_before(cut, file)
         assert (file.damaged, file.ended) == (False, cut == len(original.data))
-        events, readings = len(file.rows[Frame.EVENTS]), len(file.rows[Frame.READINGS])
-        node = assemble("host", [file], RegionTree())
+        events, readings = rows_of(file, Frame.EVENTS), rows_of(file, Frame.READINGS)
+        node = assemble("host", [file], RegionTree(), Scratch()).whole()
         assert sum(len(rank.events) for rank in node.ranks) == events
         assert sum(len(trace.values) for s in node.sensors for trace in s.traces.values()) == readings
 
@@ -146,7 +169,7 @@ def test_a_flipped_byte_costs_only_its_frame_and_those_after(original):
     chance = random.Random(2)
     last_frame = original.frames[-1][0]
     for position in (*range(len(MAGIC)), *range(len(MAGIC) + 1, last_frame)):
-        file = spool_parser.parse(flipped(original.data, position, chance.randrange(1, 256)), "flipped")
+        file = parse(flipped(original.data, position, chance.randrange(1, 256)), "flipped")
         original.assert_holds_all_before(original.frame_start(position), file)
         assert (file.damaged, file.ended) == (True, False), position
 
@@ -154,7 +177,7 @@ def test_a_flipped_byte_costs_only_its_frame_and_those_after(original):
 def test_a_flipped_length_in_a_killed_samplers_file_is_damage_and_not_a_cut(original):
     frames = original.frames[:-1]
     for start, _, _ in frames[:-1]:
-        file = spool_parser.parse(flipped(original.data[: frames[-1][1]], start + 2, 0x10), "flipped")
+        file = parse(flipped(original.data[: frames[-1][1]], start + 2, 0x10), "flipped")
         original.assert_holds_all_before(start, file)
         assert file.damaged, start
 
@@ -162,7 +185,7 @@ def test_a_flipped_length_in_a_killed_samplers_file_is_damage_and_not_a_cut(orig
 def test_a_tail_of_zeros_costs_only_the_frames_that_it_changes(original):
     data = original.data
     for begin in range(len(MAGIC) + 1, len(data)):
-        file = spool_parser.parse(zeroed(data, begin, len(data)), "zeroed")
+        file = parse(zeroed(data, begin, len(data)), "zeroed")
         first_change = len(data) - len(data[begin:].lstrip(b"\0"))
         original.assert_holds_all_before(original.frame_start(first_change), file)
         assert (file.damaged, file.ended) == (True, False), begin
@@ -231,8 +254,10 @@ def test_a_lost_block_in_an_uncompressed_file_is_noticed(command, tmp_path, name
     """Zeros have a Fletcher checksum of zero, so HDF5 itself accepts them."""
     recording = one_rank(10, gpu(power=steady(300, 10)), calls=[("solve", 1, 9)])
     path = tmp_path / "job.h5"
-    write_job(str(path), recording.job, recording.regions, recording.nodes, compress=False)
-    with h5py.File(path) as file:
+    write_job(str(path), recording.job, recording.regions, recording.nodes)
+    with h5py.File(path, "r+") as file:
+        # As the first release stored a large job.
+        file.create_dataset(name, data=file.pop(name)[:], fletcher32=True)
         chunk = file[name].id.get_chunk_info(0)
     right = answer(command, path, "node")
     path.write_bytes(zeroed(path.read_bytes(), chunk.byte_offset, chunk.byte_offset + chunk.size))

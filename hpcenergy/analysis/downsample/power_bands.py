@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +46,7 @@ class _Steps:
         self.live, self.unread = np.zeros((2, size), bool)
 
     def add(self, curve: Curve, running: Floats, edges: Floats) -> None:
-        """Add a curve's energy and extremes to the steps, for the time in which the job was running."""
+        """Add a stretch of one node's curve to the steps, for the time in which the job was running."""
         knots = union(curve.seconds, running, edges)
         lengths, joules = np.diff(knots), np.diff(curve.at(knots)[VALUE])
         kept = (np.searchsorted(running, knots[:-1], "right") % 2 == 1) & (lengths > _INSTANT)
@@ -54,10 +55,15 @@ class _Steps:
         firsts = np.flatnonzero(np.diff(steps, prepend=-1))
         touched = steps[firsts]
         self.joules[touched] += np.add.reduceat(joules[kept], firsts)
-        self.least[touched] += np.minimum.reduceat(watts, firsts)
-        self.most[touched] += np.maximum.reduceat(watts, firsts)
+        before = np.where(self.live[touched], self.least[touched], np.inf)
+        self.least[touched] = np.minimum(before, np.minimum.reduceat(watts, firsts))
+        self.most[touched] = np.maximum(self.most[touched], np.maximum.reduceat(watts, firsts))
         self.live[touched] = True
         self.unread[steps[curve.unread_at(knots)[kept]]] = True
+
+    def add_node(self, other: _Steps) -> None:
+        for name, theirs in vars(other).items():
+            getattr(self, name)[:] += theirs
 
     def halve(self) -> None:
         """Merge neighbours, which frees the second half."""
@@ -87,20 +93,25 @@ class PowerSeries:
         self._step, self._end = max(seconds / STEPS, 1e-4), 0.0
         self._domains: dict[EnergyDomain, _Steps] = {}
 
-    def add(self, energy: NodeEnergy) -> None:
+    def add(self, stretches: Iterable[NodeEnergy]) -> None:
         """Add a node. If it ends later than the steps reach, they are made longer."""
-        running_ns = np.ravel(energy.spans)
-        offset = (running_ns[0] - self._begin_ns) / 1e9
-        running = (running_ns - running_ns[0]) / 1e9
-        self._end = max(self._end, offset + running[-1])
-        while self._end > self._step * STEPS + _INSTANT:
-            self._step *= 2
-            for steps in self._domains.values():
-                steps.halve()
-        edges = np.arange(STEPS + 1) * self._step - offset
-        for domain in dict.fromkeys(one.domain for one in energy.contributions):
-            curve = curves.add([one.curve for one in energy.contributions if one.domain == domain])
-            self._domains.setdefault(domain, _Steps(STEPS)).add(curve, running, edges)
+        own: dict[EnergyDomain, _Steps] = {}
+        for energy in stretches:
+            running_ns = np.ravel(energy.spans)
+            offset = (running_ns[0] - self._begin_ns) / 1e9
+            running = (running_ns - running_ns[0]) / 1e9
+            self._end = max(self._end, offset + running[-1])
+            while self._end > self._step * STEPS + _INSTANT:
+                self._step *= 2
+                for steps in (*self._domains.values(), *own.values()):
+                    steps.halve()
+            edges = np.arange(STEPS + 1) * self._step - offset
+            for domain in dict.fromkeys(one.domain for one in energy.contributions):
+                curve = curves.add([one.curve for one in energy.contributions if one.domain == domain])
+                own.setdefault(domain, _Steps(STEPS)).add(curve, running, edges)
+            del energy  # before the next is read
+        for domain, steps in own.items():
+            self._domains.setdefault(domain, _Steps(STEPS)).add_node(steps)
 
     def result(self) -> Power:
         size = min(max(math.ceil((self._end - _INSTANT) / self._step), 1), STEPS)

@@ -7,37 +7,59 @@ from dataclasses import replace
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.findings.gpu_activity import summarize_activity
 from hpcenergy.analysis.node.completeness import check_node
-from hpcenergy.analysis.node.energy import NodeEnergy, measure_node
-from hpcenergy.analysis.node.lives import held_spans
-from hpcenergy.analysis.node.region_energy import attribute_regions
+from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.measured import MeasuredNode
+from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.slurm_check import check_against_slurm
 from hpcenergy.analysis.node.steps import step_totals
+from hpcenergy.analysis.node.stretches import RankCutter
 from hpcenergy.analysis.replay.pauses import without_pauses
 from hpcenergy.model import roles
-from hpcenergy.model.recording import Node
+from hpcenergy.model.recording import Node, Rank
 from hpcenergy.model.results.summary import SensorEntry
 from hpcenergy.model.sensor import job_key
+from hpcenergy.model.stored import StoredNode
 
 
-def analyse_node(node: Node, settings: AnalysisSettings) -> NodeResult:
+def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeResult:
     """Find a node's energy, and divide it among its ranks and regions.
 
     Neither argument is changed, and the same arguments give the same result in any process.
     """
-    result = NodeResult()
-    result.completeness = check_node(node, settings, result.warnings)
-    if held_spans(node, settings):
-        if pauses := settings.replays.pauses:
-            node = replace(
-                node, ranks=[without_pauses(rank, pauses, settings.regions) for rank in node.ranks]
-            )
-        energy = measure_node(node, settings)
+    result, measured = NodeResult(), MeasuredNode(node, settings)
+    result.completeness = check_node(measured.outline, settings, result.warnings)
+    if measured.counts:
+        division = Division(measured.use, settings)
+        # Kernels are extrapolated from windows that may lie days apart, so they cannot go by stretches.
+        if measured.is_long and not any(rank.gpu_tracks for rank in measured.outline.ranks):
+            energy = _divide_in_stretches(measured, division, settings)
+        else:
+            energy = measured.whole(with_rows=True)
+            division.add(_without_replays(energy, energy.node.ranks, settings))
         result.merge(_sensor_totals(energy))
         result.slurm = check_against_slurm(energy, settings)
-        result.merge(attribute_regions(energy, settings))
+        result.merge(division.result(energy))
     return result
+
+
+def _divide_in_stretches(
+    measured: MeasuredNode, division: Division, settings: AnalysisSettings
+) -> NodeEnergy:
+    joiner, cutters = measured.joiner(), [RankCutter(one, settings.regions) for one in measured.stored.ranks]
+    for energy in measured.stretches():
+        joiner.add(energy, [])
+        ranks = list(map(RankCutter.fill, cutters, energy.node.ranks))
+        division.add(_without_replays(energy, ranks, settings))
+        del energy, ranks  # before the next is read
+    return joiner.result()
+
+
+def _without_replays(energy: NodeEnergy, ranks: list[Rank], settings: AnalysisSettings) -> NodeEnergy:
+    if pauses := settings.replays.pauses:
+        ranks = [without_pauses(rank, pauses, settings.regions) for rank in ranks]
+    return replace(energy, node=replace(energy.node, ranks=ranks))
 
 
 def _sensor_totals(energy: NodeEnergy) -> NodeResult:

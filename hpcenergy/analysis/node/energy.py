@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -120,40 +120,29 @@ def _only_serves(rank: Rank) -> bool:
     return roles.is_parent(rank) or roles.role(rank) == roles.HELPERS
 
 
-def measure_node(node: Node, settings: AnalysisSettings) -> NodeEnergy:
-    """Find the energy of a node that has ``held_spans``. Neither argument is changed."""
+def find_use(node: Node, settings: AnalysisSettings) -> NodeEnergy:
+    """Find when the job held a node, and which ranks used which GPU. Neither argument is changed."""
     node = match_accelerators(node)
     observed = gpu_use.infer_gpu_use(node)
     uses, matched = gpu_use.apply_overrides(observed, node, [one.gpus for one in settings.inputs])
-    energy = NodeEnergy(
+    return NodeEnergy(
         node, held_spans(node, settings), lives(node, settings), observed, uses, matched, Warnings()
     )
+
+
+def measure(energy: NodeEnergy, settings: AnalysisSettings) -> None:
+    """Fill in the meters of a node that the job held, and what they contribute."""
     wanted = _wanted_parts(energy, settings)
     parts = _choose_meters(energy, settings, wanted)
     whole = _whole_node(energy, settings, parts) if settings.scope != "job" else None
-    sensor_warnings.explain(node, parts, set() if whole else wanted, uses, settings, energy.warnings)
+    sensor_warnings.explain(
+        energy.node, parts, set() if whole else wanted, energy.uses, settings, energy.warnings
+    )
     if whole:
         _count_with_node_meter(energy, settings, whole, parts)
     else:
         _count(energy, settings, parts)
         energy.total_bases.update(*(meter.curve.bases for meter in parts))
-    return energy
-
-
-def measure_nodes(
-    nodes: Iterable[Node], settings: AnalysisSettings
-) -> Iterator[tuple[Node, NodeEnergy | None]]:
-    """Measure a job's nodes in turn, as its summary does. One that does not count has no energy."""
-    counted: dict[SensorKey, Spans] = {}
-    for node in nodes:
-        energy = (
-            measure_node(node, replace(settings, counted_elsewhere=counted))
-            if held_spans(node, settings)
-            else None
-        )
-        spans.merge_into(counted, energy.gpu_spans if energy else {})
-        yield node, energy
-        del node, energy  # before the next is read
 
 
 def _counts_unused(use: Use, settings: AnalysisSettings) -> bool:

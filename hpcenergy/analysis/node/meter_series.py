@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,18 @@ class MeterSeries:
     @property
     def basis(self) -> Basis:
         return joint_basis(self.meter.curve.bases)
+
+    def averaged(self, span: tuple[int, int], step_ns: int) -> MeterSeries:
+        """Cut to a span that it reaches into, and to about one time a step. Its energy stays as it is."""
+        ends_ns = np.clip(span, self.time_ns[0], self.time_ns[-1])
+        is_kept = np.diff(self.time_ns // step_ns, prepend=-1) != 0
+        is_kept[1:-1] |= (self.counted[1:] != self.counted[:-1]) | (self.unread[1:] != self.unread[:-1])
+        time_ns = np.unique(np.append(self.time_ns[is_kept], ends_ns).clip(*ends_ns))
+        joules = np.interp(time_ns - self.time_ns[0], self.time_ns - self.time_ns[0], self.joules)
+        was = np.searchsorted(self.time_ns, time_ns[:-1], "right") - 1
+        return replace(
+            self, time_ns=time_ns, joules=joules, counted=self.counted[was], unread=self.unread[was]
+        )
 
 
 def meter_series(energy: NodeEnergy) -> list[MeterSeries]:

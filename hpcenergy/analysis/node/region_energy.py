@@ -16,27 +16,73 @@ from hpcenergy.analysis.regions import rank_totals
 from hpcenergy.analysis.regions.attribute import Attribution, attribute
 from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.model.recording import ROOT, Floats, Rank
+from hpcenergy.model.recording import ROOT, Floats, Mask, Rank
 from hpcenergy.model.results.figure import EnergyDomain
 
 #: A domain, and the positions in ``Node.ranks`` of the ranks that share some of its sensors.
 _Sharing = tuple[EnergyDomain, tuple[int, ...]]
 
 
-def attribute_regions(energy: NodeEnergy, settings: AnalysisSettings) -> NodeResult:
-    """Return a result that holds only the ranks' totals, the kernels, and the regions' times and energies."""
-    return _Division(energy, settings).run()
+class Division:
+    """Gathers what a node's stretches give each rank and region."""
+
+    def __init__(self, whole: NodeEnergy, settings: AnalysisSettings) -> None:
+        self._settings = settings
+        self.totals = rank_totals.totals_for(whole.node.host, whole.node.ranks, whole.lives)
+        living = {id(one): one for one, life in zip(self.totals, whole.lives, strict=True) if life}
+        self.sums = NodeResult(ranks=list(living.values()))
+        self._steady_from_ns = whole.origin_ns + int((whole.spans[-1][1] - whole.origin_ns) * START_UP)
+        #: By a rank's position: the regions that it has entered, and its own time in them after the start-up.
+        self._entered: dict[int, Mask] = {}
+        self._steady: dict[int, Floats] = {}
+        #: Its time in each region, by the identity of its totals. One rank of several steps shares those.
+        self._seconds: dict[int, Floats] = {}
+
+    def add(self, stretch: NodeEnergy) -> None:
+        _Stretch(stretch, self._settings, self).run()
+
+    def add_times(self, position: int, rank: Rank, timeline: Timeline, whole: Floats, own: Floats) -> None:
+        """Add a rank's time in each region, with and without its children."""
+        totals, entered = self.totals[position], (timeline.calls > 0) | (timeline.seconds > 0)
+        before = self._entered.get(position, np.zeros_like(entered))
+        self._entered[position] = entered | before
+        self.sums.times.add_rank(timeline, entered & ~before, whole, own)
+        steady = _own_seconds_after(self._steady_from_ns, timeline, rank)
+        rank_totals.add_waits(totals, timeline, steady)
+        self._steady[position] = self._steady.get(position, 0) + steady
+        self._seconds[id(totals)] = self._seconds.get(id(totals), 0) + whole
+
+    def result(self, whole: NodeEnergy) -> NodeResult:
+        """Return a result with only the ranks' totals, the kernels, and the regions' times and energies."""
+        for (_, sharers), shared in _by_sharing(whole).items():
+            if sharers:
+                ranks = [self.totals[position] for position in sharers for _ in whole.lives[position]]
+                rank_totals.add_shares(ranks, _lifetimes(whole, sharers), shared)
+        if self._seconds:
+            inclusive = self._settings.regions.with_descendants(np.array(list(self._steady.values())))
+            self.sums.times.add_spread(np.array(list(self._seconds.values())), inclusive)
+        return self.sums
 
 
-class _Division:
+def _by_sharing(energy: NodeEnergy) -> dict[_Sharing, list[Curve]]:
+    found: dict[_Sharing, list[Curve]] = {}
+    for one in energy.contributions:
+        found.setdefault((one.domain, one.ranks), []).append(one.curve)
+    return found
+
+
+def _lifetimes(energy: NodeEnergy, positions: tuple[int, ...]) -> Floats:
+    """Return a row of (begin, end) for each span in which one of these ranks has a share."""
+    return energy.seconds([span for position in positions for span in energy.lives[position]])
+
+
+class _Stretch:
     """Goes through the ranks in turn. A timeline is large, so each is dropped after its rank's turn."""
 
-    def __init__(self, energy: NodeEnergy, settings: AnalysisSettings) -> None:
+    def __init__(self, energy: NodeEnergy, settings: AnalysisSettings, division: Division) -> None:
         self._ranks, self._tree, self._origin_ns = energy.node.ranks, settings.regions, energy.origin_ns
-        self._energy = energy
-        self._totals = rank_totals.totals_for(energy.node.host, self._ranks, energy.lives)
-        living = {id(one): one for one, life in zip(self._totals, energy.lives, strict=True) if life}
-        self._result = NodeResult(ranks=list(living.values()))
+        self._energy, self._division = energy, division
+        self._totals, self._result = division.totals, division.sums
         self._with_events = [
             position
             for position, rank in enumerate(self._ranks)
@@ -44,44 +90,24 @@ class _Division:
         ]
         self._timelines: dict[int, Timeline] = {}
         self._kernels = trace_node(energy, settings)
-        self._result.kernels = self._kernels.totals
+        self._result.kernels.merge(self._kernels.totals)
         #: By the curve's identity, how the curves of traced GPUs are divided.
         self._traced = {id(one.curve): regions for one, regions in self._kernels.attributed}
-        self._curves: dict[_Sharing, list[Curve]] = {}
-        for one in energy.contributions:
-            self._curves.setdefault((one.domain, one.ranks), []).append(one.curve)
+        self._curves = _by_sharing(energy)
         #: One rank's part of the curves that no fit has dealt with, if any are left.
         self._shares: dict[_Sharing, Curve | None] = {}
 
-    def run(self) -> NodeResult:
-        """Divide every contribution among its ranks, and then among their regions."""
-        for (_, sharers), shared in self._curves.items():
-            if sharers:
-                ranks = [self._totals[position] for position in sharers for _ in self._energy.lives[position]]
-                rank_totals.add_shares(ranks, self._lifetimes(sharers), shared)
+    def run(self) -> None:
+        """Divide every contribution among the regions of its ranks."""
         for one, regions in self._kernels.attributed:
             self._result.domain(one.domain).regions.add(regions)
-        seconds: dict[int, Floats] = {}
-        steady: list[Floats] = []
-        steady_from = self._energy.seconds(self._energy.spans).max() * START_UP
         for position in self._with_events:
-            totals, timeline = self._totals[position], self._timeline(position)
-            whole, own = self._kernels.region_seconds(position, timeline)
-            self._result.times.add_rank(timeline, whole, own)
-            steady.append(_own_seconds_after(steady_from, timeline, self._ranks[position], self._origin_ns))
-            rank_totals.add_waits(totals, timeline, steady[-1])
-            seconds[id(totals)] = seconds.get(id(totals), 0) + whole
+            timeline = self._timeline(position)
+            seconds = self._kernels.region_seconds(position, timeline)
+            self._division.add_times(position, self._ranks[position], timeline, *seconds)
             for sharing in (sharing for sharing in self._curves if position in sharing[1]):
                 self._attribute(position, sharing)
             del timeline, self._timelines[position]
-        if seconds:
-            inclusive = self._tree.with_descendants(np.array(steady))
-            self._result.times.add_spread(np.array(list(seconds.values())), inclusive)
-        return self._result
-
-    def _lifetimes(self, positions: tuple[int, ...]) -> Floats:
-        """Return a row of (begin, end) for each span in which one of these ranks has a share."""
-        return self._energy.seconds([span for position in positions for span in self._energy.lives[position]])
 
     def _timeline(self, position: int) -> Timeline:
         if position not in self._timelines:
@@ -93,7 +119,7 @@ class _Division:
         if sharing not in self._shares:
             self._shares[sharing] = self._fit_or_share(sharing)
         if share := self._shares[sharing]:
-            lifetimes, is_asynchronous = self._lifetimes(sharers), domain in ("gpu", "combined")
+            lifetimes, is_asynchronous = _lifetimes(self._energy, sharers), domain in ("gpu", "combined")
             self._add(
                 domain, [position], attribute(self._timeline(position), share, lifetimes, is_asynchronous)
             )
@@ -101,7 +127,7 @@ class _Division:
     def _fit_or_share(self, sharing: _Sharing) -> Curve | None:
         """Attribute the curves that can be fitted, and return one rank's part of those not traced either."""
         domain, sharers = sharing
-        lifetimes, plain = self._lifetimes(sharers), []
+        lifetimes, plain = _lifetimes(self._energy, sharers), []
         for curve in self._curves[sharing]:
             traced = self._traced.get(id(curve))
             members = [n for n in self._with_events if n in sharers] if curve.samples or traced else []
@@ -120,12 +146,13 @@ class _Division:
         self._result.domain(domain).regions.add(attribution)
 
 
-def _own_seconds_after(start: float, timeline: Timeline, rank: Rank, origin_ns: int) -> Floats:
-    """Return each region's time, without its children, from ``start`` on."""
+def _own_seconds_after(start_ns: int, timeline: Timeline, rank: Rank) -> Floats:
+    """Return each region's time, without its children, from a time on."""
+    start = timeline.begin + (start_ns - rank.begin_ns) / 1e9
     lengths = np.minimum(timeline.starts + timeline.lengths - start, timeline.lengths)
     own = sums_by(timeline.regions, np.maximum(lengths, 0, out=lengths), timeline.tree.size)
     if len(rank.totals):
-        later = rank.totals[rank.totals["time_ns"] > origin_ns + int(start * 1e9)]
+        later = rank.totals[rank.totals["time_ns"] > start_ns]
         own += sums_by(later["region"], later["own_ns"] / 1e9, timeline.tree.size)
     own[ROOT] = 0
     return own

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.node.energy import NodeEnergy, measure_nodes
+from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.lives import host_names
+from hpcenergy.analysis.node.measured import measure_nodes
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import job_share
 from hpcenergy.analysis.power.slurm_counters import Seen, SlurmAndOwn, compare, seen_on_node
 from hpcenergy.model.recording import Node
 from hpcenergy.model.sensor_selection import SLURM
 from hpcenergy.model.slurm_plugins import PLUGINS
+from hpcenergy.model.stored import StoredNode
 
 #: The domains that have what a plugin covers, and nothing else.
 _DOMAINS = {"node": {"gpu", "cpu", "ram", "combined", "other"}, "cpu_ram": {"cpu", "ram"}, "gpu": {"gpu"}}
@@ -35,11 +37,11 @@ def check_against_slurm(energy: NodeEnergy, settings: AnalysisSettings, with_res
     return found
 
 
-def beyond_the_parts(nodes: Iterable[Node], settings: AnalysisSettings) -> SlurmAndOwn | None:
+def beyond_the_parts(nodes: Iterable[Node | StoredNode], settings: AnalysisSettings) -> SlurmAndOwn | None:
     """Set Slurm's nodes against their parts. ``nodes`` is read only if the scope has a use for that."""
     if settings.scope == "job" or not settings.slurm_counters.cover_nodes:
         return None
     seen = Seen()
-    for _, energy in measure_nodes(nodes, settings):
-        seen.merge(check_against_slurm(energy, settings, with_rest=False) if energy else Seen())
+    for node in measure_nodes(nodes, settings):
+        seen.merge(check_against_slurm(node.whole(), settings, with_rest=False) if node.counts else Seen())
     return compare(settings.slurm_counters, seen)

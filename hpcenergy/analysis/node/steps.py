@@ -23,12 +23,15 @@ class StepTotals:
     """Joules are an array of value, low and high."""
 
     spans: Spans = field(default_factory=list)
+    #: The same on each host, by its own clock.
+    on_hosts: dict[str, Spans] = field(default_factory=dict)
     gpus: set[SensorKey] = field(default_factory=set)
     joules: Floats = field(default_factory=lambda: np.zeros(3))
     bases: set[Basis] = field(default_factory=set)
 
     def merge(self, other: StepTotals) -> None:
         self.spans = spans.union(self.spans + other.spans)
+        spans.merge_into(self.on_hosts, other.on_hosts)
         self.gpus |= other.gpus
         self.joules = self.joules + other.joules
         self.bases |= other.bases
@@ -42,10 +45,13 @@ def step_totals(energy: NodeEnergy) -> dict[Launch | None, StepTotals]:
     for key, rank, life in zip(keys, ranks, energy.lives, strict=True):
         if key and (life or "workers" in rank.facts):
             members.setdefault(key, []).append(rank)
+    during = {key: running_spans(own) for key, own in members.items()}
     found: dict[Launch | None, StepTotals] = {
-        key: StepTotals(running_spans(own)) for key, own in members.items()
+        key: StepTotals(own, {energy.node.host: own}) for key, own in during.items()
     }
-    found[None] = StepTotals()
+    found[None] = StepTotals(
+        spans.without(energy.spans, spans.union(s for own in during.values() for s in own))
+    )
     for gpu, use in energy.uses.items():
         for key in {keys[position] for position in use.ranks} & found.keys():
             found[key].gpus.add(job_key(energy.node.host, gpu))

@@ -9,15 +9,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.model.recording import Edge, Rank, Rows
+from hpcenergy.model.recording import Edge, Ints, Rank, Rows
 
 CALL = np.dtype([("begin_ns", "<i8"), ("end_ns", "<i8"), ("region", "<u4"), ("lane", "<u2")])
 
 
 def calls(rank: Rank | None) -> Rows:
     """Return a rank's calls in order of their start."""
-    if rank is None:
-        return np.empty(0, CALL)
+    return np.empty(0, CALL) if rank is None else calls_and_edges(rank)[0]
+
+
+def calls_and_edges(rank: Rank) -> tuple[Rows, Ints, Ints]:
+    """Also return where each call's begin and end are among the events. An end that is not there is -1."""
     events = rank.events
     # A region cannot be open twice in one lane, so there its begins and ends alternate.
     order = np.lexsort((events["region"], events["lane"]))
@@ -36,4 +39,5 @@ def calls(rank: Rank | None) -> Rows:
         times = np.append(pauses["time_ns"][pauses["lane"] == lane], rank.end_ns)
         cut = ~ended & (rows["lane"] == lane)
         rows["end_ns"][cut] = times[np.minimum(np.searchsorted(times, rows["begin_ns"][cut]), len(times) - 1)]
-    return rows[np.argsort(order[begins])]
+    by_start, ends = np.argsort(order[begins]), np.where(ended, order.take(begins + 1, mode="clip"), -1)
+    return rows[by_start], order[begins][by_start], ends[by_start]

@@ -65,7 +65,9 @@ class Timeline:
         entries = np.maximum.accumulate(np.arange(len(edges)) * follows_outside)
         hosts = self.tree.parents[self.regions[entries]] * (edges[entries] == Edge.BEGIN)
         lent = sums_by(hosts, self.lengths * ~is_outside, self.tree.size)
-        lent[self.calls == 0] = 0  # No thread waited there.
+        carried = np.flatnonzero((edges == Edge.RESUME) & (self.starts == self.begin))
+        was_open = self.tree.with_descendants(sums_by(self.regions[carried], None, self.tree.size))
+        lent[self.calls + was_open == 0] = 0  # No thread waited there.
         return lent
 
     def _count_calls(self, fencing: Ints, edges: Ints, regions: Ints, rank: Rank) -> None:

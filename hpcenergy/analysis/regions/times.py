@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.model.recording import Floats
+from hpcenergy.model.recording import Floats, Mask
 
 
 class TimeTable(NamedTuple):
@@ -41,9 +41,8 @@ class RegionTimes:
         #: Rows of the least, the most and the steady most. The least is negated, so that all are maxima.
         self._extremes = np.zeros((3, 0))
 
-    def add_rank(self, timeline: Timeline, seconds: Floats, own_seconds: Floats) -> None:
-        """Add a rank's calls, and its time in each region with and without its children."""
-        entered = (timeline.calls > 0) | (timeline.seconds > 0)
+    def add_rank(self, timeline: Timeline, entered: Mask, seconds: Floats, own_seconds: Floats) -> None:
+        """Add a rank's calls, the regions that it newly entered, and its inclusive and own time in each."""
         counts = timeline.fenced, timeline.unfenced, timeline.unclosed, timeline.binned_calls
         rows = np.array([entered, timeline.calls, seconds, own_seconds, *counts])
         self._sums = padded_sum(self._sums, rows)

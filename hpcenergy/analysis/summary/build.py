@@ -21,6 +21,7 @@ from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
 from hpcenergy.analysis.summary.regions import region_entries
 from hpcenergy.analysis.summary.resolution_advice import Recorded, advise
+from hpcenergy.analysis.summary.skew import without_skew
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries
 from hpcenergy.analysis.warnings import Warnings
@@ -29,6 +30,7 @@ from hpcenergy.model.recording import ROOT, Node, RegionTree
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.summary import Finding, JobFacts, Scope, Summary
 from hpcenergy.model.sensor import is_uuid
+from hpcenergy.model.stored import StoredNode
 
 
 class Summarizer:
@@ -57,7 +59,7 @@ class Summarizer:
             self._settings = replace(self._settings, regions=TreeIndex(self._regions), replays=replays)
         return self._settings
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node | StoredNode) -> None:
         self.totals.merge(
             analyse_node(node, replace(self.settings(), counted_elsewhere=self.totals.gpu_spans))
         )
@@ -70,6 +72,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     """Turn the merged result of all of a job's nodes into its summary."""
     metadata, warnings = [one.metadata for one in settings.inputs], Warnings()
     warnings.merge(totals.warnings)
+    totals = without_skew(totals, metadata, warnings)
     job = _job_facts(totals, settings, warnings)
     steps = step_entries(totals, metadata)
     times = totals.times.table(len(regions))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from hpcenergy.analysis.node.completeness import TAIL_NS, Completeness, LaunchRanks
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model import roles
 from hpcenergy.model.hostlist import expand_hosts, host_order
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import CATCH_ALL
@@ -35,7 +36,11 @@ def check_complete(reported: Completeness, metadata: Sequence[JobMetadata], warn
         _check_input(reported.launches.get((n, ""), LaunchRanks()), one, warnings)
         for n, one in enumerate(metadata)
     ]
-    endings += [_check_step(launch, warnings) for (_, name), launch in reported.launches.items() if name]
+    for (index, name), launch in reported.launches.items():
+        if roles.is_step((index, name)):
+            endings.append(_check_step(launch, warnings))
+        elif name:
+            endings.append(_check_input(launch, metadata[index], warnings))
     if "submitted" in reported.noted:
         advice = "To record a Slurm job, submit it with hpcenergy sbatch."
         warnings.add(

@@ -10,6 +10,7 @@ from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.node.completeness import LaunchRanks
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.steps import StepTotals
+from hpcenergy.model import roles
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import OutsideSteps, SlurmJob, StepEntry
@@ -33,11 +34,12 @@ def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata]) -> list[St
     """List the launches in the order of their start. A script that makes launches is none itself."""
     entries = []
     for (index, name), launch in totals.completeness.launches.items():
-        if not (launch.command if name else launch.ranks):
+        is_step = roles.is_step((index, name))
+        if not (launch.command if is_step else launch.ranks):
             continue
         step = totals.steps.get((index, name), StepTotals())
         during = step.spans or [launch.launcher_span]
-        is_srun = launch.is_srun or (not name and metadata[index].get("launcher") in ("srun", "exec"))
+        is_srun = launch.is_srun or (not is_step and metadata[index].get("launcher") in ("srun", "exec"))
         command = launch.command or shlex.join(metadata[index].get("command", []))
         entries.append(
             StepEntry(
@@ -58,7 +60,7 @@ def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata]) -> list[St
 
 def outside_steps(totals: NodeResult, scope: str) -> OutsideSteps | None:
     """Return what no step has, or None if a job in the default scope is nothing but its steps."""
-    if scope == "job" and not any(name for _, name in totals.completeness.launches):
+    if scope == "job" and not any(map(roles.is_step, totals.completeness.launches)):
         return None
     in_steps = spans.union(span for key, step in totals.steps.items() if key for span in step.spans)
     rest = totals.steps.get(None, StepTotals())

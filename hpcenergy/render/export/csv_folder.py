@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from hpcenergy.analysis.arrays import rows
 from hpcenergy.analysis.node.energy import NodeEnergy
@@ -15,8 +16,9 @@ from hpcenergy.analysis.node.meter_series import meter_series
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
-from hpcenergy.model.recording import KOKKOS_WORK_KINDS, ROOT, Node, Rank
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS, ROOT, Rank
 from hpcenergy.model.sensor import UNITS
+from hpcenergy.model.stored import StoredNode
 from hpcenergy.render.export.gpu_calls import STATE_NAMES, TRACED, CallNames, TracedTime, trace_states
 from hpcenergy.render.text.json_csv import spreadsheet_text
 
@@ -46,21 +48,23 @@ class _Tables:
         self._kinds, self._call_names = regions.kinds, CallNames(regions)
         self._gpu_cells = functools.cache(self._path_name_and_kind)
         self._given_in_full: set[str] = set()
+        self.binned = 0
 
     def _seconds(self, time_ns: int) -> str:
         return f"{(time_ns - self._origin_ns) / 1e9:.9f}"
 
-    def calls(self, node: Node) -> _Rows:
-        for rank in node.ranks:
-            found, who = calls(rank), [*_texts(node.host), rank.number]
+    def calls(self, node: StoredNode) -> _Rows:
+        for one in node.ranks:
+            found, who = calls(one.with_events()), [*_texts(node.node.host), one.rank.number]
             for lane, region, *times in rows(
                 *(found[key] for key in ("lane", "region", "begin_ns", "end_ns"))
             ):
                 yield [*who, lane, *self._region(region), *map(self._seconds, times)]
 
-    def binned_calls(self, node: Node) -> _Rows:
-        for rank in node.ranks:
-            found, who = rank.totals[rank.totals["region"] != ROOT], [*_texts(node.host), rank.number]
+    def binned_calls(self, node: StoredNode) -> _Rows:
+        for rank, totals in ((one.rank, totals) for one in node.ranks for totals in one.totals.pieces()):
+            found, who = totals[totals["region"] != ROOT], [*_texts(node.node.host), rank.number]
+            self.binned += int(totals["calls"].sum())
             columns = (found[key] for key in ("region", "time_ns", "calls", "own_ns"))
             for region, time_ns, count, own_ns in rows(*columns):
                 # Between CUPTI's windows a Kokkos kernel is counted and not timed.
@@ -97,13 +101,13 @@ class _Tables:
                 full = spreadsheet_text(called.full)
             yield [*whose[position], stream, *self._gpu_cells(region, name), *map(self._seconds, times), full]
 
-    def samples(self, node: Node) -> _Rows:
-        for record in node.sensors:
-            sensor = record.sensor
-            for quantity, trace in record.traces.items():
-                what = _texts(node.host, sensor.id, sensor.domain, sensor.source)
+    def samples(self, node: StoredNode) -> _Rows:
+        for one in node.sensors:
+            sensor = one.record.sensor
+            for quantity, readings in ((name, r) for name, own in one.traces.items() for r in own.pieces()):
+                what = _texts(node.node.host, sensor.id, sensor.domain, sensor.source)
                 what += _texts(quantity, UNITS.get(quantity, ""))
-                for time_ns, value in rows(*trace):
+                for time_ns, value in rows(readings["time_ns"], readings["value"]):
                     yield [*what, self._seconds(time_ns), value if math.isfinite(value) else None]
 
     def power(self, energy: NodeEnergy) -> _Rows:
@@ -127,7 +131,7 @@ def _texts(*texts: str) -> list[str]:
 
 def write(source: ExportData, folder: str) -> list[str]:
     """Write the tables into a folder, and return notes for the user."""
-    tables, traced, binned = _Tables(source), TracedTime(), 0
+    tables, traced = _Tables(source), TracedTime()
     with contextlib.ExitStack() as stack:
 
         @functools.cache
@@ -138,15 +142,15 @@ def write(source: ExportData, folder: str) -> list[str]:
             return writer.writerows
 
         writers = [writer_of(name) for name in HEADERS if name != _GPU_CALLS]
-        for node, energy in source.nodes:
-            power = tables.power(energy) if energy else iter([])
+        for measured in source.nodes:
+            node, power = measured.stored, chain.from_iterable(map(tables.power, measured.stretches()))
             contents = tables.calls(node), tables.binned_calls(node), tables.samples(node), power
             for write_rows, content in zip(writers, contents, strict=True):
                 write_rows(content)
-            for rank in node.ranks:
-                binned += int(rank.totals["calls"].sum())
-                traced.add(rank)
-                if len(rank.gpu_calls):
-                    writer_of(_GPU_CALLS)(tables.gpu_calls(rank, node.host))
+            for one in node.ranks:
+                traced.add(one.rank)
+                if len(one.gpu_calls):
+                    writer_of(_GPU_CALLS)(tables.gpu_calls(one.whole(), node.node.host))
+    binned = tables.binned
     notes = [f"{plural(binned, 'call')} kept only as totals are in binned_calls.csv"] if binned else []
     return notes + traced.notes(f"the untraced and lost rows of {_GPU_CALLS} show when")

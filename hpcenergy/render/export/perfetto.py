@@ -5,19 +5,23 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from hpcenergy.analysis.arrays import rows
+from hpcenergy.analysis.downsample.longest_calls import longest_calls
 from hpcenergy.analysis.kernels.names import demangled
 from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.regions.slices import Slice, slices
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.export import ExportData
 from hpcenergy.model import roles
-from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Node, Rank, Rows
+from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Rank, Rows
 from hpcenergy.model.sensor import UNITS, is_uuid
+from hpcenergy.model.stored import StoredRank
 from hpcenergy.render.export.gpu_calls import STATE_NAMES, CallNames, TracedTime, trace_states
 from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.cells import printable
@@ -26,6 +30,9 @@ from hpcenergy.render.text.kernel_table import short_name
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}
 _BASES = {"measured": "power", "estimated": "estimated power", "mixed": "partly estimated power"}
 _TELEMETRY = ["utilization", "clock", "temperature", "throttle_reasons", "pcie_tx", "pcie_rx", "processes"]
+#: About 300 MB of JSON, which the viewer still opens in a browser's memory.
+MOST_EVENTS = 4_000_000
+_ALL_TIME = 0, 2**63 - 1
 
 
 def _text(text: str) -> str:
@@ -33,18 +40,25 @@ def _text(text: str) -> str:
 
 
 class _Events:
-    def __init__(self, source: ExportData) -> None:
+    def __init__(self, source: ExportData, span: tuple[int, int], most_events: int) -> None:
+        self._span_ns, self._room = span, most_events // max(source.summary["job"]["nodes"], 1)
         self._source, self._origin_ns = source, source.origin_ns
         # Perfetto takes a thread whose id is a process's for that process's main thread.
         self._ids = itertools.count(1)
         self._labels: dict[int, str] = {}
         self._call_names = CallNames(source.regions)
-        self.binned = 0
+        self.binned = self.left_out = self.longest_step_ns = 0
         self.traced = TracedTime()
 
     def _at(self, time_ns: int) -> str:
         """Give a time as microseconds from the job's start. A double cannot hold epoch nanoseconds."""
-        return f'"ts":{max(time_ns - self._origin_ns, 0) / 1000:.3f}'
+        return f'"ts":{(self._within(time_ns) - self._origin_ns) / 1000:.3f}'
+
+    def _within(self, time_ns: int) -> int:
+        return min(max(time_ns, self._span_ns[0], self._origin_ns), self._span_ns[1])
+
+    def _shows(self, begin_ns: int, end_ns: int) -> bool:
+        return end_ns >= self._span_ns[0] and begin_ns <= self._span_ns[1]
 
     def _name(self, what: str, pid: int, tid: int, name: str) -> str:
         return f'{{"ph":"M","name":"{what}_name","pid":{pid},"tid":{tid},"args":{{"name":{_text(name)}}}}}'
@@ -72,9 +86,8 @@ class _Events:
             changes = np.diff(flags, prepend=-1) != 0
             yield from self._counter(pid, name, unit, time_ns[changes], flags[changes])
 
-    def _counters(self, node: Node, energy: NodeEnergy) -> Iterator[str]:
-        pid = next(self._ids)
-        yield self._name("process", pid, pid, f"{node.host} sensors")
+    def _counters(self, pid: int, energy: NodeEnergy, step_ns: int) -> Iterator[str]:
+        node = energy.node
         found = meter_series(energy)
         domains = {s.meter.id: s.meter.sensor.domain for s in found}
         domains |= {r.sensor.id: r.sensor.domain for r in node.sensors if set(_TELEMETRY) & set(r.traces)}
@@ -83,8 +96,9 @@ class _Events:
         for name, number in zip(labels, numbered(list(labels.values())), strict=True):
             labels[name] += f" #{number + 1}" if number else ""
         for series in found:
-            yield from self._power(pid, labels[series.meter.id], series)
-        begin_ns, end_ns = min(r.begin_ns for r in node.ranks), max(r.end_ns for r in node.ranks)
+            yield from self._power(pid, labels[series.meter.id], series.averaged(self._span_ns, step_ns))
+        begin_ns = max(min(rank.begin_ns for rank in node.ranks), self._span_ns[0])
+        end_ns = min(max(rank.end_ns for rank in node.ranks), self._span_ns[1])
         for record in node.sensors:
             for quantity in filter(record.traces.__contains__, _TELEMETRY):
                 (time_ns, values), unit = record.traces[quantity], UNITS[quantity]
@@ -93,7 +107,8 @@ class _Events:
                     time_ns, values, unit = time_ns[:-1], values[1:] / seconds / 1e6, "MB/s"
                 # The reading before the start is the state at the start.
                 first = max(int(np.searchsorted(time_ns, begin_ns, "right")) - 1, 0)
-                during = slice(first, int(np.searchsorted(time_ns, end_ns, "right")))
+                during = np.arange(first, np.searchsorted(time_ns, end_ns, "right"))
+                during = during[np.diff(time_ns[during] // step_ns, prepend=-1) != 0]
                 name = f"{labels[record.sensor.id]} {quantity.replace('_', ' ')}"
                 yield from self._counter(pid, name, unit, time_ns[during].clip(begin_ns), values[during])
 
@@ -106,7 +121,7 @@ class _Events:
         return self._labels[region]
 
     def _span(self, pid: int, tid: int, name: str, begin_ns: int, end_ns: int) -> Iterator[str]:
-        for phase, time_ns in (("B", begin_ns), ("E", end_ns)):
+        for phase, time_ns in (("B", begin_ns), ("E", end_ns)) if self._shows(begin_ns, end_ns) else ():
             place = f'"pid":{pid},"tid":{tid},{self._at(time_ns)}'
             yield f'{{"ph":"{phase}",{place},"name":{_text(name)},"cat":"hpcenergy"}}'
 
@@ -152,7 +167,7 @@ class _Events:
             if not (label := labels.get((region, name))):
                 label = self._gpu_label(region, name, in_full=True)
                 labels[region, name] = self._gpu_label(region, name)
-            length_ns = max(end_ns - max(begin_ns, self._origin_ns), 0)
+            length_ns = self._within(end_ns) - self._within(begin_ns)
             when = f'{self._at(begin_ns)},"dur":{length_ns / 1000:.3f}'
             yield f'{{"ph":"X","pid":{pid},"tid":{tids[row]},{when},{label}}}'
 
@@ -185,18 +200,23 @@ class _Events:
                 name = f"replay of {one.label or short_name(demangled(one.symbol))}"
                 yield from self._span(pid, tid, name, one.begin_ns, one.end_ns)
 
-    def _rank(self, rank: Rank, host: str) -> Iterator[str]:
+    def _rank(self, stored: StoredRank, host: str, room: int) -> Iterator[str]:
+        whole = replace(stored.with_events(), gpu_calls=stored.gpu_calls.whole())
+        rank, left_out = longest_calls(whole, self._span_ns, room)
+        self.left_out += left_out
         pid = next(self._ids)
         name = f"rank {rank.number}" if rank.number >= 0 else "process"
         if roles.role(rank) or roles.is_parent(rank):
             name = rank.facts.get("command") or rank.facts.get("program", name)
-        yield self._name("process", pid, pid, f"{name} on {host}")
+        yield self._name("process", pid, pid, f"{name} on {host}{', longest calls only' * bool(left_out)}")
         yield self._name("thread", pid, pid, "lifetime")
         yield from self._span(pid, pid, name, rank.begin_ns, rank.end_ns)
-        calls = enumerate(slices(rank, self._source.regions))
+        found = enumerate(slices(rank, self._source.regions))
+        calls = (call for call in found if self._shows(call[1].begin_ns, call[1].end_ns))
         for lane, group in itertools.groupby(calls, lambda call: call[1].lane):
             yield from self._lane(pid, lane, group)
-        self.binned += int(rank.totals["calls"].sum())
+        for totals in stored.totals.pieces():
+            self.binned += int(totals["calls"].sum())
         for lane in np.unique(rank.events["lane"][rank.events["edge"] == Edge.PAUSE]).tolist():
             tid = next(self._ids)
             yield self._name("thread", pid, tid, f"lane {lane}, not traced")
@@ -207,26 +227,58 @@ class _Events:
         yield from self._gpus(pid, rank, host)
         yield from self._replays(pid, rank)
 
+    def _node(self, node: MeasuredNode) -> Iterator[str]:
+        """Give a node's share of the events. What its counters do not need of one half goes to the calls."""
+        host, room = node.outline.host, self._room
+        ranks = [one for one in node.stored.ranks if roles.role(one.rank) != roles.WATCHER]
+        needs = [len(one.events) + len(one.gpu_calls) for one in ranks]
+        if node.counts:
+            pid, first_ns, last_ns = next(self._ids), node.use.origin_ns, node.use.spans[-1][1]
+            yield self._name("process", pid, pid, f"{host} sensors")
+            counts = [len(rows) for one in node.stored.sensors for rows in one.traces.values()]
+            shown_ns = self._within(last_ns) - self._within(first_ns)
+            need, step_ns = sum(counts) * shown_ns // max(last_ns - first_ns, 1), 1
+            if need > (for_counters := max(room // 2, room - sum(needs), 1)):
+                step_ns = max(shown_ns * len(counts) // for_counters, 1)
+                self.longest_step_ns = max(self.longest_step_ns, step_ns)
+            room -= min(need, for_counters)
+            for energy in node.stretches(self._span_ns):
+                yield from self._counters(pid, energy, step_ns)
+        for one, share in zip(ranks, _fair_shares(needs, room), strict=True):
+            if self._shows(one.rank.begin_ns, one.rank.end_ns):
+                yield from self._rank(one, host, share)
+
     def __iter__(self) -> Iterator[str]:
-        for node, energy in self._source.nodes:
-            if energy:
-                yield from self._counters(node, energy)
-            for rank in node.ranks:
-                if roles.role(rank) != roles.WATCHER:
-                    yield from self._rank(rank, node.host)
+        return itertools.chain.from_iterable(map(self._node, self._source.nodes))
+
+
+def _fair_shares(needs: list[int], room: int) -> list[int]:
+    """Share room equally, but for what those who need less leave to the others."""
+    shares = [0] * len(needs)
+    for done, position in enumerate(np.argsort(needs).tolist()):
+        shares[position] = max(room, 0) // (len(needs) - done)
+        room -= min(needs[position], shares[position])
+    return shares
 
 
 def _short(name: str, host: str) -> str:
     return name[4:12] if is_uuid(name) else name.removeprefix(f"{host}:")
 
 
-def write(source: ExportData, path: str) -> list[str]:
+def write(source: ExportData, path: str, span: tuple[int, int] | None = None, thin: bool = True) -> list[str]:
     """Write the trace, and return what it could not hold."""
-    events = _Events(source)
+    events = _Events(source, span or _ALL_TIME, MOST_EVENTS if thin else 2**62)
     about = {"command": source.summary["job"]["command"], "origin_epoch_ns": source.origin_ns}
     with open(path, "x", encoding="ascii") as file:
         file.write('{"traceEvents":[')
         file.writelines(f"{',' if at else ''}\n{event}" for at, event in enumerate(events))
         file.write(f'\n],"displayTimeUnit":"ns","otherData":{json.dumps(about)}}}\n')
     binned = f"{plural(events.binned, 'call')} kept only as totals have no slices; a track marks their time"
-    return ([binned] if events.binned else []) + events.traced.notes("each GPU's tracing track shows when")
+    notes = [binned] if events.binned else []
+    thinned = [f"the shortest {plural(events.left_out, 'call')} are left out"] if events.left_out else []
+    thinned += (
+        [f"counters have steps of up to {step_ns / 1e9:.3g} s"] if (step_ns := events.longest_step_ns) else []
+    )
+    if thinned:
+        notes.append(f"so that the file opens, {' and '.join(thinned)}; --from and --to show a part in full")
+    return notes + events.traced.notes("each GPU's tracing track shows when")

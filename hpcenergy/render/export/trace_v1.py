@@ -33,6 +33,7 @@ _MACHINE = ["cpu_model", "cpus", "threads_per_core", "allowed_cpus"]
 
 #: What only hpcenergy import gets back, and what nothing does.
 _LOSSES = {
+    "long": "in a long job, power is averaged where no call begins or ends; --format csv has every reading",
     "estimate": "other readers will take the estimated power for measured; only metadata.json marks it",
     "mixed": "a sensor that is estimated in part may import as estimated in whole, with the same range",
     "combined": "other readers will take a sensor across CPU and GPU for the GPU's",
@@ -238,7 +239,9 @@ def write(source: ExportData, folder: str) -> list[str]:
     if not source.summary["sensors"]:
         raise Error("the job has no power readings, which trace format v1 needs; use --format csv")
     writer = _Writer(source, Path(folder))
-    for node, energy in source.nodes:
-        if energy:
-            writer.add(node, energy)
+    for node in source.nodes:
+        if node.counts:
+            writer.lost |= {"long"} if node.is_long else set()
+            energy = node.whole(with_rows=True)
+            writer.add(energy.node, energy)
     return [message for key, message in _LOSSES.items() if key in writer.lost]

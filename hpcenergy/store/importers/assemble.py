@@ -15,7 +15,7 @@ from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.store.importers import nesting, trace_v1_metadata
 from hpcenergy.store.importers.discover import ForeignTrace
 from hpcenergy.store.importers.process import SOURCE, Process
-from hpcenergy.store.splice import splice_sensors
+from hpcenergy.store.splice import splice_records
 
 #: With fewer different values than this, the changes are the workload's steps and not the sensor's.
 _LEVELS_TO_TELL = 10
@@ -97,7 +97,7 @@ def _node(
     for rank in ranks:
         rank.facts = {"size": str(size)}
     # Every rank records all of its host's devices.
-    records = splice_sensors([r for at, one in enumerate(processes) for r in _records(one, host, at)])
+    records = splice_records([r for at, one in enumerate(processes) for r in _records(one, host, at)])
     parts = [part for record in records for part in record.sensor.covers if part != REST]
     for record in records:
         sensor = record.sensor

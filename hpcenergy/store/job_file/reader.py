@@ -1,30 +1,34 @@
-"""Reading a job file, one node at a time. The file is open only during a call."""
+"""Reading a job file, one node at a time. It is open only during a call, or while a long node is in use."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import h5py
 import numpy as np
 
 from hpcenergy.errors import Error
+from hpcenergy.model import column, stored
+from hpcenergy.model.column import Block, Column
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Node, RegionTree, Trace
+from hpcenergy.model.recording import Rank, RegionTree, Rows, Trace
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.stored import READING, StoredNode, StoredRank, StoredSensor
+from hpcenergy.store.checks import DAMAGE, check_facts, check_times
 from hpcenergy.store.columns import known_columns
+from hpcenergy.store.combine import Recording
 from hpcenergy.store.job_file import codec, layout
 from hpcenergy.store.shapes import fits
 
-_DAMAGE = OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, OverflowError
 #: No filter that we use packs more bytes into one.
 _MOST_PACKING = 1100
-_LONGEST_RANK_NS = 10 * 365 * 86400 * 10**9
 
 
 @dataclass
@@ -41,34 +45,18 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_ino, status.st_size
 
 
-def _check_times(node: Node) -> None:
-    """Refuse times that cannot be. A block that a file system lost reads 0, and passes HDF5's checksum."""
-    times = [rows["time_ns"] for rank in node.ranks for rows in (rank.events, rank.totals, rank.gpu_calls)]
-    times += [trace.time_ns for record in node.sensors for trace in record.traces.values()]
-    if not all(column.all() for column in times):
-        raise ValueError("a time of zero")
-    for rank in node.ranks:
-        columns = [rank.events["time_ns"], rank.gpu_calls["time_ns"], rank.gpu_calls["end_ns"]]
-        ends = [int(end(column)) for column in columns if len(column) for end in (np.min, np.max)]
-        ends += [rank.begin_ns, rank.end_ns, *(end for track in rank.gpu_tracks for end in track.life)]
-        if max(ends) - min(ends) > _LONGEST_RANK_NS:
-            raise ValueError("a time far from the rest")
-
-
-def _check_numbers(node: Node, regions: int) -> None:
+def _check_rows(rank: Rank, regions: int, rows: Rows) -> None:
     """Refuse a row that refers to something that is not there."""
-    for rank in node.ranks:
-        calls = rank.gpu_calls
-        columns = [rows["region"] for rows in (rank.events, rank.totals, rank.declared, calls)]
-        if any(column.max(initial=0) >= regions for column in (*columns, calls["name"])):
-            raise IndexError("a region")
-        if (calls["track"] >= len(rank.gpu_tracks)).any():
+    columns = rows.dtype.names or ()
+    if any(rows[name].max() >= regions for name in ("region", "name") if name in columns):
+        raise IndexError("a region")
+    if "track" in columns:
+        check_times([rank.begin_ns, int(rows["end_ns"].min()), int(rows["end_ns"].max())])
+        if rows["track"].max() >= len(rank.gpu_tracks):
             raise IndexError("a track")
-    if any(user >= len(node.ranks) for record in node.sensors for user in record.users):
-        raise IndexError("a rank")
 
 
-class JobFile:
+class JobFile(Recording):
     def __init__(self, path: str) -> None:
         self.path = path
         self._absolute = os.path.abspath(path)
@@ -97,17 +85,13 @@ class JobFile:
             if self._identity not in (None, identity):
                 raise Error(f"{self.path} has been replaced since it was loaded; load it again")
             self._identity = identity
-            try:
+            with _refusing_damage(self.path):
                 if raw.read(8) != b"\x89HDF\r\n\x1a\n":
                     raise Error(
                         f"{self.path} is not an hpcenergy job file; give the .h5 file that a job wrote"
                     )
                 with h5py.File(raw, "r") as file:
                     yield file
-            except _DAMAGE:
-                raise Error(
-                    f"{self.path} is damaged or cut short, or was edited; copy it again, or merge its spool"
-                ) from None
 
     def stored_summary(self, analysis: str) -> Summary | None:
         """Return the summary made at the merge, if this very analysis made it and nobody edited it."""
@@ -140,53 +124,144 @@ class JobFile:
                     index.samples.setdefault(sensor, {})[quantity] = first, count, checksum
         return index
 
-    @property
-    def regions(self) -> RegionTree:
+    @cached_property
+    def regions(self) -> RegionTree:  # type: ignore[override]
         return self._index.regions
 
-    @property
-    def hosts(self) -> list[str]:
+    @cached_property
+    def hosts(self) -> list[str]:  # type: ignore[override]
         return list(self._index.nodes)
 
     def size_bytes(self) -> int:
         return os.path.getsize(self._absolute)
 
-    def node(self, host: str) -> Node:
-        with self._open() as file:
-            return self._node(_Datasets(file), host)
+    def node_bytes(self, host: str) -> int:
+        with _refusing_damage(self.path):
+            return self._row_count(host) * READING.itemsize
 
-    def nodes(self) -> Iterator[Node]:
-        with self._open() as file:
-            datasets = _Datasets(file)
-            for host in self.hosts:
-                yield self._node(datasets, host)
+    def part(self, hosts: list[str]) -> JobFile:
+        index, part = self._index, super().part(hosts)
+        ranks, sensors = ({host: rows[host] for host in hosts} for rows in (index.ranks, index.sensors))
+        part.regions, part._index = (
+            index.regions,
+            replace(
+                index,
+                nodes={host: index.nodes[host] for host in hosts},
+                ranks=ranks,
+                sensors=sensors,
+                samples={n: index.samples.get(n, {}) for rows in sensors.values() for n, _ in rows},
+                gpu_traces={
+                    n: index.gpu_traces[n]
+                    for rows in ranks.values()
+                    for n, _ in rows
+                    if n in index.gpu_traces
+                },
+            ),
+        )
+        return part
 
-    def _node(self, data: _Datasets, host: str) -> Node:
-        node = codec.decode_node(self._index.nodes[host])
-        for number, row in self._index.ranks[host]:
-            rank = codec.decode_rank(row)
-            events = data.rows("events", int(row["first_event"]), int(row["event_count"]))
-            totals = data.rows("totals", int(row["first_total"]), int(row["total_count"]))
-            rank.events, rank.totals = known_columns(events, EVENT), known_columns(totals, TOTAL)
-            if (traced := self._index.gpu_traces.get(number)) is not None:
-                calls = data.rows("gpu_calls", int(traced["first_call"]), int(traced["call_count"]))
-                rank.gpu_calls = known_columns(calls, GPU_CALL)
-                rank.gpu_tracks = codec.decode_gpu_tracks(traced)
-            node.ranks.append(rank)
-        for number, row in self._index.sensors[host]:
-            record = codec.decode_sensor(row)
-            for quantity, (first, count, checksum) in self._index.samples.get(number, {}).items():
-                columns = (f"samples/{quantity}/{name}" for name in ("time_ns", "value"))
-                trace = Trace(*(data.rows(column, first, count) for column in columns))
-                if layout.checksum(trace.values) != checksum:
+    def stored(self, host: str) -> StoredNode:
+        return next(self._nodes([host]))
+
+    def stored_nodes(self) -> Iterator[StoredNode]:
+        return self._nodes(self.hosts)
+
+    def _nodes(self, hosts: list[str]) -> Iterator[StoredNode]:
+        """Read nodes. The file is closed once neither this nor a long node's columns are in use."""
+        with contextlib.ExitStack() as stack:
+            data = _Datasets(stack.enter_context(self._open()))
+            weakref.finalize(data, stack.pop_all().close)
+        for host in hosts:
+            with _refusing_damage(self.path):
+                node = [self._node(data, host)]
+            yield node.pop()  # so that it is gone before the next is read
+
+    def _row_count(self, host: str) -> int:
+        index = self._index
+        counts = [row[key] for _, row in index.ranks[host] for key in ("event_count", "total_count")]
+        counts += [index.gpu_traces[n]["call_count"] for n, _ in index.ranks[host] if n in index.gpu_traces]
+        counts += [rows[1] for n, _ in index.sensors[host] for rows in index.samples.get(n, {}).values()]
+        return sum(map(int, counts))
+
+    def _node(self, data: _Datasets, host: str) -> StoredNode:
+        index, node = self._index, StoredNode(codec.decode_node(self._index.nodes[host]))
+        column_of = partial(self._column, self._row_count(host) > stored.MOST_ROWS)
+        for number, row in index.ranks[host]:
+            node.ranks.append(one := StoredRank(codec.decode_rank(row)))
+            places = {
+                "events": (row["first_event"], row["event_count"]),
+                "totals": (row["first_total"], row["total_count"]),
+            }
+            if (traced := index.gpu_traces.get(number)) is not None:
+                places["gpu_calls"] = traced["first_call"], traced["call_count"]
+                one.rank.gpu_tracks = codec.decode_gpu_tracks(traced)
+            check = partial(_check_rows, one.rank, len(index.regions))
+            for name, (first, count) in places.items():
+                read = partial(data.known_rows, name)
+                setattr(one, name, column_of(layout.ROW_TYPES[name], read, int(first), int(count), check))
+        for number, row in index.sensors[host]:
+            node.sensors.append(sensor := StoredSensor(codec.decode_sensor(row)))
+            for quantity, (first, count, checksum) in index.samples.get(number, {}).items():
+                sums = _Checksum()
+                sensor.traces[quantity] = column_of(
+                    READING, partial(data.readings, quantity), first, count, sums.add
+                )
+                if sums.value != checksum:
                     raise ValueError("wrong checksum")
-                record.traces[quantity] = trace
-            node.sensors.append(record)
-        if not fits(node, Node):
-            raise TypeError(host)
-        _check_times(node)
-        _check_numbers(node, len(self.regions))
+        check_facts(node, index.regions)
         return node
+
+    def _column(
+        self,
+        is_long: bool,
+        dtype: np.dtype[np.void],
+        read: Callable[[int, int], Rows],
+        first: int,
+        count: int,
+        check: Callable[[Rows], None],
+    ) -> Column:
+        """Read and check some rows. Those of a long node are let go, to be read again a block at a time."""
+
+        def read_again(first: int, count: int) -> Rows:
+            with _refusing_damage(self.path):
+                return read(first, count)
+
+        if count < 0:
+            raise IndexError("rows")
+        blocks = []
+        for begin, size in _ranges(first, count, column.PIECE_ROWS if is_long else 1 << 62):
+            check(rows := read(begin, size))
+            # A block that a file system lost reads 0, and passes HDF5's checksum.
+            if not rows["time_ns"].all():
+                raise ValueError("a time of zero")
+            for at, length in _ranges(begin, size, column.BLOCK_ROWS) if is_long else ():
+                blocks.append(Block.of(rows[at - begin :][:length], partial(read_again, at, length)))
+            blocks += [] if is_long else [Block.of(rows)]
+        return Column(dtype, blocks)
+
+
+def _ranges(first: int, count: int, step: int) -> Iterator[tuple[int, int]]:
+    """Divide rows at the multiples of a step, as the chunks do. Each part is its first row and its count."""
+    for bound in range(first - first % step, first + count, step) if count else ():
+        begin = max(bound, first)
+        yield begin, min(bound + step, first + count) - begin
+
+
+class _Checksum:
+    value = 0
+
+    def add(self, readings: Rows) -> None:
+        self.value = layout.checksum(readings["value"], self.value)
+
+
+@contextlib.contextmanager
+def _refusing_damage(path: str) -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE:
+        raise Error(
+            f"{path} is damaged or cut short, or was edited; copy it again, or merge its spool"
+        ) from None
 
 
 class _Datasets(dict[str, h5py.Dataset]):
@@ -206,6 +281,16 @@ class _Datasets(dict[str, h5py.Dataset]):
         count = len(dataset) if count is None else count
         if not 0 <= first <= first + count <= len(dataset):
             raise IndexError("rows")
-        if count > 1 << 16 and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(name):
+        if count > column.BLOCK_ROWS and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(
+            name
+        ):
             raise IndexError("rows")
         return dataset[first : first + count]
+
+    def known_rows(self, name: str, first: int, count: int) -> Rows:
+        return known_columns(self.rows(name, first, count), layout.ROW_TYPES[name])
+
+    def readings(self, quantity: str, first: int, count: int) -> Rows:
+        return stored.readings(
+            Trace(*(self.rows(name, first, count) for name in layout.sample_datasets(quantity)))
+        )

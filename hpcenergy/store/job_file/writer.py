@@ -1,9 +1,10 @@
-"""Writing a job file, one node at a time."""
+"""Writing a job file, from nodes that ``pack`` has prepared."""
 
 from __future__ import annotations
 
 import contextlib
 import io
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +14,15 @@ from numpy.typing import NDArray
 
 import hpcenergy
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Edge, Fencing, Node, RegionTree
+from hpcenergy.model.recording import Edge, Fencing, RegionTree
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import UNITS
 from hpcenergy.store.job_file import codec, layout
+from hpcenergy.store.job_file.pack import Parcel, Piece
 
 _EPOCH = "ns since 1970-01-01 UTC"
-_CHUNK_ROWS = 1 << 16
 _TABLES = {"nodes": codec.NODE_COLUMNS, "sensors": codec.SENSOR_COLUMNS, "ranks": codec.RANK_COLUMNS}
+_INDEX_COLUMNS = ["sensor", "first", "count", "crc32"]
 
 
 class _ForgivingFile(io.FileIO):
@@ -51,102 +53,82 @@ def _text(*values: str) -> NDArray[Any]:
     return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
 
 
-class _Column:
-    """A dataset that grows. Small pieces wait, since each write to HDF5 has a high fixed cost."""
+class _Dataset:
+    """A dataset that grows. Plain rows wait until they fill a chunk, so that each is compressed once."""
 
-    def __init__(self, file: h5py.File, name: str, dtype: Any, compress: bool, **attributes: str) -> None:
-        self._file, self._name, self._dtype, self._compress = file, name, np.dtype(dtype), compress
-        self._attributes = attributes
-        self._waiting: list[NDArray[Any]] = []
-        self._dataset: h5py.Dataset | None = None
-        self._written = self._length = 0
+    def __init__(self, file: h5py.File, name: str) -> None:
+        self._dataset = file.create_dataset(
+            name, (0,), layout.dtype_of(name), maxshape=(None,), **layout.FILTERS
+        )
+        self._dataset.attrs.update({key: _text(text).reshape(()) for key, text in _attributes(name).items()})
+        self._first, self._waiting, self._row_bytes = 0, b"", self._dataset.dtype.itemsize
 
-    def append(self, rows: NDArray[Any]) -> tuple[int, int]:
-        """Add rows, and return the number of the first and their count."""
-        self._waiting.append(rows)
-        self._length += len(rows)
-        if self._length - self._written >= 8 * _CHUNK_ROWS:
+    def resize(self, rows: int) -> None:
+        self._dataset.resize((rows,))
+
+    def put(self, piece: Piece) -> None:
+        if piece.filter_mask is not None:
+            self._dataset.id.write_direct_chunk((piece.first,), piece.data, piece.filter_mask)
+            return
+        self._first = self._first if self._waiting else piece.first
+        self._waiting += piece.data
+        if len(self._waiting) == layout.CHUNK_ROWS * self._row_bytes:
             self.flush()
-        return self._length - len(rows), len(rows)
 
     def flush(self) -> None:
-        if self._dataset is None:
-            self._dataset = self._file.create_dataset(
-                self._name,
-                (0,),
-                self._dtype,
-                maxshape=(None,),
-                chunks=(min(max(self._length, 1), _CHUNK_ROWS),),
-                fletcher32=True,
-                **({"compression": 1, "shuffle": True} if self._compress else {}),
-            )
-            self._dataset.attrs.update(
-                {key: _text(value).reshape(()) for key, value in self._attributes.items()}
-            )
-        if self._length > self._written:
-            rows = self._waiting[0] if len(self._waiting) == 1 else np.concatenate(self._waiting)
-            self._dataset.resize((self._length,))
-            self._dataset[self._written :] = rows
-        self._waiting, self._written = [], self._length
+        rows, self._waiting = np.frombuffer(self._waiting, self._dataset.dtype), b""
+        if len(rows):
+            self._dataset[self._first : self._first + len(rows)] = rows
 
 
 def _legend(names: type[Edge | Fencing]) -> str:
     return ", ".join(f"{member.value} {member.name.lower()}" for member in names)
 
 
+def _attributes(dataset: str) -> dict[str, str]:
+    if dataset in layout.ROW_TYPES:
+        legends = {"edge": _legend(Edge), "fencing": _legend(Fencing)} if dataset == "events" else {}
+        return {"time_units": _EPOCH, **legends}
+    return {"units": _EPOCH if dataset.endswith("/time_ns") else UNITS.get(dataset.split("/")[1], "")}
+
+
 class JobWriter:
-    def __init__(self, file: h5py.File, compress: bool) -> None:
-        self._file, self._compress = file, compress
-        self._tables: dict[str, list[tuple[Any, ...]]] = {name: [] for name in _TABLES}
-        legends = {"edge": _legend(Edge), "fencing": _legend(Fencing)}
-        self._events = _Column(file, "events", EVENT, compress, time_units=_EPOCH, **legends)
-        self._totals = _Column(file, "totals", TOTAL, compress, time_units=_EPOCH)
-        self._gpu_calls = _Column(file, "gpu_calls", GPU_CALL, compress, time_units=_EPOCH)
-        self._gpu_traces: list[codec.Row] = []
-        self._samples: dict[str, tuple[_Column, _Column, list[tuple[int, ...]]]] = {}
+    def __init__(self, file: h5py.File) -> None:
+        self._file, self._rows = file, Counter[str]()
+        self._tables: dict[str, list[codec.Row]] = {name: [] for name in _TABLES}
+        self._datasets = {name: _Dataset(file, name) for name in ("events", "totals")}
 
-    def add(self, node: Node) -> None:
-        """Write a node's events and readings, and keep its rows for the small tables."""
-        number = len(self._tables["nodes"])
-        self._tables["nodes"].append(codec.encode_node(node))
-        for rank in node.ranks:
-            events, totals = self._events.append(rank.events), self._totals.append(rank.totals)
-            if rank.gpu_tracks:
-                calls = self._gpu_calls.append(rank.gpu_calls)
-                self._gpu_traces.append(codec.encode_gpu_trace(rank, len(self._tables["ranks"]), calls))
-            self._tables["ranks"].append(codec.encode_rank(rank, number, events, totals))
-        for record in node.sensors:
-            for quantity, trace in record.traces.items():
-                times, values, index = self._samples.get(quantity) or self._start_samples(quantity)
-                times.append(trace.time_ns)
-                rows = values.append(trace.values)
-                index.append((len(self._tables["sensors"]), *rows, layout.checksum(trace.values)))
-            self._tables["sensors"].append(codec.encode_sensor(record, number))
+    def reserve(self, sizes: Counter[str]) -> Counter[str]:
+        """Make room for the next nodes' rows, and return where they begin."""
+        firsts = self._rows.copy()
+        self._rows.update(sizes)
+        for name in sizes:
+            if name not in _TABLES and (sizes[name] or name != "gpu_calls"):
+                self._dataset(name).resize(self._rows[name])
+        return firsts
 
-    def _start_samples(self, quantity: str) -> tuple[_Column, _Column, list[tuple[int, ...]]]:
-        self._samples[quantity] = (
-            _Column(self._file, f"samples/{quantity}/time_ns", "<i8", self._compress, units=_EPOCH),
-            _Column(
-                self._file, f"samples/{quantity}/value", "<f8", self._compress, units=UNITS.get(quantity, "")
-            ),
-            [],
-        )
-        return self._samples[quantity]
+    def put(self, parcel: Parcel) -> None:
+        """Write a parcel. They must come in the order in which their room was reserved."""
+        for name, rows in parcel.tables.items():
+            self._tables.setdefault(name, []).extend(rows)
+        for piece in parcel.pieces:
+            self._datasets[piece.dataset].put(piece)
+
+    def _dataset(self, name: str) -> _Dataset:
+        if name not in self._datasets:
+            self._datasets[name] = _Dataset(self._file, name)
+        return self._datasets[name]
 
     def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
         """Write all that describes the whole job, after the last node."""
-        self._events.flush()
-        self._totals.flush()
-        if self._gpu_traces:
-            self._gpu_calls.flush()
-            self._table("gpu_traces", codec.GPU_TRACE_COLUMNS, self._gpu_traces)
+        if "gpu_traces" in self._tables:
+            self._dataset("gpu_calls")
+        for dataset in self._datasets.values():
+            dataset.flush()
         self._file.require_group("samples")
-        for quantity, (times, values, index) in self._samples.items():
-            times.flush()
-            values.flush()
-            self._table(f"samples/{quantity}/index", ["sensor", "first", "count", "crc32"], index)
+        columns = _TABLES | {"gpu_traces": codec.GPU_TRACE_COLUMNS}
         for name, rows in self._tables.items():
-            self._table(name, _TABLES[name], rows)
+            self._table(name, columns.get(name, _INDEX_COLUMNS), rows)
 
         short = [name.encode()[: layout.NAME_BYTES].decode(errors="ignore") for name in regions.names]
         self._table(
@@ -184,14 +166,14 @@ class JobWriter:
 
 
 @contextlib.contextmanager
-def writing(path: str, compress: bool) -> Iterator[JobWriter]:
+def writing(path: str) -> Iterator[JobWriter]:
     """Open a new job file, and raise any failure to write it once it is closed."""
     # Through a Python file HDF5 takes no lock, which many parallel file systems would refuse.
     with _ForgivingFile(path, "w+") as raw:
         try:
             # The 1.10 format has checksums on all of its structure.
-            with h5py.File(raw, "w", libver=("v110", "v110")) as file:
-                yield JobWriter(file, compress)
+            with h5py.File(raw, "w", libver=("v110", "v110"), rdcc_nbytes=0) as file:
+                yield JobWriter(file)
         finally:
             if raw.failure:
                 raise raw.failure

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import hpcenergy
-from hpcenergy.api.merge import write_job
-from support.jobs import assert_adds_up, calls, codes
-from support.synthetic import Recording, counter, cpu, estimate, gpu, joules, ns, one_rank, steady
+from support.jobs import assert_adds_up, calls
+from support.synthetic import Recording, counter, cpu, gpu, joules, ns, one_rank, steady
 
 
 @pytest.fixture
@@ -96,27 +95,3 @@ def test_efficiency_of_a_region_uses_its_time_and_energy(tmp_path):
     )
     with pytest.raises(hpcenergy.Error, match=r"no region 'flix'; it has 'a', 'flux'"):
         job.summary(region="flix")
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("helpers", [1, 3])
-def test_analysis_in_other_processes_gives_the_same_summary(helpers, tmp_path):
-    recording = Recording()
-
-    def nodes():
-        """The tree grows from node to node, and the last two report one GPU."""
-        for n in range(6):
-            calls = [("solve", 1, 3 + n), (f"solve/only on {n}", 1.5, 2)]
-            sensors = [gpu(f"GPU-{min(n, 4)}", power=steady(100 + 50 * n, 10)), estimate(10, 20, 40, 10)]
-            rank = recording.rank(n, n / 10, 9, calls)
-            yield recording.node([rank], sensors, host=f"n{n}", complete=n != 2).nodes[-1]
-
-    aside = write_job(str(tmp_path / "job.h5"), recording.job, recording.regions, nodes(), helpers=helpers)
-    here = hpcenergy.load(tmp_path / "job.h5").summary(gpus="auto")
-    assert {"shared_gpu", "lost_node", "estimated"} <= codes(here)
-    assert rounded(aside.summary) == rounded(here)
-
-
-def rounded(summary):
-    summary = summary | {"warnings": sorted(summary["warnings"], key=str)}
-    return json.loads(json.dumps(summary), parse_float=lambda text: round(float(text), 6))

@@ -1,0 +1,134 @@
+"""Cutting a long node into stretches of time, each of which is a small node of its own.
+
+Every rank keeps its position in each stretch, with its life cut to fit. Every event, call and nanosecond
+is in exactly one stretch. Readings reach a little beyond it, so that its curves are those of the whole node.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from hpcenergy.analysis import spans
+from hpcenergy.analysis.arrays import running_sum
+from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.model import column, stored
+from hpcenergy.model.recording import EVENT, ROOT, TOTAL_COUNTS, Edge, Floats, Ints, Node, Rank, Rows
+from hpcenergy.model.stored import StoredNode, StoredRank, trace_of, with_rows
+
+#: The slowest counter is read every 30 s. Across a longer gap, so many readings still come along.
+_MARGIN_NS, _MARGIN_READINGS = 35 * 10**9, 4
+_NEVER_NS = 2**63 - 1
+
+
+def cuts(node: StoredNode) -> list[tuple[int, int]]:
+    """Divide the time from the first rank's start to the last one's end, into half of ``MOST_ROWS`` each."""
+    begin_ns, end_ns = (
+        min(one.rank.begin_ns for one in node.ranks),
+        max(one.rank.end_ns for one in node.ranks),
+    )
+    blocks = np.array([block[:3] for one in node.columns() for block in one.blocks], np.int64)
+    # Within a block, rows are taken to come evenly.
+    parts = -(-blocks[:, 0] // column.BLOCK_ROWS)
+    rows, earliest, latest = blocks.repeat(parts, axis=0).T
+    place = (np.arange(len(rows)) - (np.cumsum(parts) - parts).repeat(parts) + 0.5) / parts.repeat(parts)
+    times = earliest + ((latest - earliest) * place).astype(np.int64)
+    order = np.argsort(times)
+    stretch = np.cumsum((rows / parts.repeat(parts))[order]) // (stored.MOST_ROWS // 2)
+    inner = np.unique(times[order][1:][np.diff(stretch) > 0])
+    return list(pairwise([begin_ns, *inner[(inner > begin_ns) & (inner < end_ns)].tolist(), end_ns]))
+
+
+def readings_in(node: StoredNode, begin_ns: int, end_ns: int) -> Node:
+    """Return a stretch whose ranks have no rows."""
+    span = begin_ns - _MARGIN_NS, end_ns + _MARGIN_NS, _MARGIN_READINGS
+    sensors = [
+        replace(one.record, traces={name: trace_of(rows.around(*span)) for name, rows in one.traces.items()})
+        for one in node.sensors
+    ]
+    return replace(node.node, ranks=[_cut(one.rank, begin_ns, end_ns) for one in node.ranks], sensors=sensors)
+
+
+def _cut(rank: Rank, begin_ns: int, end_ns: int) -> Rank:
+    ends_here = begin_ns < rank.end_ns <= end_ns
+    counts = {key: count for key, count in rank.counts.items() if ends_here or key != "unseen_end"}
+    first_ns, last_ns = (min(max(time_ns, begin_ns), end_ns) for time_ns in (rank.begin_ns, rank.end_ns))
+    return replace(rank, begin_ns=first_ns, end_ns=last_ns, counts=counts)
+
+
+class RankCutter:
+    """Gives one rank's events and totals for one stretch after another."""
+
+    def __init__(self, one: StoredRank, tree: TreeIndex) -> None:
+        self._stored, self._rank, self._tree = one, one.rank, tree
+        #: For each lane that is in a region or paused, an edge that puts it back there.
+        self._open: dict[int, tuple[int, int, int, int, int]] = {}
+        self._bin_begin_ns = one.rank.begin_ns
+        self._paused = np.array(_paused_spans(one) if len(one.totals) else [], np.int64).ravel()
+
+    def fill(self, rank: Rank) -> Rank:
+        """Give the rank of the next stretch its rows."""
+        if rank.begin_ns == rank.end_ns:
+            return rank
+        # Its processes may have left rows beyond its own life.
+        begin_ns = rank.begin_ns if rank.begin_ns > self._rank.begin_ns else -_NEVER_NS
+        end_ns = rank.end_ns if rank.end_ns < self._rank.end_ns else _NEVER_NS
+        return with_rows(rank, self._events(begin_ns, end_ns), self._totals(begin_ns, end_ns))
+
+    def _events(self, begin_ns: int, end_ns: int) -> Rows:
+        before, events = (
+            np.array(list(self._open.values()), EVENT),
+            self._stored.events.between(begin_ns, end_ns),
+        )
+        lanes = events["lane"]
+        places = np.flatnonzero(np.append(lanes[1:] != lanes[:-1], True)[: len(lanes)])[::-1]
+        for _, region, lane, edge, _ in events[
+            places[np.unique(lanes[places], return_index=True)[1]]
+        ].tolist():
+            self._open.pop(lane, None)
+            inside = int(self._tree.parents[region]) if edge in (Edge.END, Edge.FORCED_END) else region
+            if inside != ROOT or edge == Edge.PAUSE:
+                self._open[lane] = 0, inside, lane, edge if edge == Edge.PAUSE else Edge.RESUME, 0
+        before["time_ns"] = begin_ns
+        # What goes on in the next stretch was not left unclosed.
+        leaving = [(end_ns, ROOT, lane, Edge.RESUME, 0) for lane in self._open if end_ns != _NEVER_NS]
+        return column.joined([before, events, np.array(leaving, EVENT)], EVENT)
+
+    def _totals(self, begin_ns: int, end_ns: int) -> Rows:
+        """Take the bins that reach into a stretch. One that is cut is shared by its paused time."""
+        totals = self._stored.totals
+        last_ns = totals.first_time_from(end_ns) if end_ns != _NEVER_NS else None
+        rows = totals.between(begin_ns + 1, _NEVER_NS if last_ns is None else last_ns + 1).copy()
+        if not len(rows):
+            return rows
+        ends_ns, bins = np.unique(rows["time_ns"], return_inverse=True)
+        begins_ns = np.append(self._bin_begin_ns, ends_ns[:-1])
+        self._bin_begin_ns = int(ends_ns[ends_ns <= end_ns].max(initial=self._bin_begin_ns))
+        done, due = (self._part(begins_ns, ends_ns, time_ns)[bins] for time_ns in (begin_ns, end_ns))
+        for name in TOTAL_COUNTS:
+            rows[name] = (rows[name] * due).astype(np.int64) - (rows[name] * done).astype(np.int64)
+        rows["time_ns"] = np.minimum(rows["time_ns"], end_ns)
+        return rows
+
+    def _part(self, begins_ns: Ints, ends_ns: Ints, time_ns: int) -> Floats:
+        """Return how much of each bin lies before a time."""
+        times = np.array([begins_ns, np.clip(time_ns, begins_ns, ends_ns), ends_ns]) - self._rank.begin_ns
+        edges = np.append(0, self._paused - self._rank.begin_ns)
+        paused = np.interp(times, edges, running_sum(np.diff(edges) * (np.arange(len(edges) - 1) % 2.0)))
+        first, at, last = np.where(paused[2] > paused[0], paused, times)
+        return np.where(ends_ns <= time_ns, 1.0, (at - first) / np.maximum(last - first, 1))
+
+
+def _paused_spans(one: StoredRank) -> spans.Spans:
+    """Return when any of a rank's lanes was paused."""
+    found, since = [], dict[int, int]()
+    for rows in one.events.pieces():
+        for time_ns, _, lane, edge, _ in rows[rows["edge"] >= Edge.PAUSE].tolist():
+            if edge == Edge.PAUSE:
+                since.setdefault(lane, time_ns)
+            elif lane in since:
+                found.append((since.pop(lane), time_ns))
+    found += [(time_ns, one.rank.end_ns) for time_ns in since.values()]
+    return spans.common(spans.union(found), one.rank.begin_ns, one.rank.end_ns)
