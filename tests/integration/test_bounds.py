@@ -11,9 +11,13 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import h5py
 import pytest
 
 import hpcenergy
+from hpcenergy.sampler.rank_reader import is_due
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool_reader import SpoolReader
 from support.hardware import FakeGpu, FakeNvml
 from support.jobs import HPCENERGY, Shell, assert_adds_up, calls, codes, need_program, regions, wait_until
 
@@ -254,3 +258,43 @@ def test_a_program_that_scribbles_over_its_rank_file_still_gets_its_energy(
     assert "lost_node" not in codes(summary)
     assert summary["energy"]["gpu"]["value"] == pytest.approx(200 * seconds, rel=0.05)
     assert all(0 <= region["calls"] < 1e15 for region in summary["regions"])
+
+
+def test_the_budget_is_spent_across_the_run(shell, program):
+    budget, steps = 8000, ["burst 1 3000", *["wave 1 2"] * 2]
+    result = shell.hpcenergy("--max-events", budget, "run", "--", program, *steps)
+    summary, found = shell.summary(), hpcenergy.load(shell.folder / "job.h5").calls()
+    assert_exact(summary, result.stdout)
+    assert "--max-events" in warning(summary, "binned")
+    assert budget / 4 < len(found["path"]) <= budget / 2
+    assert found["begin_ns"].max() / 1e9 - summary["job"]["begin_epoch_seconds"] > summary["job"]["seconds"] / 2
+
+
+@pytest.mark.parametrize("regions", [1, 200, 5000, 32768])
+def test_a_rank_s_totals_take_under_30_mb_in_a_week(regions):
+    state_bytes, appended_ns, size = 44 * (regions + 1) + 120, 0, 0
+    for age_ns in range(10**9, 7 * 86400 * 10**9, 10**9):
+        if is_due(appended_ns, age_ns, state_bytes):
+            appended_ns, size = age_ns, size + state_bytes
+    assert size < 30e6
+
+
+def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
+    """With so many regions, each bin is twice as long as the last."""
+    rounds, spool = 4, SpoolFolder(str(shell.folder / "spool"))
+    options = "--max-events", 0, "--spool", "spool", "--no-merge"
+
+    def calls_so_far():
+        return sum(rank.totals["calls"].sum() for node in SpoolReader(spool).nodes() for rank in node.ranks)
+
+    with stepped(shell, *options, "run", "--", program, "pause", *["labels 30000 8", "pause"] * rounds) as job:
+        for done in range(1, rounds + 1):
+            job.run_to_next_pause()
+            wait_until(lambda done=done: calls_so_far() == done * 30_000)
+        (latest,) = shell.folder.glob("spool/*.latest")
+        assert latest.stat().st_size > 44 * 30_000
+        job.finish()
+    shell.hpcenergy("merge", "-q", "spool")
+    with h5py.File(shell.folder / "job.h5") as file:
+        assert (file["totals"]["calls"].sum(), spool.exists()) == (rounds * 30_000, False)
+        assert len(file["totals"]) < (rounds + 1) * 30_000

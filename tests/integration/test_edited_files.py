@@ -1,4 +1,4 @@
-"""Job files that someone edited with h5py give a result or one line, and never a traceback."""
+"""Job files and spools that someone edited give a result or one line, and never a traceback."""
 
 import json
 import os
@@ -11,7 +11,9 @@ import pytest
 
 import hpcenergy
 from hpcenergy.cli import main
+from hpcenergy.spool.format import Frame
 from support.jobs import ROOT
+from support.spools import file_of, frames_of
 from support.synthetic import Recording, counter, cpu, gpu, steady
 
 SEEDS = int(os.environ.get("HPCENERGY_TEST_SEEDS", "40"))
@@ -137,3 +139,41 @@ def test_a_seeded_edit_gives_a_result_or_one_line(tmp_path, capsys, name, seed):
         mutate(file, random.Random(seed))
     for form in ("table", "json"):
         assert_result_or_one_line(capsys, "summarize", path, "--format", form)
+
+
+def mutate_spool(spool, chance):
+    """The checksums stay right, so that the change reaches the analysis."""
+    path = chance.choice([*spool.glob("*.json"), *[*spool.glob("*.rec")] * 10])
+    if path.suffix == ".json":
+        path.write_text(json.dumps(spoiled(json.loads(path.read_text()), chance)))
+        return
+    data = path.read_bytes()
+    frames = frames_of(data)
+    frame, how = chance.choice(frames), chance.random()
+    if how < 0.1:
+        frames.remove(frame)
+    elif how < 0.2:
+        frames.insert(chance.randrange(len(frames)), frame)
+    elif frame[0] == Frame.RECORD:
+        frame[1] = spoiled(frame[1], chance)
+    elif how < 0.3:
+        frame[1] = frame[1][: chance.randrange(len(frame[1]) + 1)]
+    elif frame[1]:
+        at, noise = chance.randrange(len(frame[1])), chance.choice([bytes(8), b"\xff" * 8, chance.randbytes(1)])
+        frame[1] = (frame[1][:at] + noise + frame[1][at + len(noise) :])[: len(frame[1])]
+    path.write_bytes(file_of(frames, data[16]))
+
+
+@pytest.mark.parametrize("name", ["spool-v1", "spool-v2"])
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_seeded_edit_of_a_spool_gives_a_result_or_one_line(tmp_path, capsys, name, seed):
+    spool = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "spool")
+    mutate_spool(spool, random.Random(seed))
+    for path in spool.iterdir():
+        os.utime(path, (0, 0))  # Nobody waits for its sampler.
+    assert_result_or_one_line(capsys, "summarize", spool, "--format", "json")
+    if main.run(["merge", "-q", str(spool), "-o", str(tmp_path / "job.h5")]):
+        assert (capsys.readouterr().err.count("\n"), spool.exists()) == (1, True)
+    else:
+        capsys.readouterr()
+        assert not assert_result_or_one_line(capsys, "summarize", tmp_path / "job.h5", "--scope", "node")

@@ -24,7 +24,7 @@ _NEVER_NS = 2**63 - 1
 
 
 def cuts(node: StoredNode) -> list[tuple[int, int]]:
-    """Divide the time from the first rank's start to the last one's end, into half of ``MOST_ROWS`` each."""
+    """Divide the time from the first rank's start to the last one's end, into a third of ``MOST_ROWS`` each."""
     begin_ns, end_ns = (
         min(one.rank.begin_ns for one in node.ranks),
         max(one.rank.end_ns for one in node.ranks),
@@ -36,7 +36,7 @@ def cuts(node: StoredNode) -> list[tuple[int, int]]:
     place = (np.arange(len(rows)) - (np.cumsum(parts) - parts).repeat(parts) + 0.5) / parts.repeat(parts)
     times = earliest + ((latest - earliest) * place).astype(np.int64)
     order = np.argsort(times)
-    stretch = np.cumsum((rows / parts.repeat(parts))[order]) // (stored.MOST_ROWS // 2)
+    stretch = np.cumsum((rows / parts.repeat(parts))[order]) // (stored.MOST_ROWS // 3)
     inner = np.unique(times[order][1:][np.diff(stretch) > 0])
     return list(pairwise([begin_ns, *inner[(inner > begin_ns) & (inner < end_ns)].tolist(), end_ns]))
 
