@@ -30,9 +30,9 @@ def startup():
     rounds = [{name: run(*command).seconds for name, command in commands.items()} for _ in range(REPEATS)]
     seconds = {name: statistics.median(one[name] for one in rounds) for name in commands}
     bare, ours = seconds.pop("bare"), seconds.pop("hpcenergy")
-    what = "Time added to an empty two-rank job"
+    what = "Time added to an empty two-rank job" + " on a GPU node" * bool(shutil.which("nvidia-smi"))
     if not seconds:
-        yield Row(what, f"{ours - bare:.2f} s; no peer is on PATH")
+        yield Row(what, f"{ours - bare:.2f} s; no peer is on PATH", "0.6 s", ours - bare <= 0.6)
         return
     ratio = (ours - bare) / (min(seconds.values()) - bare)
     peers = ", ".join(f"{name} {peer - bare:.2f} s" for name, peer in seconds.items())

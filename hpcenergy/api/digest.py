@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from pathlib import Path
 
 #: Folders that no summary depends on. Any other code counts, so a new folder is covered unasked.
@@ -14,10 +15,11 @@ def digest_of(package: Path) -> str:
     """Hash the code in a package's folder, less the folders in ``UNRELATED``."""
     digest = hashlib.sha256()
     # Some installations keep only the compiled files, in place of the sources.
-    for file in sorted(package.rglob("*.py*")):
-        parts = file.relative_to(package).parts
-        if parts[0] not in UNRELATED and "__pycache__" not in parts:
-            digest.update("/".join(parts).encode() + file.read_bytes())
+    for folder, inner, names in os.walk(package):
+        inner[:] = sorted(set(inner) - {"__pycache__"} - (UNRELATED if folder == str(package) else set()))
+        for name in sorted(name for name in names if ".py" in name):
+            with open(os.path.join(folder, name), "rb") as file:
+                digest.update(os.fsencode(file.name.removeprefix(str(package))) + file.read())
     return digest.hexdigest()[:16]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import shlex
 from typing import Annotated
@@ -15,6 +16,13 @@ from hpcenergy.errors import Error
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
+
+
+def warm_up() -> None:
+    """Load what a merge needs. That takes longer than a short job's merge does."""
+    for module in ("numpy.ma", "numpy.random", "hpcenergy.render.text.summary_table"):
+        importlib.import_module(module)
+    importlib.import_module("hpcenergy.api.merge").analysis_digest()
 
 
 def merge_and_tell(

@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from hpcenergy.cli.console import say
-from hpcenergy.cli.merge import merge_and_tell
+from hpcenergy.cli.merge import merge_and_tell, warm_up
 from hpcenergy.cli.record import Request
 from hpcenergy.errors import Error
 from hpcenergy.system import output_files
@@ -59,11 +59,6 @@ def _record(prepared: launch.Prepared, settings: Options) -> NoReturn:
     output = launch.own_output(settings.output)
     if prepared.moved_aside and not settings.quiet:
         say(f"the earlier {output} is now {prepared.moved_aside}")
-    outcome = (
-        launch.record_allocation(prepared, settings, say) if settings.allocation else launch.record(prepared)
-    )
-
-    # From here on nothing may change the job's exit status.
     later = f"hpcenergy merge {shlex.quote(prepared.spool.path)}"
 
     def finish() -> None:
@@ -78,7 +73,18 @@ def _record(prepared: launch.Prepared, settings: Options) -> NoReturn:
         elif not settings.quiet:
             say(f"recorded; to write {output}, run: {later}")
 
-    if cause := apart.failure_of(finish, "the merge"):
+    merge = apart.Apart(finish, "the merge")
+
+    def started() -> None:
+        if settings.merge:
+            merge.get_ready(warm_up)
+
+    if settings.allocation:
+        outcome = launch.record_allocation(prepared, settings, say)
+    else:
+        outcome = launch.record(prepared, started)
+    # From here on nothing may change the job's exit status.
+    if cause := merge.failure(is_as_forked="spool_error" not in prepared.spool.job()):
         say(f"{cause}; the recording is kept: {later}" if prepared.spool.exists() else cause)
     supervise.exit_like(outcome)
 

@@ -1,4 +1,4 @@
-"""The sampler: once a second, and when a rank asks, it moves readings and events to the spool.
+"""The sampler: about once a second, and when a rank asks, it moves readings and events to the spool.
 
 The first on a node is the leader, which also drains the ranks' files. The node's folder is
 described in launch/shim/node_folder.h, and the FIFO on standard input in launch/common/ask.h.
@@ -20,7 +20,7 @@ from hpcenergy.model.sensor import UNITS, Problem
 from hpcenergy.sampler.gpu_processes import GpuProcesses
 from hpcenergy.sampler.other_work import OtherWork
 from hpcenergy.sampler.rank_tracker import RankTracker
-from hpcenergy.sampler.sensor_threads import TICK_SECONDS, SensorThreads
+from hpcenergy.sampler.sensor_threads import SensorThreads
 from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
 from hpcenergy.spool.format import Frame, row_struct
@@ -103,7 +103,8 @@ class Sampler:
             if asks:
                 os.read(_ASKS, asks)
             if due:
-                next_tick = max(next_tick + TICK_SECONDS, time.monotonic() + TICK_SECONDS / 2)
+                tick = self._sensors.tick_seconds
+                next_tick = max(next_tick + tick, time.monotonic() + tick / 2)
 
     def _drain_rings(self) -> None:
         for rank in self._tracker.ranks:

@@ -12,8 +12,8 @@ from hpcenergy.sensors.machine import Machine
 from hpcenergy.sensors.sysfs import entries
 from hpcenergy.spool.writer import SpoolWriter
 
-#: The first look is after the program's start, so as not to delay that. The pauses double up to the longest.
-_FIRST_SECONDS, _LONGEST_SECONDS = 0.5, 16.0
+#: The first look is after the program's start, so as not to delay that. The pauses grow up to the longest.
+_FIRST_SECONDS, _LONGEST_SECONDS = 0.5, 60.0
 _KERNEL_THREAD = 0x00200000
 #: Places in ``processes.status``.
 _FLAGS, _USER_TICKS, _SYSTEM_TICKS, _START = 6, 11, 12, 19

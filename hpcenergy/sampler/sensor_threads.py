@@ -22,6 +22,10 @@ from hpcenergy.sensors.base import Found, Reader, Reading
 from hpcenergy.sensors.machine import Machine
 
 TICK_SECONDS = 1.0
+#: Each visit to NVIDIA's driver is dear, and its buffer holds 2.4 s. So once a job is under way there,
+#: the ticks slow down, unless that would make another source leave something out.
+_SLOW_TICK_SECONDS, _UNDER_WAY_SECONDS = 1.5, 4.0
+_LEAVE_NOTHING_OUT = {"nvml", "perf", "estimate"}
 _HUNG_SECONDS = 1.5
 _TURN_SECONDS = 0.01
 #: About a minute of a fast sensor, should the sampler be stuck on its disk.
@@ -126,6 +130,7 @@ class SensorThreads:
         self._names = names
         self._crashes = CrashLog(os.path.join(folder, "crashes-" + view), names)
         self._has_crashed = any(map(self._crashes.count, names))
+        self._under_way_at = time.monotonic() + _UNDER_WAY_SECONDS
         self._healthy_at = time.monotonic() + _HEALTHY_SECONDS
         self._probes = {
             name: threading.Thread(target=self._probe, args=(machine, name), daemon=True) for name in names
@@ -196,6 +201,14 @@ class SensorThreads:
         """Whether it is certain that this sampler has nothing to read, and no crash to report."""
         probing = any(probe.is_alive() for probe in self._probes.values())
         return not (probing or self._workers or self._has_crashed)
+
+    @property
+    def tick_seconds(self) -> float:
+        at_ticks = {one.source for one in self._workers if one.reader.interval_seconds >= TICK_SECONDS}
+        is_slow = (
+            "nvml" in at_ticks and at_ticks <= _LEAVE_NOTHING_OUT and time.monotonic() > self._under_way_at
+        )
+        return _SLOW_TICK_SECONDS if is_slow else TICK_SECONDS
 
     @property
     def has_news(self) -> bool:

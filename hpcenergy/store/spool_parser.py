@@ -24,8 +24,9 @@ DTYPES = {frame: np.dtype([(name, "<" + code) for name, code in row.items()]) fo
 _OLDER_DTYPES = DTYPES | {
     Frame.GPU: np.dtype([one for one in DTYPES[Frame.GPU].descr if one[0] not in GPU_COLUMNS_OF_VERSION_3])
 }
-#: No frame is as long as this.
 SEGMENT_BYTES = 32 << 20
+#: A record of all of a rank's labels, with every byte escaped, is shorter than this.
+_LONGEST_FRAME_BYTES = 128 << 20
 #: Whose each row is.
 _OWNERS = {Frame.READINGS: "series", Frame.EVENTS: "rank", Frame.TOTALS: "rank", Frame.GPU: "rank"}
 
@@ -94,18 +95,18 @@ def _whole_frames(data: bytes) -> tuple[_Payloads, int, int, bool]:
 
 def _segments(stream: IO[bytes], file: SpoolFile, dtypes: dict[Frame, np.dtype[Any]]) -> Iterator[_Payloads]:
     """Give the payloads of a file that may still be growing, and then note how it stopped."""
-    start, last = stream.tell(), 0
+    start, last, wanted = stream.tell(), 0, SEGMENT_BYTES
     size = stream.seek(0, os.SEEK_END)
     while True:
         stream.seek(start)
-        data = stream.read(min(SEGMENT_BYTES, size - start))
+        data = stream.read(min(wanted, size - start))
         payloads, used, frame, file.damaged = _whole_frames(data)
         is_last, last = start + len(data) >= size, frame or last
         file.ended |= bool(payloads[Frame.END])
-        if is_last or file.damaged or not used:
+        if is_last or file.damaged or (not used and wanted >= _LONGEST_FRAME_BYTES):
             break
         yield payloads
-        start += used
+        start, wanted = start + used, SEGMENT_BYTES if used else 2 * wanted
     if not file.damaged and len(data) - used >= FRAME.size:
         frame, rest = FRAME.unpack_from(data, used)[2], memoryview(data)[used + FRAME.size :]
         file.damaged = not is_last or _holds_a_frame(bytes(rest))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
 import signal
+import socket
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -16,8 +18,11 @@ from hpcenergy.system import limits
 #: A Ctrl-C this soon after the job's end was still meant for the job.
 _REPEAT_SECONDS = 2.0
 _PR_SET_PDEATHSIG = 1
-#: The work's own account of its failure is cut to this, which a pipe holds without a reader.
+#: The work's own account of its failure is cut to this, which a socket holds without a reader.
 _CAUSE_BYTES = 4096
+#: A child that got ready early gives its memory back after this. A longer job can spare the time.
+_PATIENCE_MS = 60_000
+_ANSWER_MS = 3000
 
 
 def end_with_parent(number: int) -> None:
@@ -50,7 +55,6 @@ def _allow_interrupt() -> None:
 def _be_child(work: Callable[[], None], name: str, causes: int) -> NoReturn:
     status = 1
     try:
-        _prepare_child()
         _allow_interrupt()
         work()
         status = 0
@@ -61,6 +65,21 @@ def _be_child(work: Callable[[], None], name: str, causes: int) -> NoReturn:
         os._exit(status)
 
 
+def _is_called(warm_up: Callable[[], None], line: socket.socket) -> bool:
+    """Get ready in silence, since the job is running, and wait for the word."""
+    stderr = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    warm_up()
+    os.dup2(stderr, 2)
+    return _hears(line, _PATIENCE_MS) and bool(line.send(b"!"))
+
+
+def _hears(line: socket.socket, milliseconds: int) -> bool:
+    poll = select.poll()
+    poll.register(line, select.POLLIN)
+    return bool(poll.poll(milliseconds) and line.recv(1))
+
+
 def _wait(child: int) -> int:
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         if signal.sigwaitinfo({signal.SIGCHLD, signal.SIGINT}).si_signo == signal.SIGINT:
@@ -68,17 +87,51 @@ def _wait(child: int) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def failure_of(work: Callable[[], None], name: str) -> str | None:
-    """Do some work, and say why it failed if it did. Signals must be as ``supervise.run`` leaves them."""
-    try:
-        causes, childs_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+class Apart:
+    """Work for a child process. Signals must be as ``supervise.run`` sets and leaves them."""
+
+    def __init__(self, work: Callable[[], None], name: str) -> None:
+        self._work, self._name = work, name
+        self._early: tuple[int, socket.socket] | None = None
+
+    def get_ready(self, warm_up: Callable[[], None]) -> None:
+        """Start the child now, so that what it must load is loaded while the launcher starts."""
+        with contextlib.suppress(OSError):
+            self._early = self._fork(warm_up)
+
+    def _fork(self, warm_up: Callable[[], None] | None) -> tuple[int, socket.socket]:
+        ours, theirs = socket.socketpair()
         if (child := os.fork()) == 0:
-            _be_child(work, name, childs_end)
-    except OSError as error:
-        return f"{name} could not start ({error.strerror})"
-    if not (code := _wait(child)):
-        return None
-    with contextlib.suppress(BlockingIOError):
-        return os.read(causes, _CAUSE_BYTES).decode(errors="replace")
-    how = f"was ended by {signal.strsignal(-code)!r}" if code < 0 else f"crashed with status {code}"
-    return f"{name} {how}, perhaps for lack of memory"
+            try:
+                ours.close()
+                _prepare_child()
+                if not warm_up or _is_called(warm_up, theirs):
+                    _be_child(self._work, self._name, theirs.fileno())
+            finally:
+                os._exit(1)
+        theirs.close()
+        return child, ours
+
+    def failure(self, is_as_forked: bool) -> str | None:
+        """Do the work, and say why it failed if it did. An early child does only if nothing has changed."""
+        answered = False
+        if self._early:
+            child, line = self._early
+            with contextlib.suppress(OSError):
+                answered = (
+                    is_as_forked and bool(line.send(b"!", socket.MSG_NOSIGNAL)) and _hears(line, _ANSWER_MS)
+                )
+            if not answered:
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+        try:
+            child, line = self._early if self._early and answered else self._fork(None)
+        except OSError as error:
+            return f"{self._name} could not start ({error.strerror})"
+        if not (code := _wait(child)):
+            return None
+        with contextlib.suppress(OSError):
+            if cause := line.recv(_CAUSE_BYTES, socket.MSG_DONTWAIT):
+                return cause.decode(errors="replace")
+        how = f"was ended by {signal.strsignal(-code)!r}" if code < 0 else f"crashed with status {code}"
+        return f"{self._name} {how}, perhaps for lack of memory"

@@ -142,16 +142,22 @@ def prepare(command: list[str], options: Options, shown: list[str] | None = None
     return Prepared(wrapped, spool, moved_aside)
 
 
-def record(prepared: Prepared) -> supervise.Outcome:
+def record(prepared: Prepared, started: Callable[[], None] = lambda: None) -> supervise.Outcome:
     """Run a prepared job, and write to its spool how it ended."""
     job, accounting = prepared.spool.job(), slurm_energy.Accounting(prepared.spool)
     is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
     asks_slurm = is_under_slurm and sensor_selection.parse(job.get("sensors")).asks_slurm
+
+    def on_start() -> None:
+        started()  # It may fork, so it comes before any thread.
+        if asks_slurm:
+            accounting.start()
+
     try:
         outcome = supervise.run(
             prepared.command,
             prepared.spool.requested_status if job.get("replay") else None,
-            accounting.start if asks_slurm else lambda: None,
+            on_start,
         )
     except Error:  # The job never started.
         prepared.spool.remove()

@@ -267,7 +267,9 @@ def test_the_budget_is_spent_across_the_run(shell, program):
     assert_exact(summary, result.stdout)
     assert "--max-events" in warning(summary, "binned")
     assert budget / 4 < len(found["path"]) <= budget / 2
-    assert found["begin_ns"].max() / 1e9 - summary["job"]["begin_epoch_seconds"] > summary["job"]["seconds"] / 2
+    assert (
+        found["begin_ns"].max() / 1e9 - summary["job"]["begin_epoch_seconds"] > summary["job"]["seconds"] / 2
+    )
 
 
 @pytest.mark.parametrize("regions", [1, 200, 5000, 32768])
@@ -287,7 +289,9 @@ def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
     def calls_so_far():
         return sum(rank.totals["calls"].sum() for node in SpoolReader(spool).nodes() for rank in node.ranks)
 
-    with stepped(shell, *options, "run", "--", program, "pause", *["labels 30000 8", "pause"] * rounds) as job:
+    with stepped(
+        shell, *options, "run", "--", program, "pause", *["labels 30000 8", "pause"] * rounds
+    ) as job:
         for done in range(1, rounds + 1):
             job.run_to_next_pause()
             wait_until(lambda done=done: calls_so_far() == done * 30_000)

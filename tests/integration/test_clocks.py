@@ -38,7 +38,11 @@ def test_two_launches_into_one_spool_are_two_steps_of_one_rank(shell):
     solve = regions(summary)["solve"]
     assert solve["energy"]["gpu"]["value"] / solve["seconds"] == pytest.approx(200, rel=0.02)
     assert summary["job"]["seconds"] == pytest.approx(sum(step["seconds"] for step in summary["steps"]))
-    assert (summary["job"]["ranks"], len(summary["steps"]), watts(summary, "gpu")) == (1, 2, pytest.approx(200))
+    assert (summary["job"]["ranks"], len(summary["steps"]), watts(summary, "gpu")) == (
+        1,
+        2,
+        pytest.approx(200),
+    )
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "exec"])
@@ -63,7 +67,9 @@ def test_a_node_that_really_ran_later_is_not_taken_for_skew(shell):
     for number in range(2):
         add_node(spool, number, size=4, later_seconds=3 * number)
     end = json.loads((spool / "hpcenergy-exit.json").read_text())
-    (spool / "hpcenergy-exit.json").write_text(json.dumps(end | {"end_epoch_ns": end["end_epoch_ns"] + 3 * 10**9}))
+    (spool / "hpcenergy-exit.json").write_text(
+        json.dumps(end | {"end_epoch_ns": end["end_epoch_ns"] + 3 * 10**9})
+    )
     summary, one = shell.summary("spool"), summary_of(shell, "one", {"number": 0})
     assert "clock_skew" not in codes(summary)
     assert summary["job"]["seconds"] == pytest.approx(2 * one["job"]["seconds"])

@@ -159,7 +159,10 @@ def mutate_spool(spool, chance):
     elif how < 0.3:
         frame[1] = frame[1][: chance.randrange(len(frame[1]) + 1)]
     elif frame[1]:
-        at, noise = chance.randrange(len(frame[1])), chance.choice([bytes(8), b"\xff" * 8, chance.randbytes(1)])
+        at, noise = (
+            chance.randrange(len(frame[1])),
+            chance.choice([bytes(8), b"\xff" * 8, chance.randbytes(1)]),
+        )
         frame[1] = (frame[1][:at] + noise + frame[1][at + len(noise) :])[: len(frame[1])]
     path.write_bytes(file_of(frames, data[16]))
 

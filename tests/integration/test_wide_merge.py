@@ -26,13 +26,14 @@ def read(*given, real=batches._read):
 batches._read = read
 main.main()
 """
-SYSTEM_MPI = {"mpirun.openmpi": "libmpi.so.40", "mpiexec.mpich": "libmpich.so.12", "srun": "libmpich.so.12"}
 
 
 def contents(path):
     found = {}
     with h5py.File(path) as file:
-        file.visititems(lambda name, one: found.update({name: one[:].tobytes()} if hasattr(one, "dtype") else {}))
+        file.visititems(
+            lambda name, one: found.update({name: one[:].tobytes()} if hasattr(one, "dtype") else {})
+        )
     return found
 
 
@@ -55,8 +56,8 @@ def readers(shell):
 
 
 def with_mpi(shell, launcher):
-    shell.env |= {"MPI4PY_LIBMPI": SYSTEM_MPI[launcher[0]], "SLURM_MPI_TYPE": "pmi2"}
-    shell.env |= {"MPI4PY_MPIABI": "openmpi" if "openmpi" in launcher[0] else "mpich"}
+    """mpi4py finds the MPICH of our environment by itself, which Hydra and Slurm can both start."""
+    shell.env |= {"MPI4PY_LIBMPI": "libmpi.so.40"} if "openmpi" in launcher[0] else {"SLURM_MPI_TYPE": "pmi2"}
     return launcher
 
 
@@ -100,10 +101,12 @@ def test_without_mpi4py_rank_0_merges_alone(shell, alone, spool, hydra):
     ("script", "files"),
     [
         ('if [ $PMI_RANK = 1 ]; then "$0" merge spool -o 1.h5; fi; true', ["1.h5"]),
-        ('exec "$0" merge spool --keep-spool -o $PMI_RANK.h5', ["0.h5", "1.h5"]),
+        ('exec "$0" merge spool$PMI_RANK -o $PMI_RANK.h5', ["0.h5", "1.h5"]),
     ],
 )
 def test_ranks_that_do_different_things_wait_for_no_one(shell, spool, hydra, script, files):
+    for rank in "01":
+        shutil.copytree(spool, f"{spool}{rank}")
     shell.run(*hydra, "sh", "-c", script, HPCENERGY)
     assert sorted(path.name for path in shell.folder.glob("*.h5")) == files
 

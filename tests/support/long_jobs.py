@@ -15,7 +15,7 @@ def long_from(rows):
         patch.setattr(stored, "MOST_ROWS", rows)
         patch.setattr(column, "BLOCK_ROWS", max(rows // 32, 4))
         patch.setattr(column, "PIECE_ROWS", max(rows // 32, 4) * 4)
-        patch.setattr(spool_parser, "SEGMENT_BYTES", max(rows * 8, 1 << 16))
+        patch.setattr(spool_parser, "SEGMENT_BYTES", rows * 8)
         yield
 
 

@@ -33,7 +33,9 @@ def add_node(spool, number, host=None, gpu=None, later_seconds=0, size=2):
     host = host or f"n{number}"
     frames = frames_of(_FILE.read_bytes())
     for record in (one for kind, one in frames if kind == Frame.RECORD):
-        text = json.dumps(record).replace('"GPU-', f'"GPU-{gpu or host}').replace(":GPU-", f":GPU-{gpu or host}")
+        text = (
+            json.dumps(record).replace('"GPU-', f'"GPU-{gpu or host}').replace(":GPU-", f":GPU-{gpu or host}")
+        )
         record.update(json.loads(text.replace('"flux"', f'"flux {number % 3}"')))
         if record["type"] == "node":
             record["clock_offset_ns"] += int(later_seconds * 1e9)
@@ -46,7 +48,9 @@ def add_node(spool, number, host=None, gpu=None, later_seconds=0, size=2):
 def empty_spool(folder, **job):
     shutil.copytree(REAL, folder, ignore=shutil.ignore_patterns("*.rec"))
     path = folder / "hpcenergy-job.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"output": str(folder.parent / "job.h5")} | job))
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"output": str(folder.parent / "job.h5")} | job)
+    )
     return folder
 
 

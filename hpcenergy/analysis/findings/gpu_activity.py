@@ -154,7 +154,7 @@ def _traffic(record: SensorRecord, direction: str, begin_ns: int, end_ns: int) -
     """Return a GPU's PCIe traffic in one direction, or None unless it was sustained."""
     time_ns, moved = readings_of(record, f"pcie_{direction}", begin_ns, end_ns)
     moved, seconds = moved[1:], (time_ns[1:] - time_ns[:-1]) / 1e9
-    sustained = len(moved) and 2 * np.count_nonzero(moved > seconds * _TRICKLE_BYTES_PER_SECOND) >= len(moved)
+    sustained = len(moved) and 2 * seconds[moved > seconds * _TRICKLE_BYTES_PER_SECOND].sum() >= seconds.sum()
     # A spot check lasts 20 ms and may hit a rare burst, so it speaks only where the counters cannot.
     spots = readings_of(record, f"pcie_{direction}_rate", begin_ns, end_ns)[1]
     if np.count_nonzero(spots > _WRAP_BYTES_PER_SECOND) >= 2 and spots.mean() > _WRAP_BYTES_PER_SECOND:

@@ -16,7 +16,7 @@ from hpcenergy.model.recording import Node, Rank
 from hpcenergy.model.roles import Launch
 
 #: One tick of the sampler, and the time that a launcher takes to end.
-TAIL_NS = 1_500_000_000
+TAIL_NS = 2_000_000_000
 
 
 @dataclass
@@ -137,7 +137,7 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
             _lacks_only_its_tail(rank, settings.inputs[rank.input_index].metadata) for rank in node.ranks
         )
         if all(tails) and any(rank.counts.get("unseen_end") for rank in node.ranks):
-            message = "The job ended before a last reading, so the range allows for one more second"
+            message = "The job ended before a last reading, so the range allows for 1.5 s more"
             warnings.add("short_tail", message, node.host)
         else:
             found.is_whole = False

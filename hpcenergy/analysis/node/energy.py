@@ -26,7 +26,7 @@ from hpcenergy.model.sensor import REST, Part, SensorKey, job_key
 from hpcenergy.model.sensor_selection import SLURM
 
 #: How long a rank may have run on after the last reading that was written.
-TICK_SECONDS = 1.0
+TICK_SECONDS = 1.5
 
 
 @dataclass(frozen=True)

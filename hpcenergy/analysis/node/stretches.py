@@ -24,7 +24,7 @@ _NEVER_NS = 2**63 - 1
 
 
 def cuts(node: StoredNode) -> list[tuple[int, int]]:
-    """Divide the time from the first rank's start to the last one's end, into a third of ``MOST_ROWS`` each."""
+    """Divide the time from the first rank's start to the last one's end, a third of ``MOST_ROWS`` each."""
     begin_ns, end_ns = (
         min(one.rank.begin_ns for one in node.ranks),
         max(one.rank.end_ns for one in node.ranks),

@@ -58,11 +58,12 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
     # With no vendor's library, a node meter may still show GPUs. Then nothing is known of their use.
     if rank.gpus is None or not any_listed:
         return _Choice(set(all_gpus))
-    choice = _Choice()
+    # Of a runtime that a later release knows, any GPU may have been used.
+    choice = _Choice({gpu.id for gpu in rank.gpus if gpu.runtime not in visible_devices.VARIABLES})
     # Two sources may list the same GPU.
     names = [gpu.id for gpu in rank.gpus]
     gpus = [gpu for number, gpu in enumerate(rank.gpus) if gpu.id not in names[:number]]
-    for runtime in {gpu.runtime for gpu in gpus}:
+    for runtime in {gpu.runtime for gpu in gpus} & visible_devices.VARIABLES.keys():
         # What the program's own processes saw outranks what the shim saw before a binding script.
         settings = {
             name: rank.notes.get(name) or [rank.facts[name]]

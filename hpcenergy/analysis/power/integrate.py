@@ -88,6 +88,8 @@ def _estimate(context: _Context, model: PowerModel) -> Curve:
         context.readings("load") if "load" in context.record.traces else (np.zeros(0), np.zeros(0))
     )
     period = context.sensor.period_seconds.get("load", 1.0)
+    # The sampler's ticks may have slowed down.
+    period *= max(round(2 * float(np.median(np.diff(seconds))) / period) / 2, 1) if len(seconds) > 4 else 1
     # Each reading is the mean since the one before. The first says nothing of the job.
     knots = np.concatenate(
         [[min([0.0, *seconds[:1]]) - 1e-3], seconds, [max([context.end_seconds, *seconds[-1:]]) + 1e-3]]

@@ -58,8 +58,8 @@ def check_regions(
         cause = (
             "the budget of --max-events" if reported.counts["over_budget"] else "what the sampler could drain"
         )
-        message = f"{plural(binned, 'call')} beyond {cause} are kept as totals for each second"
-        advice = "Calls and time are exact; energy within a second is shared by time."
+        message = f"{plural(binned, 'call')} beyond {cause} are kept only as totals"
+        advice = "Calls and time are exact; the energy between two totals is shared by time."
         warnings.add("binned", message, advice=advice)
     if totals.gpus_used and times.unfenced.any() and not (is_traced and reported.gpu_notes == {"cupti"}):
         message = f"GPU energy is unresolved in regions not fenced: {names(times.unfenced)}"

@@ -27,6 +27,8 @@ _STEADY_PIDS_SECONDS = 5.0
 # Heavy traffic can wrap to look like none. It is worth a check only on a GPU that is partly used.
 _SPOT_CHECK_SECONDS = 3.0
 _FULLY_USED_PERCENT = 98
+# The PCIe counters take as long to read as the power does. After so many quiet readings they are read seldom.
+_QUIET_READINGS, _QUIET_BYTES_PER_SECOND, _QUIET_PCIE_SECONDS = 8, 50e6, 9.0
 
 
 def probe(machine: Machine) -> Found:
@@ -70,6 +72,7 @@ class NvmlReader:
         self._gauges = {quantity: get for quantity, get in gauges.items() if device.offers(get)}
         self._has_pcie = device.offers(device.pcie_counters)
         self._pcie: list[int] | None = None
+        self._pcie_ns = self._quiet_readings = 0
         self._started = False
         self._spot_direction = 1
         self._has_pids = device.offers(device.pids)
@@ -133,7 +136,8 @@ class NvmlReader:
             yield count
             yield from (count._replace(quantity=PID, value=float(pid)) for pid in pids or [])
         yield from gauges.values()
-        if self._has_pcie:
+        is_quiet = self._quiet_readings >= _QUIET_READINGS
+        if self._has_pcie and self._schedule.due("counters", _QUIET_PCIE_SECONDS * (is_quiet and not last)):
             yield from self._pcie_bytes()
         partly_used = "utilization" in gauges and 0 < gauges["utilization"].value < _FULLY_USED_PERCENT
         if partly_used and not awaited and self._schedule.due("pcie", _SPOT_CHECK_SECONDS):
@@ -148,7 +152,8 @@ class NvmlReader:
 
     def _pcie_bytes(self) -> Iterator[Reading]:
         """Read the bytes sent and received since the previous call."""
-        counters = self._device.pcie_counters()
+        counters, now_ns = self._device.pcie_counters(), time.monotonic_ns()
+        self._quiet_readings += 1
         for i, quantity in enumerate(["pcie_tx", "pcie_rx"]):
             if counters is None:
                 yield self._reading(quantity, None)
@@ -156,8 +161,10 @@ class NvmlReader:
                 yield self._reading(quantity, 0.0)  # marks where the next reading's span begins
             else:
                 moved = counters[i] - self._pcie[i]
-                yield self._reading(quantity, float(moved if moved >= 0 else moved % PCIE_WRAP_BYTES))
-        self._pcie = counters or self._pcie
+                moved = moved if moved >= 0 else moved % PCIE_WRAP_BYTES
+                self._quiet_readings *= moved * 1e9 < _QUIET_BYTES_PER_SECOND * (now_ns - self._pcie_ns)
+                yield self._reading(quantity, float(moved))
+        self._pcie, self._pcie_ns = counters or self._pcie, now_ns
 
 
 def _choose_polled_power(device: Device) -> tuple[str, Getter] | None:

@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 import hpcenergy
+from hpcenergy.cli import main
 from support.cuda import Traced
 from support.jobs import ROOT, assert_adds_up, calls, regions, watts
+from support.long_jobs import assert_same_totals, long_from
 
 DATA = ROOT / "tests/data"
 
@@ -49,3 +51,16 @@ def test_a_version_2_spool_merges_with_its_kernels(shell):
     assert traced.launching_regions() == ["step", "step/flux", "step"] * 10
     assert (rows["end_ns"] - rows["time_ns"]).tolist() == [1_000_000, 30_000_000, 10_000_000] * 10
     assert (len(traced.track.windows), traced.track.lost) == (1, [])
+
+
+@pytest.mark.parametrize(("name", "rows"), [("spool-v1", 60), ("spool-v2", 60), ("job-v1.h5", 2000)])
+def test_what_a_release_stored_gives_the_same_in_stretches_of_time(shell, name, rows):
+    whole = shell.summary(DATA / name, "--gpus", "auto")
+    with long_from(rows):
+        assert_same_totals(shell.summary(DATA / name, "--gpus", "auto"), whole)
+        if name.startswith("spool"):
+            assert (
+                main.run(["merge", "--keep-spool", str(DATA / name), "-o", str(shell.folder / "job.h5")]) == 0
+            )
+    if name.startswith("spool"):
+        assert shell.summary("job.h5", "--gpus", "auto") == whole

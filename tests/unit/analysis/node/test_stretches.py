@@ -18,7 +18,19 @@ from hpcenergy.model.recording import EVENT, TOTAL, Edge
 from hpcenergy.store.job_file.reader import JobFile
 from support.jobs import assert_adds_up, codes, regions
 from support.long_jobs import assert_same_totals, long_from, values
-from support.synthetic import Recording, counter, covers, cpu, estimate, gpu, ns, one_rank, sensor, steady, visible
+from support.synthetic import (
+    Recording,
+    counter,
+    covers,
+    cpu,
+    estimate,
+    gpu,
+    ns,
+    one_rank,
+    sensor,
+    steady,
+    visible,
+)
 
 DATA = Path(__file__).parents[3] / "data"
 
@@ -36,7 +48,9 @@ def paused(rank, recording, pauses, bin_ends):
     solve, edges = recording.region("solve"), np.ravel(pauses)
     marks = np.array([(ns(t), solve, 0, Edge.PAUSE + n % 2, 0) for n, t in enumerate(edges)], EVENT)
     rank.events = np.sort(np.append(rank.events, marks), order="time_ns", kind="stable")
-    so_far = np.interp([0, *bin_ends], edges, np.cumsum(np.diff(edges, prepend=0) * (np.arange(len(edges)) % 2)))
+    so_far = np.interp(
+        [0, *bin_ends], edges, np.cumsum(np.diff(edges, prepend=0) * (np.arange(len(edges)) % 2))
+    )
     rank.totals = np.array(
         [
             (ns(end), recording.region(f"solve/{name}"), seconds * 250, seconds * part * 1e9, 7, 11)
@@ -68,7 +82,12 @@ def varied(tmp_path_factory):
         gpu("GPU-c", (), power=steady(60, 100), utilization=steady(0, 100, 1), processes=steady(0, 100, 1)),
         cpu(energy=counter(100, 100)),
         estimate(20, 50, 90, 100, socket=1),
-        sensor("n1:node", "node", ["cpu:0", "cpu:1", "gpu:GPU-a", "gpu:GPU-b", "gpu:GPU-c", "rest"], power=steady(1200, 100, 0.1)),
+        sensor(
+            "n1:node",
+            "node",
+            ["cpu:0", "cpu:1", "gpu:GPU-a", "gpu:GPU-b", "gpu:GPU-c", "rest"],
+            power=steady(1200, 100, 0.1),
+        ),
     ]
     return recording.node(ranks, sensors).write(tmp_path_factory.mktemp("long") / "job.h5")
 
@@ -89,8 +108,14 @@ def test_totals_calls_and_times_are_exact_however_a_node_is_cut(varied, rows, sc
 
 def test_thinned_telemetry_still_shows_that_a_brief_rank_left_a_gpu_alone(tmp_path, monkeypatch):
     recording, idle = Recording(), steady(0, 400, 1)
-    ranks = [recording.rank(0, 0, 400, gpus=visible("GPU-a")), recording.rank(1, 200.5, 204, gpus=visible("GPU-b"))]
-    cards = [gpu(power=steady(300, 400)), gpu("GPU-b", (), power=steady(60, 400), utilization=idle, processes=idle)]
+    ranks = [
+        recording.rank(0, 0, 400, gpus=visible("GPU-a")),
+        recording.rank(1, 200.5, 204, gpus=visible("GPU-b")),
+    ]
+    cards = [
+        gpu(power=steady(300, 400)),
+        gpu("GPU-b", (), power=steady(60, 400), utilization=idle, processes=idle),
+    ]
     monkeypatch.setattr(outline, "MOST_READINGS", 10)
     cut, _ = both(recording.node(ranks, cards).write(tmp_path / "job.h5"), 9000)
     assert cut["energy"]["gpu"]["value"] == pytest.approx(300 * 400)
@@ -99,7 +124,10 @@ def test_thinned_telemetry_still_shows_that_a_brief_rank_left_a_gpu_alone(tmp_pa
 def test_a_sensor_that_dies_on_the_way_is_not_taken_for_zero(tmp_path):
     sensors = gpu(power=steady(300, 50)), cpu(energy=counter(100, 400, 0.02))
     cut, _ = both(one_rank(400, *sensors).write(tmp_path / "job.h5"), 4000)
-    assert (cut["energy"]["gpu"]["value"], cut["energy"]["gpu"]["basis"]) == (pytest.approx(300 * 400), "mixed")
+    assert (cut["energy"]["gpu"]["value"], cut["energy"]["gpu"]["basis"]) == (
+        pytest.approx(300 * 400),
+        "mixed",
+    )
     assert "gap" in codes(cut)
 
 
@@ -142,7 +170,11 @@ def test_exports_hold_every_call_and_joule(varied, tmp_path):
             assert run(["export", str(varied), "--format", form, "-o", str(tmp_path / form)]) == 0
     for name in ("calls.csv", "binned_calls.csv", "samples.csv"):
         assert (tmp_path / "csv" / name).read_text() == (tmp_path / "whole" / name).read_text()
-    rows = [row for row in csv.DictReader((tmp_path / "csv/power.csv").read_text().splitlines()) if row["counted"] == "True"]
+    rows = [
+        row
+        for row in csv.DictReader((tmp_path / "csv/power.csv").read_text().splitlines())
+        if row["counted"] == "True"
+    ]
     joules = (float(row["watts"]) * (float(row["end_seconds"]) - float(row["begin_seconds"])) for row in rows)
     assert sum(joules) == pytest.approx(total, rel=1e-6)
     assert run(["import", str(tmp_path / "trace-v1"), "-o", str(tmp_path / "back.h5")]) == 0
@@ -154,7 +186,9 @@ def test_exports_hold_every_call_and_joule(varied, tmp_path):
 def test_memory_does_not_grow_with_a_job_s_length(tmp_path):
     def peak(seconds):
         calls = [("step", n, n + 0.9) for n in range(seconds)]
-        path = one_rank(seconds, gpu(power=steady(300, seconds)), calls=calls).write(tmp_path / f"{seconds}.h5")
+        path = one_rank(seconds, gpu(power=steady(300, seconds)), calls=calls).write(
+            tmp_path / f"{seconds}.h5"
+        )
         with long_from(100_000):
             tracemalloc.start()
             summary = hpcenergy.load(path).summary(gpus="auto")
