@@ -1,4 +1,4 @@
-"""Merging and summarizing long and wide synthetic jobs. The widest needs 25 GB of disk."""
+"""Merging and summarizing long and wide synthetic jobs. The largest need 25 GB of disk."""
 
 import os
 import sys
@@ -56,3 +56,39 @@ def wide():
     ratio = (more.seconds + more_summarize.seconds) / (merge.seconds + summarize.seconds)
     result = f"{ratio:.1f} times the time, {more_mib / mib:.2f} times the memory; {sizes}"
     yield Row("Ten times its events", result, "12 times; 2 times", ratio <= 12 and more_mib <= 2 * mib)
+
+
+def shared():
+    """The merge on one rank has one core, as it would otherwise start a child."""
+    run(sys.executable, HERE / "synthetic_spool.py", "spool", 1024, 4, 10_000)
+    os.sync()
+    seconds, summaries = {}, set()
+    for ranks in (1, 2):
+        launch = "mpiexec", "-n", ranks, "-bind-to", "core"
+        seconds[ranks] = run(*launch, *HPCENERGY, "merge", "spool", "--keep-spool", "-o", "big.h5").seconds
+        summaries.add(run(*HPCENERGY, "summarize", "big.h5", "--format", "json").stdout)
+        size = os.path.getsize("big.h5")
+        os.unlink("big.h5")
+    gain, what = seconds[1] / seconds[2], "The 1,024 nodes on one MPI rank and on two"
+    yield Row(
+        what, f"{seconds[1]:.1f} s and {seconds[2]:.1f} s: {gain:.2f} times as fast", "1.7", gain >= 1.7
+    )
+    yield Row("Their summaries", f"{len(summaries)} distinct", "1", len(summaries) == 1)
+    whole, alone = map(float, run(sys.executable, HERE / "serial_part.py", "spool", "big.h5").stdout.split())
+    result = f"{alone:.1f} s of {whole:.1f} s, {alone / whole:.1%}"
+    yield Row("What rank 0 must do alone", result, "under 10%", alone < whole / 10)
+    yield Row("The job file", f"{size / 1e9:.2f} GB", "half of 3.34 GB", size < 3.34e9 / 2)
+
+
+def week():
+    for name, length in (("an hour", 3600), ("a week", 7 * 86400)):
+        spool, totals = map(int, run(sys.executable, HERE / "long_spool.py", "spool", length).stdout.split())
+        merge = run(*HPCENERGY, "merge", "spool", "-o", "long.h5")
+        result = f"spool {spool / 1e9:.1f} GB, {merge.seconds:.0f} s, {merge.peak_mib:.0f} MiB"
+        yield Row(
+            f"Merge of 128 ranks, 4 GPUs and 200 regions, for {name}", result, "600 MiB", merge.peak_mib < 600
+        )
+    yield Row("A rank's totals for the week", f"{totals / 1e6:.1f} MB", "under 50 MB", totals < 50e6)
+    for what in ("report", "export"):
+        done = run(*HPCENERGY, what, "long.h5")
+        yield Row(f"`{what}` of the week", f"{done.seconds:.0f} s, {done.peak_mib:.0f} MiB")

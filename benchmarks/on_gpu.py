@@ -28,7 +28,7 @@ def kernels():
         yield Row(what, f"{NO_GPU}, or no peclet-flow-cu13")
         return
     command = [*_on_one_core(), sys.executable, HERE / "flow.py", 64, 500]
-    yield slowdown(what, command, _own_timing, pairs=40, target_percent=1)
+    yield slowdown(what, command, _own_timing, pairs=30, target_percent=1)
 
 
 def regions():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -43,9 +44,11 @@ class Job:
         kernel_power: AnyPath | None = None,
     ) -> Summary:
         """Return what ``hpcenergy summarize --format json`` prints, with the same options."""
-        return self._stored.summary(
+        summary = self._stored.summary(
             scope=scope, work=work, work_unit=work_unit, region=region, gpus=gpus, kernel_power=kernel_power
         )
+        copied: Summary = json.loads(json.dumps(summary))  # several times as fast as deepcopy
+        return copied
 
     def traces(self, node: str | None = None) -> dict[tuple[str, str, str], Trace]:
         """Return the raw readings by (sensor id, source, quantity), each with ``time_ns`` and ``values``.

@@ -105,7 +105,7 @@ class StoredJob:
         gpus: str | None = None,
         kernel_power: AnyPath | None = None,
     ) -> Summary:
-        """Summarize the job, with the options of ``hpcenergy summarize``. The result is a copy."""
+        """Summarize the job, with the options of ``hpcenergy summarize``. Its parts are cached."""
         key = parse_scope(scope), gpus
         amount = None if work is None else parse_work(work)
         if scope == "allocation" and not all("watched_from_ns" in one for one in self.metadata):
@@ -120,9 +120,7 @@ class StoredJob:
         else:
             summary = self._summaries[key] = self._summarize(*key)
         summary = with_efficiency(summary, amount, work_unit, region)
-        summary = {**summary, "warnings": self.remarks + summary["warnings"]}
-        copied: Summary = json.loads(json.dumps(summary))  # several times as fast as deepcopy
-        return copied
+        return {**summary, "warnings": self.remarks + summary["warnings"]}
 
     def measured_nodes(self, scope: Scope = "job") -> Iterator[MeasuredNode]:
         """Go through the nodes, each with its power exactly as the summary counts it."""

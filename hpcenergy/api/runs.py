@@ -76,6 +76,7 @@ def comparison_of(
     work: float | str | None = None,
     fail_above: float | None = None,
     kernel_power: Sequence[AnyPath] = (),
+    most_regions: int | None = None,
 ) -> tuple[Comparison, list[list[RunSummary]]]:
     """Compare files or folders of repeats with the first. Also return each one's runs, for a plot.
 
@@ -91,4 +92,6 @@ def comparison_of(
         (os.path.normpath(path), _load_runs([path], scope, work, kernel_power=replay))
         for path, replay in zip(paths, replays, strict=False)
     ]
-    return compare(groups, region=region, fail_above=fail_above), [runs for _, runs in groups]
+    return compare(groups, region=region, fail_above=fail_above, most_regions=most_regions), [
+        runs for _, runs in groups
+    ]

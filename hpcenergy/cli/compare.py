@@ -97,7 +97,12 @@ def compare(
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more; write it like 5")
     result, _ = comparison_of(
-        groups, scope=scope.value, region=region, fail_above=fail_above, kernel_power=kernel_power or ()
+        groups,
+        scope=scope.value,
+        region=region,
+        fail_above=fail_above,
+        kernel_power=kernel_power or (),
+        most_regions=None if show_all or format in (Format.json, Format.csv) else compare_table.MOST_REGIONS,
     )
     check = result["check"]
     if format is Format.json:

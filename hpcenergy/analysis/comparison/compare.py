@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Sequence
+from functools import partial
 from pathlib import PurePath
+from statistics import median
 
 from hpcenergy.analysis.comparison import comparability, repeats, run_warnings, statistics
 from hpcenergy.analysis.comparison.kernels import kernel_medians
@@ -91,9 +94,28 @@ def _by_region(groups: Sequence[Sequence[RunSummary]]) -> dict[tuple[str, ...], 
     return {path: found[path] for path in order}
 
 
-def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None) -> list[GroupTable]:
+def _largest(costs: dict[tuple[str, ...], list[list[Cost]]], count: int) -> set[tuple[str, ...]]:
+    """Return the paths that are among the largest in any group."""
+
+    def size(group: int, path: tuple[str, ...]) -> float:
+        own = costs[path][group]
+        joules = [total["value"] for one in own if (total := one.energy["total"]) and one.seconds > 0]
+        return median(joules or [one.seconds for one in own] or [0])
+
+    groups = range(len(next(iter(costs.values()), [])))
+    return {path for group in groups for path in heapq.nlargest(count, costs, partial(size, group))}
+
+
+def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: int | None) -> list[GroupTable]:
     whole = _medians([[repeats.cost_of(run, region) for run in runs] for runs in groups])
-    by_region = {path: _medians(costs) for path, costs in _by_region(groups).items()}
+    found = _by_region(groups)
+    wanted = found if most is None else _largest(found, most)
+    by_region = {
+        path: _medians(costs)
+        if path in wanted
+        else [Medians(runs=len(own), seconds=None, joules=None, watts=None, change=None) for own in costs]
+        for path, costs in found.items()
+    }
     return [
         {
             **medians,
@@ -109,8 +131,12 @@ def compare(
     *,
     region: str | None = None,
     fail_above: float | None = None,
+    most_regions: int | None = None,
 ) -> Comparison:
-    """Compare named groups of runs with the first. ``fail_above`` is the percent that energy may rise by."""
+    """Compare named groups of runs with the first. ``fail_above`` is the percent that energy may rise by.
+
+    With ``most_regions``, only so many of the largest get figures, which is all that a table shows.
+    """
     if len(groups) < 2 or not all(runs for _, runs in groups):
         raise Error("a comparison takes two or more job files, or folders of repeats: compare old/ new/")
     used = [repeats.usable(runs) for _, runs in groups]
@@ -131,7 +157,9 @@ def compare(
 
     odd_ones = {id(run) for odd in outliers for run in odd}
     rest = [[run for run in runs if id(run) not in odd_ones] for runs in used]
-    without: Sequence[GroupTable | None] = _tables(rest, region) if odd_ones else [None] * len(groups)
+    without: Sequence[GroupTable | None] = (
+        _tables(rest, region, most_regions) if odd_ones else [None] * len(groups)
+    )
     result = Comparison(
         schema=SCHEMA,
         region=region,
@@ -144,7 +172,7 @@ def compare(
                 "warnings": run_warnings.codes(runs),
             }
             for (name, _), runs, odd, table, other in zip(
-                groups, used, outliers, _tables(used, region), without, strict=True
+                groups, used, outliers, _tables(used, region, most_regions), without, strict=True
             )
         ],
         warnings=[*run_warnings.messages(given, every), *warnings.as_json()],

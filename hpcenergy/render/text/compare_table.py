@@ -35,7 +35,7 @@ VERDICTS = {
     "flawed": "flawed runs",
 }
 
-_MOST_REGIONS = 20
+MOST_REGIONS = 20
 _MOST_OUTLIERS = 20
 
 
@@ -180,7 +180,7 @@ def text(result: Comparison, show_all: bool = False) -> str:
     blocks.append([line for sentence in _outliers(result) for line in paragraph(sentence)])
     for title, ((_, base), *others) in views:
         for (name, table), (noun, rows_of, step) in itertools.product(others, _PARTS):
-            rows, hidden = rows_of(base, table, None if show_all else _MOST_REGIONS)
+            rows, hidden = rows_of(base, table, None if show_all else MOST_REGIONS)
             sections = [
                 (shorten(rows[n][0], WIDTH), [row[1:] for row in rows[n : n + step]])
                 for n in range(0, len(rows), step)
@@ -205,7 +205,7 @@ def markdown(result: Comparison, show_all: bool = False) -> str:
         rows = [[name, str(table["runs"]), *row] for name, table in tables for row in _job_rows(table)]
         blocks.append(grids.markdown_table([["Group", "Runs", *_JOB_HEADER[:-1], "Verdict"], *rows], left=3))
         for (name, table), (noun, rows_of, _) in itertools.product(tables[1:], _PARTS):
-            rows, hidden = rows_of(tables[0][1], table, None if show_all else _MOST_REGIONS)
+            rows, hidden = rows_of(tables[0][1], table, None if show_all else MOST_REGIONS)
             header = [f"{noun.capitalize()}s of {name}", *_REGION_HEADER[:-1], "Verdict"]
             blocks += [grids.markdown_table([header, *rows], left=2)] if rows else []
             blocks += [f"{plural(hidden, f'smaller {noun}')} not shown."] if hidden else []

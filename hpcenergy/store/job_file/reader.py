@@ -29,6 +29,8 @@ from hpcenergy.store.shapes import fits
 
 #: No filter that we use packs more bytes into one.
 _MOST_PACKING = 1100
+#: For each dataset. HDF5 2.0 would take 8 MiB.
+_CACHE_BYTES = 5 << 18
 
 
 @dataclass
@@ -90,7 +92,7 @@ class JobFile(Recording):
                     raise Error(
                         f"{self.path} is not an hpcenergy job file; give the .h5 file that a job wrote"
                     )
-                with h5py.File(raw, "r") as file:
+                with h5py.File(raw, "r", rdcc_nbytes=_CACHE_BYTES) as file:
                     yield file
 
     def stored_summary(self, analysis: str) -> Summary | None:

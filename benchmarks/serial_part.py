@@ -1,0 +1,27 @@
+"""How much of a merge only rank 0 can do: python benchmarks/serial_part.py SPOOL OUTPUT
+
+It merges in one process, and prints the seconds in all, and those outside the tasks that ranks would share.
+"""
+
+import sys
+import time
+
+from hpcenergy.api.crew import Crew
+from hpcenergy.api.merge import merge_spool
+from hpcenergy.spool.folder import SpoolFolder
+
+
+class Timed(Crew):
+    shared = 0.0
+
+    def answer(self, member):
+        begin = time.perf_counter()
+        try:
+            return super().answer(member)
+        finally:
+            self.shared += time.perf_counter() - begin
+
+
+begin, crew = time.perf_counter(), Timed()
+merge_spool(SpoolFolder(sys.argv[1]), sys.argv[2], keep=True, crew=crew)
+print(seconds := time.perf_counter() - begin, seconds - crew.shared)
