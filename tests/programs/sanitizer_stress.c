@@ -36,7 +36,7 @@ static void drain(int last)
         }
     }
     do {
-        count = drain_totals(reader, now_ns(), 0, totals, ROOM);
+        count = drain_totals(reader, now_ns(), true, 0, totals, ROOM);
         for (size_t i = 0; i < count; i++)
             in_totals[totals[i].path] = totals[i].calls;
     } while (count == ROOM);

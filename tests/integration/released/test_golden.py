@@ -42,12 +42,20 @@ def differences(released, now, path=""):
         yield f"{path}: {released!r:.200} is now {now!r:.200}"
 
 
+def without_words(printed):
+    """Messages are for people, and may be reworded. Their codes may not."""
+    if isinstance(printed, dict):
+        return {key: "" if key == "message" else without_words(value) for key, value in printed.items()}
+    return list(map(without_words, printed)) if isinstance(printed, list) else printed
+
+
 def without_unresolved_warnings(printed):
     return printed | {"warnings": [w for w in printed["warnings"] if w["code"] != "unresolved"]}
 
 
 def differences_outside_the_fit(command, released, now):
     """Every file here has a fit, unless its GPU is left out."""
+    released, now = without_words(released), without_words(now)
     if "--gpus none" in command:
         return list(differences(released, now))
     exempt = [REFITTED, REFITTED_WITH_ONE_REGION] if "--region" in command else [REFITTED]

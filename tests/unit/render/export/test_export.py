@@ -13,6 +13,7 @@ import pytest
 import hpcenergy
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge, Fencing
+from hpcenergy.render.export import perfetto
 from support import synthetic
 from support.hardware import FakeGpu, FakeNvml, FakeRapl, packages
 from support.jobs import calls, codes, regions
@@ -337,3 +338,42 @@ def test_a_refusal_is_one_line_and_leaves_nothing(words, cause, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert sorted(os.listdir()) == ["job.h5", "mine"]
+
+
+def perfetto_events(*words):
+    assert run(["export", "job.h5", *words]) == 0
+    return json.loads(Path("job-perfetto.json").read_text())["traceEvents"]
+
+
+def test_a_large_trace_keeps_its_longest_calls_and_its_energy(monkeypatch, capsys):
+    steps = [
+        (f"solve/{'long' if n % 100 == 0 else 'short'}", 1 + n / 200, 1.001 + n / 200 + (n % 100 == 0) / 500)
+        for n in range(1500)
+    ]
+    one_rank(10, wavy(), calls=[("solve", 0.5, 9), *steps]).write("job.h5")
+    monkeypatch.setattr(perfetto, "MOST_EVENTS", 200)
+    events = perfetto_events()
+    assert "--from and --to" in capsys.readouterr().err
+    names = [event.get("name") for event in events if event["ph"] == "B"]
+    assert (names.count("solve"), names.count("long"), len(events) < 220) == (1, 15, True)
+    times, watts = zip(*((e["ts"] / 1e6, e["args"]["(W)"]) for e in events if e["ph"] == "C"), strict=True)
+    assert np.diff(times) @ watts[:-1] == pytest.approx(joules(hpcenergy.load("job.h5").summary()), rel=1e-5)
+    assert sum(event.get("name") == "short" for event in perfetto_events("--all")) == 1485
+
+
+def test_a_trace_of_a_time_range_has_only_that_range():
+    one_rank(10, wavy(), calls=NESTED).write("job.h5")
+    events = [event for event in perfetto_events("--from", "4", "--to", "-4.5s") if "ts" in event]
+    assert [extreme(event["ts"] for event in events) / 1e6 for extreme in (min, max)] == pytest.approx(
+        [4, 5.5], abs=1e-3
+    )
+    assert [event["name"] for event in events if event["ph"] == "B"] == ["rank 0", "solve", "flux"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["--from", "11"], ["--from", "5", "--to", "2"], ["--to", "soon"], ["--to", "1", "--format", "csv"]],
+)
+def test_a_range_that_cannot_be_exported_gets_one_line(capsys, words):
+    one_rank(10, wavy()).write("job.h5")
+    assert (run(["export", "job.h5", *words]), capsys.readouterr().err.count("\n")) == (2, 1)

@@ -236,3 +236,10 @@ def test_the_test_library_can_crash(one_gpu):
 def test_the_test_library_can_hang(one_gpu):
     with pytest.raises(subprocess.TimeoutExpired):
         run(one_gpu(faults=[Fault("nvmlDeviceGetSamples", hardware.HANG)]), timeout=1)
+
+
+@pytest.mark.parametrize(("rate", "counts"), [(1e6, [0, 1]), (2e9, [1, 1])])
+def test_quiet_pcie_counters_are_read_seldom_but_always_at_the_end(one_gpu, rate, counts):
+    # Each last read is a round of telemetry, without the wait of a tick.
+    *_, usual, last = run(one_gpu(pcie_bytes_per_second=rate), FIRST, *[LAST] * 8, TICK, LAST).reads
+    assert [len(read.get("pcie_rx", [])) for read in (usual, last)] == counts
