@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from common import HERE, HPCENERGY, Row, run
 
@@ -66,6 +67,8 @@ def shared():
     for ranks in (1, 2):
         launch = "mpiexec", "-n", ranks, "-bind-to", "core"
         seconds[ranks] = run(*launch, *HPCENERGY, "merge", "spool", "--keep-spool", "-o", "big.h5").seconds
+        if "works alone" in Path("stderr.txt").read_text():
+            sys.exit("mpi4py does not fit this mpiexec")
         summaries.add(run(*HPCENERGY, "summarize", "big.h5", "--format", "json").stdout)
         size = os.path.getsize("big.h5")
         os.unlink("big.h5")

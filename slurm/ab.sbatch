@@ -8,17 +8,25 @@
 # CPU and RAM are counted whole, so other jobs on the node would count too.
 #SBATCH --exclusive
 #
-# Two programs, A and B, with the same arguments, repeated as a job array:
-#     sbatch ab.sbatch ./solver-old ./solver-new input.txt
-#     hpcenergy compare ab-JOBID/a ab-JOBID/b
+# Two versions, A and B, repeated as a job array:
+#     sbatch ab.sbatch ./solver-old ./solver-new input.txt         (two programs)
+#     sbatch ab.sbatch ./solver --fuse 1 --versus ./solver --fuse 4    (two whole commands)
+#     hpcenergy compare ab-JOBID
 # Add your account, partition and modules. Set HPCENERGY_WORK to get MCI/kJ.
 set -u
 # At the time limit the shell must outlive hpcenergy, which still has the result to write.
 stopped=
 trap 'stopped=yes' TERM
 
-declare -A programs=([a]=${1:?name program A} [b]=${2:?name program B})
-shift 2
+a=("${1:?name program A}" "${@:3}")
+b=("${2:?name program B}" "${@:3}")
+for ((place = 2; place < $#; place++)); do
+    if [[ ${!place} == --versus ]]; then
+        a=("${@:1:place-1}")
+        b=("${@:place+1}")
+        break
+    fi
+done
 folder="ab-$SLURM_ARRAY_JOB_ID"
 mkdir -p "$folder"/{a,b,uncounted} || exit
 
@@ -29,7 +37,9 @@ order=(a b)
 status=0
 for side in "${order[@]}"; do
     result="$folder/uncounted/$side-$SLURM_ARRAY_TASK_ID.h5"
-    hpcenergy --quiet --label "$side" --output "$result" srun "${programs[$side]}" "$@"
+    command=("${a[@]}")
+    [[ $side == a ]] || command=("${b[@]}")
+    hpcenergy --quiet --label "$side" --output "$result" srun "${command[@]}"
     code=$?
     [[ -z $stopped ]] || exit 143
     # A run that failed early would pass for a frugal one.

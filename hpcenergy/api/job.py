@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.regions.calls import calls
-from hpcenergy.api.open import AnyPath, StoredJob
+from hpcenergy.api import columns
+from hpcenergy.api.open import StoredJob, parse_scope
+from hpcenergy.api.options import AnyPath, Options, checked
+from hpcenergy.api.runs import plain
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Node, SensorRecord, Trace
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import SensorKey, job_key
 from hpcenergy.store.splice import splice_records
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class Job:
     """A recorded job: its summary, its raw readings and its calls. No file stays open."""
 
     def __init__(self, paths: Sequence[AnyPath]) -> None:
-        self._stored = StoredJob(paths)
+        self._stored, self._name = StoredJob(paths), os.fspath(paths[0])
 
     def __repr__(self) -> str:
         return f"<hpcenergy job on {len(self.nodes)} node(s)>"
@@ -42,13 +49,46 @@ class Job:
         region: str | None = None,
         gpus: str | None = None,
         kernel_power: AnyPath | None = None,
+        begin: float | str | None = None,
+        end: float | str | None = None,
+        work_from: AnyPath | None = None,
+        work_pattern: str | None = None,
+        work_matches: str | None = None,
+        pue: float | None = None,
+        carbon: float | None = None,
+        price: float | None = None,
     ) -> Summary:
-        """Return what ``hpcenergy summarize --format json`` prints, with the same options."""
-        summary = self._stored.summary(
-            scope=scope, work=work, work_unit=work_unit, region=region, gpus=gpus, kernel_power=kernel_power
-        )
-        copied: Summary = json.loads(json.dumps(summary))  # several times as fast as deepcopy
-        return copied
+        """Return what ``hpcenergy summarize --format json`` prints.
+
+        ``begin`` and ``end`` are --from and --to.
+        """
+        options = {name: value for name, value in locals().items() if name in Options.__annotations__}
+        summary = self._stored.summary(kernel_power, **options)
+        return plain(summary)
+
+    def regions(self, **options: Unpack[Options]) -> columns.Columns:
+        """Return the summary's regions and phases as columns. The options are those of ``summary``."""
+        return columns.table([self._run(None, options)], columns.region_rows, ["path", "name", "joules"])
+
+    def kernels(self, kernel_power: AnyPath | None = None, **options: Unpack[Options]) -> columns.Columns:
+        """Return the summary's table of kernels as columns."""
+        return columns.table([self._run(kernel_power, options)], columns.kernel_rows, ["name", "joules"])
+
+    def power(
+        self, *, scope: str = "job", gpus: str | None = None, step: float | None = None
+    ) -> columns.Columns:
+        """Return the watts over time of every counted part, estimates included, as columns.
+
+        Each row lasts from one reading to the next, or for ``step`` seconds.
+        Watts times seconds sum to the total.
+        """
+        if step is not None and not step >= 0.001:
+            raise Error(f"step {step} is too short; give seconds, 0.001 or more")
+        run = self._run(None, {"scope": scope, "gpus": gpus})
+        return columns.power(self._stored.measured_nodes(parse_scope(scope), gpus), run, step)
+
+    def _run(self, kernel_power: AnyPath | None, options: Options) -> RunSummary:
+        return RunSummary(self._name, self._stored.summary(kernel_power, **checked(options)))
 
     def traces(self, node: str | None = None) -> dict[tuple[str, str, str], Trace]:
         """Return the raw readings by (sensor id, source, quantity), each with ``time_ns`` and ``values``.

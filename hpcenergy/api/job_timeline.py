@@ -22,7 +22,13 @@ def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
     """Gather the counted power and one rank's calls, in the scope of this summary of the job."""
     begin_ns = round((summary["job"]["begin_epoch_seconds"] or 0) * 1e9)
     power, bars, regions = PowerSeries(begin_ns, summary["job"]["seconds"]), None, job.recording.regions
-    for node in job.measured_nodes(summary["scope"]):
+    window = None
+    if summary["window"]:
+        window = (
+            begin_ns,
+            begin_ns + round((summary["window"]["end_seconds"] - summary["window"]["begin_seconds"]) * 1e9),
+        )
+    for node in job.measured_nodes(summary["scope"], window=window):
         power.add(node.stretches())
         ranks = node.stored.ranks
         numbers = [one.rank.number for one in ranks if len(one.events)] + ([bars.rank] if bars else [])
@@ -33,6 +39,6 @@ def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
                 for one in ranks
                 if one.rank.number == lowest
             ]
-            bars = call_bars(steps, regions, begin_ns)
+            bars = call_bars(steps, regions, begin_ns, window)
         del node, ranks  # before the next is read
     return JobTimeline(power.result(), bars, regions)

@@ -8,6 +8,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
 from hpcenergy.analysis.node.replays import read_replays
@@ -16,20 +17,26 @@ from hpcenergy.analysis.node.slurm_check import beyond_the_parts
 from hpcenergy.analysis.replay.powers import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
+from hpcenergy.analysis.summary.footprint import footprint
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.api import logged_work
 from hpcenergy.api.batches import batches_of, go_through
 from hpcenergy.api.crew import Crew, of_children
 from hpcenergy.api.digest import analysis_digest
-from hpcenergy.api.work import parse_work
+from hpcenergy.api.options import AnyPath, Options
+from hpcenergy.api.time_range import time_range
 from hpcenergy.errors import Error
+from hpcenergy.model import factors
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
 from hpcenergy.spool.folder import SpoolFolder, waiting_for
 from hpcenergy.store.combine import Combined, Recording
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.system import site_config
 
-AnyPath = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def _open(path: str) -> tuple[Recording, str | None]:
@@ -79,6 +86,23 @@ def parse_scope(text: str) -> Scope:
     raise Error(f"scope {text!r} is not known; give one of {', '.join(SCOPES)}")
 
 
+def _of_window(summary: Summary, whole: Summary, span: tuple[int, int], has_work: bool) -> Summary:
+    if not summary["job"]["seconds"]:
+        raise Error("--from and --to leave only time between the job's steps; give a wider range")
+    begin, end = (round(time_ns / 1e9 - (whole["job"]["begin_epoch_seconds"] or 0), 6) for time_ns in span)
+    message = (
+        "The recorded work is the whole job's. For an efficiency, give the work of this part with --work."
+    )
+    remarks = (
+        [Message(code="work_of_whole_job", message=message)] if whole["job"]["work"] and not has_work else []
+    )
+    return {
+        **summary,
+        "window": {"begin_seconds": begin, "end_seconds": end},
+        "warnings": remarks + summary["warnings"],
+    }
+
+
 class StoredJob:
     """One or more job files or spools, which count as one job. No file stays open."""
 
@@ -94,39 +118,56 @@ class StoredJob:
             Message(code="unmerged_spool", message=remark) for remark in sorted(r for _, r in opened if r)
         ]
         self._summaries: dict[tuple[Scope, str | None], Summary] = {}
+        self._is_running = any(
+            isinstance(one, SpoolReader)
+            and "exit_code" not in one.metadata
+            and SpoolFolder(one.path).is_recording()
+            for one in self._inputs
+        )
 
-    def summary(
-        self,
-        *,
-        scope: str = "job",
-        work: float | str | None = None,
-        work_unit: str | None = None,
-        region: str | None = None,
-        gpus: str | None = None,
-        kernel_power: AnyPath | None = None,
-    ) -> Summary:
+    def summary(self, kernel_power: AnyPath | None = None, **options: Unpack[Options]) -> Summary:
         """Summarize the job, with the options of ``hpcenergy summarize``. Its parts are cached."""
-        key = parse_scope(scope), gpus
-        amount = None if work is None else parse_work(work)
+        scope, gpus, given = (
+            parse_scope(options.get("scope", "job")),
+            options.get("gpus"),
+            factors.checked(options),
+        )
+        work, remarks = logged_work.work_of(self._inputs[0].path, self.metadata[0], options)
         if scope == "allocation" and not all("watched_from_ns" in one for one in self.metadata):
             raise Error(
                 "only this job's launches were recorded, and not its allocation; "
                 "submit it with hpcenergy sbatch, or record it with --allocation"
             )
+        span = None
+        if (edges := (options.get("begin"), options.get("end"))) != (None, None):
+            span = time_range(*edges, whole := self._whole(scope, gpus))
         if kernel_power is not None:
-            summary = self._with_powers(*key, os.fspath(kernel_power))
-        elif key in self._summaries:
-            summary = self._summaries[key]
+            summary = self._with_powers(scope, gpus, os.fspath(kernel_power), span)
         else:
-            summary = self._summaries[key] = self._summarize(*key)
-        summary = with_efficiency(summary, amount, work_unit, region)
-        return {**summary, "warnings": self.remarks + summary["warnings"]}
+            summary = self._analyse(scope, gpus, self._replays(), span) if span else self._whole(scope, gpus)
+        if span:
+            summary = _of_window(summary, whole, span, has_work=work is not None)
+        if one := summary["footprint"]:
+            recorded = next(filter(None, (job.get("factors") for job in self.metadata)), factors.Factors())
+            chosen = factors.checked(site_config.factors()) | recorded | given
+            summary = {**summary, "footprint": footprint(summary["energy"], chosen, one["left_out"])}
+        summary = with_efficiency(summary, work, options.get("work_unit"), options.get("region"))
+        return {**summary, "warnings": self.remarks + remarks + summary["warnings"]}
 
-    def measured_nodes(self, scope: Scope = "job") -> Iterator[MeasuredNode]:
+    def _whole(self, scope: Scope, gpus: str | None) -> Summary:
+        if (scope, gpus) not in self._summaries:
+            self._summaries[scope, gpus] = self._summarize(scope, gpus)
+        return self._summaries[scope, gpus]
+
+    def measured_nodes(
+        self, scope: Scope = "job", gpus: str | None = None, window: tuple[int, int] | None = None
+    ) -> Iterator[MeasuredNode]:
         """Go through the nodes, each with its power exactly as the summary counts it."""
-        settings = AnalysisSettings.of(self.metadata, scope)
+        settings = AnalysisSettings.of(self.metadata, scope, gpus)
         slurm_nodes = beyond_the_parts(self.recording.stored_nodes(), settings)
-        return measure_nodes(self.recording.stored_nodes(), replace(settings, slurm_nodes=slurm_nodes))
+        return measure_nodes(
+            self.recording.stored_nodes(), replace(settings, slurm_nodes=slurm_nodes, window=window)
+        )
 
     def _summarize(self, scope: Scope, gpus: str | None) -> Summary:
         first, *others = self._inputs
@@ -138,14 +179,16 @@ class StoredJob:
     def _replays(self) -> Replays:
         return read_replays(self.recording.stored_nodes(), self.metadata)
 
-    def _with_powers(self, scope: Scope, gpus: str | None, path: str) -> Summary:
+    def _with_powers(
+        self, scope: Scope, gpus: str | None, path: str, span: tuple[int, int] | None
+    ) -> Summary:
         """Summarize the job with the kernel powers of a --replay run, or say why they do not fit it."""
         job, powers = self._inputs[0].path, StoredJob([path])._replays().powers
         if powers is None:
             raise Error(f"{path} was not recorded with --replay; give --kernel-power the file of such a run")
         if not powers.accepted:
             raise Error(f"no replay in {path} gave a power; hpcenergy summarize {shlex.quote(path)} says why")
-        summary = self._analyse(scope, gpus, replace(self._replays(), powers=powers))
+        summary = self._analyse(scope, gpus, replace(self._replays(), powers=powers), span)
         if not summary["kernels"]:
             raise Error(
                 f"no kernel of {job} was traced, which --kernel-power needs; record it with --kernels"
@@ -163,11 +206,15 @@ class StoredJob:
             )
         return summary
 
-    def _analyse(self, scope: Scope, gpus: str | None, replays: Replays) -> Summary:
+    def _analyse(
+        self, scope: Scope, gpus: str | None, replays: Replays, span: tuple[int, int] | None = None
+    ) -> Summary:
         slurm_nodes = beyond_the_parts(
             self.recording.stored_nodes(), AnalysisSettings.of(self.metadata, scope, gpus)
         )
-        summarizer = Summarizer(self.metadata, self.recording.regions, scope, gpus, replays, slurm_nodes)
+        summarizer = Summarizer(
+            self.metadata, self.recording.regions, scope, gpus, replays, slurm_nodes, span, self._is_running
+        )
         most = len(batches_of(self.recording))
         with contextlib.nullcontext(self._crew) if self._crew else of_children(most) as crew:
             go_through(self.recording, summarizer, crew)

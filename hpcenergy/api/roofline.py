@@ -8,7 +8,8 @@ from hpcenergy.analysis.roofline.build import rooflines
 from hpcenergy.analysis.roofline.place import with_job
 from hpcenergy.analysis.roofline.points import key_of, units_of
 from hpcenergy.analysis.warnings import Warnings
-from hpcenergy.api.open import AnyPath, StoredJob
+from hpcenergy.api.open import StoredJob
+from hpcenergy.api.options import AnyPath
 from hpcenergy.errors import Error
 from hpcenergy.model.results.roofline import Rooflines
 from hpcenergy.model.results.summary import Summary

@@ -10,7 +10,8 @@ from hpcenergy.model.results.summary import Summary
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
-def _seconds(text: str, option: str, length: float) -> float:
+def _seconds(given: float | str, option: str, length: float) -> float:
+    text = given if isinstance(given, str) else f"{given:.9f}"
     found = re.fullmatch(r"(-?)(\d{1,12}\.?\d*|\.\d+) ?([a-z]*)", text.strip())
     if not found or found[3] not in _UNITS:
         raise Error(f"{option} {text!r} is not a time; give seconds, or a time such as 90s, 10m, 2h or -5m")
@@ -18,7 +19,9 @@ def _seconds(text: str, option: str, length: float) -> float:
     return length - seconds if found[1] else seconds
 
 
-def time_range(begin: str | None, end: str | None, summary: Summary) -> tuple[int, int] | None:
+def time_range(
+    begin: float | str | None, end: float | str | None, summary: Summary
+) -> tuple[int, int] | None:
     """Return the span between two times, which count from the job's start or, if negative, from its end."""
     if begin is None and end is None:
         return None

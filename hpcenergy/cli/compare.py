@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hpcenergy.cli import reading
 from hpcenergy.cli.console import say
-from hpcenergy.cli.summarize import Scope, ScopeOption
-from hpcenergy.errors import Error
+from hpcenergy.cli.reading import Format, Scope
 
 if TYPE_CHECKING:
     from hpcenergy.model.results.comparison import Comparison
@@ -20,89 +18,81 @@ if TYPE_CHECKING:
 _OUTCOMES = {"pass": (0, "within"), "regression": (1, "above"), "undecided": (3, "cannot be judged against")}
 
 
-class Format(str, Enum):
-    table = "table"
-    json = "json"
-    csv = "csv"
-    markdown = "markdown"
-
-
-FormatOption = Annotated[Format, typer.Option(help="The form of the output.")]
-RegionOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Use this region's time and energy, not the job's.")
-]
-KernelPowersOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FILE", help="Give the kernels the powers of this --replay run; once, or once for each group."
-    ),
-]
-
-
 def _say_warnings(result: Comparison | Scaling) -> None:
     for warning in result["warnings"]:
         say(warning["message"])
 
 
 def scaling(
+    context: typer.Context,
     files: Annotated[list[str], typer.Argument(help="Job files, or folders of them. Each file is one run.")],
-    format: FormatOption = Format.table,
-    scope: ScopeOption = Scope.job,
-    region: RegionOption = None,
-    work: Annotated[
-        str | None, typer.Option(metavar="N", help="The work of each run, such as '1024^2*500'.")
-    ] = None,
-    work_unit: Annotated[str | None, typer.Option(help="Its unit.")] = None,
+    format: reading.FormatOption = Format.table,
+    by: reading.ByOption = None,
+    scope: reading.ScopeOption = Scope.job,
+    region: reading.RegionOption = None,
+    begin: reading.BeginOption = None,
+    end: reading.EndOption = None,
+    work: reading.WorkOption = None,
+    work_unit: reading.WorkUnitOption = None,
+    work_from: reading.WorkFromOption = None,
+    work_pattern: reading.WorkPatternOption = None,
+    work_matches: reading.MatchesOption = None,
     weak: Annotated[
         bool | None,
-        typer.Option("--weak/--strong", help="Whether work grows with size, if the runs do not give it."),
+        typer.Option(
+            "--weak/--strong", help="Whether the work grows with the size, if the runs do not give it."
+        ),
     ] = None,
 ) -> None:
-    """Tabulate speed, power and energy by label, GPUs and ranks."""
+    """Tabulate speed, power and energy by label, tag, GPUs and ranks."""
     from hpcenergy.api.runs import scaling_of
-    from hpcenergy.render.text import json_csv, scaling_table
+    from hpcenergy.render.text import grids, json_csv, scaling_table
 
-    result = scaling_of(files, scope=scope.value, region=region, work=work, work_unit=work_unit, weak=weak)
+    result = scaling_of(files, by or (), weak, **reading.options_in(context))
     if format is Format.json:
         print(json_csv.as_json(result))
     elif format is Format.csv:
         print(scaling_table.csv(result))
         _say_warnings(result)
     else:
-        print((scaling_table.text if format is Format.table else scaling_table.markdown)(result))
+        print(grids.in_form(scaling_table.blocks(result, format is not Format.table), format.value))
 
 
 def compare(
+    context: typer.Context,
     groups: Annotated[
-        list[str], typer.Argument(help="Each a job file or a folder of repeats. The first is the baseline.")
+        list[str],
+        typer.Argument(
+            help="Job files or folders of repeats; the first is the baseline. One folder is grouped by label."
+        ),
     ],
-    format: FormatOption = Format.table,
-    scope: ScopeOption = Scope.job,
-    region: RegionOption = None,
+    format: reading.FormatOption = Format.table,
+    by: reading.ByOption = None,
+    scope: reading.ScopeOption = Scope.job,
+    region: reading.RegionOption = None,
+    begin: reading.BeginOption = None,
+    end: reading.EndOption = None,
+    work: reading.WorkOption = None,
+    work_unit: reading.WorkUnitOption = None,
+    work_from: reading.WorkFromOption = None,
+    work_pattern: reading.WorkPatternOption = None,
+    work_matches: reading.MatchesOption = None,
     fail_above: Annotated[
         float | None,
         typer.Option(
-            metavar="PERCENT", help="Exit 1 if energy rose by more, and 3 if that cannot be judged."
+            metavar="PERCENT", help="Exit 1 if energy rose by more than this, and 3 if that cannot be judged."
         ),
     ] = None,
-    show_all: Annotated[
-        bool, typer.Option("--all", help="List every region and kernel in the tables.")
-    ] = False,
-    kernel_power: KernelPowersOption = None,
+    show_all: reading.AllOption = False,
+    kernel_power: reading.KernelPowersOption = None,
 ) -> int:
     """Tell how time, energy and power changed between versions."""
     from hpcenergy.api.runs import comparison_of
-    from hpcenergy.render.text import compare_table, json_csv
+    from hpcenergy.render.text import compare_table, grids, json_csv
 
-    if fail_above is not None and not 0 <= fail_above < math.inf:
-        raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more; write it like 5")
+    most = None if show_all or format in (Format.json, Format.csv) else compare_table.MOST_REGIONS
     result, _ = comparison_of(
-        groups,
-        scope=scope.value,
-        region=region,
-        fail_above=fail_above,
-        kernel_power=kernel_power or (),
-        most_regions=None if show_all or format in (Format.json, Format.csv) else compare_table.MOST_REGIONS,
+        groups, by or (), fail_above, kernel_power or (), most, **reading.options_in(context)
     )
     check = result["check"]
     if format is Format.json:
@@ -111,7 +101,7 @@ def compare(
         print(compare_table.csv(result))
         _say_warnings(result)
     else:
-        print((compare_table.text if format is Format.table else compare_table.markdown)(result, show_all))
+        print(grids.in_form(compare_table.blocks(result, show_all, format is not Format.table), format.value))
     if check is None:
         return 0
     for group in check["groups"]:

@@ -35,9 +35,7 @@ def export(
     ] = None,
     begin: Annotated[
         str | None,
-        typer.Option(
-            "--from", metavar="TIME", help="For perfetto: start here, as in 90s, 10m, or -5m from the end."
-        ),
+        typer.Option("--from", metavar="TIME", help="For perfetto: start here, as in 90, 10m or -5m."),
     ] = None,
     end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="For perfetto: stop here.")] = None,
     whole: Annotated[bool, typer.Option("--all", help="For perfetto: do not thin a large trace.")] = False,

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcenergy.api.work import parse_work
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.tags import parse_pairs
 from hpcenergy.system import output_files
+from hpcenergy.system.work import parse_work
 
 if TYPE_CHECKING:
     from hpcenergy.api.imports import ForeignTrace
@@ -66,9 +67,7 @@ def _import_runs(
 def import_(
     trace: Annotated[
         str,
-        typer.Argument(
-            metavar="TRACE", help="A connector's prefix, a trace's folder or file, or a folder of runs."
-        ),
+        typer.Argument(metavar="TRACE", help="A log, a trace's folder or prefix, or a folder of runs."),
     ],
     output: Annotated[
         str | None,
@@ -83,16 +82,21 @@ def import_(
         str | None, typer.Option("--work-unit", help="Its unit; CI, cell iterations, by default.")
     ] = None,
     label: Annotated[str | None, typer.Option("--label", help="A name for the runs.")] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A fact to group runs by later.")
+    ] = None,
     response: Annotated[
         str | None,
         typer.Option("--response", metavar="DELAY_MS,TAU_MS", help="How the GPU's sensor lags, if known."),
     ] = None,
 ) -> None:
-    """Turn the CSV traces of the Kokkos energy tools into job files."""
+    """Turn logs of nvidia-smi, or traces of the Kokkos energy tools, into job files."""
     lag = None if response is None else _parse_response(response)
     given = JobMetadata()
     if label is not None:
         given["label"] = label
+    if tag:
+        given["tags"] = parse_pairs(tag, "--tag", "mesh=fine")
     if work is not None:
         given["work"] = parse_work(work)
     if work_unit is not None:

@@ -16,6 +16,7 @@ from hpcenergy.errors import Error
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
+from hpcenergy.wrapper.printed_lines import note_work_in_log
 
 
 def warm_up() -> None:
@@ -82,4 +83,6 @@ def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: 
         return
     path = output_files.expand(output) if output else folder.job().get("output", "job.h5")
     output_files.check_writable(path)
+    if not folder.is_recording():
+        note_work_in_log(folder)
     merge_and_tell(folder, path, quiet, keep_spool, crew)

@@ -11,11 +11,13 @@ from typing import Annotated, Any
 import typer
 
 import hpcenergy
-from hpcenergy.api.work import parse_work
+from hpcenergy.cli.reading import Matches
 from hpcenergy.errors import Error
-from hpcenergy.model import sensor_selection
+from hpcenergy.model import factors, sensor_selection
 from hpcenergy.model.gpu_selection import parse_gpus
-from hpcenergy.system import output_files
+from hpcenergy.model.tags import parse_pairs
+from hpcenergy.system import output_files, patterns
+from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper import sbatch
 from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, DEFAULT_OUTPUT, Options, ReplayOptions
 
@@ -68,6 +70,30 @@ def _replay(is_on: bool, ends: bool, after: float | None, skips: list[str]) -> R
     return ReplayOptions(ends, after or 0.0, tuple(skips))
 
 
+def _check_patterns(
+    command: str,
+    phases: dict[str, str],
+    phase_log: str | None,
+    work: str | None,
+    log: str | None,
+    pattern: str | None,
+) -> None:
+    for name, text in phases.items():
+        patterns.compiled(text, f"--phase {name}")
+    if phase_log and not phases:
+        raise Error("--phase-log names the log for --phase; add --phase NAME=REGEX")
+    if pattern is not None:
+        patterns.compiled(pattern, "--work-pattern")
+        if work is not None:
+            raise Error("--work and --work-pattern both give the work; use one of them")
+    elif log:
+        raise Error("--work-from names the log for --work-pattern; add --work-pattern 'cells: (\\d+)'")
+    if command == "exec" and phases:
+        raise Error("exec does not see the job's output, which --phase needs; use summarize --from and --to")
+    if command == "exec" and pattern and not log:
+        raise Error("exec does not see the job's output; name its log with --work-from")
+
+
 def options(
     context: typer.Context,
     output: Annotated[
@@ -75,9 +101,33 @@ def options(
     ] = DEFAULT_OUTPUT,
     work: Annotated[str | None, _option("work", "The job's work, such as '1024^2*500'.", metavar="N")] = None,
     work_unit: Annotated[
-        str | None, _option("work-unit", "Its unit; CI, cell iterations, by default.")
+        str | None, _option("work-unit", "Its unit, such as FLOP or ns. The default is CI, cell iterations.")
+    ] = None,
+    work_pattern: Annotated[
+        str | None, _option("work-pattern", "Find the work in a line of the job's output.", metavar="REGEX")
+    ] = None,
+    work_from: Annotated[
+        str | None, _option("work-from", "Look for it in this log instead.", metavar="LOG")
+    ] = None,
+    work_matches: Annotated[
+        Matches | None, _option("work-matches", "If several lines match, use the last or their sum.")
+    ] = None,
+    phase: Annotated[
+        list[str] | None,
+        _option("phase", "Start a phase when the job prints a matching line.", metavar="NAME=REGEX"),
+    ] = None,
+    phase_log: Annotated[
+        str | None, _option("phase-log", "Look for those lines in this log, not in stdout.", metavar="LOG")
     ] = None,
     label: Annotated[str | None, _option("label", "A name for this run.")] = None,
+    tag: Annotated[
+        list[str] | None, _option("tag", "A fact to group runs by later.", metavar="KEY=VALUE")
+    ] = None,
+    pue: Annotated[
+        float | None, _option("pue", "The facility's power usage effectiveness.", metavar="FACTOR")
+    ] = None,
+    carbon: Annotated[float | None, _option("carbon", "Grams of CO2e per kWh.", metavar="G_PER_KWH")] = None,
+    price: Annotated[float | None, _option("price", "The price of one kWh.", metavar="PER_KWH")] = None,
     allocation: Annotated[
         bool, _option("allocation", "Record every node of this Slurm job, also between its steps.")
     ] = False,
@@ -109,23 +159,35 @@ def options(
     fence: Annotated[Fence, _option("fence", "When to wait for the GPU at region edges.")] = Fence.auto,
     old_kokkos: Annotated[bool, _option("old-kokkos", "The program uses Kokkos 3.6 or older.")] = False,
     gpus: Annotated[
-        str | None, _option("gpus", "GPUs that count: auto, all, none, or 0,2.", metavar="LIST")
+        str | None,
+        _option("gpus", "The GPUs that count: auto, all, none, or a list such as 0,2.", metavar="LIST"),
     ] = None,
     sensors: Annotated[
         str | None,
-        _option("sensors", "Sources: only 'nvml,rapl', not '-rapl', or 'gpu=variorum'.", metavar="LIST"),
+        _option(
+            "sensors",
+            "Use only some sources (nvml,rapl), leave one out (-rapl), or choose one (gpu=variorum).",
+            metavar="LIST",
+        ),
     ] = None,
     tdp: Annotated[
         float | None, _option("tdp", "One CPU package's TDP, for the estimate.", metavar="WATTS")
     ] = None,
     ram_watts: Annotated[
-        float | None, _option("ram-watts", "A node's RAM power, likewise.", metavar="WATTS")
+        float | None, _option("ram-watts", "A node's RAM power, for the estimate.", metavar="WATTS")
     ] = None,
     spool: Annotated[str | None, _option("spool", "A shared folder to record into.", metavar="DIR")] = None,
     no_merge: Annotated[bool, _option("no-merge", "Leave the spool for a later merge.")] = False,
     no_preload: Annotated[bool, _option("no-preload", "Keep the hook out of LD_PRELOAD.")] = False,
     max_events: Annotated[
-        int, _option("max-events", "Events a rank before totals take over.", min=0, max=2**62, metavar="N")
+        int,
+        _option(
+            "max-events",
+            "Maximum events per rank. Beyond that, only totals are kept.",
+            min=0,
+            max=2**62,
+            metavar="N",
+        ),
     ] = DEFAULT_MAX_EVENTS,
     quiet: Annotated[bool, _option("quiet", "Print no summary after the job.", "-q")] = False,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -166,11 +228,13 @@ def options(
         raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
     if (mpi or roctx) and no_preload:
         raise Error(f"--{'mpi' if mpi else 'roctx'} works by preloading a library; drop --no-preload")
+    phases = parse_pairs(phase or [], "--phase", "solve='^Step 0'")
+    _check_patterns(command, phases, phase_log, work, work_from, work_pattern)
     parse_gpus(gpus)
     sensor_selection.parse(sensors)
     # For a job that is yet to start, the codes expand once it does.
     is_queued = command == "run" and sbatch.is_sbatch(context.obj.command)
-    expand = str if is_queued else output_files.expand
+    expand, absolute = (str, str) if is_queued else (output_files.expand, os.path.abspath)
     source = context.get_parameter_source("output")
     if is_queued and output == DEFAULT_OUTPUT and source and source.name != "DEFAULT":
         # The user's own choice, which the job must not take for the default and replace.
@@ -183,6 +247,13 @@ def options(
         # A study fills in placeholders first.
         work=None if work is None or command == "study" else parse_work(work),
         work_unit=work_unit,
+        work_from=work_from and absolute(expand(work_from)),
+        work_pattern=work_pattern,
+        work_sum=work_matches is Matches.sum,
+        phases=phases,
+        phase_log=phase_log and absolute(expand(phase_log)),
+        tags=parse_pairs(tag or [], "--tag", "mesh=fine"),
+        factors=factors.checked(context.params),
         gpus=gpus,
         sensors=sensors,
         tdp_table=context.obj.tdp_table,

@@ -16,6 +16,7 @@ from hpcenergy.errors import Error
 from hpcenergy.system import output_files
 from hpcenergy.wrapper import apart, batch_script, launch, sbatch, shared_merge, supervise, watchers
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
+from hpcenergy.wrapper.printed_lines import note_work_in_log
 
 
 def run(context: typer.Context) -> None:
@@ -41,6 +42,11 @@ def run_batch_script(words: list[str]) -> NoReturn:
         command, shown, options = batch_script.started(words)
         own = "job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
         output = output_files.expand(own if options.output == DEFAULT_OUTPUT else options.output)
+        logs = (
+            log and os.path.abspath(output_files.expand(log))
+            for log in (options.phase_log, options.work_from)
+        )
+        options = replace(options, phase_log=next(logs), work_from=next(logs))
         options = replace(options, output=output, spool=options.spool and output_files.expand(options.spool))
         try:
             watchers.check_possible()
@@ -62,6 +68,7 @@ def _record(prepared: launch.Prepared, settings: Options) -> NoReturn:
     later = f"hpcenergy merge {shlex.quote(prepared.spool.path)}"
 
     def finish() -> None:
+        note_work_in_log(prepared.spool)
         if not prepared.spool.exists():
             say(f"the spool {prepared.spool.path} vanished during the job, so nothing was recorded")
         elif not prepared.spool.files():
@@ -82,7 +89,7 @@ def _record(prepared: launch.Prepared, settings: Options) -> NoReturn:
     if settings.allocation:
         outcome = launch.record_allocation(prepared, settings, say)
     else:
-        outcome = launch.record(prepared, started)
+        outcome = launch.record(prepared, settings, started)
     # From here on nothing may change the job's exit status.
     if cause := merge.failure(is_as_forked="spool_error" not in prepared.spool.job()):
         say(f"{cause}; the recording is kept: {later}" if prepared.spool.exists() else cause)

@@ -108,6 +108,12 @@ def study(
     variant: Annotated[
         list[str] | None, typer.Option(metavar="NAME=ARGS", help="A version to run; give it once for each.")
     ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=LIST", help="Values for {NAME} in the launch line, such as freq=900,1200."
+        ),
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="Runs of each.")] = 5,
     warm_ups: Annotated[
         int, typer.Option(min=0, max=100, metavar="N", help="Runs at the start that are not counted.")
@@ -117,7 +123,7 @@ def study(
         str | None, typer.Option(metavar="'OPTIONS'", help="Submit the study, with these sbatch options.")
     ] = None,
 ) -> None:
-    """Run a sweep over rank counts and variants, and print its scaling table.
+    """Run a sweep over rank counts, variants and parameters, and print its scaling table.
 
     \b
         hpcenergy study --ranks 1,2,4 --variant plain= --variant fused=--fuse \\
@@ -129,7 +135,7 @@ def study(
     """
     from hpcenergy.experiments.study import sbatch as study_batch
     from hpcenergy.experiments.study.folder import StudyFolder
-    from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_variants
+    from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_sweeps, parse_variants
     from hpcenergy.experiments.study.runner import Runner, rehearse
     from hpcenergy.system.output_files import expand
 
@@ -148,6 +154,7 @@ def study(
         repeats=repeats,
         warm_ups=warm_ups,
         seed=seed,
+        sweeps=parse_sweeps(list(sweep or [])),
     )
     folder = StudyFolder(expand(output))
     rehearse(plan, here=sbatch is None)

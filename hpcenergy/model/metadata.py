@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from hpcenergy.model.factors import Factors
 from hpcenergy.model.profile import Profile
 
 
@@ -38,6 +39,17 @@ class SlurmCounters(TypedDict):
     plugin: str
     #: In time order.
     answers: list[SlurmAnswer]
+
+
+class PhaseStart(TypedDict):
+    """A line that started a phase."""
+
+    #: The phase.
+    name: str
+    #: When the line arrived, since 1970.
+    time_ns: int
+    #: How early it may have been printed, if it waited in a buffer.
+    earliest_ns: int
 
 
 class JobMetadata(TypedDict, total=False):
@@ -98,6 +110,29 @@ class JobMetadata(TypedDict, total=False):
     max_events: int
     #: Whether --old-kokkos was given.
     old_kokkos: bool
+    #: The values of --tag.
+    tags: dict[str, str]
+    #: The tags that a study set, in which its runs are meant to differ.
+    swept: list[str]
+    #: The values of --pue, --carbon and --price.
+    factors: Factors
+    #: The patterns of --phase, by name.
+    phases: dict[str, str]
+    #: The value of --phase-log.
+    phase_log: str | None
+    #: The value of --work-from.
+    work_from: str | None
+    #: The value of --work-pattern.
+    work_pattern: str | None
+    #: Whether --work-matches was sum.
+    work_sum: bool
+
+    #: In time order. A phase lasts until the next starts.
+    phase_starts: list[PhaseStart]
+    #: Whether the log of --work-from has been read.
+    work_was_read: bool
+    #: Why a pattern gave nothing, in words.
+    output_problems: list[str]
 
     #: Present if the cluster has energy accounting.
     slurm_counters: SlurmCounters
@@ -133,6 +168,8 @@ class MachineFacts(TypedDict, total=False):
     busy_cpus: float
     #: How many of those ran processes that were not the job's.
     others_cpus: float
+    #: The highest clock that the job's CPUs were allowed, where Linux says.
+    cpu_limit_mhz: float
     #: The memory that the kernel manages, or 0 if unknown.
     ram_bytes: int
     #: Whether it is a virtual machine.

@@ -65,6 +65,8 @@ ROOT = 0
 CATCH_ALL = "(other regions)"
 #: The kind of region that a blocking MPI call is.
 MPI_KIND = "mpi"
+#: The kind of a summary's region that is a span of the whole job's time. No rank enters it.
+PHASE_KIND = "phase"
 MAX_REGIONS = 100_000
 
 #: In SensorRecord.users: a process that is not one of the job's, and one that is the job's but no rank's.

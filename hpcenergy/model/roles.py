@@ -9,6 +9,10 @@ LAUNCHER, WATCHER = "launcher", "watcher"
 #: A rank's process that has a GPU or a number of its own; one that MPI_Comm_spawn started; and those of a
 #: rank's processes that hold no GPU while another does.
 WORKER, SPAWNED, HELPERS = "worker", "spawned", "helpers"
+#: Under --mpi, notes of a time: when a rank asked for the size of a communicator, as programs do
+#: straight after MPI_Init; or else when it first made a blocking call; and when it called MPI_Finalize.
+MPI_BEGIN, MPI_FIRST_CALL, MPI_END = "mpi_begin_ns", "mpi_first_call_ns", "mpi_end_ns"
+
 #: The fact that says how many launches under ``exec`` had used the spool before, if any had.
 LATER_LAUNCH = "later_launch"
 

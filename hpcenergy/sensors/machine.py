@@ -168,7 +168,8 @@ class Machine:
     def describe(self) -> MachineFacts:
         """Collect the facts that a job file keeps about the node."""
         system = os.uname()
-        return {
+        limit_khz = read_int(f"{self._cpu_folder}/cpu{min(os.sched_getaffinity(0))}/cpufreq/scaling_max_freq")
+        facts: MachineFacts = {
             "cpu_model": self.cpu_model,
             "sockets": len(self.sockets),
             "cpus": self.cpus,
@@ -180,6 +181,7 @@ class Machine:
             "kernel": system.release,
             "arch": system.machine,
         }
+        return facts | {"cpu_limit_mhz": limit_khz / 1000} if limit_khz else facts
 
     @cached_property
     def _hardware(self) -> str:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _BEGIN, _SLURM, _END = "hpcenergy-job.json", "hpcenergy-slurm.json", "hpcenergy-exit.json"
+_PRINTED = "hpcenergy-printed.json"
 #: The launch file into which a rank under --replay writes the status with which the job is to end.
 END_REQUEST = "end"
 
@@ -48,11 +49,7 @@ def waiting_for(output: str) -> list[SpoolFolder]:
     def likelihood(spool: SpoolFolder) -> tuple[bool, bool, int]:
         job = spool.job()
         is_ours = "slurm" in job and job["slurm"]["job_id"] == os.environ.get("SLURM_JOB_ID", "")
-        is_running = any(
-            file.locked or time.time() - file.changed < _QUIET_SECONDS
-            for file in _unended(spool.files()).values()
-        )
-        return is_ours, not ("shared_output" in job and is_running), job.get("begin_epoch_ns", 0)
+        return is_ours, not ("shared_output" in job and spool.is_recording()), job.get("begin_epoch_ns", 0)
 
     return sorted(filter(SpoolFolder.exists, map(SpoolFolder, paths)), key=likelihood)
 
@@ -88,6 +85,11 @@ def _unended(paths: list[str]) -> dict[str, _Unended]:
     return found
 
 
+def _is_ours(path: str) -> bool:
+    """Tell whether a file's sampler ran on this host."""
+    return os.path.basename(path).rsplit(".", 3)[0] == os.uname().nodename
+
+
 def _surely_dead(path: str, file: _Unended, job: JobMetadata) -> bool:
     """Tell whether it is certain that a file's sampler is gone.
 
@@ -96,7 +98,7 @@ def _surely_dead(path: str, file: _Unended, job: JobMetadata) -> bool:
     """
     if file.locked is not False or "exit_code" not in job:
         return False
-    return job.get("launcher") == "srun" or os.path.basename(path).rsplit(".", 3)[0] == os.uname().nodename
+    return job.get("launcher") == "srun" or _is_ours(path)
 
 
 class SpoolFolder:
@@ -158,6 +160,11 @@ class SpoolFolder:
         with contextlib.suppress(OSError):
             self._write(_SLURM, {"slurm_counters": counters})
 
+    def note_printed(self, found: JobMetadata) -> None:
+        """Add what was found in the job's output."""
+        with contextlib.suppress(OSError):
+            self._write(_PRINTED, self._read(_PRINTED) | found)
+
     def slurm_job_id(self) -> str | None:
         """Return the Slurm job that the first ranks run in, once one has been recorded."""
         for path in self.files()[:_FIRST_FILES]:
@@ -168,11 +175,14 @@ class SpoolFolder:
 
     def job(self) -> JobMetadata:
         """Read what is known of the job. A kill or a full disk may have left any file out."""
+        return self._read(_BEGIN, _SLURM, _PRINTED, _END) | self._unwritten
+
+    def _read(self, *names: str) -> JobMetadata:
         job: JobMetadata = {}
-        for name in (_BEGIN, _SLURM, _END):
+        for name in names:
             with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self.path}/{name}") as file:
                 job.update(json.load(file))
-        return job | self._unwritten
+        return job
 
     def _write(self, name: str, fields: JobMetadata) -> None:
         path = os.path.join(self.path, name)
@@ -184,6 +194,14 @@ class SpoolFolder:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
+
+    def is_recording(self) -> bool:
+        """Tell whether any sampler seems to be at work, without waiting for its next write."""
+        return any(
+            file.locked
+            or (time.time() - file.changed < _QUIET_SECONDS and not (file.locked is False and _is_ours(path)))
+            for path, file in _unended(self.files()).items()
+        )
 
     def wait_for_samplers(self) -> bool:
         """Give the samplers a moment to end their files. Return False if some are still recording."""
@@ -217,7 +235,7 @@ class SpoolFolder:
             *map(latest_path, files),
             *files,
             *drafts,
-            *(os.path.join(self.path, name) for name in (_SLURM, _END, _BEGIN)),
+            *(os.path.join(self.path, name) for name in (_SLURM, _PRINTED, _END, _BEGIN)),
         ]:
             with contextlib.suppress(OSError):
                 os.unlink(path)

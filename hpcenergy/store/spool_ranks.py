@@ -121,6 +121,8 @@ def family_of(name: str, parts: RankParts, offset_ns: int, regions: RegionTree, 
         for time_ns, pid, lane, identity, is_main in parts.claims
     )
     region_of_path = _add_paths(rank, parts, regions)
+    for key in rank.notes.keys() & {roles.MPI_BEGIN, roles.MPI_FIRST_CALL, roles.MPI_END}:
+        rank.notes[key] = [str(int(text) + offset_ns) for text in rank.notes[key] if text.isdecimal()]
     if rank.number < 0 and rank.notes.get("mpi4py_rank", [""])[0].isdigit():
         rank.number = int(rank.notes["mpi4py_rank"][0])
     if roles.role(rank):  # Its number is of another world than the launch's.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Container
@@ -42,14 +43,26 @@ def _read(path: str) -> dict[str, Any]:
         raise Error(f"{path} is not valid TOML: {error}; correct that line") from None
 
 
+def _files() -> list[str]:
+    places = ["/etc/hpcenergy.toml", f"{sys.prefix}/etc/hpcenergy.toml", f"{user_folder()}/config.toml"]
+    return [*filter(os.path.exists, places), *filter(None, [os.environ.get("HPCENERGY_CONFIG")])]
+
+
+def factors() -> dict[str, object]:
+    """Read the defaults for a footprint. A broken file stops a recording, but not the reading of a job."""
+    found: dict[str, object] = {}
+    for path in _files():
+        with contextlib.suppress(Error, TypeError, ValueError):
+            found.update(_read(path).get("defaults", {}))
+    return found
+
+
 def load(options: set[str], command_line_only: Container[str] = ()) -> SiteConfig:
     """Read the settings files, of which later ones outrank earlier ones.
 
     ``options`` are the names that [defaults] may hold, but for those that are ``command_line_only``.
     """
-    places = ["/etc/hpcenergy.toml", f"{sys.prefix}/etc/hpcenergy.toml", f"{user_folder()}/config.toml"]
-    named = os.environ.get("HPCENERGY_CONFIG")
-    config = SiteConfig(files=[*filter(os.path.exists, places), *filter(None, [named])])
+    config = SiteConfig(files=_files())
     for path in config.files:
         for section, table in _read(path).items():
             if section not in ("defaults", "tdp") or not isinstance(table, dict):
@@ -68,5 +81,5 @@ def load(options: set[str], command_line_only: Container[str] = ()) -> SiteConfi
                         f"{path}: {key!r} is no recording option with one value; see hpcenergy --help"
                     )
                 else:
-                    config.defaults[key.replace("-", "_")] = value
+                    config.defaults[key.replace("-", "_")] = [value] if key in ("tag", "phase") else value
     return config

@@ -21,6 +21,7 @@ from hpcenergy.system import cpu_profiles, gpu_profiles, output_files
 from hpcenergy.wrapper import allocation, preflight, rewrite, slurm_energy, supervise, watchers
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
+from hpcenergy.wrapper.output_tap import Tap
 from hpcenergy.wrapper.shim_command import shim_settings
 from hpcenergy.wrapper.shim_words import for_launcher, shim_word
 
@@ -84,6 +85,14 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "fence": options.fence,
         "max_events": options.max_events,
         "old_kokkos": options.old_kokkos,
+        "tags": options.tags,
+        "swept": options.swept,
+        "factors": options.factors,
+        "phases": options.phases,
+        "phase_log": options.phase_log,
+        "work_from": options.work_from,
+        "work_pattern": options.work_pattern,
+        "work_sum": options.work_sum,
     }
 
 
@@ -142,13 +151,17 @@ def prepare(command: list[str], options: Options, shown: list[str] | None = None
     return Prepared(wrapped, spool, moved_aside)
 
 
-def record(prepared: Prepared, started: Callable[[], None] = lambda: None) -> supervise.Outcome:
+def record(
+    prepared: Prepared, options: Options, started: Callable[[], None] = lambda: None
+) -> supervise.Outcome:
     """Run a prepared job, and write to its spool how it ended."""
     job, accounting = prepared.spool.job(), slurm_energy.Accounting(prepared.spool)
     is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
     asks_slurm = is_under_slurm and sensor_selection.parse(job.get("sensors")).asks_slurm
+    tap = Tap(prepared.spool, options)
 
     def on_start() -> None:
+        tap.job_has_started()
         started()  # It may fork, so it comes before any thread.
         if asks_slurm:
             accounting.start()
@@ -158,6 +171,7 @@ def record(prepared: Prepared, started: Callable[[], None] = lambda: None) -> su
             prepared.command,
             prepared.spool.requested_status if job.get("replay") else None,
             on_start,
+            tap.stdout,
         )
     except Error:  # The job never started.
         prepared.spool.remove()
@@ -167,6 +181,7 @@ def record(prepared: Prepared, started: Callable[[], None] = lambda: None) -> su
         interrupted=outcome.interrupted or outcome.code < 0,
         end_epoch_ns=time.time_ns(),
     )
+    tap.stop()
     accounting.stop(is_hurried=outcome.interrupted)
     return outcome
 
@@ -179,7 +194,7 @@ def record_allocation(prepared: Prepared, options: Options, warn: Callable[[str]
         warn(f"not every node is watched, so --scope allocation will be incomplete ({watching.trouble})")
     with contextlib.suppress(Error):
         prepared.spool.create(job | {"watched_from_ns": time.time_ns()})
-    outcome = record(prepared)
+    outcome = record(prepared, options)
     watching.stop()
     return outcome
 

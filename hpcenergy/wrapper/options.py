@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from hpcenergy.model.factors import Factors
+
 #: In the order of enum fence_mode in launch/common/rank_file.h.
 FENCE_MODES = ["auto", "always", "never"]
 DEFAULT_MAX_EVENTS = 2_000_000
@@ -29,6 +31,15 @@ class Options:
     label: str | None = None
     work: float | None = None
     work_unit: str | None = None
+    work_from: str | None = None
+    work_pattern: str | None = None
+    work_sum: bool = False
+    #: The pattern of each phase, by its name.
+    phases: dict[str, str] = field(default_factory=dict)
+    phase_log: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    swept: list[str] = field(default_factory=list)
+    factors: Factors = field(default_factory=lambda: Factors())
     gpus: str | None = None
     sensors: str | None = None
     allocation: bool = False

@@ -105,6 +105,7 @@ def shim_settings(options: Options, run: str, spool: str) -> list[str]:
         ("all-kernels", int(options.all_kernels)),
         ("cupti", options.cupti or ""),
         *(_replay_settings(options.replay, spool) if options.replay else []),
+        *([("whole-lines", 1)] if options.phases and not options.phase_log else []),
         ("spaced", int(options.spaced)),
         ("preload", int(options.preload and can_preload)),
         ("old-kokkos", int(options.old_kokkos)),

@@ -121,6 +121,7 @@ def run(
     command: list[str],
     requested_status: Callable[[], int | None] | None = None,
     started: Callable[[], None] = lambda: None,
+    stdout: int | None = None,
 ) -> Outcome:
     """Run the command to its end, and see that each signal reaches it once.
 
@@ -137,6 +138,8 @@ def run(
         ) from None
     if child == 0:
         signal.signal(signal.SIGCHLD, on_child)
+        if stdout is not None:
+            os.dup2(stdout, 1)
         become(command, mask)
     # After the fork, so that the witness cannot have had a signal that the command has not.
     witness = _Witness()

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdio_ext.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -48,6 +49,9 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     const char *name = path ? strrchr(path, '/') : NULL;
     if (!name || !hook || strlen(path) >= sizeof rank_path)
         return;
+    /* As stdbuf does. A library that is loaded later may find output under way, and must leave it alone. */
+    if (getenv(LINES_VARIABLE) && !__fbufsize(stdout))
+        setvbuf(stdout, NULL, _IOLBF, 0);
     loading_pid = getpid();
     strcpy(rank_path, path);
     memcpy(node_folder, path, (size_t)(name - path));

@@ -3,6 +3,9 @@
  * MPI_Init, MPI_Initialized, MPI_Get_version and MPI_Comm_rank are left alone on purpose:
  * programs look for those names to learn whether MPI is loaded.
  */
+#include <stdio.h>
+#include <time.h>
+
 #include "interpose.h"
 
 /* MPI_ERR_OTHER in MPICH, and an error in any MPI. */
@@ -10,7 +13,8 @@ enum { NO_SUCH_FUNCTION = 15 };
 
 struct call {
     struct symbol symbol;
-    const char *label;
+    const char *label; /* NULL for a call that is no region */
+    bool is_last;
     /* For a large-count form: its plain form, and what call_with_small_counts needs. */
     struct symbol plain;
     const char *shape;
@@ -18,6 +22,25 @@ struct call {
 
 /* A Fortran binding may call the C one, and a collective may be built of other calls. */
 static __thread bool inside;
+
+static void note_time(const char *key)
+{
+    struct timespec now;
+    char text[32];
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    snprintf(text, sizeof text, "%lld%09ld", (long long)now.tv_sec, now.tv_nsec);
+    hpcenergy_hook_note(key, text);
+}
+
+/* The first call that we see tells when MPI_Init had returned. */
+static void note_ends(const struct call *call)
+{
+    static atomic_bool has_begun;
+    if (!RELAXED(has_begun) && !atomic_exchange(&has_begun, true))
+        note_time(call->label ? "mpi_first_call_ns" : "mpi_begin_ns");
+    if (call->is_last)
+        note_time("mpi_end_ns");
+}
 
 static int forward(struct call *call, word *arguments, const void *caller)
 {
@@ -27,6 +50,9 @@ static int forward(struct call *call, word *arguments, const void *caller)
         return NO_SUCH_FUNCTION;
 
     bool recorded = !inside && hpcenergy_hook_begin;
+    if (recorded)
+        note_ends(call);
+    recorded &= call->label != NULL;
     if (recorded) {
         inside = true;
         note_world(caller);
@@ -121,4 +147,11 @@ CALL(Neighbor_alltoallv, neighbor_alltoallv, 9, 10)
 CALL(Neighbor_alltoallw, neighbor_alltoallw, 9, 10)
 
 /* Ranks that finish early wait here. */
-CALL(Finalize, finalize, 0, 1)
+WRAP(MPI_Finalize, 0, .label = "MPI_Finalize", .is_last = true)
+WRAP(mpi_finalize_, 1, .label = "MPI_Finalize", .is_last = true)
+WRAP(mpi_finalize_f08_, 1, .label = "MPI_Finalize", .is_last = true)
+
+/* Programs ask this straight after MPI_Init. */
+WRAP(MPI_Comm_size, 2, .label = NULL)
+WRAP(mpi_comm_size_, 3, .label = NULL)
+WRAP(mpi_comm_size_f08_, 3, .label = NULL)

@@ -35,6 +35,12 @@ void set_hook_variables(const struct settings *settings, const char *rank_file)
         setenv(CUDA_VARIABLE, hook, 1);
     setenv(HOOK_VARIABLE, hook, 1);
     setenv(RANK_VARIABLE, rank_file, 1);
+    /* A line that starts a phase should not wait in a buffer. */
+    if (settings->whole_lines) {
+        setenv(LINES_VARIABLE, "1", 1);
+        setenv("PYTHONUNBUFFERED", "1", 0);
+        setenv("GFORTRAN_UNBUFFERED_PRECONNECTED", "y", 0);
+    }
     if (settings->preload) {
         /* After the user's own entries, which must keep their place. */
         add_to("LD_PRELOAD", hook, LAST);

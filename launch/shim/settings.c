@@ -80,6 +80,7 @@ void parse_settings(char **words, struct settings *settings)
         else if (IS("replay-after-ms")) settings->replay_after_ms = number;
         else if (IS("replay-skip")) add_word(&settings->replay_skips, value);
         else if (IS("replay-end")) settings->replay_end = value;
+        else if (IS("whole-lines")) settings->whole_lines = number;
         else if (IS("spaced")) settings->space_kernels = number;
         else if (IS("preload")) settings->preload = number;
         else if (IS("old-kokkos")) settings->old_kokkos = number;

@@ -21,7 +21,7 @@ struct settings {
     uint32_t fence_mode;
     uint64_t event_budget, replay_after_ms;
     bool time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, preload, old_kokkos, search_first;
-    bool replay, replay_exit, follow;
+    bool replay, replay_exit, follow, whole_lines;
     struct words sampler, sampler_environment, search, interposers, replay_skips, facts;
     char **words, **program;
 };

@@ -56,12 +56,17 @@ def test_a_merge_without_enough_memory_keeps_the_status_and_the_spool(shell):
 
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL])
 def test_a_merge_that_dies_keeps_the_status_and_the_spool(shell, number):
-    with shell.start(HPCENERGY, *FAILS) as wrapper:
+    # Opening this pipe holds the merge up.
+    job = "--spool", "job.h5.1.spool", "run", "--", "sh", "-c", "mkfifo job.h5.1.spool/hold.1.1.rec; exit 7"
+    with shell.start(HPCENERGY, *job) as wrapper:
+        children = Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children")
         wait_until(lambda: list(shell.folder.glob("*.spool/hpcenergy-exit.json")))
         # The program and the witness have gone by then.
-        children = Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children")
-        os.kill(int(wait_until(children.read_text)), number)
+        child = int(wait_until(children.read_text))
+        wait_until(lambda: Path(f"/proc/{child}/wchan").read_text() in ("wait_for_partner", "fifo_open"))
+        os.kill(child, number)
         said = wrapper.communicate()[1]
+    (shell.folder / "job.h5.1.spool/hold.1.1.rec").unlink()
     assert (wrapper.returncode, signal.strsignal(number) in said) == (7, True)
     assert merges_later(shell, said) == 7
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from hpcenergy.analysis.comparison.repeats import RunSummary, flaw, is_partial, unit_of, work_of
 from hpcenergy.analysis.warnings import Warnings
@@ -11,6 +12,8 @@ from hpcenergy.model.results.figure import DOMAINS
 
 #: Amounts of work within this factor are the same work.
 SAME_WORK = 1.001
+#: A GPU's boost clock moves by this factor with its temperature.
+_SAME_CLOCK = 1.03
 
 _FLAWS = {
     "failed": "Runs that failed",
@@ -77,10 +80,35 @@ def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[R
 def check_hardware(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
     _differ(warnings, "different_hardware", "hardware", runs, _hardware)
     _differ(warnings, "different_parts", "the parts that are counted", runs, _parts)
+    check_settings(warnings, runs)
+
+
+def check_settings(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
+    """Warn of runs under different power limits or clocks. Those that do not say are passed over."""
+
+    def listed(key: Literal["gpu_limits_watts", "cpu_limits_mhz"], unit: str) -> Callable[[RunSummary], str]:
+        return lambda run: "/".join(f"{value:g}" for value in run.summary["setup"][key]) + f" {unit}"
+
+    limited = [run for run in runs if run.summary["setup"]["gpu_limits_watts"]]
+    _differ(
+        warnings, "different_power_limit", "the GPUs' power limit", limited, listed("gpu_limits_watts", "W")
+    )
+    limited = [run for run in runs if run.summary["setup"]["cpu_limits_mhz"]]
+    _differ(
+        warnings, "different_clock", "the limit on the CPUs' clock", limited, listed("cpu_limits_mhz", "MHz")
+    )
+    clocks = sorted((mhz, run.name) for run in runs if (mhz := run.summary["setup"]["gpu_clock_mhz"]))
+    if clocks and clocks[-1][0] > _SAME_CLOCK * clocks[0][0]:
+        ends = " to ".join(f"{mhz:g} MHz in {name}" for mhz, name in (clocks[0], clocks[-1]))
+        warnings.add("different_clock", f"Runs differ in the GPUs' highest clock, from {ends}")
 
 
 def check_repeats(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
     _differ(warnings, "different_size", "nodes/ranks/GPUs, yet count as repeats", runs, _size)
+    for key in sorted({key for run in runs for key in run.summary["job"]["tags"]}):
+        if len({run.summary["job"]["tags"].get(key) for run in runs}) > 1:
+            message = f"Runs that differ in the tag {key} count as repeats"
+            warnings.add("different_tags", message, advice=f"--by {key} keeps them apart.")
 
 
 def same_work(runs: Sequence[RunSummary]) -> bool:

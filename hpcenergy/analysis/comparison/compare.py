@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import PurePath
 from statistics import median
 
+import numpy as np
+
 from hpcenergy.analysis.comparison import comparability, repeats, run_warnings, statistics
+from hpcenergy.analysis.comparison.grouping import best_trade_offs
 from hpcenergy.analysis.comparison.kernels import kernel_medians
 from hpcenergy.analysis.comparison.regression import check
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary
@@ -16,6 +19,7 @@ from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
 from hpcenergy.errors import Error
+from hpcenergy.model.recording import Floats
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.comparison import (
     Change,
@@ -24,6 +28,7 @@ from hpcenergy.model.results.comparison import (
     GroupTable,
     Medians,
     Quantity,
+    Rates,
 )
 from hpcenergy.model.results.summary import RegionEntry
 
@@ -58,6 +63,35 @@ def _medians(groups: Sequence[Sequence[Cost]]) -> list[Medians]:
         time, energy, power = map(statistics.with_quartiles, own.values())
         results.append(Medians(runs=len(costs), seconds=time, joules=energy, watts=power, change=changes))
     return results
+
+
+def _rates(groups: Sequence[Sequence[Cost]]) -> Sequence[Rates | None]:
+    runs = [one.run for costs in groups for one in costs]
+    is_timed = all(one.seconds > 0 for costs in groups for one in costs) and all(groups)
+    if not (is_timed and all(map(repeats.work_of, runs)) and len(set(map(repeats.unit_of, runs))) == 1):
+        return [None] * len(groups)
+
+    def works(costs: Sequence[Cost]) -> Floats:
+        return np.array([repeats.work_of(one.run) for one in costs], float)
+
+    speeds = [repeats.seconds(costs).into(works(costs)) for costs in groups]
+    thrifts = [
+        joules.into(1000 * works(repeats.metered(costs)))
+        if (joules := repeats.joules(costs)) and joules.values.all()
+        else None
+        for costs in groups
+    ]
+    flawed, is_partial = any(map(repeats.flaw, runs)), any(map(repeats.is_partial, runs))
+    return [
+        Rates(
+            unit=repeats.unit_of(runs[0]),
+            per_second={**statistics.median(speed), "quartiles": statistics.quartiles(speed)},
+            per_kilojoule=statistics.with_quartiles(thrift),
+            per_second_change=_change(speed, speeds[0], flawed) if number else None,
+            per_kilojoule_change=_change(thrift, thrifts[0], flawed or is_partial) if number else None,
+        )
+        for number, (speed, thrift) in enumerate(zip(speeds, thrifts, strict=True))
+    ]
 
 
 def _outliers(runs: Sequence[RunSummary]) -> list[RunSummary]:
@@ -107,7 +141,8 @@ def _largest(costs: dict[tuple[str, ...], list[list[Cost]]], count: int) -> set[
 
 
 def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: int | None) -> list[GroupTable]:
-    whole = _medians([[repeats.cost_of(run, region) for run in runs] for runs in groups])
+    of_jobs = [[repeats.cost_of(run, region) for run in runs] for runs in groups]
+    whole, rates = _medians(of_jobs), _rates(of_jobs)
     found = _by_region(groups)
     wanted = found if most is None else _largest(found, most)
     by_region = {
@@ -119,6 +154,7 @@ def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: in
     return [
         {
             **medians,
+            "efficiency": rates[number],
             "regions": [{"path": list(path), **rows[number]} for path, rows in by_region.items()],
             "kernels": kernels,
         }
@@ -138,7 +174,10 @@ def compare(
     With ``most_regions``, only so many of the largest get figures, which is all that a table shows.
     """
     if len(groups) < 2 or not all(runs for _, runs in groups):
-        raise Error("a comparison takes two or more job files, or folders of repeats: compare old/ new/")
+        raise Error(
+            "a comparison takes two or more job files, "
+            "or folders of repeats; write it like: compare old/ new/"
+        )
     used = [repeats.usable(runs) for _, runs in groups]
     outliers = [_outliers(runs) for runs in used]
     warnings, every = Warnings(), [run for runs in used for run in runs]
@@ -160,6 +199,16 @@ def compare(
     without: Sequence[GroupTable | None] = (
         _tables(rest, region, most_regions) if odd_ones else [None] * len(groups)
     )
+    tables = _tables(used, region, most_regions)
+    is_sound = [not any(repeats.flaw(run) or repeats.is_partial(run) for run in runs) for runs in used]
+    best = best_trade_offs(
+        [
+            (one["seconds"]["value"], one["joules"]["value"])
+            if one["seconds"] and one["joules"] and sound and comparability.same_work(every)
+            else None
+            for one, sound in zip(tables, is_sound, strict=True)
+        ]
+    )
     result = Comparison(
         schema=SCHEMA,
         region=region,
@@ -168,11 +217,12 @@ def compare(
                 "name": name,
                 "outliers": [PurePath(run.name).name for run in odd],
                 **table,
+                "best_trade_off": is_best,
                 "without_outliers": other,
                 "warnings": run_warnings.codes(runs),
             }
-            for (name, _), runs, odd, table, other in zip(
-                groups, used, outliers, _tables(used, region, most_regions), without, strict=True
+            for (name, _), runs, odd, table, other, is_best in zip(
+                groups, used, outliers, tables, without, best, strict=True
             )
         ],
         warnings=[*run_warnings.messages(given, every), *warnings.as_json()],

@@ -33,6 +33,8 @@ class RunSummary(NamedTuple):
 
     name: str
     summary: Summary
+    #: The tags that a study set for it.
+    swept: tuple[str, ...] = ()
 
 
 class Cost(NamedTuple):

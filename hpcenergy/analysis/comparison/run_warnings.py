@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from hpcenergy.analysis.comparison.repeats import RunSummary, flaw
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model.results.figure import Message
+from hpcenergy.model.results.summary import Summary
 
 #: Every other warning is carried over, so that none of a new sensor can be forgotten.
 _LEFT_TO_THE_SUMMARY = {
@@ -19,16 +20,19 @@ _LEFT_TO_THE_SUMMARY = {
     *("few_replays", "not_replayed", "replay_failed", "replay_miss"),
 }
 #: What differs between the same warning of two runs: its places and its figures.
-_PARTICULARS = re.compile(r"\(.*?\)|\d+")
+_PARTICULARS = re.compile(r"\(.*?\)|\d+|^\S+(?= has \d+ matches)")
 #: A node's own meter has the ID HOST:node.
 _OF_NODE_METER = re.compile(r"\(\S+:node[,)]")
 
 
+def is_of_an_uncounted_meter(warning: Message, summary: Summary) -> bool:
+    """Most virtual machines have a dead meter of the whole node, which scope job would not count anyway."""
+    is_dead = warning["code"] == "dead_sensor" and summary["scope"] == "job"
+    return is_dead and bool(_OF_NODE_METER.search(warning["message"]))
+
+
 def _bears_on_totals(warning: Message, run: RunSummary) -> bool:
-    if warning["code"] == "dead_sensor" and run.summary["scope"] == "job":
-        # Most virtual machines have a dead one, which this scope would not count anyway.
-        return not _OF_NODE_METER.search(warning["message"])
-    return warning["code"] not in _LEFT_TO_THE_SUMMARY
+    return warning["code"] not in _LEFT_TO_THE_SUMMARY and not is_of_an_uncounted_meter(warning, run.summary)
 
 
 def _carried(run: RunSummary) -> list[Message]:

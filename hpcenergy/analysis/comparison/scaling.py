@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcenergy.analysis.comparison import comparability, repeats, run_warnings, statistics
+from hpcenergy.analysis.comparison import comparability, grouping, repeats, run_warnings, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import figure, inverse, scaled
@@ -27,6 +27,7 @@ _DOUBTS: list[LeaderVerdict] = ["unresolved", "too_few_runs", "indistinguishable
 @dataclass(eq=False)
 class _Point:
     label: str | None
+    tags: dict[str, str]
     gpus: int
     ranks: int
     costs: list[Cost]
@@ -66,15 +67,23 @@ def _has_work(points: Sequence[_Point]) -> bool:
     return all(map(work_of, runs)) and len(set(map(unit_of, runs))) == 1
 
 
-def _points(runs: Sequence[RunSummary], region: str | None) -> list[_Point]:
-    found: dict[tuple[str | None, int, int], list[RunSummary]] = {}
+def _points(runs: Sequence[RunSummary], region: str | None, by: Sequence[str]) -> list[_Point]:
+    found: dict[tuple[str | None, tuple[tuple[str, str], ...], int, int], list[RunSummary]] = {}
     for run in runs:
-        job = run.summary["job"]
-        found.setdefault((job["label"] or None, job["gpus"], job["ranks"]), []).append(run)
+        job, tags = run.summary["job"], tuple(grouping.tags_of(run, by).items())
+        found.setdefault((job["label"] or None, tags, job["gpus"], job["ranks"]), []).append(run)
     points, errors = [], []
-    for key, group in found.items():
+    for (label, pairs, *size), group in found.items():
         try:
-            points.append(_Point(*key, [repeats.cost_of(run, region) for run in repeats.usable(group)]))
+            points.append(
+                _Point(
+                    label,
+                    dict(pairs),
+                    size[0],
+                    size[1],
+                    [repeats.cost_of(run, region) for run in repeats.usable(group)],
+                )
+            )
         except Error as error:
             # A run that died before the region must not cost the others their table.
             if not all(map(repeats.flaw, group)):
@@ -83,7 +92,16 @@ def _points(runs: Sequence[RunSummary], region: str | None) -> list[_Point]:
     if not points:
         raise errors[0] if errors else Error("there are no runs; give job files, or a folder of them")
     labels = list(dict.fromkeys(point.label for point in points))
-    return sorted(points, key=lambda one: (labels.index(one.label), not one.gpus, one.gpus, one.ranks))
+    return sorted(
+        points,
+        key=lambda one: (
+            labels.index(one.label),
+            grouping.tag_order(one.tags),
+            not one.gpus,
+            one.gpus,
+            one.ranks,
+        ),
+    )
 
 
 def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> Mode:
@@ -134,6 +152,11 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
     gpus = max(len(counted), point.gpus)
     return {
         "label": point.label,
+        "tags": point.tags,
+        "against": None,
+        "seconds_change": None,
+        "joules_change": None,
+        "best_trade_off": False,
         "gpus": point.gpus,
         "ranks": point.ranks,
         "nodes": first.summary["job"]["nodes"],
@@ -158,13 +181,38 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
     }
 
 
+def _can_be_ranked(sound: Sequence[_Point]) -> bool:
+    """Without one measure of work, only jobs of the same work or of the same share can be ranked."""
+    if _has_work(sound):
+        return True
+    is_same = comparability.same_work([run for point in sound for run in point.runs])
+    return is_same and len({bool(point.gpus) for point in sound if point.mode == "weak"}) <= 1
+
+
+def _set_against_each_other(points: Sequence[_Point], rows: list[Point]) -> None:
+    sound = [point for point in points if not point.flaw]
+    if not _can_be_ranked(sound):
+        return
+    by_work, firsts = _has_work(sound), dict[tuple[int, int], int]()
+    prices = [
+        [None if one.flaw else one.price(by_work, energy) for energy in (False, True)] for one in points
+    ]
+    costs = [(float(np.median(t.values)), float(np.median(e.values))) if t and e else None for t, e in prices]
+    for number, (point, row, is_best) in enumerate(
+        zip(points, rows, grouping.best_trade_offs(costs), strict=True)
+    ):
+        row["best_trade_off"] = is_best
+        if not point.flaw and (first := firsts.setdefault((point.gpus, point.ranks), number)) != number:
+            row["against"] = first
+            row["seconds_change"], row["joules_change"] = map(
+                statistics.change, prices[number], prices[first]
+            )
+
+
 def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
     sound = [point for point in points if not point.flaw]
     by_work = _has_work(sound)
-    # Without one measure of work, only jobs of the same work or of the same share can be ranked.
-    if not by_work and not comparability.same_work([run for point in sound for run in point.runs]):
-        return None
-    if not by_work and len({bool(point.gpus) for point in sound if point.mode == "weak"}) > 1:
+    if not _can_be_ranked(sound):
         return None
     prices = {points.index(point): price for point in sound if (price := point.price(by_work, energy))}
     if len(prices) < 2:
@@ -181,19 +229,23 @@ def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
     )
 
 
-def scaling(runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None) -> Scaling:
-    """Tabulate runs by label and size.
+def scaling(
+    runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None, by: Sequence[str] = ()
+) -> Scaling:
+    """Tabulate runs by label, by the tags in ``by``, and by size.
 
     ``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs.
     """
-    points, warnings = _points(runs, region), Warnings()
+    points, warnings = _points(runs, region, by), Warnings()
     used = [run for point in points for run in point.runs]
     comparability.check_runs(warnings, runs, used)
 
     # A GPU and a core are no common measure, so a label's CPU-only rows have a baseline of their own.
-    every_series: dict[tuple[str | None, bool], list[_Point]] = {}
+    every_series: dict[tuple[str, bool], list[_Point]] = {}
     for point in points:
-        every_series.setdefault((point.label, bool(point.gpus)), []).append(point)
+        every_series.setdefault((grouping.name_of(point.label, point.tags), bool(point.gpus)), []).append(
+            point
+        )
         comparability.check_repeats(warnings, point.runs)
     rows, bases = [], []
     for series in every_series.values():
@@ -203,6 +255,7 @@ def scaling(runs: Sequence[RunSummary], *, region: str | None = None, weak: bool
         for point in series:
             point.mode = mode
             rows.append(_row(point, sound[0], _has_work(sound)))
+    _set_against_each_other(points, rows)
     comparability.check_work(warnings, bases)
     for has_gpus in (True, False):
         comparability.check_hardware(

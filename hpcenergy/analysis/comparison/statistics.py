@@ -51,6 +51,15 @@ class Repeats:
     def times(self, factors: Floats | float) -> Repeats:
         return replace(self, values=self.values * factors)
 
+    def into(self, amounts: Floats) -> Repeats:
+        """Divide amounts by these values."""
+        errors = {"sensor_error": 1 / self.sensor_error[::-1], "model_error": 1 / self.model_error[::-1]}
+        total = 1 / self.error[::-1]
+        # The two errors must still add up to the whole.
+        scale = (total - 1) / np.where((parts := sum(errors.values()) - 2) == 0, 1, parts)
+        sensor_error, model_error = (1 + (error - 1) * scale for error in errors.values())
+        return replace(self, values=amounts / self.values, sensor_error=sensor_error, model_error=model_error)
+
 
 def _quantile(ordered: list[float], fraction: float) -> float:
     """Like NumPy's, which for a few values is far slower. A job may have 30,000 regions."""

@@ -33,13 +33,17 @@ class CallBars(NamedTuple):
     has_launches: bool
 
 
-def call_bars(steps: list[Rank], regions: RegionTree, origin_ns: int) -> CallBars:
+def call_bars(
+    steps: list[Rank], regions: RegionTree, origin_ns: int, window: tuple[int, int] | None = None
+) -> CallBars:
     """Turn one rank's calls into bars, with a row for each depth of each lane.
 
     ``steps`` is that rank in each job step. Times are seconds from ``origin_ns``.
     """
     launches = [region for rank in steps for region in launched_kernels(rank, regions)]
     found = np.concatenate([calls(without_regions(rank, launches, regions)) for rank in steps])
+    if window:
+        found = found[(found["end_ns"] > window[0]) & (found["begin_ns"] < window[1])]
     found = found[np.argsort(found["begin_ns"], kind="stable")]
     depths = np.zeros(len(regions), np.int64)
     for depth, level in enumerate(TreeIndex(regions).levels):

@@ -9,9 +9,11 @@ from hpcenergy.analysis.findings.gpu_activity import summarize_activity
 from hpcenergy.analysis.node.completeness import check_node
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.measured import MeasuredNode
+from hpcenergy.analysis.node.phases import phase_totals
 from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.node.setup import setup_of
 from hpcenergy.analysis.node.slurm_check import check_against_slurm
 from hpcenergy.analysis.node.steps import step_totals
 from hpcenergy.analysis.node.stretches import RankCutter
@@ -33,12 +35,13 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
     if measured.counts:
         division = Division(measured.use, settings)
         # Kernels are extrapolated from windows that may lie days apart, so they cannot go by stretches.
-        if measured.is_long and not any(rank.gpu_tracks for rank in measured.outline.ranks):
+        if measured.is_cut and not any(rank.gpu_tracks for rank in measured.outline.ranks):
             energy = _divide_in_stretches(measured, division, settings)
         else:
             energy = measured.whole(with_rows=True)
             division.add(_without_replays(energy, energy.node.ranks, settings))
         result.merge(_sensor_totals(energy))
+        result.phases, result.setup = phase_totals(energy, settings), setup_of(energy)
         result.slurm = check_against_slurm(energy, settings)
         result.merge(division.result(energy))
     return result

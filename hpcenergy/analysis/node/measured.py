@@ -14,13 +14,14 @@ from hpcenergy.analysis.node.energy import NodeEnergy, find_use, measure
 from hpcenergy.analysis.node.joined import JoinedEnergy
 from hpcenergy.analysis.node.lives import held_spans
 from hpcenergy.analysis.node.outline import outline
+from hpcenergy.analysis.node.phases import phase_edges_ns
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power.match_accelerators import match_accelerators
 from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Node, Rank
 from hpcenergy.model.sensor import SensorKey
-from hpcenergy.model.stored import StoredNode
+from hpcenergy.model.stored import StoredNode, StoredRank
 
 #: Joined curves keep every reading that is about this near to an event or a kernel.
 _NEAR_NS = 250_000_000
@@ -34,7 +35,9 @@ class MeasuredNode:
         self.is_long = isinstance(node, StoredNode) and node.is_long
         self.outline = node if isinstance(node, Node) else outline(node) if self.is_long else node.whole()
         #: Whether the job held it at all, in this scope.
-        self.counts = bool(held_spans(self.outline, settings))
+        held = held_spans(self.outline, settings)
+        self.counts = bool(spans.common(held, *settings.window) if settings.window else held)
+        self.is_cut = self.is_long or settings.window is not None
         #: When each GPU was counted, in the stretches so far.
         self.gpu_spans: dict[SensorKey, Spans] = {}
 
@@ -45,13 +48,17 @@ class MeasuredNode:
     @cached_property
     def use(self) -> NodeEnergy:
         """Who used what and when, over all of its time. Nothing is measured in this."""
-        return find_use(self.outline, self._settings)
+        use = find_use(self.outline, self._settings)
+        if window := self._settings.window:
+            use.node = replace(use.node, ranks=[stretches.cut_rank(rank, *window) for rank in use.node.ranks])
+            use.spans, *use.lives = (spans.common(during, *window) for during in (use.spans, *use.lives))
+        return use
 
     def stretches(self, within: tuple[int, int] | None = None) -> Iterator[NodeEnergy]:
         """Measure the stretches in turn, or those that reach into a span. Only a short node's have events."""
-        if self.counts and not self.is_long and (not within or spans.common(self.use.spans, *within)):
+        if self.counts and not self.is_cut and (not within or spans.common(self.use.spans, *within)):
             yield self._measure(self.use.node, self.use.spans, self.use.lives)
-        for span in stretches.cuts(self.stored) if self.counts and self.is_long else ():
+        for span in stretches.cuts(self.stored, self._settings.window) if self.counts and self.is_cut else ():
             held = spans.common(self.use.spans, *span)
             if spans.common(held, *(within or span)):
                 yield self._stretch(span, held)
@@ -60,7 +67,8 @@ class MeasuredNode:
         node = match_accelerators(stretches.readings_in(self.stored, *span))
         energy = self._measure(node, held, [spans.common(life, *span) for life in self.use.lives])
         # A fit would take the work of the next stretch for time outside regions.
-        is_cut = np.array([span[0] > self.use.origin_ns, span[1] < self.use.spans[-1][1]])
+        lives = [edge for rank in self.outline.ranks for edge in (rank.begin_ns, rank.end_ns)]
+        is_cut = np.array([span[0] > min(lives), span[1] < max(lives)])
         ends = np.where(is_cut, energy.seconds([span])[0], [-np.inf, np.inf])
         for curve in (one.curve for one in energy.contributions):
             if samples := curve.samples:
@@ -77,16 +85,17 @@ class MeasuredNode:
 
     def joiner(self) -> JoinedEnergy:
         asked = self._settings.slurm_counters.stretches
-        return JoinedEnergy(self.use, [edge for one in asked for edge in (one.begin_ns, one.end_ns)])
+        edges_ns = [edge for one in asked for edge in (one.begin_ns, one.end_ns)]
+        return JoinedEnergy(self.use, edges_ns + phase_edges_ns(self.outline, self._settings))
 
     def whole(self, with_rows: bool = False) -> NodeEnergy:
         """Measure a node that ``counts``, as one.
 
         ``with_rows`` gives a long node's ranks all their rows, and its curves every reading near those.
         """
-        if not self.is_long:
+        if not self.is_cut:
             return next(self.stretches())
-        ranks = [one.whole() for one in self.stored.ranks] if with_rows else []
+        ranks = list(map(self._with_rows, self.stored.ranks, self.use.node.ranks)) if with_rows else []
         joiner, detail = self.joiner(), _near(ranks)
         for energy in self.stretches():
             joiner.add(
@@ -96,6 +105,15 @@ class MeasuredNode:
         whole = joiner.result()
         whole.node = replace(whole.node, ranks=ranks or whole.node.ranks)
         return whole
+
+    def _with_rows(self, one: StoredRank, cut: Rank) -> Rank:
+        """Traced calls stay whole, since those outside a window tell where tracing had gaps."""
+        if self._settings.window is None:
+            return one.whole()
+        filled = stretches.RankCutter(one, self._settings.regions).fill(
+            replace(cut, events=cut.events[:0], totals=cut.totals[:0])
+        )
+        return replace(filled, gpu_calls=one.gpu_calls.whole())
 
 
 def _near(ranks: list[Rank]) -> Spans:

@@ -10,6 +10,8 @@ from hpcenergy.analysis import spans
 from hpcenergy.analysis.findings.gpu_activity import Activity
 from hpcenergy.analysis.kernels.totals import KernelTotals
 from hpcenergy.analysis.node.completeness import Completeness
+from hpcenergy.analysis.node.phases import PhaseTotals
+from hpcenergy.analysis.node.setup import Setup
 from hpcenergy.analysis.node.steps import StepTotals
 from hpcenergy.analysis.power.slurm_counters import Seen
 from hpcenergy.analysis.regions.attribute import Attribution
@@ -59,6 +61,8 @@ class NodeResult:
     ranks: list[RankTotals] = field(default_factory=list)
     #: The key None has what belongs to no step.
     steps: dict[Launch | None, StepTotals] = field(default_factory=dict)
+    phases: dict[str, PhaseTotals] = field(default_factory=dict)
+    setup: Setup = field(default_factory=Setup)
     sensors: list[SensorEntry] = field(default_factory=list)
     slurm: Seen = field(default_factory=Seen)
     #: When each GPU was counted.
@@ -92,6 +96,9 @@ class NodeResult:
         self.ranks += other.ranks
         for launch, step in other.steps.items():
             self.steps.setdefault(launch, StepTotals()).merge(step)
+        for name_of_phase, phase in other.phases.items():
+            self.phases.setdefault(name_of_phase, PhaseTotals()).merge(phase)
+        self.setup.merge(other.setup)
         self.sensors += other.sensors
         self.slurm.merge(other.slurm)
         spans.merge_into(self.gpu_spans, other.gpu_spans)

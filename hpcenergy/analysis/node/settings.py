@@ -40,6 +40,10 @@ class AnalysisSettings:
     slurm_counters: Counters = field(default_factory=Counters)
     #: What Slurm saw of all the nodes, against their parts. A node with no meter takes its rest from that.
     slurm_nodes: SlurmAndOwn | None = None
+    #: With --from or --to, the only time that counts.
+    window: tuple[int, int] | None = None
+    #: Whether the job's samplers are still at work.
+    is_running: bool = False
 
     @classmethod
     def of(

@@ -23,13 +23,13 @@ _MARGIN_NS, _MARGIN_READINGS = 35 * 10**9, 4
 _NEVER_NS = 2**63 - 1
 
 
-def cuts(node: StoredNode) -> list[tuple[int, int]]:
+def cuts(node: StoredNode, window: tuple[int, int] | None = None) -> list[tuple[int, int]]:
     """Divide the time from the first rank's start to the last one's end, a third of ``MOST_ROWS`` each."""
     begin_ns, end_ns = (
         min(one.rank.begin_ns for one in node.ranks),
         max(one.rank.end_ns for one in node.ranks),
     )
-    blocks = np.array([block[:3] for one in node.columns() for block in one.blocks], np.int64)
+    blocks = np.array([block[:3] for one in node.columns() for block in one.blocks], np.int64).reshape(-1, 3)
     # Within a block, rows are taken to come evenly.
     parts = -(-blocks[:, 0] // column.BLOCK_ROWS)
     rows, earliest, latest = blocks.repeat(parts, axis=0).T
@@ -37,7 +37,8 @@ def cuts(node: StoredNode) -> list[tuple[int, int]]:
     times = earliest + ((latest - earliest) * place).astype(np.int64)
     order = np.argsort(times)
     stretch = np.cumsum((rows / parts.repeat(parts))[order]) // (stored.MOST_ROWS // 3)
-    inner = np.unique(times[order][1:][np.diff(stretch) > 0])
+    inner = np.unique(times[order][1:][np.diff(stretch) > 0]) if node.is_long else times[:0]
+    begin_ns, end_ns = (max(begin_ns, window[0]), min(end_ns, window[1])) if window else (begin_ns, end_ns)
     return list(pairwise([begin_ns, *inner[(inner > begin_ns) & (inner < end_ns)].tolist(), end_ns]))
 
 
@@ -48,10 +49,12 @@ def readings_in(node: StoredNode, begin_ns: int, end_ns: int) -> Node:
         replace(one.record, traces={name: trace_of(rows.around(*span)) for name, rows in one.traces.items()})
         for one in node.sensors
     ]
-    return replace(node.node, ranks=[_cut(one.rank, begin_ns, end_ns) for one in node.ranks], sensors=sensors)
+    return replace(
+        node.node, ranks=[cut_rank(one.rank, begin_ns, end_ns) for one in node.ranks], sensors=sensors
+    )
 
 
-def _cut(rank: Rank, begin_ns: int, end_ns: int) -> Rank:
+def cut_rank(rank: Rank, begin_ns: int, end_ns: int) -> Rank:
     ends_here = begin_ns < rank.end_ns <= end_ns
     counts = {key: count for key, count in rank.counts.items() if ends_here or key != "unseen_end"}
     first_ns, last_ns = (min(max(time_ns, begin_ns), end_ns) for time_ns in (rank.begin_ns, rank.end_ns))
@@ -65,13 +68,20 @@ class RankCutter:
         self._stored, self._rank, self._tree = one, one.rank, tree
         #: For each lane that is in a region or paused, an edge that puts it back there.
         self._open: dict[int, tuple[int, int, int, int, int]] = {}
-        self._bin_begin_ns = one.rank.begin_ns
+        self._bin_begin_ns = self._done_ns = one.rank.begin_ns
         self._paused = np.array(_paused_spans(one) if len(one.totals) else [], np.int64).ravel()
 
     def fill(self, rank: Rank) -> Rank:
         """Give the rank of the next stretch its rows."""
         if rank.begin_ns == rank.end_ns:
             return rank
+        # What was passed over still says which regions are open.
+        while self._done_ns < rank.begin_ns:
+            later = [b.earliest_ns for b in self._stored.events.blocks if b.earliest_ns > self._done_ns][
+                32:33
+            ]
+            self.fill(replace(rank, begin_ns=self._done_ns, end_ns=min([rank.begin_ns, *later])))
+        self._done_ns = rank.end_ns
         # Its processes may have left rows beyond its own life.
         begin_ns = rank.begin_ns if rank.begin_ns > self._rank.begin_ns else -_NEVER_NS
         end_ns = rank.end_ns if rank.end_ns < self._rank.end_ns else _NEVER_NS

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hpcenergy.analysis import spans
+from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.findings import gpu_findings, idle_between_kernels, rank_findings
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
@@ -15,7 +16,7 @@ from hpcenergy.analysis.power.slurm_counters import SlurmAndOwn
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
 from hpcenergy.analysis.replay.powers import Replays
-from hpcenergy.analysis.summary import breakdowns, completeness, recording_warnings
+from hpcenergy.analysis.summary import breakdowns, completeness, footprint, phases, recording_warnings
 from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
@@ -25,12 +26,17 @@ from hpcenergy.analysis.summary.skew import without_skew
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries
 from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.model.factors import Factors
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import ROOT, Node, RegionTree
 from hpcenergy.model.results import SCHEMA
+from hpcenergy.model.results.footprint import SetupFacts
 from hpcenergy.model.results.summary import Finding, JobFacts, Scope, Summary
 from hpcenergy.model.sensor import is_uuid
 from hpcenergy.model.stored import StoredNode
+
+#: What a job that is still running would be warned of, only because it has not ended.
+_OF_AN_END = {"incomplete", "lost_node", "short_tail", "unclosed", "no_events"}
 
 
 class Summarizer:
@@ -44,11 +50,17 @@ class Summarizer:
         gpus: str | None = None,
         replays: Replays | None = None,
         slurm_nodes: SlurmAndOwn | None = None,
+        window: tuple[int, int] | None = None,
+        is_running: bool = False,
     ) -> None:
         """Start on a job whose files have this metadata. ``regions`` may grow as nodes are read."""
         self._regions = regions
         self._settings = replace(
-            AnalysisSettings.of(metadata, scope, gpus), replays=replays or Replays(), slurm_nodes=slurm_nodes
+            AnalysisSettings.of(metadata, scope, gpus),
+            replays=replays or Replays(),
+            slurm_nodes=slurm_nodes,
+            window=window,
+            is_running=is_running,
         )
         self.totals = NodeResult()
 
@@ -74,7 +86,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     warnings.merge(totals.warnings)
     totals = without_skew(totals, metadata, warnings)
     job = _job_facts(totals, settings, warnings)
-    steps = step_entries(totals, metadata)
+    steps = step_entries(totals, metadata, only_counted=settings.window is not None)
     times = totals.times.table(len(regions))
     figures = breakdowns.RegionFigures(totals, settings.regions)
     entries = region_entries(regions, settings.regions, times, figures, totals)
@@ -96,12 +108,33 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     )
     advise(entries, recorded, warnings)
     ranks = rank_entries(totals.ranks)
+    entries, outside = phases.with_phases(entries, figures.exclusive(ROOT), totals)
+    phases.check_phases(totals, metadata, warnings)
+    energy, is_partial = (
+        breakdowns.job_energy(totals),
+        any(one["code"] == "unmeasured" for one in warnings.as_json()),
+    )
+    factors = next(filter(None, (one.get("factors") for one in metadata)), Factors())
     return Summary(
         schema=SCHEMA,
         scope=settings.scope,
         job=job,
-        energy=breakdowns.job_energy(totals),
-        outside_regions=figures.exclusive(ROOT),
+        window=None,
+        setup=SetupFacts(
+            recorded_by=sorted(
+                {version for one in metadata if (version := one.get("versions", {}).get("hpcenergy"))}
+            ),
+            gpu_drivers=sorted(totals.setup.gpu_drivers),
+            gpu_limits_watts=sorted(map(float, totals.setup.gpu_limits_watts)),
+            gpu_clock_mhz=totals.setup.gpu_clock_mhz or None,
+            cpu_limits_mhz=sorted(map(float, totals.setup.cpu_limits_mhz)),
+        ),
+        footprint=footprint.footprint(
+            energy, factors, footprint.left_out(totals, settings.scope, is_partial)
+        ),
+        above_idle=footprint.above_idle(totals),
+        energy=energy,
+        outside_regions=outside,
         job_share=breakdowns.job_share(totals),
         efficiency=None,
         slurm=slurm_job(steps, metadata),
@@ -118,7 +151,9 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
             *_findings(totals, job, len(metadata), times, regions),
             *([] if job["perturbed"] else idle_between_kernels.find(kernels, totals.kernels)),
         ],
-        warnings=warnings.as_json(),
+        warnings=[
+            one for one in warnings.as_json() if not (settings.is_running and one["code"] in _OF_AN_END)
+        ],
     )
 
 
@@ -143,11 +178,18 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
     allocated = completeness.check_allocation(reported, metadata, settings.scope, warnings)
     if settings.scope == "allocation":
         is_complete &= reported.nodes >= (allocated or 0)
+    # The work that was given is the whole job's. Only what ranks declare grows as they go.
+    is_unfinished = settings.is_running and any(one.get("work") for one in metadata)
     return JobFacts(
         command="; ".join(dict.fromkeys(shlex.join(one.get("command", [])) for one in metadata)),
         label=next(filter(None, (one.get("label") for one in metadata)), None),
+        tags={key: value for one in reversed(metadata) for key, value in one.get("tags", {}).items()},
+        running=settings.is_running,
+        present_watts=figure(totals.setup.present_watts, totals.total_bases)
+        if settings.is_running and totals.setup.present_watts.any() and not settings.window
+        else None,
         exit_code=next(filter(None, codes), None if None in codes else 0),
-        complete=is_complete,
+        complete=is_complete and not settings.is_running,
         perturbed=any(one.get("spaced") for one in metadata) or bool(settings.replays.pauses),
         nodes=reported.nodes,
         allocated_nodes=allocated,
@@ -156,7 +198,9 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
         seconds=spans.seconds(totals.spans),
         begin_epoch_seconds=totals.spans[0][0] / 1e9 if totals.spans else None,
         hardware=sorted(totals.hardware),
-        work=sum(completeness.work_by_input(reported, metadata)) or None,
+        work=None
+        if settings.window or is_unfinished
+        else sum(completeness.work_by_input(reported, metadata)) or None,
         work_unit=next(filter(None, (one.get("work_unit") for one in metadata)), None),
         kernels=reported.counts["kernels"],
         fences=reported.counts["fences"],

@@ -3,23 +3,42 @@
 from __future__ import annotations
 
 from hpcenergy.analysis.figures import add_figures, breakdown, figure, inverse
+from hpcenergy.analysis.names import in_full
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.errors import Error
+from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown
 from hpcenergy.model.results.summary import Efficiency, RegionEntry, Summary
 
 
 def find_regions(summary: Summary, name: str) -> list[RegionEntry]:
-    """Find the region with this path, or else all that end in this name, but none inside another."""
+    """Find the region with this path, or else all that end in this name, but none inside another.
+
+    Failing that, it may be any part of one name, as it was recorded or as it is shown.
+    """
     regions = summary["regions"]
     found = [region for region in regions if "/".join(region["path"]) == name]
     found = found or [region for region in regions if "/".join(["", *region["path"]]).endswith("/" + name)]
+    found = found or [region for region in regions if region["display_name"] == name]
+    found = found or _by_part(regions, name)
     if not found:
-        known = list(dict.fromkeys(repr(region["path"][-1][:40]) for region in regions))
+        known = list(dict.fromkeys(repr(region["display_name"][:40]) for region in regions))
         advice = f"it has {some_of(known, 8)}" if known else "omit --region"
         raise Error(f"the job has no region {name!r}; {advice}")
     paths = {tuple(region["path"]) for region in found}
     return [r for r in found if not any(tuple(r["path"][:n]) in paths for n in range(1, len(r["path"])))]
+
+
+def matches(text: str, name: str, display_name: str) -> bool:
+    """Tell whether a text is part of a name in any of its forms, whatever the letter case."""
+    return any(text.casefold() in form.casefold() for form in (display_name, name, in_full(name)))
+
+
+def _by_part(regions: list[RegionEntry], text: str) -> list[RegionEntry]:
+    found = [one for one in regions if text and matches(text, one["path"][-1], one["display_name"])]
+    if len(names := list(dict.fromkeys(repr(one["display_name"][:60]) for one in found))) > 1:
+        raise Error(f"{text!r} is part of {len(names)} regions' names; give more of one: {some_of(names, 5)}")
+    return found
 
 
 def cost(summary: Summary, region: str | None) -> tuple[float, Breakdown]:
@@ -37,11 +56,15 @@ def with_efficiency(summary: Summary, work: float | None, unit: str | None, regi
     work, total = work or summary["job"]["work"], energy["total"]
     if summary["job"]["perturbed"] or not (work and work > 0 and seconds and total and total["value"]):
         return summary
+    # Only a phase's time has a range: its edges may be unsure.
+    found = [one for one in find_regions(summary, region) if one["kind"] == PHASE_KIND] if region else []
+    least = seconds - sum(one["seconds"] - one["seconds_min"] for one in found)
+    most = seconds + sum(one["seconds_max"] - one["seconds"] for one in found)
     efficiency = Efficiency(
         work=work,
         unit=unit or summary["job"]["work_unit"] or "CI",
         region=region,
-        per_second=figure([work / seconds] * 3),
+        per_second=figure([work / seconds, work / most, work / max(least, seconds / 1000)]),
         per_kilojoule=inverse(work * 1000, total),
     )
     return {**summary, "efficiency": efficiency}

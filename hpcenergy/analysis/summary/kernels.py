@@ -11,6 +11,7 @@ from hpcenergy.analysis.figures import figure, scaled
 from hpcenergy.analysis.kernels.device import Time
 from hpcenergy.analysis.kernels.names import kernel_name
 from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
+from hpcenergy.analysis.names import display_names
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.summary.breakdowns import MARKED, resolution_index
@@ -72,6 +73,9 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
         sums = totals.other[:, columns].sum(axis=1)
         if kind in ("idle", "outside") or sums[Sum.SECONDS] > 1e-6 or sums[Sum.VALUE] > 1e-6:
             entries.append(_entry(name, kind, sums, totals))
+    names = display_names(entry["name"] for entry in entries)
+    for entry in entries:
+        entry["display_name"] = names[entry["name"]]
     return sorted(entries, key=lambda entry: (-(entry["share"] or 0), -entry["seconds"]["value"]))
 
 
@@ -101,6 +105,7 @@ def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> K
     time = figure([seconds, max(seconds - error, sums[Sum.TRACED_SECONDS]), seconds + error], marks)
     entry = KernelEntry(
         name=name,
+        display_name=name,
         kind=kind,
         region=[],
         calls=None,

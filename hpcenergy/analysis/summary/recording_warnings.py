@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from hpcenergy.analysis.names import short_name
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.regions.times import TimeTable
@@ -45,7 +46,7 @@ def check_regions(
     """Warn of regions that are only partly known, and say what to do if there are none."""
 
     def names(counts: Floats) -> str:
-        return some_of([repr(regions.names[number][:40]) for number in counts.nonzero()[0]])
+        return some_of([repr(short_name(regions.names[number])[:40]) for number in counts.nonzero()[0]])
 
     reported, metadata = totals.completeness, [one.metadata for one in settings.inputs]
     has_regions = bool(np.delete(times.calls, settings.regions.mpi_regions).any())
@@ -89,7 +90,7 @@ def _explain_silence(totals: NodeResult, metadata: list[JobMetadata], warnings: 
         )
         warnings.add("container", message, advice=advice)
     elif not any(one.get("imported") for one in metadata):
-        advice = ""
+        advice = "To divide the run, use --phase when recording, or --from and --to."
         if totals.gpus_used and not any(one.get("kernels") for one in metadata):
             advice = "Record with --kernels to see the kernels of any CUDA program."
-        warnings.add("no_events", "No Kokkos event or annotated region arrived", advice=advice)
+        warnings.add("no_events", "The program marked no regions", advice=advice)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
+from hpcenergy.analysis.names import display_names
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.regions.times import TimeTable
 from hpcenergy.analysis.regions.tree import TreeIndex
@@ -24,13 +25,16 @@ def region_entries(
         declared[:, region] = *np.sum(counts, axis=0), 1
     flops, moved, declares = tree.with_descendants(declared)
     entries, most_ranks, unknown = [], reported.ranks, kernels.never_traced - kernels.launchers.keys()
-    for number in _depth_first(regions, times):
+    order = _depth_first(regions, times)
+    names = display_names(regions.names[number] for number in order)
+    for number in order:
         # A rank of each of several job steps is still one rank.
         ranks = min(int(times.ranks[number]), most_ranks)
         seconds = float(times.seconds[number]) / ranks
         entries.append(
             RegionEntry(
                 path=regions.path(number),
+                display_name=names[regions.names[number]],
                 kind=regions.kinds[number],
                 calls=int(times.calls[number]),
                 seconds=seconds,

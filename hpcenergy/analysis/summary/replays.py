@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.kernels.names import demangled
 from hpcenergy.analysis.kernels.totals import Sum
+from hpcenergy.analysis.names import demangled
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.replay.powers import KernelPowers, Replays
 from hpcenergy.analysis.warnings import Warnings

@@ -30,7 +30,7 @@ def _job_id(launch: LaunchRanks, metadata: JobMetadata) -> str | None:
     return ("slurm" in metadata and metadata["slurm"]["job_id"]) or min(launch.slurm_jobs, default=None)
 
 
-def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata]) -> list[StepEntry]:
+def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata], only_counted: bool) -> list[StepEntry]:
     """List the launches in the order of their start. A script that makes launches is none itself."""
     entries = []
     for (index, name), launch in totals.completeness.launches.items():
@@ -38,6 +38,8 @@ def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata]) -> list[St
         if not (launch.command if is_step else launch.ranks):
             continue
         step = totals.steps.get((index, name), StepTotals())
+        if only_counted and not step.spans:
+            continue
         during = step.spans or [launch.launcher_span]
         is_srun = launch.is_srun or (not is_step and metadata[index].get("launcher") in ("srun", "exec"))
         command = launch.command or shlex.join(metadata[index].get("command", []))

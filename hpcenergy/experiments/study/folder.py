@@ -55,10 +55,10 @@ class StudyFolder:
                 f"{self.path} holds job files and no readable {_PLAN}; give -o a new folder"
             ) from None
         for name, value in plan.identity().items():
-            if earlier.get(name, value) != value:
+            if earlier.get(name, value if name != "sweeps" else {}) != value:
                 raise Error(
                     f"{self.path} holds another study, with {name.replace('_', ' ')} "
-                    f"{json.dumps(earlier[name])}; repeat its command, or give -o a new folder"
+                    f"{json.dumps(earlier.get(name))}; repeat its command, or give -o a new folder"
                 )
 
     def _make(self, *names: str) -> None:

@@ -7,11 +7,12 @@ import os
 import random
 import re
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypedDict
 
-from hpcenergy.api.work import parse_work
 from hpcenergy.errors import Error
+from hpcenergy.model.tags import parse_pairs
+from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import Options
 
@@ -19,6 +20,7 @@ RANKS, VARIANT = "{ranks}", "{variant}"
 
 # A name becomes part of file names.
 _NAME = re.compile(r"\w[\w.+-]{0,49}")
+_VALUE = re.compile(r"[\w.+:-]{1,30}")
 _MISSPELT = re.compile(r"(?<!\$)\{(rank|variants|RANKS?|VARIANTS?)\}")
 _SETS_NODES = re.compile(r"-[NwF].*|--(nodes|nodelist|nodefile|ntasks-per-node)(=.*)?")
 
@@ -35,6 +37,20 @@ class StudyIdentity(TypedDict):
     ranks: list[int]
     #: The arguments of each variant, by its name.
     variants: dict[str, list[str]]
+    #: The values of each swept parameter, by its name.
+    sweeps: dict[str, list[str]]
+    #: The values of --tag.
+    tags: dict[str, str]
+    #: The patterns of --phase, by name.
+    phases: dict[str, str]
+    #: The value of --phase-log.
+    phase_log: str | None
+    #: The value of --work-from.
+    work_from: str | None
+    #: The value of --work-pattern.
+    work_pattern: str | None
+    #: Whether --work-matches was sum.
+    work_sum: bool
     #: The value of --work, with its placeholders.
     work: str | None
     #: The value of --label.
@@ -80,11 +96,14 @@ class PlannedRun(NamedTuple):
     ranks: int | None
     repeat: int
     warm_up: bool = False
+    #: The value of each swept parameter.
+    swept: tuple[tuple[str, str], ...] = ()
 
     @property
     def name(self) -> str:
         turn = f"warm-up{self.repeat}" if self.warm_up else f"r{self.repeat}"
-        return "-".join(filter(None, [self.variant, f"n{self.ranks}" if self.ranks else None, turn]))
+        swept = (f"{name}={value}" for name, value in self.swept)
+        return "-".join(filter(None, [self.variant, *swept, f"n{self.ranks}" if self.ranks else None, turn]))
 
 
 def parse_ranks(text: str | None) -> list[int]:
@@ -115,6 +134,23 @@ def parse_variants(texts: list[str]) -> dict[str, list[str]]:
     return variants
 
 
+def parse_sweeps(texts: list[str]) -> dict[str, list[str]]:
+    """Read the values of --sweep. They become part of file names."""
+    sweeps = {}
+    for name, text in parse_pairs(texts, "--sweep", "freq=900,1200,1500").items():
+        sweeps[name] = list(dict.fromkeys(value.strip() for value in text.split(",")))
+        if not all(map(_VALUE.fullmatch, sweeps[name])) or not _NAME.fullmatch(name):
+            raise Error(
+                f"--sweep {name} has a name or a value that is not a short word or number; "
+                "use --variant for those"
+            )
+        if f"{{{name}}}" in (RANKS, VARIANT):
+            raise Error(
+                f"{{{name}}} is a placeholder of its own; use --{name}, or give the sweep another name"
+            )
+    return sweeps
+
+
 def _fewest_nodes(ranks: int) -> int | None:
     """Find the fewest nodes of this allocation that hold the ranks.
 
@@ -138,6 +174,7 @@ class Plan:
     repeats: int
     warm_ups: int
     seed: int
+    sweeps: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.command:
@@ -149,6 +186,12 @@ class Plan:
             raise Error(f"{RANKS} has no values; add --ranks 1,2,4")
         if VARIANT in text and not self.variants:
             raise Error(f"{VARIANT} has no values; add --variant NAME=ARGS")
+        for name in self.sweeps:
+            if f"{{{name}}}" not in " ".join([*self.command, *itertools.chain(*self.variants.values())]):
+                raise Error(
+                    f"--sweep {name} has no place; "
+                    f"put {{{name}}} in the launch line, as in --gpu-freq={{{name}}}"
+                )
         if any(self.variants.values()) and not any(VARIANT in word for word in self.command):
             raise Error(f"the variants' arguments have no place; put {VARIANT} in the launch line")
 
@@ -156,7 +199,13 @@ class Plan:
         """List one run for each variant at each rank count."""
         names: list[str | None] = [*sorted(self.variants)] or [None]
         counts: list[int | None] = [*self.ranks] or [None]
-        return [PlannedRun(name, count, repeat) for name in names for count in counts]
+        sweeps = list(itertools.product(*([(name, one) for one in own] for name, own in self.sweeps.items())))
+        return [
+            PlannedRun(name, count, repeat, swept=swept)
+            for name in names
+            for swept in sweeps
+            for count in counts
+        ]
 
     def counted(self) -> list[PlannedRun]:
         """List the runs that count, in the order in which to run them.
@@ -184,7 +233,10 @@ class Plan:
         filled = (
             [word.replace(VARIANT, " ".join(arguments))] if word != VARIANT else arguments for word in words
         )
-        return list(itertools.chain(*filled))
+        words = list(itertools.chain(*filled))
+        for name, value in run.swept:
+            words = [word.replace(f"{{{name}}}", value) for word in words]
+        return words
 
     def launch_line(self, run: PlannedRun) -> list[str]:
         """Fill in the launch line for a run, adding the rank count if no placeholder gives it."""
@@ -218,7 +270,14 @@ class Plan:
         if self.work is not None:
             work = parse_work(" ".join(self._with_variant([self.work], run)).replace(RANKS, str(run.ranks)))
         label = " ".join(filter(None, [self.options.label, run.variant])) or None
-        return replace(self.options, output=output, spool=None, label=label, work=work)
+        logs = (
+            log and " ".join(self._with_variant([log], run)).replace(RANKS, str(run.ranks))
+            for log in (self.options.phase_log, self.options.work_from)
+        )
+        options = replace(self.options, phase_log=next(logs), work_from=next(logs), swept=list(self.sweeps))
+        return replace(
+            options, output=output, spool=None, label=label, work=work, tags=options.tags | dict(run.swept)
+        )
 
     def identity(self) -> StudyIdentity:
         """Describe what must be the same for two runs to belong in one table."""
@@ -227,6 +286,13 @@ class Plan:
             "command": self.command,
             "ranks": self.ranks,
             "variants": self.variants,
+            "sweeps": self.sweeps,
+            "tags": options.tags,
+            "phases": options.phases,
+            "phase_log": options.phase_log,
+            "work_from": options.work_from,
+            "work_pattern": options.work_pattern,
+            "work_sum": options.work_sum,
             "work": self.work,
             "label": options.label,
             "work_unit": options.work_unit,

@@ -17,6 +17,8 @@ from hpcenergy.errors import Error
 from hpcenergy.experiments.study.folder import StudyFolder
 from hpcenergy.experiments.study.plan import Plan, PlannedRun
 from hpcenergy.wrapper import launch, supervise
+from hpcenergy.wrapper.output_tap import Tap
+from hpcenergy.wrapper.printed_lines import note_work_in_log
 
 #: SIGUSR1 is the usual warning of a time limit.
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
@@ -112,9 +114,13 @@ class Runner:
 
         line, path = self._plan.launch_line(run), self._folder.recording(run)
         os.write(log, os.fsencode(f"$ {shlex.join(line)}\n"))
-        command, spool, _ = launch.prepare(line, self._plan.recording(run, path))
+        command, spool, _ = launch.prepare(line, options := self._plan.recording(run, path))
+        tap = Tap(spool, options, log)
         code = self._wait(self._start(command, log), tick)
         spool.note_exit(exit_code=code, interrupted=bool(self.stop_signal()), end_epoch_ns=time.time_ns())
+        tap.stop()
+        tap.reap()
+        note_work_in_log(spool)
         problem = f"exit status {code}" if code else None
         if not spool.files():
             spool.remove()

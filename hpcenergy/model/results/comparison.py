@@ -76,9 +76,26 @@ class KernelMedians(TypedDict):
     change: Change | None
 
 
+class Rates(TypedDict):
+    """Work against time and energy in one group of runs."""
+
+    #: The unit of work.
+    unit: str
+    #: Units of work per second.
+    per_second: Median
+    #: Units of work per kilojoule.
+    per_kilojoule: Median | None
+    #: The change in the first, or None in the first group.
+    per_second_change: Change | None
+    #: The change in the second.
+    per_kilojoule_change: Change | None
+
+
 class GroupTable(Medians):
     """What the job and each of its regions and kernels cost in one group of runs."""
 
+    #: None unless all runs of all groups give their work, in one unit.
+    efficiency: Rates | None
     #: The same paths, in the same order, in every group.
     regions: list[RegionMedians]
     #: The same names in every group, the largest first. Empty unless CUPTI traced the runs.
@@ -88,8 +105,10 @@ class GroupTable(Medians):
 class Group(GroupTable):
     """One file, or one folder of repeats."""
 
-    #: The path that was given.
+    #: The path that was given, or its label and tags.
     name: str
+    #: Whether no other group has a lower median of both time and energy.
+    best_trade_off: bool
     #: The names of the files that lie apart from the rest.
     outliers: list[str]
     #: The same table without them, or None if no group has any.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from hpcenergy.model.results.comparison import Change
 from hpcenergy.model.results.figure import Breakdown, Figure, Message, Rate
 
 #: Why a run's time and energy are not those of the whole work.
@@ -28,6 +29,16 @@ class Point(Size):
 
     #: What --label gave when recording.
     label: str | None
+    #: Its values of the tags that the runs are grouped by.
+    tags: dict[str, str]
+    #: The index of the first point of its size, if that is another: what a variant is set against.
+    against: int | None
+    #: Its time against that point's, per unit of work.
+    seconds_change: Change | None
+    #: Likewise its energy.
+    joules_change: Change | None
+    #: Whether no other point has a lower median of both time and energy.
+    best_trade_off: bool
     #: How many nodes it ran on.
     nodes: int
     #: How many repeats count.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from hpcenergy.model.results.figure import Breakdown, Figure, Message, Rate
+from hpcenergy.model.results.footprint import AboveIdle, Footprint, SetupFacts, Window
 from hpcenergy.model.sensor import Domain
 from hpcenergy.model.slurm_plugins import Covers
 
@@ -21,6 +22,12 @@ class JobFacts(TypedDict):
     command: str
     #: What --label gave.
     label: str | None
+    #: What --tag gave.
+    tags: dict[str, str]
+    #: Whether it is still being recorded. It is then not complete.
+    running: bool
+    #: If so, its mean power in the last seconds.
+    present_watts: Figure | None
     #: The launcher's exit status, or None if the end was not recorded.
     exit_code: int | None
     #: Whether every rank was recorded from its start to its end.
@@ -210,7 +217,9 @@ class RegionEntry(_UnresolvedKeys):
 
     #: Its name, after those of the regions that enclose it.
     path: list[str]
-    #: "region", "section", "mpi", "pause", "deep_copy", or a Kokkos pattern such as "parallel_for".
+    #: Its own name as people can read it: demangled, and short.
+    display_name: str
+    #: "region", "phase", "section", "mpi", "pause", "deep_copy", or a Kokkos pattern such as "parallel_for".
     kind: str
     #: Its calls, summed over ranks.
     calls: int
@@ -252,6 +261,8 @@ class KernelEntry(_UnresolvedKeys):
 
     #: The Kokkos label, or else the demangled name. A row that is no kernel has words in brackets.
     name: str
+    #: That name as people can read it.
+    display_name: str
     #: What the row is.
     kind: KernelKind
     #: The path of the innermost region that holds all of its launches, which may be empty.
@@ -370,6 +381,14 @@ class Summary(TypedDict):
     scope: Scope
     #: The job as a whole.
     job: JobFacts
+    #: The part of the job that all figures are for, or None for the whole.
+    window: Window | None
+    #: How its hardware was set.
+    setup: SetupFacts
+    #: Its energy in kWh, and with factors its emissions and cost. None if the energy is unknown.
+    footprint: Footprint | None
+    #: For each domain whose idle power is known.
+    above_idle: list[AboveIdle]
     #: The job's joules.
     energy: Breakdown
     #: The joules that belong to no region.

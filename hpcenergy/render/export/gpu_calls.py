@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpcenergy.analysis.kernels.names import kernel_name
+from hpcenergy.analysis.names import short_name
 from hpcenergy.model.recording import GPU_COPY_KIND, GpuTrack, Rank, RegionTree
 from hpcenergy.render.text.cells import shorten
-from hpcenergy.render.text.kernel_table import short_name
 
 #: A C++ kernel's name can have thousands of characters, which is too many to repeat for each call.
 _LONGEST_NAME = 100

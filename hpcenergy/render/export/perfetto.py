@@ -11,7 +11,7 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import rows
 from hpcenergy.analysis.downsample.longest_calls import longest_calls
-from hpcenergy.analysis.kernels.names import demangled
+from hpcenergy.analysis.names import demangled, short_name
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
@@ -25,7 +25,6 @@ from hpcenergy.model.stored import StoredRank
 from hpcenergy.render.export.gpu_calls import STATE_NAMES, CallNames, TracedTime, trace_states
 from hpcenergy.render.export.names import numbered
 from hpcenergy.render.text.cells import printable
-from hpcenergy.render.text.kernel_table import short_name
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}
 _BASES = {"measured": "power", "estimated": "estimated power", "mixed": "partly estimated power"}

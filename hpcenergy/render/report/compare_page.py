@@ -10,6 +10,7 @@ import altair as alt
 
 from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.repeats import RunSummary
+from hpcenergy.analysis.names import short_name
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.results.comparison import (
     JUDGED,
@@ -22,6 +23,8 @@ from hpcenergy.model.results.comparison import (
 )
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
+from hpcenergy.render.report.trade_off_plot import Cost, trade_offs
+from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import marks_of, number, shorten
 from hpcenergy.render.text.compare_table import (
     VERDICTS,
@@ -30,11 +33,13 @@ from hpcenergy.render.text.compare_table import (
     change_in,
     largest_kernels,
     largest_regions,
+    region_names,
+    verdict_sentence,
 )
 from hpcenergy.render.text.json_csv import value_of
-from hpcenergy.render.text.kernel_table import short_name
 
 _NAMES: dict[Quantity, str] = {"seconds": "Time", "joules": "Energy", "watts": "Power"}
+_SPREAD, _ERROR = "middle half of the runs", "range, with sensor and model error"
 _MOST_GROUPS = 40
 _MOST_RUNS = 100
 _MOST_REGIONS, _MOST_KERNELS = 12, 20
@@ -72,7 +77,7 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
         if not any(figures):
             continue
         largest = style.largest(figures)
-        unit, size = {"seconds": style.time_unit(largest), "joules": style.joule_unit(largest)}.get(
+        unit, size = {"seconds": units.time_unit(largest), "joules": units.joule_unit(largest)}.get(
             key, ("W", 1)
         )
         medians: Records = []
@@ -82,7 +87,11 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
                 continue
             place = {"name": group["name"], "order": order}
             medians.append(place | style.bounds(figure, size) | {"median": ranged(figure, size)})
-            medians[-1]["doubt"] = style.doubt(figure)
+            medians[-1] |= {
+                "doubt": style.doubt(figure),
+                "q1": figure["quartiles"][0] / size,
+                "q3": figure["quartiles"][1] / size,
+            }
             costs = [repeats.cost_of(run, region) for run in repeats.usable(own)]
             values = []
             for cost in costs if key == "seconds" else repeats.metered(costs):
@@ -106,20 +115,31 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             .encode(
                 x=x.axis(tickCount=4, grid=False),
                 y=y,
-                color=alt.Color("kind:N").scale(domain=kinds, range=["#9aa5b1", style.STRONG[1]]),
+                color=alt.Color("kind:N").scale(
+                    domain=[_SPREAD, _ERROR, *kinds],
+                    range=[style.STRONG[0], style.STRONG[4], "#9aa5b1", style.STRONG[1]],
+                ),
                 tooltip=["file:N", "value:Q"],
             )
         )
         base = style.source(f"median_{key}").encode(y=y, color=alt.value(style.STRONG[0]))
-        rule = base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q").title(x_title), x2="high:Q")
+        spread = base.mark_rule(strokeWidth=7, opacity=0.5).encode(
+            x=alt.X("q1:Q").title(x_title), x2="q3:Q", color=alt.datum(_SPREAD)
+        )
+        rule = base.mark_rule(strokeWidth=1.5, yOffset=12).encode(
+            x=alt.X("low:Q").title(x_title), x2="high:Q", color=alt.datum(_ERROR)
+        )
         dots = style.dots(base.encode(x=x, tooltip=["name:N", "median:N"]))
-        panels.append(alt.layer(ticks, rule, *dots, width=width, height=34 * len(groups)))
-    note = f"Points are medians, with their ranges. The axes do not start at 0. {style.HOLLOW}"
+        panels.append(alt.layer(ticks, spread, rule, *dots, width=width, height=34 * len(groups)))
+    note = (
+        "Points are medians. Ticks and the thick bar show how runs differ. The thin line below them adds "
+        f"the error of sensors and models. The axes do not start at 0. {style.HOLLOW}"
+    )
     return [Plot("runs", "Runs", style.side_by_side(panels).resolve_scale(y="shared"), data, note)]
 
 
 def _path(region: RegionMedians, room: int) -> str:
-    return shorten("/".join(shorten(name, room) for name in region["path"]), room)
+    return shorten(region_names([region])[0], room)
 
 
 def _drawn_range(change: Change) -> dict[str, float]:
@@ -257,15 +277,22 @@ def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Pa
                 "Without outliers", [(group["name"], group["without_outliers"] or group) for group in groups]
             )
         )
+    costs = [
+        Cost(one["name"], one["seconds"], one["joules"], one["best_trade_off"])
+        for one in groups
+        if one["joules"] and one["seconds"]
+    ]
     return Page(
         f"{some_of(labels[1:])} against {labels[0]}",
         facts,
         headlines,
         [
-            *messages("Warnings", [*result["warnings"], *outliers], is_warning=True),
             *_runs(groups, runs, result["region"]),
+            *messages("Warnings", [*result["warnings"], *outliers], is_warning=True),
+            *(trade_offs(costs) if len(groups) > 2 else []),
             *_changes(groups),
             *tables,
             *(table for group in others for table in [*_regions(base, group), *_kernels(base, group)]),
         ],
+        [verdict_sentence(result)],
     )

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import altair as alt
 import vl_convert
@@ -17,8 +17,8 @@ import vl_convert
 from hpcenergy import __version__
 from hpcenergy.errors import Error
 from hpcenergy.render.report.page import Messages, Page, Plot, Section, Table
-from hpcenergy.render.report.style import CONFIG
-from hpcenergy.render.text.cells import MARKS
+from hpcenergy.render.report.style import CONFIG, WIDTH, view_of
+from hpcenergy.render.text.cells import MARKS, printable
 from hpcenergy.system import limits
 from hpcenergy.system.own_python import own_environment
 
@@ -26,9 +26,32 @@ _HERE = Path(__file__).parent
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
 
 
-def _specification(chart: Any, plots: list[Plot]) -> dict[str, Any]:
+class Look(NamedTuple):
+    """What the user asks of an image. The sizes are in pixels, without axes and legends."""
+
+    title: str | None = None
+    width: int | None = None
+    height: int | None = None
+
+
+def _resize(chart: dict[str, Any], look: Look) -> None:
+    if "width" in chart and look.width:
+        chart["width"] *= look.width / WIDTH
+    if "height" in chart and look.height:
+        chart["height"] = look.height
+    for part in (*chart.get("vconcat", ()), *chart.get("hconcat", ())):
+        _resize(part, look)
+
+
+def _specification(chart: Any, plots: list[Plot], look: Look) -> dict[str, Any]:
     data = {name: rows for plot in plots for name, rows in plot.data.items()}
-    return {**chart.to_dict(), "config": CONFIG, "datasets": data}
+    _resize(specification := chart.to_dict(), look)
+    signals = [
+        {"name": view_of(plot.name), "value": [0, plot.whole]} for plot in plots if plot.whole is not None
+    ]
+    signals += [{"name": "plot_width", "value": look.width or WIDTH}, *specification.get("params", [])]
+    title = {"title": printable(look.title)} if look.title else {}
+    return {**specification, **title, "params": signals, "config": CONFIG, "datasets": data}
 
 
 def _version() -> str | None:
@@ -49,7 +72,7 @@ def can_draw() -> bool:
     return trial.returncode == 0
 
 
-def image(page: Page, suffix: str, name: str | None = None) -> bytes:
+def image(page: Page, suffix: str, name: str | None = None, look: Look | None = None) -> bytes:
     """Draw all the plots, one below another, or the one with this name."""
     if not page.plots:
         raise Error("there is nothing to plot, since no energy or region was recorded")
@@ -60,7 +83,7 @@ def image(page: Page, suffix: str, name: str | None = None) -> bytes:
     if name is None:
         chart = alt.vconcat(*(alt.vconcat(plot.chart, title=plot.title) for plot in plots), spacing=36)
         chart = chart.resolve_scale(color="independent", strokeDash="independent", shape="independent")
-    specification = _specification(chart, plots)
+    specification = _specification(chart, plots, look or Look())
     options: dict[str, Any] = {"vl_version": _version(), "allowed_base_urls": []}
     if suffix == ".svg":
         return vl_convert.vegalite_to_svg(specification, **options).encode()
@@ -75,14 +98,14 @@ def _element(tag: str, text: str, attributes: str = "") -> str:
 
 def _plot(plot: Plot) -> str:
     text = json.dumps(
-        _specification(plot.chart, [plot]), ensure_ascii=False, allow_nan=False, separators=(",", ":")
+        _specification(plot.chart, [plot], Look()), ensure_ascii=False, allow_nan=False, separators=(",", ":")
     )
     # With no "<" in it, nothing can end the script element or open a comment.
     text = text.replace("<", "\\u003c")
-    return (
-        f'<figure id="{plot.name}" data-renderer="{"canvas" if plot.dense else "svg"}">'
-        f'<script type="application/json">{text}</script></figure>'
-    )
+    attributes = f'id="{plot.name}" data-renderer="{"canvas" if plot.dense else "svg"}"'
+    attributes += f' data-view="{view_of(plot.name)}"' if plot.whole is not None else ""
+    attributes += f' data-time-unit="{plot.time_unit}"' if plot.time_unit else ""
+    return f'<figure {attributes}><script type="application/json">{text}</script></figure>'
 
 
 def _number_cell(text: str) -> str:
@@ -99,7 +122,7 @@ def _table(table: Table) -> str:
             summary = _element("summary", name, 'style="cursor:pointer"')
             content = f"<details>{summary}{_element('p', table.details[row], 'class=note')}</details>"
         first = f'<td style="padding-left:{0.5 + min(depth, 12)}em">{content}</td>'
-        start = '<tr style="vertical-align:top">' if table.details else "<tr>"
+        start = f'<tr data-depth="{depth}">'
         lines.append(start + first + "".join(map(_number_cell, cells)) + "</tr>")
     return f'<div class="wide"><table><thead>{lines[0]}</thead>{"".join(lines[1:])}</table></div>'
 
@@ -118,11 +141,11 @@ def _section(section: Section) -> str:
 
 def html(page: Page) -> bytes:
     """Write a page as one HTML file that makes no request."""
-    scripts = []
+    scripts = [(_HERE / "tables.js").read_text()]
     if page.plots:
         # The snippet is optional, which the package's stub does not say.
         vega = vl_convert.javascript_bundle(vl_version=_version())  # type: ignore[call-arg]
-        scripts = [vega, (_HERE / "page.js").read_text()]
+        scripts += [vega, (_HERE / "plots.js").read_text()]
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     # The browser itself then refuses any request, and any script but these. Vega compiles with eval.
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-eval' "
@@ -141,10 +164,12 @@ def html(page: Page) -> bytes:
         f"<style>{(_HERE / 'page.css').read_text()}</style></head><body><header>",
         _element("h1", page.title),
         *(_element("p", fact) for fact in page.facts),
-        f"</header><dl>{headlines}</dl>",
-        _element("p", legend, 'class="note"'),
+        "</header>",
+        _element("p", " ".join(filter(None, page.lead)), 'class="lead"'),
+        f"<dl>{headlines}</dl>",
         "<noscript><p>The plots need JavaScript.</p></noscript>",
         *map(_section, page.sections),
+        _element("p", legend, 'class="note legend"'),
         _element("footer", f"hpcenergy {__version__}", 'class="note"'),
         *(f"<script>{script}</script>" for script in scripts),
         "</body></html>\n",

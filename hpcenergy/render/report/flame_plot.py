@@ -5,10 +5,12 @@ from __future__ import annotations
 import altair as alt
 
 from hpcenergy.analysis.wording import plural
+from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell, ranged
+from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import shorten, used_marks
 from hpcenergy.render.text.json_csv import value_of
 
@@ -17,16 +19,19 @@ _MOST_DEPTH = 16
 _ROW_HEIGHT = 24
 
 
-def flame(summary: Summary, colours: dict[str, str]) -> list[Plot]:
+def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> list[Plot]:
     """Draw the regions by their energy, if there are any."""
     total, regions = summary["energy"]["total"], summary["regions"]
+    # A phase overlaps the other regions.
+    regions = [one for one in regions if one["kind"] != PHASE_KIND] or regions
     if not (total and total["value"] and regions):
         return []
-    unit, size = style.joule_unit(total["value"])
+    unit, size = units.joule_unit(total["value"])
     rows: Records = []
     figures: list[Figure] = []
 
     def add(path: list[str], depth: int, begin: float, figure: Figure) -> None:
+        path = [names.get(name, name) for name in path]
         name = style.region_label(path[-1])
         figures.append(figure)
         rows.append(
@@ -65,7 +70,7 @@ def flame(summary: Summary, colours: dict[str, str]) -> list[Plot]:
 
     marks = [f"{mark} {meaning}" for mark, meaning in used_marks(figures).items()]
     title = f"Energy ({unit})" + "".join(f"; {mark}" for mark in marks).replace("?", "? or dashed:")
-    x = alt.X("begin:Q").title(title).scale(domain=[0, total["value"] / size], nice=False)
+    x = alt.X("begin:Q").title(title).scale(domain=alt.expr(style.view_of("flame")), nice=False)
     y = alt.Y("depth:O").title(None).axis(labels=False, ticks=False, domain=False, minExtent=62)
     base = style.source("flame").encode(
         x=x.axis(grid=False, tickCount=10),
@@ -81,11 +86,11 @@ def flame(summary: Summary, colours: dict[str, str]) -> list[Plot]:
         strokeDash=alt.expr("datum.unresolved ? [3, 2] : []"),
     ).encode(x2="end:Q", fill=alt.Fill("colour:N").scale(None))
     chart = alt.layer(
-        bars.add_params(style.zoom("zoom_flame")),
-        style.bar_labels(base, "begin", "end", "zoom_flame", total["value"] / size).encode(text="label:N"),
+        bars,
+        style.bar_labels(base, "begin", "end", style.view_of("flame")).encode(text="label:N"),
         width=style.WIDTH,
         height=_ROW_HEIGHT * (max(row["depth"] for row in rows) + 1),
     )
-    note = "Each region is as wide as its energy, and lies below its parent. Scroll to zoom."
+    note = "Each region is as wide as its energy, and lies below its parent. Drag a box to zoom."
     note += f" {plural(left_out, 'smaller or deeper region')} left out." if left_out else ""
-    return [Plot("flame", "Energy by region", chart, {"flame": rows}, note)]
+    return [Plot("flame", "Energy by region", chart, {"flame": rows}, note, whole=total["value"] / size)]

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Literal
 
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.api.job_timeline import JobTimeline
+from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Figure, Rate
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
+from hpcenergy.render.report.consumer_plot import top_consumers
 from hpcenergy.render.report.flame_plot import flame
 from hpcenergy.render.report.kernel_section import kernels
-from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, headline, messages, ranged
+from hpcenergy.render.report.page import (
+    Headline,
+    Page,
+    Section,
+    Table,
+    cell,
+    headline,
+    in_fitting_unit,
+    messages,
+)
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
-from hpcenergy.render.text.cells import number, shorten, span, work_scale
-from hpcenergy.render.text.step_table import has_steps, step_rows
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES, heaviest_regions, region_weight, slurm_sentence
+from hpcenergy.render.text import answer, notes, units
+from hpcenergy.render.text.cells import number, shorten, span
+from hpcenergy.render.text.grids import Grid
+from hpcenergy.render.text.known_by import HEADING, meanings
+from hpcenergy.render.text.region_table import View, phase_grid, ranked, region_row, region_weight, summed
+from hpcenergy.render.text.step_table import step_grid
 
 _MOST_ROWS = 300
 
@@ -25,17 +40,15 @@ def _colours(summary: Summary) -> dict[str, str]:
     """Give the heaviest names a colour each, which is the same in every plot."""
     weights: Counter[str] = Counter()
     for region in summary["regions"]:
-        weights[region["path"][-1]] += region_weight(region)  # type: ignore[assignment]
+        weights[region["display_name"]] += region_weight(region)  # type: ignore[assignment]
     heaviest = (style.region_label(name) for name, _ in weights.most_common(len(style.PALE)))
     return dict(zip(heaviest, style.PALE, strict=False))
 
 
 def _facts(summary: Summary) -> list[str]:
     job = summary["job"]
-    facts = [plural(job["nodes"], "node"), plural(job["ranks"], "rank"), plural(job["gpus"], "GPU")]
-    facts += [f"exit {job['exit_code']}"] if job["exit_code"] else []
-    facts += [] if job["complete"] else ["INCOMPLETE"]
-    facts += ["PERTURBED"] if job["perturbed"] else []
+    tags = (shorten(f"{key}={value}", 60) for key, value in job["tags"].items())
+    facts = [*answer.size_facts(summary), *tags, *answer.state_facts(summary)]
     lines = [shorten(job["command"], 400)] if job["label"] else []
     hardware = some_of([shorten(name, 60) for name in job["hardware"]])
     return [*lines, "; ".join(filter(None, [", ".join(facts), f"scope {summary['scope']}", hardware]))]
@@ -43,9 +56,9 @@ def _facts(summary: Summary) -> list[str]:
 
 def _headlines(summary: Summary) -> list[Headline]:
     total, seconds = summary["energy"]["total"], summary["job"]["seconds"]
-    unit, size = style.joule_unit(total["value"] if total else 0)
-    time_unit, per = style.time_unit(seconds)
-    watt_unit, watts = style.watt_unit(total["value"] / seconds if total and seconds else 0)
+    unit, size = units.joule_unit(total["value"] if total else 0)
+    time_unit, per = units.time_unit(seconds)
+    watt_unit, watts = units.watt_unit(total["value"] / seconds if total and seconds else 0)
     found = [
         headline("Energy", total, unit, size),
         Headline("Time", f"{number(seconds / per)} {time_unit}"),
@@ -55,13 +68,14 @@ def _headlines(summary: Summary) -> list[Headline]:
         found.insert(1, headline("The job's share", summary["job_share"]["total"], unit, size))
     if efficiency := summary["efficiency"]:
         of = f" of {shorten(efficiency['region'], 30)}" if efficiency["region"] else ""
-        rates: list[tuple[str, Figure | Rate, str]] = [
+        rates: list[tuple[str, Figure | Rate, Literal["s", "kJ"]]] = [
             ("Performance", efficiency["per_second"], "s"),
             ("Efficiency", efficiency["per_kilojoule"], "kJ"),
         ]
         for name, rate, below in rates:
-            unit, size = work_scale(efficiency["unit"], rate["value"])
-            found.append(headline(name + of, rate, f"{unit}/{below}", size))
+            found.append(
+                headline(name + of, rate, *units.rate_unit(efficiency["unit"], below, rate["value"]))
+            )
     return found
 
 
@@ -69,75 +83,95 @@ def _domains(summary: Summary) -> list[Section]:
     energy, seconds = summary["energy"], summary["job"]["seconds"]
     if not energy["total"]:
         return []
-    unit, size = style.joule_unit(energy["total"]["value"])
+    unit, size = units.joule_unit(energy["total"]["value"])
     rows = [
-        [DOMAIN_NAMES.get(key, key), cell(figure, size, 4), span(figure, size, 4), cell(figure, seconds)]
+        [
+            answer.DOMAIN_NAMES.get(key, key),
+            cell(figure, size, 4),
+            span(figure, size, 4),
+            cell(figure, seconds),
+        ]
         for key in BREAKDOWN_KEYS[1:] + BREAKDOWN_KEYS[:1]
         if (figure := energy[key])
     ]
     return [
         Table(
-            "Energy by domain",
-            ["Domain", f"Energy ({unit})", "Range", "Mean power (W)"],
+            "Energy by part",
+            ["Part", f"Energy ({unit})", "Range", "Mean power (W)"],
             rows,
-            slurm_sentence(summary),
+            " ".join(filter(None, [answer.slurm_sentence(summary), answer.idle_sentence(summary)])),
         )
     ]
 
 
 def _regions(summary: Summary) -> list[Section]:
-    regions = summary["regions"]
+    regions = [one for one in summary["regions"] if one["kind"] != PHASE_KIND]
     if not regions:
         return []
-    shown = heaviest_regions(regions, _MOST_ROWS)
-    has_gpu, has_ranks = bool(summary["energy"]["gpu"]), summary["job"]["ranks"] > 1
-    header = ["Region", "Calls", "Seconds", *(["Over ranks"] if has_ranks else []), "Joules (range)", "Own"]
-    header += ["GPU J", "GPU W"] if has_gpu else ["Watts"]
-    rows = [
-        [
-            shorten(region["path"][-1], 120),
-            f"{region['calls']:,}",
-            number(region["seconds"]),
-            *([f"{number(region['seconds_min'])} to {number(region['seconds_max'])}"] if has_ranks else []),
-            ranged(region["energy"]["total"]),
-            cell(region["self_energy"]["total"]),
-            *([cell(region["energy"]["gpu"])] if has_gpu else []),
-            cell(region["energy"]["gpu" if has_gpu else "total"], region["seconds"]),
-        ]
-        for region in shown
+    has_ranks, view = summary["job"]["ranks"] > 1, View()
+    power = "GPU power" if summary["energy"]["gpu"] else "Power"
+    rows: list[list[str]] = []
+    depths, details = [], {}
+    for depth, group in ranked(regions, view, _MOST_ROWS, 0):
+        one, energy = group[0], summed([one["energy"] for one in group])
+        name = f"({plural(len(group), 'smaller region')})" if group[1:] else shorten(one["display_name"], 120)
+        row = region_row(
+            name,
+            energy,
+            None if group[1:] else one["seconds"],
+            sum(each["calls"] for each in group),
+            summary,
+            view,
+        )
+        row[2] = in_fitting_unit(energy["total"])
+        if has_ranks and not group[1:]:
+            row[3] += f"\n{units.duration(one['seconds_min'])} to {units.duration(one['seconds_max'])}"
+        if not group[1:] and name != one["path"][-1]:
+            details[len(rows)] = shorten(one["path"][-1], 10_000)
+        rows.append([*row[:3], "" if group[1:] else units.energy(one["self_energy"]["total"]), *row[3:]])
+        depths.append(depth)
+    row = region_row("(outside regions)", summary["outside_regions"], None, None, summary, view)
+    rows.append([*row[:2], in_fitting_unit(summary["outside_regions"]["total"]), "", *row[3:]])
+    note = ["Calls and energy are sums over ranks, and time is their mean. Own energy leaves out children."]
+    note += meanings(row[-1] for row in rows)
+    note += ["hpcenergy summarize --all lists the smaller regions."] * (len(regions) > _MOST_ROWS)
+    header = ["Region", "Share", "Energy", "Own", "Time", "Calls", power, HEADING]
+    return [Table("Regions", header, rows, " ".join(note), [*depths, 0], details)]
+
+
+def _tables(title: str, grids: list[Grid]) -> list[Section]:
+    return [
+        Table(title, list(grid.rows[0]), [[shorten(name, 200), *cells] for name, *cells in grid.rows[1:]])
+        for grid in grids
     ]
-    outside = summary["outside_regions"]
-    rows.append(["(outside regions)", "", "", *([""] if has_ranks else []), ranged(outside["total"])])
-    rows[-1] += [cell(outside["total"]), *([cell(outside["gpu"])] if has_gpu else []), ""]
-    note = "Calls and joules are sums over ranks, and seconds their mean. Own energy leaves out children."
-    if left_out := len(regions) - len(shown):
-        note += f" {plural(left_out, 'smaller region')} not shown; hpcenergy summarize --all lists them."
-    return [Table("Regions", header, rows, note, [*(len(region["path"]) - 1 for region in shown), 0])]
-
-
-def _steps(summary: Summary) -> list[Section]:
-    if not has_steps(summary):
-        return []
-    header, *rows = ([cell.strip() for cell in row] for row in step_rows(summary, _MOST_ROWS)[0])
-    return [Table("Steps", header, [[shorten(name, 200), *cells] for name, *cells in rows])]
 
 
 def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
     """Build the page of one job."""
     job, colours = summary["job"], _colours(summary)
+    names = {one["path"][-1]: one["display_name"] for one in summary["regions"]}
+    grave, advice, details = notes.ranked_notes(summary)
     return Page(
         shorten(job["label"] or job["command"] or "A job", 200),
         _facts(summary),
         _headlines(summary),
         [
+            *top_consumers(summary),
+            *messages("Warnings", grave, is_warning=True),
             *messages("Findings", summary["findings"]),
-            *messages("Warnings", summary["warnings"], is_warning=True),
-            *timeline(summary, job_timeline, colours),
-            *_steps(summary),
+            *timeline(summary, job_timeline, names, colours),
+            *_tables("Steps", step_grid(summary, _MOST_ROWS)),
+            *_tables("Phases", phase_grid(summary, View())),
             *kernels(summary),
-            *flame(summary, colours),
+            *flame(summary, names, colours),
             *ranks(summary),
             *_domains(summary),
             *_regions(summary),
+            *messages("Notes", [*advice, *details]),
+        ],
+        [
+            answer.energy_sentence(summary),
+            answer.largest_sentence(summary),
+            *answer.footprint_sentences(summary, False),
         ],
     )

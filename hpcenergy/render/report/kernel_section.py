@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.figures import add_figures, scaled
+from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
-from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import KernelEntry, Summary
-from hpcenergy.render.report.page import Section, Table, cell, range_of
+from hpcenergy.render.report.page import Section, Table, in_fitting_unit
+from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.kernel_table import (
     capped_mark,
     power_sentences,
     rejection_sentences,
-    short_name,
     timing_sentence,
 )
+from hpcenergy.render.text.known_by import HEADING, known_by, meanings
 
 MOST_KERNELS = 30
 #: PyTorch's longest names have about 5,000 characters.
@@ -26,7 +26,8 @@ def _sum_of(rest: list[KernelEntry]) -> KernelEntry:
     calls = [one["calls"] for one in rest if one["calls"] is not None]
     shares = [one["share"] for one in rest if one["share"] is not None]
     return KernelEntry(
-        name=f"({plural(len(rest), 'smaller kernel')})",
+        name=(name := f"({plural(len(rest), 'smaller kernel')})"),
+        display_name=name,
         kind="kernel",
         region=[],
         calls=sum(calls) if len(calls) == len(rest) else None,
@@ -40,28 +41,17 @@ def _sum_of(rest: list[KernelEntry]) -> KernelEntry:
     )
 
 
-def _percent(share: float | None) -> str:
-    if share is None:
-        return "-"
-    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
-
-
-def _above_range(figure: Figure | None) -> str:
-    """Write a figure with its range on a second line, which leaves the table's width to the names."""
-    return f"{cell(figure)}\n{range_of(figure)}".strip()
-
-
-def _row(entry: KernelEntry) -> list[str]:
+def _row(entry: KernelEntry, summary: Summary) -> list[str]:
+    watts = entry["watts"]
     return [
-        shorten(short_name(entry["name"]), 120) + capped_mark(entry),
+        shorten(entry["display_name"], 120) + capped_mark(entry),
+        units.percent(entry["share"]),
+        in_fitting_unit(entry["joules"]),
+        units.duration(entry["seconds"]["value"]),
         "" if entry["calls"] is None else f"{'~' if entry['calls_estimated'] else ''}{entry['calls']:,}",
-        _above_range(entry["seconds"]),
-        _percent(entry["share"]),
-        _above_range(entry["watts"]),
-        _above_range(entry["joules_per_call"] and scaled(entry["joules_per_call"], 1e3))
-        if entry["calls"]
-        else "",
-        _above_range(entry["joules"]),
+        f"{units.power(watts)}\n{units.between(watts, ('W', 1))}".strip() if watts else "",
+        in_fitting_unit(entry["joules_per_call"]) if entry["calls"] and entry["joules_per_call"] else "",
+        known_by(entry["joules"], summary["energy"]["gpu"]),
     ]
 
 
@@ -75,13 +65,13 @@ def kernels(summary: Summary) -> list[Section]:
     shown = [entry for n, entry in enumerate(entries) if n not in summed]
     if summed:
         shown.append(_sum_of([entries[n] for n in sorted(summed)]))
-    rows = [_row(entry) for entry in shown]
+    rows = [_row(entry, summary) for entry in shown]
     names = (shorten(entry["name"], _LONGEST_NAME) for entry in shown)
     details = {n: name for n, name in enumerate(names) if name != rows[n][0]}
-    notes = [timing_sentence(summary["job"]), "Calls, seconds and joules are sums over ranks and GPUs."]
+    notes = [timing_sentence(summary["job"]), "Calls, time and energy are sums over ranks and GPUs."]
     notes.append("Share is of the GPUs' energy. A range stands below its figure.")
-    notes += [*power_sentences(summary), *rejection_sentences(summary)]
+    notes += [*meanings(row[-1] for row in rows), *power_sentences(summary), *rejection_sentences(summary)]
     notes += ["Click a name to see it in full."] if details else []
     notes += ["hpcenergy summarize --all lists every kernel."] if summed else []
-    header = ["Kernel", "Calls", "Seconds", "Share", "Watts", "mJ per call", "Joules"]
+    header = ["Kernel", "Share", "Energy", "Time", "Calls", "Power", "Per call", HEADING]
     return [Table("GPU kernels", header, rows, " ".join(notes), details=details)]

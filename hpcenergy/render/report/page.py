@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure, Message, Rate
+from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import marked, shorten, span
 
 #: A row of a chart's data, as Vega takes it.
@@ -39,6 +40,10 @@ class Plot:
     note: str = ""
     #: Whether it has too many marks to zoom smoothly as SVG.
     dense: bool = False
+    #: For a plot that zooms, the end of its x axis. The chart takes its view from ``style.view_of(name)``.
+    whole: float | None = None
+    #: For a crosshair over ``data["power"]``, the unit of its times.
+    time_unit: str = ""
 
 
 @dataclass
@@ -71,6 +76,8 @@ class Page:
     facts: list[str]
     headlines: list[Headline]
     sections: list[Section]
+    #: The answer in sentences.
+    lead: list[str] = field(default_factory=list)
 
     @property
     def plots(self) -> list[Plot]:
@@ -90,6 +97,14 @@ def range_of(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3
 def ranged(figure: Figure | Rate | None, divisor: float = 1.0) -> str:
     ends = range_of(figure, divisor)
     return f"{cell(figure, divisor)} ({ends})" if ends else cell(figure, divisor)
+
+
+def in_fitting_unit(figure: Figure | None) -> str:
+    """Write an energy, with its range on a second line."""
+    if figure is None:
+        return "-"
+    scale = units.joule_unit(figure["value"])
+    return f"{units.energy(figure)}\n{units.between(figure, scale)}".strip()
 
 
 def headline(name: str, figure: Figure | Rate | None, unit: str, divisor: float = 1.0) -> Headline:

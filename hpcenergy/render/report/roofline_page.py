@@ -18,8 +18,12 @@ def _headlines(series: Series) -> list[Headline]:
     roofs, energy, name = series["time_roofline"], series["energy_roofline"], tables.series_title(series)
     return [
         Headline("Bandwidth", f"{number(roofs['gbytes_per_second'])} GB/s", name),
-        Headline("Peak", f"{number(roofs['gflops_per_second'])} GFLOP/s", name),
-        Headline("Best efficiency", f"{cell(energy['best'])} GFLOP/J" if energy else "unknown", name),
+        Headline(f"Peak, {series['precision']}", f"{number(roofs['gflops_per_second'])} GFLOP/s", name),
+        Headline(
+            f"Best efficiency, {series['precision']}",
+            f"{cell(energy['best'])} GFLOP/J" if energy else "unknown",
+            name,
+        ),
     ]
 
 

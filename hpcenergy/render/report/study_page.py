@@ -12,9 +12,18 @@ from hpcenergy.model.results.figure import DOMAINS, Figure, Rate
 from hpcenergy.model.results.scaling import Point, Scaling
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
-from hpcenergy.render.text.cells import shorten, work_scale
-from hpcenergy.render.text.scaling_table import PARTIAL_NOTE, is_partial, remark, verdicts
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES
+from hpcenergy.render.report.trade_off_plot import Cost, trade_offs
+from hpcenergy.render.text import units
+from hpcenergy.render.text.answer import DOMAIN_NAMES
+from hpcenergy.render.text.cells import shorten
+from hpcenergy.render.text.scaling_table import (
+    PARTIAL_NOTE,
+    is_partial,
+    lead_sentence,
+    remark,
+    series_of,
+    verdicts,
+)
 
 _MOST_POINTS = 300
 
@@ -33,23 +42,23 @@ class _Quantity(NamedTuple):
 def _quantities(points: list[Point]) -> dict[str, _Quantity]:
     seconds, joules = [one["seconds"] for one in points], [one["energy"]["total"] for one in points]
     found = {
-        "time": _Quantity("Time", *style.time_unit(style.largest(seconds)), seconds),
+        "time": _Quantity("Time", *units.time_unit(style.largest(seconds)), seconds),
         "speedup": _Quantity("Speedup", "", 1, [one["speedup"] for one in points]),
         "parallel": _Quantity(
             "Parallel efficiency", "%", 0.01, [one["parallel_efficiency"] for one in points]
         ),
         "watts": _Quantity("Power", "W", 1, [one["watts"]["total"] for one in points]),
-        "joules": _Quantity("Energy", *style.joule_unit(style.largest(joules)), joules),
+        "joules": _Quantity("Energy", *units.joule_unit(style.largest(joules)), joules),
         "delay": _Quantity("Energy x time", "J s", 1, [one["energy_delay"] for one in points]),
     }
     # Rates in different units have no common axis.
-    if len(units := {one["unit"] for one in points if one["unit"]}) == 1:
+    if len(named := {one["unit"] for one in points if one["unit"]}) == 1:
         for name, key, below, figures in (
             ("Performance", "per_second", "s", [one["per_second"] for one in points]),
             ("Efficiency", "per_kilojoule", "kJ", [one["per_kilojoule"] for one in points]),
         ):
-            unit, size = work_scale(next(iter(units)), style.largest(figures))
-            found[key] = _Quantity(name, f"{unit}/{below}", size, figures)
+            scale = units.rate_unit(next(iter(named)), "s" if below == "s" else "kJ", style.largest(figures))
+            found[key] = _Quantity(name, *scale, figures)
     return {key: quantity for key, quantity in found.items() if any(quantity.figures)}
 
 
@@ -59,12 +68,12 @@ def _size(point: Point) -> str:
 
 
 def _name(point: Point, room: int) -> str:
-    return ": ".join(filter(None, [shorten(point["label"] or "", room), _size(point)]))
+    return ": ".join(filter(None, [shorten(series_of(point), room), _size(point)]))
 
 
 def _places(points: list[Point]) -> tuple[str, Records]:
     """Return the title of the axis of size, and each point's place on it and series."""
-    keys = list(dict.fromkeys((point["label"] or "", bool(point["gpus"])) for point in points))
+    keys = list(dict.fromkeys((series_of(point), bool(point["gpus"])) for point in points))
     is_mixed = len({has_gpus for _, has_gpus in keys}) > 1
     no_gpus = "no GPU read" if any(is_partial(one) and not one["gpus"] for one in points) else "CPU only"
     names = (
@@ -72,12 +81,12 @@ def _places(points: list[Point]) -> tuple[str, Records]:
         for label, has_gpus in keys
     )
     series = dict(zip(keys, style.distinct((name or "no label" for name in names), 40), strict=True))
-    by_gpus = len({(point["label"], point["gpus"] or -point["ranks"]) for point in points}) == len(points)
+    by_gpus = len({(series_of(point), point["gpus"] or -point["ranks"]) for point in points}) == len(points)
     title = "GPUs, or ranks if CPU only" if is_mixed else "GPUs"
     return title if by_gpus and any(point["gpus"] for point in points) else "Ranks", [
         {
             "size": (by_gpus and point["gpus"]) or point["ranks"] or 1,
-            "series": series[point["label"] or "", bool(point["gpus"])],
+            "series": series[series_of(point), bool(point["gpus"])],
         }
         for point in points
     ]
@@ -86,7 +95,8 @@ def _places(points: list[Point]) -> tuple[str, Records]:
 def _against_size(name: str, title: str, points: list[Point], quantities: list[_Quantity]) -> list[Plot]:
     x_title, places = _places(points)
     sizes = sorted({place["size"] for point, place in zip(points, places, strict=True) if not point["flaw"]})
-    if not (sizes and quantities):
+    # Variants of one size are better seen as energy against time.
+    if not (sizes and quantities) or (len(sizes) == 1 and any(point["best_trade_off"] for point in points)):
         return []
     x = alt.X("size:Q").title(x_title).scale(type="log", base=2, nice=False, padding=18)
     x = x.axis(values=sizes, format="d", grid=False, labelFlush=False, labelOverlap="greedy")
@@ -151,7 +161,7 @@ def _power(points: list[Point]) -> list[Plot]:
         .properties(width=style.width_beside(names), height=20 * len(points))
     )
     note = "A pale part is estimated or unresolved."
-    return [Plot("power", "Power by domain", chart, {"parts": rows}, note)] if rows else []
+    return [Plot("power", "Power by part", chart, {"parts": rows}, note)] if rows else []
 
 
 def _headlines(result: Scaling) -> list[Headline]:
@@ -160,7 +170,7 @@ def _headlines(result: Scaling) -> list[Headline]:
     found = []
     for title, leader, keys in (
         ("Fastest", result["fastest"], ["per_second", "time"]),
-        ("Most frugal", result["most_frugal"], ["per_kilojoule", "joules"]),
+        ("Least energy", result["most_frugal"], ["per_kilojoule", "joules"]),
     ):
         if leader:
             quantity = next(quantities[name] for name in keys if name in quantities)
@@ -202,11 +212,17 @@ def study_page(result: Scaling, name: str) -> Page:
         " and ".join(sorted({point["mode"] for point in points})) + " scaling",
         *([f"region {shorten(result['region'], 120)}"] if result["region"] else []),
     ]
+    costs = [
+        Cost(_name(point, 30), point["seconds"], joules, point["best_trade_off"])
+        for point in points
+        if (joules := point["energy"]["total"]) and not remark(point)
+    ]
     return Page(
         f"Study: {shorten(name, 200)}",
         [", ".join(facts)],
         _headlines(result),
         [
+            *trade_offs(costs),
             *messages("Findings", verdicts(result)),
             *messages("Warnings", result["warnings"], is_warning=True),
             *_against_size("speed", "Speed", points, speed),
@@ -214,4 +230,5 @@ def study_page(result: Scaling, name: str) -> Page:
             *_power(points),
             Table("Configurations", ["", "Runs", *(q.title for q in columns.values())], rows, note),
         ],
+        [lead_sentence(result)],
     )

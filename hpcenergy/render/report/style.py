@@ -9,8 +9,8 @@ from typing import Any
 import altair as alt
 
 from hpcenergy.model.results.figure import Figure, Marks, Rate
+from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.cells import shorten, width
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
 WIDTH = 800
 #: Between two panels, with the second one's axis.
@@ -45,7 +45,7 @@ CONFIG = {
         "tickColor": "#9aa5b1",
         "labelLimit": _LABEL_LIMIT,
     },
-    "legend": {"orient": "top", "title": None, "labelFontSize": 12, "labelLimit": 240, "offset": 8},
+    "legend": {"orient": "top", "title": None, "labelFontSize": 12, "labelLimit": 280, "offset": 8},
     "title": {"anchor": "start", "color": INK, "fontSize": 14, "offset": 10},
     "text": {"color": INK, "fontSize": 11},
 }
@@ -56,20 +56,16 @@ def source(name: str) -> Any:
     return alt.Chart(alt.NamedData(name=name))
 
 
-def zoom(name: str) -> Any:
-    return alt.selection_interval(name=name, bind="scales", encodings=["x"])
+def view_of(plot: str) -> str:
+    """Name the signal that holds the part of a plot's x axis that is in view. plots.js sets it."""
+    return f"{plot}_view"
 
 
-def bar_labels(base: Any, begin: str, end: str, zoomed_by: str, whole: float) -> Any:
-    """Place text in the part of each bar that is in view.
-
-    A scale's name changes with the chart's place in a figure, so the view comes from the zoom, which is
-    empty until used.
-    """
-    view = f"({zoomed_by}.{begin} || [0, {whole}])"
+def bar_labels(base: Any, begin: str, end: str, view: str) -> Any:
+    """Place text in the part of each bar that is in view."""
     left, right = f"max(datum.{begin}, {view}[0])", f"min(datum.{end}, {view}[1])"
     return (
-        base.transform_calculate(room=f"({right} - {left}) / span({view}) * {WIDTH} - 6", left=left)
+        base.transform_calculate(room=f"({right} - {left}) / span({view}) * plot_width - 6", left=left)
         .transform_filter("datum.room > 22")
         .mark_text(align="left", dx=4, clip=True, aria=False, limit=alt.expr("datum.room"))
         .encode(x="left:Q")
@@ -88,19 +84,6 @@ def region_label(name: str) -> str:
 
 def rounded(value: float) -> float:
     return float(f"{value:.5g}")
-
-
-def joule_unit(joules: float) -> tuple[str, float]:
-    sizes = {"GJ": 1e9, "MJ": 1e6, "kJ": 1e3}
-    return next(((unit, size) for unit, size in sizes.items() if joules >= size), ("J", 1.0))
-
-
-def watt_unit(watts: float) -> tuple[str, float]:
-    return ("MW", 1e6) if watts >= 1e7 else ("kW", 1e3) if watts >= 1e4 else ("W", 1.0)
-
-
-def time_unit(seconds: float) -> tuple[str, float]:
-    return ("h", 3600.0) if seconds >= 4 * 3600 else ("min", 60.0) if seconds >= 1200 else ("s", 1.0)
 
 
 def is_estimated(figure: Marks | None) -> bool:

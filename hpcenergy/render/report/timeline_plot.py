@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -13,13 +12,14 @@ from hpcenergy.analysis.downsample.call_bars import CallBars
 from hpcenergy.analysis.downsample.power_bands import Power
 from hpcenergy.analysis.wording import plural
 from hpcenergy.api.job_timeline import JobTimeline
-from hpcenergy.model.recording import CATCH_ALL, RegionTree
+from hpcenergy.model.recording import CATCH_ALL
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.style import rounded, source
+from hpcenergy.render.text import units
+from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.cells import number
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES
 
 _MOST_NAMES = 1000
 _ROW_HEIGHT = 20
@@ -52,20 +52,15 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
     base = source("power").encode(x=x, color=colour)
     # With headroom, or a steady line at the top would be clipped.
     top = 1.05 * max(1, *(row["most"] or 0 for row in data["power"]))
-    unit, size = style.watt_unit(top)
+    unit, size = units.watt_unit(top)
     y = alt.Y("least:Q").title(f"Power ({unit})").scale(domain=[0, top])
     y = y.axis(tickCount=6, minExtent=44, labelExpr=f"format(datum.value / {size}, '~g')")
     band = base.mark_area(opacity=0.22, interpolate="step-after", clip=True).encode(y=y, y2="most:Q")
     line = base.mark_line(strokeWidth=1.3, interpolate="step-after", clip=True).encode(
         y="mean:Q",
         strokeDash=alt.StrokeDash("domain:N").scale(domain=order, range=dashes),
-        tooltip=[
-            "domain:N",
-            "time:Q",
-            *(alt.Tooltip(f"{k}:Q", title=f"{k} W") for k in ("mean", "least", "most")),
-        ],
     )
-    layers = [band, line.add_params(style.zoom("zoom"))]
+    layers = [band, line]
     if data["gaps"]:
         fill = alt.Fill("what:N").scale(range=[style.FAINT])
         layers.insert(0, source("gaps").mark_rect(clip=True).encode(x=x, x2="end:Q", fill=fill))
@@ -73,13 +68,13 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
 
 
 def _regions(
-    call_bars: CallBars, regions: RegionTree, colours: dict[str, str], x: Any, per: float, whole: float
+    call_bars: CallBars, names_of: list[str], colours: dict[str, str], x: Any, per: float
 ) -> tuple[Any, dict[str, Records]]:
     spent: Counter[int] = Counter()
     for bar in call_bars.bars:
         spent[bar.region] += round((bar.end - bar.begin) * 1e9)
     named = {region for region, _ in spent.most_common(_MOST_NAMES)}
-    names = {region: style.region_label(regions.names[region]) for region in named} | {-1: CATCH_ALL}
+    names = {region: style.region_label(names_of[region]) for region in named} | {-1: CATCH_ALL}
     data: dict[str, Records] = {
         "names": [
             {
@@ -111,23 +106,46 @@ def _regions(
         .mark_rect(clip=True, aria=False)
         .encode(
             x2="end:Q",
-            color=colour.legend(orient="bottom", columns=6, labelLimit=110, symbolType="square"),
+            color=colour.legend(orient="bottom", columns=3, labelLimit=250, symbolType="square"),
             tooltip=["region:N", "calls:Q", alt.Tooltip("seconds:Q", format=".4~g")],
         )
-        .add_params(style.zoom("zoom"))
     )
-    labels = style.bar_labels(base, "time", "end", "zoom", whole)
+    labels = style.bar_labels(base, "time", "end", style.view_of("timeline"))
     height = _ROW_HEIGHT * (max(bar.row for bar in call_bars.bars) + 1)
     return alt.layer(bars, labels.encode(text="region:N"), width=style.WIDTH, height=height), data
 
 
-def timeline(summary: Summary, job_timeline: JobTimeline, colours: dict[str, str]) -> list[Plot]:
+def _above_the_line(summary: Summary, power: Power) -> list[str]:
+    """Say why a table has watts that the GPU's line never reaches, if it has."""
+    watts = [one["watts"]["value"] for one in summary["kernels"] if one["watts"]]
+    watts += [
+        gpu["value"] / one["seconds"] / max(one["ranks"], 1)
+        for one in summary["regions"]
+        if (gpu := one["energy"]["gpu"]) and gpu.get("resolution") == "fitted" and one["seconds"]
+    ]
+    if "gpu" not in power.domains or not np.any(line := np.nan_to_num(power.domains["gpu"].mean)):
+        return []
+    if (most := max(watts, default=0)) <= 1.02 * np.percentile(line, 95) / max(summary["job"]["gpus"], 1):
+        return []
+    return [
+        f"A kernel draws up to {number(most)} W, which is more than the line shows for one GPU. The sensor "
+        "averages over many short kernels and the pauses between them, and so does the line."
+    ]
+
+
+def timeline(
+    summary: Summary, job_timeline: JobTimeline, names: dict[str, str], colours: dict[str, str]
+) -> list[Plot]:
     """Draw power against time, above one rank's calls."""
     power, call_bars = job_timeline.power, job_timeline.bars
-    unit, per = style.time_unit(power.edges[-1])
-    x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=[0, power.edges[-1] / per], nice=False)
+    unit, per = units.time_unit(power.edges[-1])
+    x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=alt.expr(style.view_of("timeline")), nice=False)
     x = x.axis(tickCount=10)
-    parts, notes = [], ["Scroll to zoom, drag to move, double-click to reset."]
+    parts, notes = [], ["Drag a box to zoom."]
+    if window := summary["window"]:
+        notes.append(
+            f"Time counts from the window's start, {units.duration(window['begin_seconds'])} into the job."
+        )
     has_bars = bool(call_bars and call_bars.bars)
     if power.domains:
         parts.append(_power(power, summary, x.title(None) if has_bars else x, per))
@@ -137,7 +155,8 @@ def timeline(summary: Summary, job_timeline: JobTimeline, colours: dict[str, str
             + (", each summed over nodes." if summary["job"]["nodes"] > 1 else ".")
         )
     if call_bars and has_bars:
-        parts.append(_regions(call_bars, job_timeline.regions, colours, x, per, power.edges[-1] / per))
+        names_of = [names.get(name, name) for name in job_timeline.regions.names]
+        parts.append(_regions(call_bars, names_of, colours, x, per))
         if any(bar.calls > 1 for bar in call_bars.bars):
             notes.append("Short calls are merged, under the name that took the most time.")
         if call_bars.left_out:
@@ -148,10 +167,19 @@ def timeline(summary: Summary, job_timeline: JobTimeline, colours: dict[str, str
         notes.append("Kokkos kernels have no bars; hpcenergy export shows the traced ones on their streams.")
     if not parts:
         return []
-    with warnings.catch_warnings():
-        # The two parts are meant to have one zoom.
-        warnings.filterwarnings("ignore", "Automatically deduplicated selection")
-        chart = alt.vconcat(*(chart for chart, _ in parts), spacing=6)
+    notes += _above_the_line(summary, power)
+    chart = alt.vconcat(*(chart for chart, _ in parts), spacing=6)
     chart = chart.resolve_scale(x="shared", color="independent", fill="independent", strokeDash="independent")
     data = {name: rows for _, part in parts for name, rows in part.items()}
-    return [Plot("timeline", "Power over time", chart, data, " ".join(notes), dense=True)]
+    return [
+        Plot(
+            "timeline",
+            "Power over time",
+            chart,
+            data,
+            " ".join(notes),
+            True,
+            float(power.edges[-1] / per),
+            unit * bool(power.domains),
+        )
+    ]

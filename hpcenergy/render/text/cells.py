@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
+import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
 from hpcenergy.model.results.figure import Figure, Marks, Rate
 
-WIDTH = 80
+LOG_WIDTH = 80
+
+
+def _room() -> int:
+    """Return the terminal's width, within reason, or that of a log."""
+    try:
+        return min(max(os.get_terminal_size(1).columns or LOG_WIDTH, 60), 200)
+    except OSError:
+        return LOG_WIDTH
+
+
+WIDTH = _room()
+#: Longer lines of text are hard to read.
+_WIDEST_TEXT = 110
 
 #: What follows a figure that is less than a plain measurement.
 MARKS = {"?": "unresolved", "*": "fitted", "^": "replayed", "~": "estimated, in whole or part"}
@@ -46,15 +60,16 @@ def number(value: float, digits: int = 3) -> str:
     """Write a number with at least this many significant digits, and no exponent in the everyday range."""
     if value == 0:
         return "0"
-    if not 1e-3 <= abs(value) < 1e9:
-        return f"{value:.{digits - 2}e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    if not 1e-6 <= abs(value) < 1e12:
+        return f"{value:.{digits - 1}e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+    value = float(f"{value:.{digits}g}") if abs(value) < 10**digits else value
     return f"{value:.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
 
 
 def marks_of(figure: Marks) -> tuple[str, str]:
-    """Return the marks that go before and after a figure's value. A plain measurement has none."""
-    before = "" if figure.get("basis", "measured") == "measured" else "~"
-    return before, {"unresolved": "?", "fitted": "*", "replayed": "^"}.get(figure.get("resolution", ""), "")
+    """Return the mark that goes before or after a figure's value: that of its greatest doubt."""
+    after = {"unresolved": "?", "fitted": "*", "replayed": "^"}.get(figure.get("resolution", ""), "")
+    return ("~", "") if figure.get("basis", "measured") != "measured" and after != "?" else ("", after)
 
 
 def used_marks(figures: Iterable[Marks | None]) -> dict[str, str]:
@@ -81,15 +96,9 @@ def span(figure: Figure | Rate, divisor: float = 1.0, digits: int = 3) -> str:
     return f"{number(figure['low'] / divisor, digits)} to {high}"
 
 
-def work_scale(unit: str, per: float) -> tuple[str, float]:
-    """Return a unit with a fitting prefix, and its size. Papers give cell iterations in millions."""
-    sizes = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
-    prefix = "M" if unit == "CI" else next((prefix for prefix, size in sizes.items() if per >= size), "")
-    return prefix + shorten(unit, 16), sizes.get(prefix, 1.0)
-
-
-def paragraph(text: str, first: str = "", rest: str = "  ") -> list[str]:
-    room = WIDTH - min(width(text) - len(text), WIDTH // 2)
+def paragraph(text: str, first: str = "", rest: str = "  ", room: int = WIDTH) -> list[str]:
+    room = min(room, _WIDEST_TEXT)
+    room -= min(width(text) - len(text), room // 2)
     return textwrap.wrap(
         printable(text), room, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )

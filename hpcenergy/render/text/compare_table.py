@@ -1,10 +1,12 @@
-"""A comparison as plain text in 80 columns, as Markdown and as CSV."""
+"""A comparison for people, and as CSV."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
 
+from hpcenergy.analysis.comparison.statistics import MIN_RUNS
+from hpcenergy.analysis.names import display_names
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.results.comparison import (
     JUDGED,
@@ -18,18 +20,17 @@ from hpcenergy.model.results.comparison import (
     Quantity,
     RegionMedians,
 )
-from hpcenergy.render.text import grids
-from hpcenergy.render.text.cells import WIDTH, columns, legend, marked, marks_of, number, paragraph, shorten
+from hpcenergy.render.text import grids, units
+from hpcenergy.render.text.cells import legend, number, shorten
+from hpcenergy.render.text.grids import Block, Grid, Notes
 from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
-from hpcenergy.render.text.kernel_table import short_name
-from hpcenergy.render.text.summary_table import warning_lines
 
 Rows = list[list[str]]
 
 VERDICTS = {
     "lower": "lower",
     "higher": "higher",
-    "indistinguishable": "cannot be told apart",
+    "indistinguishable": "within the noise",
     "too_few_runs": "too few runs",
     "unresolved": "unresolved",
     "flawed": "flawed runs",
@@ -46,14 +47,57 @@ def _percent(fraction: float) -> str:
 def _change(change: Change | None) -> list[str]:
     """Write a change, its interval and its verdict. An interval without a verdict would still read as one."""
     if change is None:
-        return ["- ", "", ""]
-    before, after = marks_of(change)
+        return ["", "", ""]
     interval = f"{_percent(change['low'])} to {_percent(change['high'])}"
     return [
-        before + _percent(change["value"]) + (after or " "),
+        _percent(change["value"]),
         interval if change["verdict"] in JUDGED else "",
         VERDICTS[change["verdict"]],
     ]
+
+
+def change_words(change: Change, more: str, less: str) -> str:
+    """Say a change as in "25% less energy (24 to 26%)"."""
+    value, digits = (
+        change["value"],
+        int(abs(change["value"]) < 0.095 or change["high"] - change["low"] < 0.01),
+    )
+    low, high = sorted(100 * abs(end) for end in (change["low"], change["high"]))
+    ends = f" ({low:.{digits}f} to {high:.{digits}f}%)" if change["verdict"] in ("lower", "higher") else ""
+    return f"{abs(value):.{digits}%} {more if value > 0 else less}{ends}"
+
+
+def doubt_words(change: Change) -> str:
+    return {
+        "indistinguishable": "The difference is within the noise.",
+        "too_few_runs": f"To tell that from noise takes {MIN_RUNS} runs of each.",
+        "unresolved": "The sensor is too slow for this region, so that only follows the time.",
+        "flawed": "Some runs are flawed, so that is no verdict.",
+    }.get(change["verdict"], "")
+
+
+def verdict_sentence(result: Comparison) -> str:
+    """Say how the group that takes the least energy, of all but the first, compares with the first."""
+    base, *others = result["groups"]
+    group = min(
+        others, key=lambda one: value_of(change_in(one, "joules")) or value_of(change_in(one, "seconds")) or 0
+    )
+    name, first = shorten(group["name"], 40), shorten(base["name"], 40)
+    where = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
+    energy, time = change_in(group, "joules"), change_in(group, "seconds")
+    if energy:
+        words = change_words(energy, f"more energy than {first}", f"less energy than {first}")
+        is_clear = time and time["verdict"] in ("lower", "higher")
+        also = (
+            f", and takes {abs(time['value']):.0%} {'more' if time['value'] > 0 else 'less'} time"
+            if time and is_clear
+            else ""
+        )
+        return f"{where}{name} uses {words}{also}. {doubt_words(energy)}".strip()
+    if time:
+        words = change_words(time, f"more time than {first}", f"less time than {first}")
+        return f"{where}{name} takes {words}; its energy is unknown. {doubt_words(time)}".strip()
+    return f"{name} cannot be set against {first}, as one of them has no time or energy."
 
 
 def change_in(medians: Medians, name: Quantity) -> Change | None:
@@ -61,13 +105,41 @@ def change_in(medians: Medians, name: Quantity) -> Change | None:
     return medians["change"][name] if medians["change"] else None
 
 
-def _job_rows(table: Medians) -> Rows:
-    rows = []
-    for name in QUANTITIES:
-        one = table[name]
-        quartiles = " to ".join(map(number, one["quartiles"])) if one and table["runs"] > 1 else ""
-        change = _change(table["change"][name]) if table["change"] else ["", "", ""]
-        rows.append([name.capitalize(), marked(one), quartiles, *change])
+_SCALES = {"seconds": units.time_unit, "joules": units.joule_unit, "watts": units.watt_unit}
+_NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
+
+
+def _amount(figure: Median | None, name: Quantity = "joules") -> str:
+    return units.with_mark(figure, _SCALES[name](value_of(figure) or 0))
+
+
+def _job_rows(table: GroupTable, for_paper: bool) -> Rows:
+    def row(title: str, one: Median | None, scale: units.Scale, change: Change | None) -> list[str]:
+        quartiles = (
+            " to ".join(number(end / scale[1]) for end in one["quartiles"])
+            if one and table["runs"] > 1
+            else ""
+        )
+        return [f"  {title}", units.with_mark(one, scale), quartiles, *_change(change)]
+
+    rows = [
+        row(title, table[key], _SCALES[key](value_of(table[key]) or 0), change_in(table, key))
+        for key, title in _NAMES.items()
+    ]
+    if for_paper:
+        rows.insert(1, row("Energy", table["joules"], ("kWh", 3.6e6), change_in(table, "joules")))
+    if rates := table["efficiency"]:
+        speed, thrift = rates["per_second"], rates["per_kilojoule"]
+        rows.append(
+            row(
+                "Speed",
+                speed,
+                units.rate_unit(rates["unit"], "s", speed["value"]),
+                rates["per_second_change"],
+            )
+        )
+        scale = units.rate_unit(rates["unit"], "kJ", value_of(thrift) or 0)
+        rows.append(row("Efficiency", thrift, scale, rates["per_kilojoule_change"]))
     return rows
 
 
@@ -90,16 +162,30 @@ def largest_regions(
     return [pairs[n] for n in shown], len(pairs) - len(shown)
 
 
+def region_names(regions: list[RegionMedians]) -> list[str]:
+    names = display_names(name for one in regions for name in one["path"])
+    return ["/".join(names[name] for name in one["path"]) for one in regions]
+
+
 def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
-    """Return the rows of the largest regions, and the number of the others."""
+    """Return the rows of the largest regions, ranked, and the number of the others."""
     pairs, hidden = largest_regions(base, table, most)
+    pairs.sort(key=lambda pair: -max(value_of(one["joules"] or one["seconds"]) or 0 for one in pair))
     rows = []
-    for before, after in pairs:
-        absent = absence(before, after)
-        for name in QUANTITIES:
-            *change, verdict = _change(change_in(after, name))
-            medians = [marked(before[name]), marked(after[name])]
-            rows.append(["/".join(after["path"]), name.capitalize(), *medians, *change, absent or verdict])
+    for name, (before, after) in zip(region_names([after for _, after in pairs]), pairs, strict=True):
+        key: Quantity = "joules" if before["joules"] or after["joules"] else "seconds"
+        *change, verdict = _change(change_in(after, key))
+        time = _change(change_in(after, "seconds"))[0]
+        rows.append(
+            [
+                name,
+                _amount(before[key], key),
+                _amount(after[key], key),
+                *change,
+                time,
+                absence(before, after) or verdict,
+            ]
+        )
     return rows, hidden
 
 
@@ -120,36 +206,19 @@ def calls_cells(*sides: KernelMedians) -> list[str]:
 
 
 def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
-    """Return two rows for each of the largest kernels, and the number of the others."""
+    """Return the rows of the largest kernels, and the number of the others."""
     pairs, hidden = largest_kernels(base, table, most)
-    rows = []
+    rows, names = [], display_names(after["name"] for _, after in pairs)
     for before, after in pairs:
-        name, (*change, verdict) = short_name(after["name"]), _change(after["change"])
-        medians = [marked(side["joules_per_call"], 1e-3) for side in (before, after)]
-        rows.append([name, "mJ/call", *medians, *change, absence(before, after) or verdict])
-        rows.append([name, "Calls", *(cell + " " for cell in calls_cells(before, after)), "", "", ""])
+        *change, verdict = _change(after["change"])
+        medians = [_amount(side["joules_per_call"]) for side in (before, after)]
+        calls = " to ".join(dict.fromkeys(calls_cells(before, after)))
+        rows.append([names[after["name"]], *medians, *change, calls, absence(before, after) or verdict])
     return rows, hidden
 
 
-#: Each kind of table below the job's: what it lists, its rows, and how many of them each entry has.
-_PARTS = [("region", _region_rows, len(QUANTITIES)), ("kernel", _kernel_rows, 2)]
-_JOB_HEADER = ["", "Median ", "Quartiles", "Change ", "95% interval", ""]
-_REGION_HEADER = ["", "Before ", "After ", "Change ", "95% interval", ""]
-
-
-def _sections(header: list[str], sections: list[tuple[str, Rows]]) -> list[str]:
-    """Lay out one table, with a heading above each section's rows."""
-    rows = [header, *(row for _, some in sections for row in some)]
-    figures = columns([[f"  {row[0]}", *row[1:-1]] for row in rows])
-    room = max(map(len, figures))
-    aligned = iter(zip(figures, rows, strict=True))
-    lines = [next(aligned)[0]]
-    for heading, some in sections:
-        lines.append(heading)
-        for line, row in (next(aligned) for _ in some):
-            whole = f"{line.ljust(room)}  {row[-1]}".rstrip()
-            lines += [whole] if len(whole) <= WIDTH else [line, row[-1].rjust(WIDTH)]
-    return lines
+#: Each kind of table below the job's: what it lists, the start of its title, its last column, and its rows.
+_PARTS = [("region", "Regions of", "Time", _region_rows), ("kernel", "Per call in", "Calls", _kernel_rows)]
 
 
 def _outliers(result: Comparison) -> list[str]:
@@ -164,54 +233,53 @@ def _notes(result: Comparison) -> str:
     tables = [*result["groups"], *(region for group in result["groups"] for region in group["regions"])]
     kernels = [kernel["joules_per_call"] for group in result["groups"] for kernel in group["kernels"]]
     notes = legend([*(table["joules"] for table in tables), *kernels])
-    notes.append("Changes are of medians, against the first group.")
+    notes.append("Figures are medians, and changes are against the first group.")
+    if len(result["groups"]) > 2 and (
+        best := [one["name"] for one in result["groups"] if one["best_trade_off"]]
+    ):
+        notes.append(f"The best trade-offs of time and energy are {some_of(best, 10)}.")
     return " ".join([*notes, "Intervals leave out the sensors' own tolerance."])
 
 
-def text(result: Comparison, show_all: bool = False) -> str:
-    blocks = [[f"Region {shorten(result['region'], WIDTH - 7)}"]] if result["region"] else []
+def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) -> list[Block]:
+    found: list[Block] = [Notes([verdict_sentence(result)])]
     views = list(_views(result))
     for title, tables in views:
-        sections = [
-            (f"{shorten(name, WIDTH - 16)} ({plural(table['runs'], 'run')})", _job_rows(table))
-            for name, table in tables
-        ]
-        blocks.append(([title] if title else []) + _sections(_JOB_HEADER, sections))
-    blocks.append([line for sentence in _outliers(result) for line in paragraph(sentence)])
-    for title, ((_, base), *others) in views:
-        for (name, table), (noun, rows_of, step) in itertools.product(others, _PARTS):
-            rows, hidden = rows_of(base, table, None if show_all else MOST_REGIONS)
-            sections = [
-                (shorten(rows[n][0], WIDTH), [row[1:] for row in rows[n : n + step]])
-                for n in range(0, len(rows), step)
+        rows = [[title, "Median ", "Quartiles", "Change", "95% interval", "Verdict"]]
+        for name, table in tables:
+            rows += [
+                [f"{name.lstrip()} ({plural(table['runs'], 'run')})", *[""] * 5],
+                *_job_rows(table, for_paper),
             ]
-            if sections:
-                block = [
-                    f"{noun.capitalize()}s of {shorten(name, 48)}" + (f", {title.lower()}" if title else "")
-                ]
-                block += _sections(_REGION_HEADER, sections)
-                block += (
-                    [f"{plural(hidden, f'smaller {noun}')} not shown; --all lists them."] if hidden else []
-                )
-                blocks.append(block)
-    blocks += [paragraph(_notes(result), rest=""), warning_lines(result["warnings"])]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+        found.append(Grid(rows, 1, 1, ["Quartiles"]))
+    found.append(Notes(_outliers(result)))
+    for title, ((_, base), *others) in views:
+        for (name, table), (noun, heading, last, rows_of) in itertools.product(others, _PARTS):
+            rows, hidden = rows_of(base, table, None if show_all else MOST_REGIONS)
+            header = [
+                f"{heading} {name}" + (f", {title.lower()}" if title else ""),
+                "Before ",
+                "After ",
+                "Change",
+                "95% interval",
+                last,
+                "Verdict",
+            ]
+            found += [Grid([header, *rows], 1, 1, [last, "Before "])] if rows else []
+            found += (
+                [Notes([f"{plural(hidden, f'smaller {noun}')} not shown; --all lists them."])]
+                if hidden
+                else []
+            )
+    return [
+        *found,
+        Notes([_notes(result)]),
+        Notes([one["message"] for one in result["warnings"]], is_list=True),
+    ]
 
 
-def markdown(result: Comparison, show_all: bool = False) -> str:
-    blocks = []
-    for title, tables in _views(result):
-        blocks += [f"**{title}**"] if title else []
-        rows = [[name, str(table["runs"]), *row] for name, table in tables for row in _job_rows(table)]
-        blocks.append(grids.markdown_table([["Group", "Runs", *_JOB_HEADER[:-1], "Verdict"], *rows], left=3))
-        for (name, table), (noun, rows_of, _) in itertools.product(tables[1:], _PARTS):
-            rows, hidden = rows_of(tables[0][1], table, None if show_all else MOST_REGIONS)
-            header = [f"{noun.capitalize()}s of {name}", *_REGION_HEADER[:-1], "Verdict"]
-            blocks += [grids.markdown_table([header, *rows], left=2)] if rows else []
-            blocks += [f"{plural(hidden, f'smaller {noun}')} not shown."] if hidden else []
-    notes = [f"Region: {result['region']}"] if result["region"] else []
-    notes += [*_outliers(result), _notes(result), *(one["message"] for one in result["warnings"])]
-    return "\n\n".join([*blocks, grids.markdown_list(notes)])
+def text(result: Comparison, show_all: bool = False) -> str:
+    return grids.as_text(blocks(result, show_all))
 
 
 def _csv_row(quantity: str, runs: int, median: Median | None, change: Change | None) -> list[object]:

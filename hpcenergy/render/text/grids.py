@@ -1,38 +1,146 @@
-"""Rows of cells as a table for the terminal, or in Markdown."""
+"""Tables and sentences, for the terminal, in Markdown or in LaTeX. All of their text is escaped here."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from hpcenergy.render.text.cells import WIDTH, columns, printable, width
+from hpcenergy.render.text.cells import WIDTH, columns, paragraph, printable, shorten, width
 
 #: What starts emphasis, code, a link, HTML, an entity, mathematics or a new cell.
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LATEX = str.maketrans(
+    {char: "\\" + char for char in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+)
+#: Names keep this much room. To leave it, a narrow terminal drops the columns that may go.
+_LEAST_NAME_ROOM = 28
+
+
+class Grid(NamedTuple):
+    """A table, whose first row is its header. Spaces before a name in the first column nest it."""
+
+    rows: Sequence[Sequence[str]]
+    #: How many columns at its start hold words, and how many at its end. The others hold numbers.
+    left: int = 1
+    words_at_end: int = 0
+    #: The headings of the columns that may go, the least needed first.
+    spare: Sequence[str] = ()
+
+
+class Notes(NamedTuple):
+    """Sentences, as a list or as running text."""
+
+    sentences: Sequence[str]
+    is_list: bool = False
+
+
+Block = Grid | Notes
+
+
+def _holds_words(grid: Grid) -> list[bool]:
+    count = len(grid.rows[0])
+    return [n < grid.left or n >= count - grid.words_at_end for n in range(count)]
+
+
+def _lines(grid: Grid, room: int) -> list[str]:
+    """Lay out a table in so many columns, by shortening the names in its first."""
+    rows = [[row[0], *map(printable, row[1:])] for row in grid.rows]
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    kept = list(range(1, len(widths)))
+    for heading in (heading for heading in grid.spare if heading in rows[0]):
+        if room - sum(widths[n] + 2 for n in kept) < min(widths[0], _LEAST_NAME_ROOM):
+            kept.remove(rows[0].index(heading))
+    room, is_words = max(room - sum(widths[n] + 2 for n in kept), 12), _holds_words(grid)
+    cells = []
+    for row in rows:
+        indent = min(len(row[0]) - len(row[0].lstrip(" ")), room // 3)
+        pads = {n: " " * (widths[n] - width(row[n])) * is_words[n] for n in kept}
+        cells.append(
+            [" " * indent + shorten(row[0].lstrip(" "), room - indent), *(row[n] + pads[n] for n in kept)]
+        )
+    return columns(cells)
+
+
+def as_text(blocks: Sequence[Block], room: int = WIDTH) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Grid):
+            parts.append(_lines(block, room))
+        else:
+            first, rest = ("- ", "  ") if block.is_list else ("", "")
+            parts.append([line for one in block.sentences for line in paragraph(one, first, rest, room)])
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
 def markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
 
 
-def markdown_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Write rows as a table, of which the first is the header. Every cell is escaped."""
-    cells = [[markdown_text(cell.strip()) for cell in row] for row in rows]
-    cells.insert(1, ["---" if n < left else "---:" for n in range(len(rows[0]))])
-    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+def _nested(grid: Grid, space: str, escaped: list[list[str]]) -> list[list[str]]:
+    depths = ((len(row[0]) - len(row[0].lstrip(" "))) // 2 for row in grid.rows)
+    return [
+        [space * min(depth, 12) + name, *cells] for depth, (name, *cells) in zip(depths, escaped, strict=True)
+    ]
 
 
-def markdown_list(sentences: Sequence[str]) -> str:
-    return "\n".join(f"- {markdown_text(sentence)}" for sentence in sentences)
+def as_markdown(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Grid):
+            cells = _nested(
+                block, "&emsp;", [[markdown_text(cell.strip()) for cell in row] for row in block.rows]
+            )
+            cells.insert(1, ["---" if is_words else "---:" for is_words in _holds_words(block)])
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in cells))
+        else:
+            parts.append("\n".join(f"- {markdown_text(one)}" for one in block.sentences if one))
+    return "\n\n".join(filter(None, parts))
 
 
-def fitted(rows: Sequence[Sequence[str]], keys: int, left: int = 0) -> list[list[str]]:
-    """Lay out one table or, where that is too wide, several that repeat the first ``keys`` columns."""
+def as_latex(blocks: Sequence[Block]) -> str:
+    """Write tables that need no package. Sentences become comments, for the author to take from."""
+    parts = []
+    for block in blocks:
+        if isinstance(block, Grid):
+            escaped = [[printable(cell.strip()).translate(_LATEX) for cell in row] for row in block.rows]
+            header, *rows = (" & ".join(row) + r" \\" for row in _nested(block, r"\quad ", escaped))
+            layout = "".join("l" if is_words else "r" for is_words in _holds_words(block))
+            lines = [rf"\begin{{tabular}}{{{layout}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
+            parts.append("\n".join([*lines, r"\end{tabular}"]))
+        else:
+            parts.append(
+                "\n".join(f"% {printable(one).replace('^^', '^ ^')}" for one in block.sentences if one)
+            )
+    return "\n\n".join(filter(None, parts))
+
+
+def in_form(blocks: Sequence[Block], form: str) -> str:
+    return (
+        as_markdown(blocks)
+        if form == "markdown"
+        else as_latex(blocks)
+        if form == "latex"
+        else as_text(blocks)
+    )
+
+
+def as_prose(text: str, form: str) -> str:
+    """Write one paragraph, to be pasted."""
+    if form == "markdown":
+        return markdown_text(text)
+    return "\n".join(paragraph(printable(text).translate(_LATEX) if form == "latex" else text, rest=""))
+
+
+def split_to_fit(rows: Sequence[Sequence[str]], keys: int) -> list[Grid]:
+    """Give the fewest tables of equal size that fit. Each repeats the first ``keys`` columns."""
     widths = [max(map(width, column)) + 2 for column in zip(*rows, strict=True)]
-    parts: list[list[int]] = []
-    for column in range(keys, len(widths)):
-        if not parts or sum(widths[n] for n in [*parts[-1], column]) - 2 > WIDTH:
-            parts.append(list(range(keys)))
-        parts[-1].append(column)
-    return [columns([[row[n] for n in part] for row in rows], left) for part in parts]
+    others, room = range(keys, len(widths)), WIDTH + 2 - min(widths[0], 20) - sum(widths[1:keys])
+    for count in range(1, max(len(others) // 2, 1) + 1):
+        parts = [others[len(others) * n // count : len(others) * (n + 1) // count] for n in range(count)]
+        if all(sum(widths[n] for n in part) <= room for part in parts):
+            break
+    return [Grid([[row[n] for n in (*range(keys), *part)] for row in rows]) for part in parts]

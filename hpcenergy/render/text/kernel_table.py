@@ -2,58 +2,27 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Iterable
 
 from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.summary.efficiency import matches
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure, Resolution
 from hpcenergy.model.results.summary import JobFacts, KernelEntry, Summary
-from hpcenergy.render.text.cells import WIDTH, columns, marked, shorten
+from hpcenergy.render.text import units
+from hpcenergy.render.text.cells import shorten
+from hpcenergy.render.text.grids import Grid
+from hpcenergy.render.text.json_csv import value_of
+from hpcenergy.render.text.known_by import HEADING, known_by
+from hpcenergy.render.text.region_table import MOST_ROWS, SMALL, View, sort_key
 
-_MOST_KERNELS, _MOST_REJECTIONS = 20, 4
+_MOST_REJECTIONS = 4
 _CAPPED = " [cap]"
 _WORTH_A_WORD = 0.02
 #: So few seconds that were not traced are not worth a row.
 _MOMENT = 0.002
 #: A traced part above this is all of it, but for rounding.
 _ALL = 0.9995
-_NAMESPACES = re.compile(r"(?:\(anonymous namespace\)|\w+)::")
-_LAMBDA = re.compile(r"\{lambda[^{}]*\}")
-_ARGUMENTS = re.compile(r"\([^()]*\)")
-#: Words in template arguments that do not tell one kernel from another.
-_PLAIN_WORDS = re.compile(
-    r"\d\w*|bool|char|const|double|false|float|int|long|operator|short|signed|true|unsigned|void"
-    r"|array|tuple|Array|OffsetCalculator|TrivialOffsetCalculator|TensorListMetadata|gpu_kernel_impl\w*|\w+With(out)?Cast"
-)
-
-
-def _is_signature(name: str) -> bool:
-    """Tell a demangled name from a label: it ends in arguments, with no space before their bracket."""
-    if not name.endswith(")") or " <- " in name:
-        return False
-    depth = 0
-    for position in reversed(range(1, len(name))):
-        depth += (name[position] == ")") - (name[position] == "(")
-        if depth == 0:
-            return name[position - 1] != " "
-    return False
-
-
-def short_name(name: str) -> str:
-    """Cut a C++ kernel's name down to its function and the telling words of its template arguments."""
-    if not _is_signature(name):
-        return name
-    text = _NAMESPACES.sub("", _LAMBDA.sub("", name))
-    while (shorter := _ARGUMENTS.sub("", text)) != text:
-        text = shorter
-    function, _, arguments = text.partition("<")
-    words = [word for word in re.findall(r"\w+", arguments) if not _PLAIN_WORDS.fullmatch(word)]
-    function = function.strip() or name
-    if function.startswith("cuda_parallel_launch") and len(words) > 1:
-        function, *words = dict.fromkeys(words)
-    return f"{function}<{', '.join(dict.fromkeys(words))}>" if words else function
 
 
 def timing_sentence(job: JobFacts) -> str:
@@ -99,24 +68,21 @@ def power_sentences(summary: Summary) -> list[str]:
     unresolved = [one for one in entries if _is(one["joules"], "unresolved")]
     if _share(one for one in unresolved if _is(one["watts"], "replayed")) >= _WORTH_A_WORD:
         sentences.append(
-            "Where only the joules have a ?, too few calls were traced; --all-kernels traces all."
+            "Some kernels have a known power, "
+            "but too few of their calls were traced; --all-kernels traces all."
         )
     if _share(one for one in unresolved if not _is(one["watts"], "replayed")) < _WORTH_A_WORD:
         return sentences
-    if agreement:
-        return [*sentences, "Kernels whose watts have a ? share the remaining energy by their time."]
-    sentences.append(
-        "The sensor is too slow to tell apart the kernels marked ?. They have the mean power of the kernels "
-        "around them, so their joules only follow their time."
-    )
-    return sentences if summary["replay"] else [*sentences, "To measure each one, run once with --replay."]
+    if agreement or summary["replay"]:
+        return sentences
+    return [*sentences, "To measure the power of such kernels, run the program once with --replay."]
 
 
 def rejection_sentences(summary: Summary) -> list[str]:
     """Say why the largest unresolved kernels whose replays were rejected have no power."""
     rejected = {one["name"] for one in summary["replay"]["rejected"]} if summary["replay"] else set()
     sentences = [
-        f"{shorten(short_name(one['name']), 60)}: {one['advice']}"
+        f"{shorten(one['display_name'], 60)}: {one['advice']}"
         for one in summary["kernels"]
         if "advice" in one and one["name"] in rejected
     ]
@@ -129,66 +95,56 @@ def capped_mark(entry: KernelEntry) -> str:
     return _CAPPED * entry["power_capped"]
 
 
-def calls_cell(entries: list[KernelEntry]) -> str:
-    """Write the calls of these rows together, with a mark if they are extrapolated."""
-    calls = [entry["calls"] for entry in entries if entry["calls"] is not None]
-    return "~" * any(entry["calls_estimated"] for entry in entries) + str(sum(calls)) if calls else ""
-
-
-def _row(entry: KernelEntry) -> list[str]:
-    cells = [
-        marked(entry["watts"]),
-        marked(entry["joules_per_call"], 1e-3) if entry["calls"] else "",
-        marked(entry["joules"]),
-    ]
-    return [calls_cell([entry]), marked(entry["seconds"]), _percent(entry["share"]), *cells]
-
-
-def _joint_row(entries: list[KernelEntry]) -> list[str]:
-    """Write these rows as one. Those on GPUs that are not measured add no energy, as in the job's total."""
-    seconds = add_figures([entry["seconds"] for entry in entries])
+def _row(name: str, entries: list[KernelEntry], summary: Summary) -> list[str]:
+    """Write one row or several as one. As in the job's total, unmeasured GPUs add no energy."""
+    one = entries[0] if len(entries) == 1 else None
     joules = add_figures([entry["joules"] for entry in entries], skip_unknown=True)
-    share = sum(entry["share"] or 0 for entry in entries) if joules else None
-    return [calls_cell(entries), marked(seconds), _percent(share), "", "", marked(joules)]
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def _names(entries: list[KernelEntry]) -> list[str]:
-    """Name the rows briefly, but in full where two would then look alike and the full names are brief."""
-    short = [short_name(entry["name"]) for entry in entries]
-    uses = Counter(short)
+    shares = [entry["share"] for entry in entries if entry["share"] is not None]
+    calls = [entry["calls"] for entry in entries if entry["calls"] is not None]
     return [
-        (entry["name"] if uses[name] > 1 and len(entry["name"]) <= WIDTH // 2 else name) + capped_mark(entry)
-        for name, entry in zip(short, entries, strict=True)
+        name,
+        units.percent(sum(shares) if shares else None),
+        units.energy(joules),
+        units.duration(sum(entry["seconds"]["value"] for entry in entries)),
+        "~" * any(entry["calls_estimated"] for entry in entries) + f"{sum(calls):,}" if calls else "",
+        units.power(one["watts"]) if one else "",
+        units.energy(one["joules_per_call"]) if one and calls else "",
+        known_by(joules, summary["energy"]["gpu"]),
     ]
 
 
-def kernel_lines(entries: list[KernelEntry], show_all: bool) -> tuple[list[str], list[Figure | None]]:
-    """Write the table, in which the smaller kernels have one row together. Return its figures too."""
+def kernel_grid(summary: Summary, view: View) -> list[Grid]:
+    """Give the table, in which the smaller kernels have one row together."""
+    entries = [
+        one
+        for one in summary["kernels"]
+        if not view.filter or matches(view.filter, one["name"], one["display_name"])
+    ]
     kernels = [entry for entry in entries if entry["calls"] is not None]
-    smaller = [] if show_all or len(kernels) <= _MOST_KERNELS + 1 else kernels[_MOST_KERNELS:]
+    least = 0 if view.filter else SMALL
+    smaller = [
+        one
+        for n, one in enumerate(kernels)
+        if n >= MOST_ROWS or (n and one["share"] is not None and one["share"] < least)
+    ]
+    smaller = smaller if len(smaller) > 1 and not view.show_all else []
     moments = [one for one in entries if one["kind"] == "untraced" and one["seconds"]["value"] < _MOMENT]
-    left_out = set() if show_all else set(map(id, smaller + moments))
+    left_out = set() if view.show_all else set(map(id, smaller + moments))
     shown = [entry for entry in entries if id(entry) not in left_out]
-
-    names, rows = (
-        _names(shown),
-        [["Calls", "Seconds ", "Share", "Watts ", "mJ/call ", "Joules "], *map(_row, shown)],
-    )
-    if smaller:
-        rows.append(_joint_row(smaller))
+    if view.sort != "energy":
+        shown.sort(
+            key=lambda one: sort_key(
+                view,
+                value_of(one["joules"]) or 0,
+                one["seconds"]["value"],
+                one["calls"] or 0,
+                one["display_name"],
+            )
+        )
+    rows = [["Kernel", "Share", "Energy", "Time", "Calls", "Power", "Per call", HEADING]]
+    rows += [_row(one["display_name"] + capped_mark(one), [one], summary) for one in shown]
+    rows += [_row(f"({plural(len(smaller), 'smaller kernel')})", smaller, summary)] if smaller else []
     # Without replays, a call's energy mostly only follows its time.
     if not any(_is(entry["watts"], "replayed") for entry in kernels):
         rows = [[*row[:-2], row[-1]] for row in rows]
-    figures = columns(rows, left=0)
-    room = WIDTH - max(map(len, figures)) - 2
-    if smaller:
-        count = plural(len(smaller), "smaller kernel")
-        names.append(f"({count}; see --all)" if len(count) + 13 <= room else f"({count})")
-    lines = columns(
-        list(zip(["Kernel", *(shorten(name, room) for name in names)], figures, strict=True)), left=2
-    )
-    return lines, [figure for entry in entries for figure in (entry["seconds"], entry["joules"])]
+    return [Grid(rows, 1, 1, ["Calls", "Time"])] if entries else []

@@ -16,8 +16,9 @@ from hpcenergy.model.results.roofline import (
     TimeRoofline,
 )
 from hpcenergy.render.text import grids
-from hpcenergy.render.text.cells import legend, marked, number, paragraph, shorten
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
+from hpcenergy.render.text.answer import DOMAIN_NAMES
+from hpcenergy.render.text.cells import columns, legend, marked, number, paragraph, shorten
+from hpcenergy.render.text.notes import warning_lines
 
 Rows = list[list[str]]
 
@@ -176,7 +177,7 @@ def placed_note(placed: Placed) -> str:
 
 
 def _grid(rows: Rows, left: int = 0) -> list[str]:
-    return [line for part in grids.fitted(rows, max(left, 2), left) for line in part]
+    return [line for part in grids.split_to_fit(rows, max(left, 2)) for line in columns(part.rows, left)]
 
 
 def text(result: Rooflines) -> str:

@@ -1,22 +1,25 @@
-"""A scaling result as plain text in 80 columns, as Markdown and as CSV."""
+"""A scaling result for people, and as CSV."""
 
 from __future__ import annotations
 
 from typing import Literal
 
+from hpcenergy.analysis.comparison.grouping import name_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.results.comparison import Change
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, EnergyDomain, Figure, Rate
 from hpcenergy.model.results.scaling import Leader, LeaderKey, Point, Scaling
-from hpcenergy.render.text import grids
-from hpcenergy.render.text.cells import WIDTH, legend, marked, paragraph, shorten, work_scale
+from hpcenergy.render.text import grids, units
+from hpcenergy.render.text.answer import DOMAIN_NAMES
+from hpcenergy.render.text.cells import legend, marked, shorten
+from hpcenergy.render.text.compare_table import change_words, doubt_words
+from hpcenergy.render.text.grids import Block, Grid, Notes
 from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
-from hpcenergy.render.text.summary_table import DOMAIN_NAMES, warning_lines
 
 Columns = list[list[str]]
 
-_LEADERS: dict[LeaderKey, str] = {"fastest": "Fastest", "most_frugal": "Most frugal"}
-_REMARKS: dict[LeaderKey, str] = {"fastest": "fastest", "most_frugal": "frugal"}
+_LEADERS: dict[LeaderKey, str] = {"most_frugal": "Least energy", "fastest": "Fastest"}
 _PART_NAMES = DOMAIN_NAMES | {"gpu": "GPU x n", "cpu": "CPU", "other": "rest"}
 _MODES = {"strong": "strong scaling", "weak": "weak scaling", "mixed": "work varies"}
 PARTIAL_NOTE = "A partial row lacks the energy of hardware that could not be read."
@@ -39,8 +42,12 @@ def _size(point: Point) -> str:
     return plural(gpus, "GPU") + (f" with {ranks}" if point["ranks"] != gpus else "")
 
 
+def series_of(point: Point) -> str:
+    return name_of(point["label"], point["tags"])
+
+
 def _name(point: Point) -> str:
-    return (f"{shorten(point['label'], 40)} on " if point["label"] else "") + _size(point)
+    return (f"{shorten(series, 40)} on " if (series := series_of(point)) else "") + _size(point)
 
 
 def _equation(point: Point, parts: list[EnergyDomain]) -> str:
@@ -63,67 +70,82 @@ def _power(points: list[Point]) -> list[str]:
     return [f"{' + '.join(names)} = W " if parts else "Watts ", *(_equation(one, parts) for one in points)]
 
 
-def _rates(points: list[Point], key: Literal["per_second", "per_kilojoule"], per: str) -> Columns:
+def _rates(
+    points: list[Point], key: Literal["per_second", "per_kilojoule"], per: Literal["s", "kJ"]
+) -> Columns:
     """Return a column of one rate for each unit of work."""
     found = []
     for unit in dict.fromkeys(point["unit"] for point in points if point[key]):
         figures = [point[key] if point["unit"] == unit else None for point in points]
-        name, size = work_scale(unit or "", min(one["value"] for one in figures if one))
-        found.append([f"{name}/{per} ", *(marked(one, size) for one in figures)])
+        name, size = units.rate_unit(unit or "", per, min(one["value"] for one in figures if one))
+        found.append([f"{name} ", *(marked(one, size) for one in figures)])
     return found
-
-
-def _remarks(result: Scaling, number: int) -> str:
-    remarks = [remark(result["points"][number])]
-    for key, word in _REMARKS.items():
-        leader = result[key]
-        if leader and number == leader["point"]:
-            remarks.append(word if leader["verdict"] == "clear" else f"({word})")
-    return " ".join(filter(None, remarks))
 
 
 def _percent(figure: Figure | None) -> str:
     return f"{figure['value']:.0%}" if figure else "-"
 
 
-def _reach(figure: Figure | None) -> str:
-    if not (figure and figure["value"]):
-        return "-"
-    fraction = max(figure["high"] - figure["value"], figure["value"] - figure["low"]) / figure["value"]
-    return f"{fraction:.1%}" if fraction < 0.0995 else f"{fraction:.0%}"
+def _change(change: Change | None) -> str:
+    """A change that cannot be told from noise stands in brackets."""
+    if not change:
+        return ""
+    return (
+        f"{change['value']:+.1%} "
+        if change["verdict"] in ("lower", "higher")
+        else f"({change['value']:+.1%})"
+    )
 
 
-def _columns(result: Scaling) -> tuple[Columns, Columns, Columns]:
-    """Return the columns that name a row, those of its rates, and those of its time and energy."""
+def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns, Columns]:
+    """Return the columns that name a row, those of its time and energy, and those of its rates."""
     points = result["points"]
     totals = [point["energy"]["total"] for point in points]
-    keys = [
-        ["GPUs", *(str(one["gpus"]) for one in points)],
-        ["Ranks", *(str(one["ranks"]) for one in points)],
+    names = [
+        " ".join(filter(None, [series_of(one).lstrip(), remark(one) and f"({remark(one)})"]))
+        for one in points
     ]
-    rates = [*_rates(points, "per_second", "s"), _power(points), *_rates(points, "per_kilojoule", "kJ")]
-    remarks = ["", *(_remarks(result, number) for number in range(len(points)))]
-    solution = [
+    keys = [["Series", *names]] if any(names) else []
+    keys += [["GPUs", *(str(one["gpus"]) for one in points)]] if any(one["gpus"] for one in points) else []
+    keys += [["Ranks", *(str(one["ranks"]) for one in points)]]
+    time = units.time_unit(min(point["seconds"]["value"] for point in points))
+    energy = (
+        ("kWh", 3.6e6) if for_paper else units.joule_unit(min(filter(None, map(value_of, totals)), default=0))
+    )
+    costs = [
         ["Runs", *(str(point["runs"]) for point in points)],
-        ["Seconds ", *(marked(point["seconds"]) for point in points)],
-        ["Speedup", *(marked(point["speedup"]).strip() for point in points)],
-        ["Par.eff", *(_percent(point["parallel_efficiency"]) for point in points)],
-        ["Joules ", *map(marked, totals)],
-        ["+/-", *map(_reach, totals)],
-        ["EDP, J s ", *(marked(point["energy_delay"]) for point in points)],
+        [f"Time, {time[0]} ", *(marked(point["seconds"], time[1]) for point in points)],
+        [f"Energy, {energy[0]} ", *(marked(one, energy[1]) for one in totals)],
+        ["Range", *(units.between(one, ("", energy[1])).strip() if one else "" for one in totals)],
     ]
-    return keys, [*rates, remarks] if any(remarks) else rates, solution
+    if any(point["against"] is not None for point in points):
+        costs.append(["Time change", *(_change(point["seconds_change"]) for point in points)])
+        costs.append(["Energy change", *(_change(point["joules_change"]) for point in points)])
+    if any(point["baseline"] != {"gpus": point["gpus"], "ranks": point["ranks"]} for point in points):
+        costs.append(["Speedup", *(marked(point["speedup"]).strip() for point in points)])
+        costs.append(["Parallel eff.", *(_percent(point["parallel_efficiency"]) for point in points)])
+    rates = [*_rates(points, "per_second", "s"), _power(points), *_rates(points, "per_kilojoule", "kJ")]
+    rates.append(
+        [
+            f"EDP, {energy[0]} {time[0]} ",
+            *(marked(one["energy_delay"], energy[1] * time[1]) for one in points),
+        ]
+    )
+    if len(points) > 2 and any(point["best_trade_off"] for point in points):
+        rates.append(["Trade-off", *("best" * point["best_trade_off"] for point in points)])
+    return keys, costs, rates
 
 
 def _verdict(title: str, leader: Leader, points: list[Point]) -> str:
     sentence = f"{title}: {_name(points[leader['point']])}"
     if leader["tied_with"]:
         sentence += (
-            f", but it cannot be told apart from {some_of([_name(points[n]) for n in leader['tied_with']])}"
+            ", but its lead over "
+            f"{some_of([_name(points[n]) for n in leader['tied_with']])} is within the noise"
         )
     doubts = {
-        "too_few_runs": f" Not established: that takes {MIN_RUNS} runs of each.",
-        "unresolved": " Not established: the region's energy is unresolved.",
+        "too_few_runs": f" To be sure takes {MIN_RUNS} runs of each.",
+        "unresolved": " The sensor is too slow for this region, so that only follows the time.",
     }
     return f"{sentence}.{doubts.get(leader['verdict'], '')}"
 
@@ -137,62 +159,77 @@ def verdicts(result: Scaling) -> list[str]:
     ]
 
 
+def lead_sentence(result: Scaling) -> str:
+    """Set the configuration that takes the least energy against the first of its size, or of its series."""
+    points, leader = result["points"], result["most_frugal"]
+    where = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
+    if not leader:
+        return ""
+    best = points[leader["point"]]
+    if best["against"] is not None and (change := best["joules_change"]):
+        than = f"energy than {shorten(series_of(points[best['against']]) or 'the first', 40)}"
+        return (
+            f"{where}{_name(best)} uses {change_words(change, f'more {than}', f'less {than}')}. "
+            f"{doubt_words(change)}"
+        ).strip()
+    fastest = points[result["fastest"]["point"]] if result["fastest"] else best
+    also = "is also the fastest" if fastest is best else f"{_name(fastest)} is the fastest"
+    return f"{where}{_name(best)} uses the least energy, and {also}."
+
+
 def _notes(result: Scaling) -> list[str]:
     points = result["points"]
     notes = legend(point["watts"][key] for point in points for key in BREAKDOWN_KEYS)
-    if any((leader := result[key]) and leader["verdict"] != "clear" for key in _LEADERS):
-        notes.append("A mark in brackets is not established.")
     if "partial" in map(remark, points):
         notes.append(PARTIAL_NOTE)
     if len(points) > 1 and not result["fastest"]:
         notes.append("The rows are not ranked: that takes two sound ones, with one measure of work.")
+    notes.append("Figures are medians, and ranges are at 95%, without the sensors' own tolerance.")
+    if any(point["against"] is not None for point in points):
+        notes.append(
+            "A change is against the first row of the same size; one in brackets is not shown to be real."
+        )
+    if len({(point["gpus"], point["ranks"]) for point in points}) > 1:
+        modes = " or ".join(dict.fromkeys(_MODES[point["mode"]] for point in points))
+        notes.append(f"Speedup is against the smallest size of a series ({modes}).")
     if not any(point["unit"] for point in points):
-        assumed = "weak" if points[0]["mode"] == "weak" else "strong"
-        notes.append(f"No work is given, so {assumed} scaling is assumed; --work adds the rates.")
+        notes.append("No work is given; --work or --work-pattern adds the rates.")
+    notes.append("EDP is energy times time.")
+    if len(points) > 2 and any(point["best_trade_off"] for point in points):
+        notes.append("No other row beats a best trade-off in both time and energy.")
+    return notes
+
+
+def blocks(result: Scaling, for_paper: bool = False) -> list[Block]:
+    keys, costs, rates = _columns(result, for_paper)
+    tables = [Grid(list(zip(*keys, *costs, *rates, strict=True)))]
+    if not for_paper:
+        tables = [
+            one
+            for part in (costs, rates)
+            for one in grids.split_to_fit(list(zip(*keys, *part, strict=True)), len(keys))
+        ]
+    unsure = [
+        _verdict(title, one, result["points"])
+        for key, title in _LEADERS.items()
+        if (one := result[key]) and one["verdict"] != "clear"
+    ]
+    lead = (
+        lead_sentence(result)
+        or " ".join(verdicts(result))
+        or (result["region"] and f"Region: {result['region']}")
+    )
+    warnings = [one["message"] for one in result["warnings"]]
     return [
-        *notes,
-        "Figures are medians. Speedup is against the smallest configuration of a series.",
-        "CPU is whole packages. EDP is energy times time.",
-        "+/- is the joules' 95% range, which leaves out the sensors' own tolerance.",
+        Notes([lead or "", *unsure * bool(result["most_frugal"])]),
+        *tables,
+        Notes([" ".join(_notes(result))]),
+        Notes(warnings, is_list=True),
     ]
 
 
-def _heading(point: Point, is_cpu_only: bool) -> str:
-    facts = ("CPU only, " if is_cpu_only else "") + _MODES[point["mode"]]
-    return f"{shorten(point['label'], WIDTH - len(facts) - 3)} ({facts})" if point["label"] else f"({facts})"
-
-
-def _with_headings(lines: list[str], points: list[Point]) -> list[str]:
-    result, series = lines[:1], None
-    for point, line in zip(points, lines[1:], strict=True):
-        if series != (series := (point["label"], bool(point["gpus"]))):
-            # A run whose GPUs could not be read also counts none.
-            rows = [one for one in points if (one["label"], bool(one["gpus"])) == series]
-            result.append(_heading(point, not any(one["gpus"] or is_partial(one) for one in rows)))
-        result.append(line)
-    return result
-
-
 def text(result: Scaling) -> str:
-    keys, *tables = _columns(result)
-    blocks = [[f"Region {shorten(result['region'], WIDTH - 7)}"]] if result["region"] else []
-    for table in tables:
-        for lines in grids.fitted(list(zip(*keys, *table, strict=True)), len(keys)):
-            blocks.append(_with_headings(lines, result["points"]))
-    blocks.append([line for sentence in verdicts(result) for line in paragraph(sentence)])
-    blocks += [paragraph(" ".join(_notes(result)), rest=""), warning_lines(result["warnings"])]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
-
-
-def markdown(result: Scaling) -> str:
-    keys, rates, solution = _columns(result)
-    points = result["points"]
-    labels = ["Series", *(point["label"] or "" for point in points)]
-    modes = ["Scaling", *(point["mode"] for point in points)]
-    notes = [f"Region: {result['region']}"] if result["region"] else []
-    notes += [*verdicts(result), " ".join(_notes(result)), *(one["message"] for one in result["warnings"])]
-    table = grids.markdown_table(list(zip(labels, modes, *keys, *rates, *solution, strict=True)), left=2)
-    return f"{table}\n\n{grids.markdown_list(notes)}"
+    return grids.as_text(blocks(result))
 
 
 def _record(result: Scaling, number: int) -> dict[str, object]:
@@ -226,11 +263,14 @@ def _record(result: Scaling, number: int) -> dict[str, object]:
     record["watts_per_gpu"] = value_of(point["watts_per_gpu"])
     record["basis"], record["resolution"] = marks_cells(total)
     record["flaw"] = point["flaw"]
-    for key in _LEADERS:
+    for key in reversed(_LEADERS):
         record[key] = None
         if (leader := result[key]) and number in (leader["point"], *leader["tied_with"]):
             record[key] = leader["verdict"] if number == leader["point"] else "tied"
     record["warnings"] = " ".join(point["warnings"])
+    record["best_trade_off"] = point["best_trade_off"]
+    for tag in dict.fromkeys(tag for one in result["points"] for tag in one["tags"]):
+        record[f"tag_{tag}"] = point["tags"].get(tag)
     return record
 
 

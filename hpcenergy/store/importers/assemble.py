@@ -85,6 +85,8 @@ def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
         name = f"{host}:{domain}{number}"
         covers = {"gpu": f"gpu:{name}", "node": REST}.get(domain, f"{domain}:{number}")
         sensor = Sensor(name, cast(Domain, domain), SOURCE, [covers])
+        if domain == "gpu" and number in process.cards:
+            sensor.name, sensor.details["driver"], sensor.limit_watts = process.cards[number]
         records.append(SensorRecord(sensor, traces, [position] if domain == "gpu" else []))
     return records
 
@@ -160,6 +162,7 @@ def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
         "begin_epoch_ns": min(rank.begin_ns for node in nodes for rank in node.ranks),
         "versions": {"hpcenergy": hpcenergy.__version__},
     }
+    job |= {"label": run.group} if run.group else {}
     if is_export:
         job |= trace_v1_metadata.job(processes[0])
     return Imported(job, regions, nodes)

@@ -88,13 +88,16 @@ class Table:
     """A CSV file, whose columns are read by name.
 
     ``free_text`` names the column that may hold delimiters without quotes.
+        ``text`` stands in for the file's own.
     """
 
-    def __init__(self, path: Path, required: Sequence[str], free_text: str = "") -> None:
+    def __init__(
+        self, path: Path, required: Sequence[str], free_text: str = "", text: str | None = None
+    ) -> None:
         self.path = path
         self._rows: list[tuple[str, ...]] = []
         self._lines: list[int] = []
-        text = read_text(path)
+        text = read_text(path) if text is None else text
         if not text.strip():
             raise Error(f"{path} is empty, without even a header; copy it again, or remove it")
         self._header = _find_header(path, text, required)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcenergy.errors import Error
-from hpcenergy.store.importers import kokkos_connector, trace_v1
+from hpcenergy.store.importers import kokkos_connector, nvidia_smi, trace_v1
+from hpcenergy.store.importers.csv_table import read_text
 from hpcenergy.store.importers.process import Process
 
 _EXPECTED = f"PREFIX-nvml-power.csv or {trace_v1.POWER}"
@@ -23,6 +24,8 @@ class ForeignTrace(NamedTuple):
     name: str
     path: Path
     read: Callable[[], list[Process]]
+    #: In a tree of runs, the folders that it shares with its repeats.
+    group: str = ""
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -56,12 +59,19 @@ def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[Foreign
         yield ForeignTrace(name, folder, partial(_fail, error))
         return
     if _is_v1(folder):
-        yield ForeignTrace(name, folder, partial(_read_v1, [folder]))
+        yield ForeignTrace(name, folder, partial(_read_v1, [folder]), "/".join(above[:-1]))
     if ranks:
-        yield ForeignTrace(name, folder, partial(_read_v1, ranks))
+        yield ForeignTrace(name, folder, partial(_read_v1, ranks), "/".join(above[:-1]))
     for prefix, files in kokkos_connector.runs_among(entries).items():
         path = folder / prefix
-        yield ForeignTrace("_".join([*above, prefix]), path, partial(kokkos_connector.read, path, files))
+        yield ForeignTrace(
+            "_".join([*above, prefix]), path, partial(kokkos_connector.read, path, files), "/".join(above)
+        )
+    for path in (one for one in entries if one.suffix in (".csv", ".log", ".txt") and one.is_file()):
+        if nvidia_smi.looks_like_one(path, sure=True):
+            yield ForeignTrace(
+                "_".join([*above, path.stem]), path, partial(nvidia_smi.read, path), "/".join(above)
+            )
     for one in sorted(set(inner) - set(ranks), key=lambda one: (os.path.islink(one), one)):
         yield from _runs_in(one, [*above, one.name], seen)
 
@@ -91,7 +101,15 @@ def find(trace: str) -> list[ForeignTrace]:
                 ForeignTrace(name, folder / name, partial(kokkos_connector.read, folder / name, beside[name]))
             ]
     if is_folder:
-        raise Error(f"{trace} holds no trace: no file in or below it is named {_EXPECTED}")
+        raise Error(
+            f"{trace} holds no trace: no file in or below it is a log of nvidia-smi, or is named {_EXPECTED}"
+        )
+    if os.path.isfile(path) and nvidia_smi.looks_like_one(path):
+        return [ForeignTrace(path.stem, path, partial(nvidia_smi.read, path))]
     if os.path.exists(path):
-        raise Error(f"{trace} is not named as a trace's files are; power samples go in {_EXPECTED}")
+        read_text(path)  # It says so if the file is no text.
+        raise Error(
+            f"{trace} has no column power.draw, as a log of nvidia-smi does, "
+            f"and is not named as a trace's files are: {_EXPECTED}"
+        )
     raise Error(f"{trace} does not exist, and is not the prefix of a file PREFIX-nvml-power.csv")

@@ -35,6 +35,8 @@ class Process:
     #: What hpcenergy export added to the metadata, and the calls' ids, to which that refers.
     exported: dict[str, Any] | None = None
     ids: list[int] = field(default_factory=list)
+    #: By a GPU's number, where known: its model, its driver and its power limit.
+    cards: dict[int, tuple[str, str, float]] = field(default_factory=dict)
 
 
 def read_power(table: Table, name: str) -> Floats:

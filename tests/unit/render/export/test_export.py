@@ -13,7 +13,6 @@ import pytest
 import hpcenergy
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge, Fencing
-from hpcenergy.render.export import perfetto
 from support import synthetic
 from support.hardware import FakeGpu, FakeNvml, FakeRapl, packages
 from support.jobs import calls, codes, regions
@@ -351,7 +350,7 @@ def test_a_large_trace_keeps_its_longest_calls_and_its_energy(monkeypatch, capsy
         for n in range(1500)
     ]
     one_rank(10, wavy(), calls=[("solve", 0.5, 9), *steps]).write("job.h5")
-    monkeypatch.setattr(perfetto, "MOST_EVENTS", 200)
+    monkeypatch.setattr("hpcenergy.render.export.perfetto.MOST_EVENTS", 200)
     events = perfetto_events()
     assert "--from and --to" in capsys.readouterr().err
     names = [event.get("name") for event in events if event["ph"] == "B"]

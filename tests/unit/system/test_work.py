@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hpcenergy import Error
-from hpcenergy.api.work import parse_work, works_in_log
+from hpcenergy.system.work import parse_work, works_in_log
 
 
 @pytest.mark.parametrize(

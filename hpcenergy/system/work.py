@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 
 from hpcenergy.errors import Error
-from hpcenergy.system import text_files
+from hpcenergy.system import patterns, text_files
 
 _OPERATORS: dict[type[ast.AST], Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -88,27 +88,24 @@ def _work_in_match(match: re.Match[str], where: str) -> float:
     return math.prod(_logged_number(match[group].strip(), where) for group in groups)
 
 
+def works_in_line(regex: re.Pattern[str], line: str, where: str) -> list[float]:
+    # Fortran pads its lines, which would defeat a pattern that ends in $.
+    return [
+        _work_in_match(match, where)
+        for match in regex.finditer(line if regex.search(line) else line.rstrip())
+    ]
+
+
 def works_in_log(path: str, pattern: str) -> list[float]:
     """Read an amount of work from each match in a log: the product of the numbers that its groups catch."""
-    if found := re.search(r"\[:[a-z]+:\]", pattern):
-        raise Error(f"--work-pattern has {found[0]}, which Python's patterns lack; write \\d, \\s or \\w")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python remarks on what a later version may read differently.
-            regex = re.compile(pattern, re.MULTILINE)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise Error(f"--work-pattern is not a regular expression ({error}); try 'cells: (\\d+)'") from None
+    regex = patterns.compiled(pattern, "--work-pattern")
     try:
         # Opened once, since it may be a pipe.
         with open(path, "rb") as raw:
             encoding = text_files.encoding_of(raw.peek(4))
             with io.TextIOWrapper(raw, encoding, errors="replace") as log:
-                works = [
-                    _work_in_match(match, f"{path}, line {number}")
-                    for number, line in enumerate(log, 1)
-                    # Fortran pads its lines, which would defeat a pattern that ends in $.
-                    for match in regex.finditer(line if regex.search(line) else line.rstrip())
-                ]
+                lines = enumerate(log, 1)
+                works = [one for n, line in lines for one in works_in_line(regex, line, f"{path}, line {n}")]
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}; check --work-from") from None
     if not works:

@@ -1,0 +1,121 @@
+"""C++ names as people can read them: demangled, and short, but still different from one another."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from collections.abc import Iterable
+
+#: Kokkos names an unlabelled kernel by its functor's type, as typeid gives it, and a tag's after a slash.
+_BARE_TYPE = re.compile(r"(N[KS\d]|Z[NL\d]|St?\d|\d+[A-Za-z_]\w{3}|3[A-Z])\w*")
+_NAMESPACES = re.compile(r"(?:\(anonymous namespace\)|\w+)::")
+_LAMBDA = re.compile(r"\{lambda[^{}]*\}")
+_ARGUMENTS = re.compile(r"\([^()]*\)")
+_TEMPLATE = re.compile(r"<[^<>]*>")
+#: Words in template arguments that do not tell one kernel from another.
+_PLAIN_WORDS = re.compile(
+    r"\d\w*|bool|char|const|double|false|float|int|long|operator|short|signed|true|unsigned|void"
+    r"|array|tuple|Array|OffsetCalculator|TrivialOffsetCalculator|TensorListMetadata|gpu_kernel_impl\w*|\w+With(out)?Cast"
+    r"|Cuda|HIP|SYCL|OpenMP|Serial|Threads|\w+Space|Layout\w+|Device|View|MemoryTraits"
+)
+_MOST_TELLING_WORDS = 3
+
+
+@functools.lru_cache(maxsize=4096)
+def _demangle(symbol: str) -> str:
+    runtime = ctypes.CDLL("libstdc++.so.6")  # NumPy needs it too.
+    demangle = runtime["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    if not (address := demangle(symbol.encode(errors="replace"), None, None, ctypes.byref(ctypes.c_int()))):
+        return symbol
+    text = ctypes.string_at(address).decode(errors="replace")
+    runtime.free(ctypes.c_void_p(address))
+    return text.removeprefix("void ")
+
+
+def demangled(name: str) -> str:
+    """Return a C++ symbol as it stands in the source, and any other name as it is."""
+    return _demangle(name) if name.startswith("_Z") else name
+
+
+def in_full(name: str) -> str:
+    """Demangle a symbol, or a bare type and its tag."""
+    parts = name.split("/")
+    if len(parts) <= 2 and all(_BARE_TYPE.fullmatch(part) for part in parts):
+        return "/".join(map(_demangle, parts))
+    return demangled(name)
+
+
+def _is_signature(name: str) -> bool:
+    """Tell a demangled name from a label: it ends in arguments, with no space before their bracket."""
+    if not name.endswith(")") or " <- " in name:
+        return False
+    depth = 0
+    for position in reversed(range(1, len(name))):
+        depth += (name[position] == ")") - (name[position] == "(")
+        if depth == 0:
+            return name[position - 1] != " "
+    return False
+
+
+def _without(pattern: re.Pattern[str], text: str) -> str:
+    while (shorter := pattern.sub("", text)) != text:
+        text = shorter
+    return text
+
+
+def _short(full: str) -> str:
+    """Cut a name down to its function or type, and the telling words of its template arguments."""
+    if found := re.fullmatch(r"(.*)::\{lambda.*#(\d+)\}", full):
+        function = _without(_TEMPLATE, _without(_ARGUMENTS, _without(_LAMBDA, found[1])))
+        words = [word for word in re.findall(r"\w+", function) if word not in ("const", "operator")]
+        return f"lambda {found[2]} in {words[-1]}" if words else full
+    text = _without(_ARGUMENTS, _NAMESPACES.sub("", _LAMBDA.sub("", full)))
+    function, _, arguments = text.partition("<")
+    words = [word for word in re.findall(r"\w+", arguments) if not _PLAIN_WORDS.fullmatch(word)]
+    function = function.strip() or full
+    if function.startswith("cuda_parallel_launch") and len(words) > 1:
+        function, *words = dict.fromkeys(words)
+    return f"{function}<{', '.join(dict.fromkeys(words))}>" if words else function
+
+
+def short_name(name: str) -> str:
+    """Return a C++ name in short. A label that someone wrote stays as it is."""
+    full = in_full(name)
+    if full == name and not (_is_signature(name) or re.fullmatch(r"\w+(::\w+)+<.*>(/[\w:<>, ]+)?", name)):
+        return name
+    functor, _, tag = full.rpartition("/") if "/" in full and not _is_signature(full) else (full, "", "")
+    return (
+        _short(tag)
+        if re.search("[Tt]ag", tag) and len(tag) > 8
+        else "/".join(map(_short, filter(None, [functor, tag])))
+    )
+
+
+def display_names(names: Iterable[str]) -> dict[str, str]:
+    """Give each name in short. Where several would look alike, the words in which they differ follow."""
+    alike: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        alike.setdefault(short_name(name), []).append(name)
+    found = {}
+    for short, group in alike.items():
+        words = [re.findall(r"\w+", in_full(name)) for name in group] if group[1:] else [[]]
+        groups: list[tuple[list[int], list[str]]] = [(list(range(len(group))), [])]
+        # Each word that splits a group of names is one that tells them apart.
+        for place in range(max(map(len, words))):
+            splits: list[tuple[list[int], list[str]]] = []
+            for members, told in groups:
+                by_word: dict[str, list[int]] = {}
+                for n in members:
+                    by_word.setdefault("".join(words[n][place : place + 1]), []).append(n)
+                splits += [
+                    (own, [*told, word] if len(by_word) > 1 and word else told)
+                    for word, own in by_word.items()
+                ]
+            groups = splits
+        for members, told in groups:
+            for count, n in enumerate(members, 1):
+                marks = [*told[-_MOST_TELLING_WORDS:], *[f"#{count}"] * (count > 1)]
+                found[group[n]] = f"{short} [{', '.join(marks)}]" if marks and group[n] != short else short
+    return found

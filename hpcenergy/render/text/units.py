@@ -1,0 +1,88 @@
+"""Amounts in the unit that fits them, and rates in the unit that their field publishes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from hpcenergy.model.results.figure import Figure, Rate
+from hpcenergy.render.text.cells import marks_of, number, shorten
+
+Scale = tuple[str, float]
+
+_PREFIXES = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1.0}
+_SMALL_PREFIXES = {"m": 1e-3, "u": 1e-6, "n": 1e-9}
+_SIMULATED_NS = {"fs": 1e-6, "ps": 1e-3, "ns": 1.0, "us": 1e3, "µs": 1e3}
+
+
+def _prefixed(unit: str, value: float, prefixes: dict[str, float]) -> Scale:
+    # What would be rounded to 1000 takes the next prefix.
+    prefix = next((prefix for prefix, size in prefixes.items() if value >= 0.9995 * size), [*prefixes][-1])
+    return prefix + unit, prefixes[prefix]
+
+
+def joule_unit(joules: float) -> Scale:
+    return _prefixed("J", joules or 1, _PREFIXES | _SMALL_PREFIXES)
+
+
+def watt_unit(watts: float) -> Scale:
+    return _prefixed("W", watts if watts >= 1e4 else 1, _PREFIXES)
+
+
+def time_unit(seconds: float) -> Scale:
+    if seconds >= 600:
+        return ("h", 3600.0) if seconds >= 2 * 3600 else ("min", 60.0)
+    return _prefixed("s", seconds or 1, {"": 1.0} | _SMALL_PREFIXES)
+
+
+def amount(value: float, scale: Scale, digits: int = 3) -> str:
+    return f"{number(value / scale[1], digits)} {scale[0]}"
+
+
+def energy(figure: Figure | None) -> str:
+    return amount(figure["value"], joule_unit(figure["value"])) if figure else "-"
+
+
+def power(figure: Figure | None, seconds: float = 1.0) -> str:
+    return amount(watts := figure["value"] / seconds, watt_unit(watts)) if figure and seconds else "-"
+
+
+def duration(seconds: float) -> str:
+    return amount(seconds, time_unit(seconds))
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def between(figure: Figure | Rate, scale: Scale) -> str:
+    """Write a figure's range, or nothing if both ends read the same with four digits."""
+    if figure["high"] is None:
+        return f"{amount(figure['low'], scale)} or more"
+    for digits in (3, 4):
+        low, high = (number(end / scale[1], digits) for end in (figure["low"], figure["high"]))
+        if low != high:
+            return f"{low} to {high} {scale[0]}"
+    return ""
+
+
+def with_mark(figure: Figure | Rate | None, scale: Scale) -> str:
+    """Write a figure for a table that has no column for how it is known."""
+    if figure is None:
+        return "- "
+    before, after = marks_of(figure)
+    return before + amount(figure["value"], scale) + (after or " ")
+
+
+def rate_unit(unit: str, per: Literal["s", "kJ"], rate: float) -> Scale:
+    """Return the name and the size of the unit for so much work per second or per kilojoule."""
+    if unit in _SIMULATED_NS:
+        name, size = ("ns/day", 86400.0) if per == "s" else ("ns/kWh", 3600.0)
+        return name, 1 / (_SIMULATED_NS[unit] * size)
+    if (plain := unit.upper().removesuffix("S")).endswith("FLOP") and plain[:-4] in ("", "M", "G", "T", "P"):
+        size = _PREFIXES[plain[:-4]]
+        if per == "kJ":
+            return "GFLOP/W", 1e12 / size
+        name, scale = _prefixed("FLOP/s", max(rate * size, 1e6), _PREFIXES)
+        return name, scale / size
+    # Papers give cell iterations in millions.
+    return ("MCI/" + per, 1e6) if unit == "CI" else _prefixed(f"{shorten(unit, 16)}/{per}", rate, _PREFIXES)
