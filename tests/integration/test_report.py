@@ -17,7 +17,7 @@ from hpcenergy.api.open import StoredJob
 from hpcenergy.cli.main import run
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
-from support.jobs import need_program
+from support.jobs import ROOT, amount, need_program
 from support.synthetic import EPOCH_NS, Recording, estimate, gpu, one_rank, steady
 from support.traced_jobs import call, traced
 
@@ -145,7 +145,7 @@ def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
     assert 12_345 in [row["rank"] for row in plots_in(html.decode())["ranks"]["ranks"]]
 
 
-def test_a_jobs_page_marks_doubt_zooms_and_keeps_names_as_text(show):
+def test_a_jobs_page_marks_doubt_and_keeps_names_as_text(show):
     solver("job.h5", names=["closing", *HOSTILE], label=CLOSING, command=HOSTILE)
     page = show("job.h5")
     assert page.title() == page.inner_text("h1") == CLOSING
@@ -158,15 +158,48 @@ def test_a_jobs_page_marks_doubt_zooms_and_keeps_names_as_text(show):
     page.locator("#flame .mark-rect path").nth(2).hover(force=True)
     assert HOSTILE[0] in page.inner_text("#vg-tooltip-element.visible")
 
-    # Over the power, and then over the regions.
-    in_view = "timeline.view.scale('x').domain().reduce((begin, end) => end - begin)"
-    for height in (100, 300):
-        before = page.evaluate(in_view)
-        page.hover("#timeline canvas", position={"x": 400, "y": height})
-        page.mouse.wheel(0, -500)
-        page.wait_for_function(f"() => {in_view} < {0.9 * before}")
-    page.dblclick("#timeline canvas", position={"x": 400, "y": 100})
-    page.wait_for_function(f"() => {in_view} > 19.9")
+
+def test_the_timeline_zooms_by_a_box_and_has_a_crosshair(show):
+    solver("job.h5")
+    page, in_view = show("job.h5"), "timeline.view.scale('x').domain()"
+    page.locator("#timeline").scroll_into_view_if_needed()
+    box = page.locator("#timeline canvas").bounding_box()
+    left = box["x"] + page.evaluate("timeline.view.padding().left + timeline.view.origin()[0]")
+    page.mouse.move(left + 400, box["y"] + 100)
+    time, *watts = page.inner_text(".crosshair").splitlines()
+    assert float(time.removesuffix(" s")) == pytest.approx(10, abs=0.1)
+    assert watts == ["GPU: 600 W", "CPU package ~ estimated: 50 W", "Total: 650 W"]
+
+    page.mouse.down()
+    page.mouse.move(left + 1000, box["y"] + 200)
+    page.mouse.up()
+    page.wait_for_function(f"() => {in_view}[0] > 9")
+    zoomed, scrolled = page.evaluate(in_view), page.evaluate("scrollY")
+    assert zoomed == pytest.approx([10, 20], abs=0.1)
+    page.mouse.move(left + 400, box["y"] + 100)
+    page.mouse.wheel(0, 100)
+    page.wait_for_function(f"() => scrollY > {scrolled}")
+    assert page.evaluate(in_view) == zoomed
+    page.click("#timeline ~ .tools >> text=Reset zoom")
+    page.wait_for_function(f"() => {in_view}[0] == 0")
+    for form, start in (("PNG", b"\x89PNG"), ("SVG", b"<svg")):
+        with page.expect_download() as download:
+            page.click(f"#timeline ~ .tools >> text=Save {form}")
+        assert download.value.path().read_bytes().startswith(start)
+
+
+def test_the_first_screen_names_the_largest_kernel_and_tables_sort_and_filter(show):
+    page = show(str(ROOT / "tests/data/h100-replays/flow.h5"))
+    assert "peclet::flow::ibm_rbgs, with 14% of the GPU energy" in page.inner_text(".lead")
+    assert page.locator("#top >> text=13.7%, 606 J").bounding_box()["y"] < 600
+    assert "more than the line shows" in page.inner_text("#timeline ~ .note")
+    section = page.locator("section", has=page.locator("h2", has_text="GPU kernels"))
+    section.locator("th", has_text="Per call").click()
+    cells = section.locator("td:nth-child(7)").all_inner_texts()
+    assert (amounts := [amount(cell) for cell in cells if cell]) == sorted(amounts, reverse=True)
+    section.locator("input").fill("RBGS")
+    assert section.locator("td:first-child:visible").all_inner_texts() == ["peclet::flow::ibm_rbgs"]
+    assert section.locator("th").first.evaluate("cell => getComputedStyle(cell).position") == "sticky"
 
 
 def test_a_click_shows_a_kernels_whole_name_as_text(show):
@@ -221,6 +254,11 @@ def test_plots_come_as_images(tmp_path):
     for name, start in (("one.png", b"\x89PNG"), ("one.pdf", b"%PDF")):
         assert run(["report", "job.h5", "-o", name, "--plot", "flame"]) == 0
         assert (tmp_path / name).read_bytes().startswith(start)
+    look = ["--title", "<A> & B", "--width", "300", "--from", "5", "--to", "15"]
+    assert run(["report", "job.h5", "-o", "one.svg", "--plot", "timeline", *look]) == 0
+    root = ElementTree.parse("one.svg").getroot()
+    assert "<A> & B" in {one.text for one in root.iter()}
+    assert 300 < int(root.get("width")) < 600
 
 
 def test_an_earlier_report_moves_aside(tmp_path, capsys):
@@ -238,7 +276,7 @@ def test_an_earlier_report_moves_aside(tmp_path, capsys):
         ("job.html -o ./job.html", "one of the job files"),
         ("job.html -o nowhere/a.html", "cannot write"),
         ("job.html --plot flame", "-o NAME.png"),
-        ("job.html --plot pie -o a.png", "timeline, flame"),
+        ("job.html --plot pie -o a.png", "top, timeline, flame"),
         ("job.html --kind compare", "two or more"),
         ("missing.h5", "missing.h5"),
         (".", "no job file"),

@@ -167,3 +167,11 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def amount(cell):
+    """A table's cell, such as "1.5 kJ" or "12%", as a number with no prefix."""
+    number, _, unit = cell.splitlines()[0].replace("<0.1", "0").replace(",", "").partition(" ")
+    return float(number.strip("~%")) * {"kJ": 1e3, "mJ": 1e-3, "ms": 1e-3, "us": 1e-6, "uJ": 1e-6}.get(
+        unit, 1
+    )

@@ -25,7 +25,8 @@ def values(breakdown):
 
 def assert_same_totals(cut, whole):
     """All that does not rest on a fit."""
-    assert cut["job"] | {"hardware": 0} == pytest.approx(whole["job"] | {"hardware": 0})
+    nested = {"hardware": 0, "tags": 0}
+    assert cut["job"] | nested == pytest.approx(whole["job"] | nested)
     assert values(cut["energy"]) == pytest.approx(values(whole["energy"]), rel=1e-6)
     assert cut["job"]["hardware"] == whole["job"]["hardware"]
     for table, keys in {

@@ -214,16 +214,14 @@ def compare(
         region=region,
         groups=[
             {
-                "name": name,
-                "outliers": [PurePath(run.name).name for run in odd],
+                "name": groups[number][0],
+                "outliers": [PurePath(run.name).name for run in outliers[number]],
                 **table,
-                "best_trade_off": is_best,
-                "without_outliers": other,
-                "warnings": run_warnings.codes(runs),
+                "best_trade_off": best[number],
+                "without_outliers": without[number],
+                "warnings": run_warnings.codes(used[number]),
             }
-            for (name, _), runs, odd, table, other, is_best in zip(
-                groups, used, outliers, tables, without, best, strict=True
-            )
+            for number, table in enumerate(tables)
         ],
         warnings=[*run_warnings.messages(given, every), *warnings.as_json()],
         check=None,

@@ -85,7 +85,7 @@ def _within(during: Spans, held: Spans) -> Spans:
 def phase_totals(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str, PhaseTotals]:
     by_name: dict[str, dict[object, _Stay]] = {}
     for key, stay in _stays(energy.node, settings):
-        if spans.common(energy.spans, stay.earliest_begin_ns, stay.end_ns) or settings.window is None:
+        if settings.window is None or spans.common([settings.window], stay.begin_ns, stay.end_ns):
             by_name.setdefault(stay.name, {})[key] = stay
     found = {}
     for name, stays in by_name.items():

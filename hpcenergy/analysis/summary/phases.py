@@ -29,7 +29,9 @@ def _energy(phase: PhaseTotals, totals: NodeResult) -> Breakdown:
     figures = {}
     for key, (value, low, high, down, up) in rows.items():
         bases = totals.total_bases if key == "total" else totals.domains[key].bases
-        figures[key] = figure((value, low - down, high + up), bases)
+        figures[key] = figure(
+            (value, low * (1 - min(down / value, 1)), high * (1 + up / value)) if value else (0, 0, up), bases
+        )
         figures[key]["resolution"] = "unresolved" if (down + up) / 2 > RESOLVED * value else "measured"
     return breakdown(figures)
 
@@ -49,6 +51,8 @@ def with_phases(
     entries = []
     for name, phase in totals.phases.items():
         energy, seconds = _energy(phase, totals), spans.seconds(phase.spans)
+        if not phase.perhaps:
+            continue
         none = breakdown({key: scaled(one, 0) for key in BREAKDOWN_KEYS if (one := energy[key])})
         entries.append(
             RegionEntry(

@@ -10,6 +10,7 @@ from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.kernel_table import (
     capped_mark,
+    is_extrapolated,
     power_sentences,
     rejection_sentences,
     timing_sentence,
@@ -47,7 +48,7 @@ def _row(entry: KernelEntry, summary: Summary) -> list[str]:
         shorten(entry["display_name"], 120) + capped_mark(entry),
         units.percent(entry["share"]),
         in_fitting_unit(entry["joules"]),
-        units.duration(entry["seconds"]["value"]),
+        "~" * is_extrapolated(entry) + units.duration(entry["seconds"]["value"]),
         "" if entry["calls"] is None else f"{'~' if entry['calls_estimated'] else ''}{entry['calls']:,}",
         f"{units.power(watts)}\n{units.between(watts, ('W', 1))}".strip() if watts else "",
         in_fitting_unit(entry["joules_per_call"]) if entry["calls"] and entry["joules_per_call"] else "",

@@ -139,7 +139,7 @@ def largest_sentence(summary: Summary) -> str:
     doubt = ", by its share of the time" * (top.known_by == "time share")
     text = f"Largest {noun}: {shorten(top.name, 60)}, with {top.share:.0%} of {whole}{doubt}."
     if top is not ranked[0]:
-        text += f" More, {ranked[0].share:.0%}, is {ranked[0].name.strip('()')}."
+        text += f" The row {ranked[0].name} has {ranked[0].share:.0%}."
     return text.replace("with 0% of", "with under 1% of")
 
 

@@ -67,13 +67,13 @@ def change_words(change: Change, more: str, less: str) -> str:
     return f"{abs(value):.{digits}%} {more if value > 0 else less}{ends}"
 
 
-def doubt_words(change: Change) -> str:
+def doubt_words(verdict: str) -> str:
     return {
         "indistinguishable": "The difference is within the noise.",
-        "too_few_runs": f"To tell that from noise takes {MIN_RUNS} runs of each.",
-        "unresolved": "The sensor is too slow for this region, so that only follows the time.",
-        "flawed": "Some runs are flawed, so that is no verdict.",
-    }.get(change["verdict"], "")
+        "too_few_runs": f"To be sure, make {MIN_RUNS} or more runs of each.",
+        "unresolved": "The sensor is too slow for this region, so its energy only follows its time.",
+        "flawed": "Some runs are flawed, so this is not certain.",
+    }.get(verdict, "")
 
 
 def verdict_sentence(result: Comparison) -> str:
@@ -93,10 +93,10 @@ def verdict_sentence(result: Comparison) -> str:
             if time and is_clear
             else ""
         )
-        return f"{where}{name} uses {words}{also}. {doubt_words(energy)}".strip()
+        return f"{where}{name} uses {words}{also}. {doubt_words(energy['verdict'])}".strip()
     if time:
         words = change_words(time, f"more time than {first}", f"less time than {first}")
-        return f"{where}{name} takes {words}; its energy is unknown. {doubt_words(time)}".strip()
+        return f"{where}{name} takes {words}; its energy is unknown. {doubt_words(time['verdict'])}".strip()
     return f"{name} cannot be set against {first}, as one of them has no time or energy."
 
 

@@ -95,6 +95,10 @@ def capped_mark(entry: KernelEntry) -> str:
     return _CAPPED * entry["power_capped"]
 
 
+def is_extrapolated(entry: KernelEntry) -> bool:
+    return entry["seconds"].get("basis", "measured") != "measured"
+
+
 def _row(name: str, entries: list[KernelEntry], summary: Summary) -> list[str]:
     """Write one row or several as one. As in the job's total, unmeasured GPUs add no energy."""
     one = entries[0] if len(entries) == 1 else None
@@ -105,7 +109,8 @@ def _row(name: str, entries: list[KernelEntry], summary: Summary) -> list[str]:
         name,
         units.percent(sum(shares) if shares else None),
         units.energy(joules),
-        units.duration(sum(entry["seconds"]["value"] for entry in entries)),
+        "~" * any(map(is_extrapolated, entries))
+        + units.duration(sum(entry["seconds"]["value"] for entry in entries)),
         "~" * any(entry["calls_estimated"] for entry in entries) + f"{sum(calls):,}" if calls else "",
         units.power(one["watts"]) if one else "",
         units.energy(one["joules_per_call"]) if one and calls else "",

@@ -14,7 +14,7 @@ _MEANINGS = {
     "fit": "from a fit over many short calls",
     "replay": "from repeating the kernel by itself",
     "sampling": "extrapolated from the parts of the run that were traced",
-    "time share": "too short for the sensor, so it has its time's share of the energy",
+    "time share": "too short for the sensor, so the energy is divided by time",
 }
 _OF_RESOLUTION = {"unresolved": "time share", "fitted": "fit", "replayed": "replay"}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Literal
 
 from hpcenergy.analysis.comparison.grouping import name_of
-from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.results.comparison import Change
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, EnergyDomain, Figure, Rate
@@ -97,8 +96,8 @@ def _change(change: Change | None) -> str:
     )
 
 
-def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns, Columns]:
-    """Return the columns that name a row, those of its time and energy, and those of its rates."""
+def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns]:
+    """Return the columns that name a row, and those of its figures."""
     points = result["points"]
     totals = [point["energy"]["total"] for point in points]
     names = [
@@ -107,47 +106,47 @@ def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns, Column
     ]
     keys = [["Series", *names]] if any(names) else []
     keys += [["GPUs", *(str(one["gpus"]) for one in points)]] if any(one["gpus"] for one in points) else []
-    keys += [["Ranks", *(str(one["ranks"]) for one in points)]]
-    time = units.time_unit(min(point["seconds"]["value"] for point in points))
+    if any(one["ranks"] != one["gpus"] or not one["gpus"] for one in points):
+        keys.append(["Ranks", *(str(one["ranks"]) for one in points)])
+    time = units.time_unit(max(min(point["seconds"]["value"] for point in points), 1))
     energy = (
         ("kWh", 3.6e6) if for_paper else units.joule_unit(min(filter(None, map(value_of, totals)), default=0))
     )
-    costs = [
+    figures = [
         ["Runs", *(str(point["runs"]) for point in points)],
         [f"Time, {time[0]} ", *(marked(point["seconds"], time[1]) for point in points)],
         [f"Energy, {energy[0]} ", *(marked(one, energy[1]) for one in totals)],
         ["Range", *(units.between(one, ("", energy[1])).strip() if one else "" for one in totals)],
     ]
     if any(point["against"] is not None for point in points):
-        costs.append(["Time change", *(_change(point["seconds_change"]) for point in points)])
-        costs.append(["Energy change", *(_change(point["joules_change"]) for point in points)])
+        figures.append(["Time change", *(_change(point["seconds_change"]) for point in points)])
+        figures.append(["Energy change", *(_change(point["joules_change"]) for point in points)])
     if any(point["baseline"] != {"gpus": point["gpus"], "ranks": point["ranks"]} for point in points):
-        costs.append(["Speedup", *(marked(point["speedup"]).strip() for point in points)])
-        costs.append(["Parallel eff.", *(_percent(point["parallel_efficiency"]) for point in points)])
-    rates = [*_rates(points, "per_second", "s"), _power(points), *_rates(points, "per_kilojoule", "kJ")]
-    rates.append(
+        figures.append(["Speedup", *(marked(point["speedup"]).strip() for point in points)])
+        figures.append(["Parallel eff.", *(_percent(point["parallel_efficiency"]) for point in points)])
+    figures += [*_rates(points, "per_second", "s"), _power(points), *_rates(points, "per_kilojoule", "kJ")]
+    figures.append(
         [
             f"EDP, {energy[0]} {time[0]} ",
             *(marked(one["energy_delay"], energy[1] * time[1]) for one in points),
         ]
     )
     if len(points) > 2 and any(point["best_trade_off"] for point in points):
-        rates.append(["Trade-off", *("best" * point["best_trade_off"] for point in points)])
-    return keys, costs, rates
+        figures.append(["Trade-off", *("best" * point["best_trade_off"] for point in points)])
+    return keys, figures
+
+
+def _doubt(leader: Leader) -> str:
+    return doubt_words(leader["verdict"]) if leader["verdict"] in ("too_few_runs", "unresolved") else ""
 
 
 def _verdict(title: str, leader: Leader, points: list[Point]) -> str:
-    sentence = f"{title}: {_name(points[leader['point']])}"
-    if leader["tied_with"]:
-        sentence += (
-            ", but its lead over "
-            f"{some_of([_name(points[n]) for n in leader['tied_with']])} is within the noise"
-        )
-    doubts = {
-        "too_few_runs": f" To be sure takes {MIN_RUNS} runs of each.",
-        "unresolved": " The sensor is too slow for this region, so that only follows the time.",
-    }
-    return f"{sentence}.{doubts.get(leader['verdict'], '')}"
+    tie = f", but its lead over {_rivals(leader, points)} is within the noise" * bool(leader["tied_with"])
+    return f"{title}: {_name(points[leader['point']])}{tie}. {_doubt(leader)}".strip()
+
+
+def _rivals(leader: Leader, points: list[Point]) -> str:
+    return some_of([_name(points[n]) for n in leader["tied_with"]])
 
 
 def verdicts(result: Scaling) -> list[str]:
@@ -160,21 +159,26 @@ def verdicts(result: Scaling) -> list[str]:
 
 
 def lead_sentence(result: Scaling) -> str:
-    """Set the configuration that takes the least energy against the first of its size, or of its series."""
-    points, leader = result["points"], result["most_frugal"]
-    where = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
+    """Set the configuration that takes the least energy against the first of its size, or the fastest."""
+    points, leader, quickest = result["points"], result["most_frugal"], result["fastest"]
     if not leader:
         return ""
     best = points[leader["point"]]
+    text = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
     if best["against"] is not None and (change := best["joules_change"]):
         than = f"energy than {shorten(series_of(points[best['against']]) or 'the first', 40)}"
-        return (
-            f"{where}{_name(best)} uses {change_words(change, f'more {than}', f'less {than}')}. "
-            f"{doubt_words(change)}"
-        ).strip()
-    fastest = points[result["fastest"]["point"]] if result["fastest"] else best
-    also = "is also the fastest" if fastest is best else f"{_name(fastest)} is the fastest"
-    return f"{where}{_name(best)} uses the least energy, and {also}."
+        text += f"{_name(best)} uses {change_words(change, f'more {than}', f'less {than}')}."
+        doubts = [doubt_words(change["verdict"])]
+        leaders = {"energy": leader} if set(leader["tied_with"]) - {best["against"]} else {}
+    else:
+        fastest = points[quickest["point"]] if quickest else best
+        also = "so is the shortest time" if fastest is best else f"the shortest time with {_name(fastest)}"
+        text += f"The least energy is with {_name(best)}, and {also}."
+        doubts, leaders = [], {"energy": leader} | ({"time": quickest} if quickest else {})
+    for quantity, one in leaders.items():
+        tie = f"In {quantity}, the lead over {_rivals(one, points)} is within the noise."
+        doubts += [tie * bool(one["tied_with"]), _doubt(one)]
+    return " ".join(filter(None, [text, *dict.fromkeys(doubts)]))
 
 
 def _notes(result: Scaling) -> list[str]:
@@ -186,9 +190,7 @@ def _notes(result: Scaling) -> list[str]:
         notes.append("The rows are not ranked: that takes two sound ones, with one measure of work.")
     notes.append("Figures are medians, and ranges are at 95%, without the sensors' own tolerance.")
     if any(point["against"] is not None for point in points):
-        notes.append(
-            "A change is against the first row of the same size; one in brackets is not shown to be real."
-        )
+        notes.append("A change is against the first row of the same size; one in brackets may be noise.")
     if len({(point["gpus"], point["ranks"]) for point in points}) > 1:
         modes = " or ".join(dict.fromkeys(_MODES[point["mode"]] for point in points))
         notes.append(f"Speedup is against the smallest size of a series ({modes}).")
@@ -201,19 +203,9 @@ def _notes(result: Scaling) -> list[str]:
 
 
 def blocks(result: Scaling, for_paper: bool = False) -> list[Block]:
-    keys, costs, rates = _columns(result, for_paper)
-    tables = [Grid(list(zip(*keys, *costs, *rates, strict=True)))]
-    if not for_paper:
-        tables = [
-            one
-            for part in (costs, rates)
-            for one in grids.split_to_fit(list(zip(*keys, *part, strict=True)), len(keys))
-        ]
-    unsure = [
-        _verdict(title, one, result["points"])
-        for key, title in _LEADERS.items()
-        if (one := result[key]) and one["verdict"] != "clear"
-    ]
+    keys, figures = _columns(result, for_paper)
+    rows = list(zip(*keys, *figures, strict=True))
+    tables = [Grid(rows)] if for_paper else grids.split_to_fit(rows, len(keys))
     lead = (
         lead_sentence(result)
         or " ".join(verdicts(result))
@@ -221,7 +213,7 @@ def blocks(result: Scaling, for_paper: bool = False) -> list[Block]:
     )
     warnings = [one["message"] for one in result["warnings"]]
     return [
-        Notes([lead or "", *unsure * bool(result["most_frugal"])]),
+        Notes([lead or ""]),
         *tables,
         Notes([" ".join(_notes(result))]),
         Notes(warnings, is_list=True),

@@ -12,6 +12,7 @@ from hpcenergy.render.text import answer, kernel_table, notes, units
 from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.cells import LOG_WIDTH, WIDTH, shorten
 from hpcenergy.render.text.grids import Block, Grid, Notes, as_text
+from hpcenergy.render.text.json_csv import value_of
 from hpcenergy.render.text.known_by import HEADING, known_by, meanings
 from hpcenergy.render.text.region_table import MOST_ROWS, View, kwh, phase_grid, region_grid
 from hpcenergy.render.text.step_table import has_steps, step_grid
@@ -39,9 +40,8 @@ def _parts(summary: Summary, view: View, with_idle: bool = True) -> list[Grid]:
     share = summary["job_share"]
     header = ["Part", "Share", "Energy", *["kWh"] * view.for_paper, "Power", *["Above idle"] * bool(above)]
     rows = [[*header, *["Job's share"] * bool(share), HEADING, "Range"]]
-    keys: list[BreakdownKey] = [*DOMAINS]
-    keys.sort(key=lambda key: -one["value"] if (one := energy[key]) else 0)
-    keys.append("total")
+    joules = {key: value_of(energy[key]) or 0 for key in DOMAINS}
+    keys: list[BreakdownKey] = [*sorted(joules, key=joules.__getitem__, reverse=True), "total"]
     for key in keys:
         if figure := energy[key]:
             rows.append(

@@ -51,7 +51,7 @@ def printed(folder, capsys, monkeypatch):
 @pytest.mark.parametrize("files", ["replay.h5", "job.h5 --kernel-power replay.h5"])
 def test_the_summary_gives_watts_and_energy_per_call_and_the_agreement(printed, files):
     text = printed(f"summarize {files}")
-    assert re.search(r"^hot .* (59\d|60\d)\^ +(29\d|30\d)\^", text, re.M)
+    assert re.search(r"^hot .* (59\d|60\d) W +(29\d|30\d) mJ +replay", text, re.M)
     assert re.search(r"predict 46\d W for the loop, and 46\d W was measured", " ".join(text.split()))
     hot, *_ = csv.DictReader(io.StringIO(printed(f"summarize {files} --kernels --format csv")))
     assert (float(hot["joules_per_call"]), hot["resolution"]) == (pytest.approx(0.3, rel=0.01), "replayed")
@@ -91,7 +91,7 @@ def test_compare_shows_which_kernel_became_cheaper(printed, files):
     assert changes["hot"]["value"] == pytest.approx(-1 / 3, abs=0.01)
     assert changes["hot"]["high"] < 0 < changes["cool"]["high"]
     assert changes["hot"]["verdict"] != changes["cool"]["verdict"] == changes["warm"]["verdict"]
-    assert re.search(r"hot\s+mJ/call +\d+\^ +\d+\^ +-3[234]\.\d%", printed(f"compare {files}"))
+    assert re.search(r"hot +\d+ mJ\^ +\d+ mJ\^ +-3[234]\.\d%", printed(f"compare {files}"))
     assert ",hot," in printed(f"compare {files} --format csv")
 
 

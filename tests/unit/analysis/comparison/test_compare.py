@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hpcenergy.analysis.comparison.compare import compare
 from hpcenergy.analysis.comparison.regression import check
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.render.text import compare_table
+from hpcenergy.render.text.grids import as_markdown
 from support.jobs import codes
 from support.repeats import as_json, command, noisy, recording, run
 from support.synthetic import counter, covers, gpu, one_rank
@@ -60,7 +62,7 @@ def test_a_block_is_one_in_time_and_not_in_the_order_of_names():
 
 
 def test_like_groups_are_said_not_to_be_told_apart():
-    assert "cannot be told apart" in compare_table.text(against(noisy(8)))
+    assert "The difference is within the noise." in compare_table.text(against(noisy(8))).splitlines()[0]
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -91,7 +93,7 @@ def test_an_estimate_stays_marked_and_its_range_hides_a_change_against_a_measure
     new = noisy(8, 1.1, cpu_watts=None)
     alike, unlike = against(new, noisy(8, seed=9, cpu_watts=None)), against(new)
     assert (change(alike)["basis"], change(alike)["verdict"]) == ("mixed", "higher")
-    assert "~+" in compare_table.text(alike)
+    assert re.search(r"Energy +~[\d.]+ kJ .*\+\d", compare_table.text(alike))
     assert change(unlike)["verdict"] == "indistinguishable"
     assert "different_basis" in codes(unlike)
 
@@ -130,7 +132,9 @@ def test_runs_without_energy_give_only_time():
     result = against(new)
     assert (change(result), change(result, "seconds")["verdict"]) == (None, "higher")
     assert check(result, 5)["outcome"] == "undecided"
-    assert all([compare_table.text(result), compare_table.csv(result), compare_table.markdown(result)])
+    assert all(
+        [compare_table.text(result), compare_table.csv(result), as_markdown(compare_table.blocks(result))]
+    )
 
 
 @pytest.mark.parametrize(
@@ -161,7 +165,7 @@ def test_the_command_gives_the_same_result_each_time(capsys, folders, shell):
 @pytest.mark.parametrize(
     ("words", "told"),
     [
-        (["old"], "two or more"),
+        (["old"], "nothing to compare"),
         (["old", "empty"], "holds no job file"),
         (["old", "absent.h5"], "absent.h5"),
         (["old", "new", "--region", "flux"], "0.h5: the job has no region"),
@@ -181,7 +185,7 @@ def test_names_stay_text_and_the_table_fits():
     for one in new:
         one.summary["regions"][1]["path"] = [name]
     result = compare([("old", noisy(4, 1e3, noise=0.5)), (name, new)])
-    text, markdown = compare_table.text(result), compare_table.markdown(result)
+    text, markdown = compare_table.text(result), as_markdown(compare_table.blocks(result))
     assert max(map(len, text.splitlines())) <= 80
     assert "\x1b" not in text + markdown
     assert "<b>" not in markdown

@@ -5,6 +5,7 @@ import pytest
 
 from hpcenergy.analysis.comparison.scaling import scaling
 from hpcenergy.render.text import scaling_table
+from hpcenergy.render.text.grids import as_markdown
 from support.jobs import ROOT, codes
 from support.repeats import as_json, command, noisy, recording, run
 from support.synthetic import covers
@@ -47,7 +48,7 @@ def test_the_table_gives_power_as_a_sum_in_80_columns(capsys, shock_box):
     text = command(capsys, "scaling", shock_box).out
     assert "180 x 2 + 170 + 20.0 = 550" in text
     assert "88%" in text
-    assert text.count("GPUs  Ranks") == 2
+    assert all(len(line.split()) > 4 for line in text.splitlines() if line.startswith("Series"))
     assert max(map(len, text.splitlines())) <= 80
 
 
@@ -88,13 +89,13 @@ def test_a_clear_lead_is_marked_and_a_tie_is_said():
     result = scaling(noisy(5) + noisy(5, 320 / 520, gpus=2, seed=1))
     assert result["fastest"] == {"point": 1, "verdict": "clear", "tied_with": []}
     assert result["most_frugal"]["verdict"] == "indistinguishable"
-    assert "cannot be told apart from" in sentences(result)
+    assert "In energy, the lead over 2 GPUs is within the noise." in sentences(result)
 
 
 def test_single_runs_establish_no_lead():
     result = scaling([run(), run(gpus=2, time=0.5)])
     assert result["fastest"]["verdict"] == result["most_frugal"]["verdict"] == "too_few_runs"
-    assert "Not established" in sentences(result)
+    assert sentences(result).count("To be sure, make 3 or more runs") == 1
 
 
 def test_ranges_cover_repeats_and_measurement_and_parts_sum_to_the_total():
@@ -131,13 +132,15 @@ def test_runs_without_energy_give_only_time():
         one.summary["energy"] = dict.fromkeys(one.summary["energy"])
     result = scaling(runs)
     assert (values(result, "speedup"), values(result, "per_kilojoule")) == ([1, 2], [None, None])
-    assert all([scaling_table.text(result), scaling_table.csv(result), scaling_table.markdown(result)])
+    assert all(
+        [scaling_table.text(result), scaling_table.csv(result), as_markdown(scaling_table.blocks(result))]
+    )
 
 
 def test_labels_stay_text_and_large_figures_fit():
     job = {"label": "=1|<b>\x1b[2J\n" + "long" * 40, "work": 1e15, "work_unit": "@[a](b)" * 9}
     result = scaling([run(time=1e3, power=1e3, gpus=gpus, cpu_watts=None, job=job) for gpus in (1, 2)])
-    text, markdown = scaling_table.text(result), scaling_table.markdown(result)
+    text, markdown = scaling_table.text(result), as_markdown(scaling_table.blocks(result))
     assert max(map(len, text.splitlines())) <= 80
     assert "~" in text
     assert "\x1b" not in text + markdown

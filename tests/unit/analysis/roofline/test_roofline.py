@@ -7,7 +7,7 @@ import pytest
 
 from hpcenergy.analysis.roofline import fit as roofline_fit
 from hpcenergy.api import roofline as api
-from hpcenergy.cli.report import report
+from hpcenergy.cli import main
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import DECLARED
 from hpcenergy.render.report.roofline_surface import surface
@@ -305,14 +305,14 @@ def one_series(tmp_path):
 
 
 def test_a_report_knows_a_roofline_and_draws_its_three_plots(one_series, tmp_path):
-    report([one_series], str(tmp_path / "all.svg"))
+    assert main.run(["report", one_series, "-o", str(tmp_path / "all.svg")]) == 0
     drawn = (tmp_path / "all.svg").read_text()
     assert all(f">{title}<" in drawn for title in ("Power by load", "Time roofline", "Energy roofline"))
 
 
-def test_a_report_places_a_job_on_a_roofline_only(one_series, tmp_path):
+def test_a_report_places_a_job_on_a_roofline_only(one_series, tmp_path, capsys):
     job, output = str(solver(tmp_path / "job.h5", region="flux <x>")), tmp_path / "energy.svg"
-    report([one_series], str(output), plot="energy", place=job)
+    assert main.run(["report", one_series, "-o", str(output), "--plot", "energy", "--place", job]) == 0
     assert ">flux &lt;x&gt;<" in output.read_text()
-    with pytest.raises(Error, match="holds no roofline"):
-        report([job], str(output), place=one_series)
+    assert main.run(["report", job, "-o", str(output), "--place", one_series]) == 2
+    assert "holds no roofline" in capsys.readouterr().err

@@ -62,5 +62,5 @@ def test_many_steps_fold_into_a_row_and_their_lines_stay_text():
     job = scripted([("n2", n, n + 0.5 + n / 1000, n + 1, {}) for n in range(60)])
     job.nodes[0].ranks[-1].facts["command"] = "srun \x1b[2J"
     text = full(job.summary())
-    assert ("(20 smaller steps)" in text, "srun \\x1b[2J" in text, "srun s0 " in text) == (True, True, False)
+    assert ("(40 smaller steps)" in text, "srun \\x1b[2J" in text, "srun s0 " in text) == (True, True, False)
     assert max(map(len, text.splitlines())) <= 80

@@ -7,6 +7,7 @@ from hpcenergy.api.job_timeline import job_timeline
 from hpcenergy.api.open import StoredJob
 from hpcenergy.render.report.job_page import job_page
 from hpcenergy.render.report.kernel_section import MOST_KERNELS, kernels
+from support.jobs import amount
 from support.synthetic import EPOCH_NS, gpu, one_rank, steady
 from support.traced_jobs import call, kokkos_in_a_window, traced, track
 
@@ -18,11 +19,7 @@ def stored(tmp_path):
 
 def column(table, name):
     at = next(n for n, title in enumerate(table.header) if title.startswith(name))
-    return [
-        float(row[at].split()[0].replace("<0.1", "0").strip("~?*%").replace(",", ""))
-        for row in table.rows
-        if row[at]
-    ]
+    return [amount(row[at]) for row in table.rows if row[at]]
 
 
 def test_rows_keep_their_rank_and_add_up_with_the_small_kernels_in_one(stored):
@@ -34,32 +31,31 @@ def test_rows_keep_their_rank_and_add_up_with_the_small_kernels_in_one(stored):
     assert names[1:-2] == [entry["name"] for entry in summary["kernels"][1 : MOST_KERNELS + 1]]
     assert names[-2:] == ["(idle between kernels)", "(10 smaller kernels)"]
     assert sum(column(table, "Calls")) == len(calls)
-    assert sum(column(table, "Seconds")) == pytest.approx(10, rel=0.005)
+    assert sum(column(table, "Time")) == pytest.approx(10, rel=0.005)
     assert sum(column(table, "Share")) == pytest.approx(100, rel=0.005)
-    assert sum(column(table, "Joules")) == pytest.approx(3000, rel=0.005)
+    assert sum(column(table, "Energy")) == pytest.approx(3000, rel=0.005)
 
 
 def test_extrapolated_figures_are_marked_and_the_traced_share_is_given(stored):
     summary = stored(kokkos_in_a_window()).summary()
     (table,) = kernels(summary)
-    _, calls, seconds, *_, joules = next(row for row in table.rows if row[0] == "flux")
-    assert calls == "10"
-    assert seconds[0] == joules[0] == "~"
-    assert " to " in seconds.splitlines()[1]
+    _, _, energy, seconds, calls, *_ = next(row for row in table.rows if row[0] == "flux")
+    assert (calls, seconds[0]) == ("10", "~")
+    assert " to " in energy.splitlines()[1]
     assert f"traced {summary['job']['traced_fraction']:.0%}" in table.note
 
 
 def test_extrapolated_calls_are_marked_also_in_the_sum_of_small_kernels(stored):
     calls = [call(f"k{n % 40}", n / 200, (n + 1) / 200) for n in range(400)]
     (table,) = kernels(stored(traced(calls, track([(0, 2)]))).summary())
-    assert [row[1] for row in table.rows if row[1]] == [*["~50"] * MOST_KERNELS, "~500"]
+    assert [row[4] for row in table.rows if row[4]] == [*["~50"] * MOST_KERNELS, "~500"]
 
 
 def test_without_power_readings_energy_is_unknown_and_not_zero():
     job = traced([call(f"k{n}", n / 5, n / 5 + 0.1) for n in range(MOST_KERNELS + 2)])
     job.nodes[0].sensors.clear()
     (table,) = kernels(job.summary())
-    assert {cell for row in table.rows for cell in row[3:] if cell} == {"-"}
+    assert {cell for row in table.rows for cell in (*row[1:3], *row[5:]) if cell} == {"-"}
 
 
 def test_a_job_without_traced_kernels_has_no_table():
@@ -68,7 +64,7 @@ def test_a_job_without_traced_kernels_has_no_table():
 
 def test_the_timeline_has_no_bars_for_the_launches_of_traced_kokkos_kernels(stored):
     job = stored(kokkos_in_a_window())
-    plot = job_page(job.summary(), job_timeline(job, job.summary())).plots[0]
+    plot = job_page(job.summary(), job_timeline(job, job.summary())).plots[1]
     names = {row["id"]: row["region"] for row in plot.data["names"]}
     assert [names[bar["id"]] for bar in plot.data["bars"]] == ["solve"]
     assert "Kokkos kernels have no bars" in plot.note

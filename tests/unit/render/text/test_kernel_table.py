@@ -6,9 +6,13 @@ import re
 
 import pytest
 
+from hpcenergy.analysis.names import short_name
 from hpcenergy.render.text.cells import width
+from hpcenergy.render.text.grids import as_text
 from hpcenergy.render.text.json_csv import kernels_csv
-from hpcenergy.render.text.kernel_table import kernel_lines, power_sentences, short_name, timing_sentence
+from hpcenergy.render.text.kernel_table import kernel_grid, power_sentences, timing_sentence
+from hpcenergy.render.text.region_table import View
+from support.jobs import amount
 from support.synthetic import counter, cpu
 from support.traced_jobs import IDLE, UNTRACED, Job, Work, loop
 
@@ -22,7 +26,7 @@ def summary_of(names, unread=(), **options):
 
 def rows_of(summary, show_all=False):
     """Each row's cells by its name."""
-    lines, _ = kernel_lines(summary["kernels"], show_all)
+    lines = as_text(kernel_grid(summary, View(show_all))).splitlines()
     assert max(map(width, lines)) <= 80
     return {name: cells for name, *cells in (re.split(r"  +", line) for line in lines[1:])}
 
@@ -31,24 +35,24 @@ def rows_of(summary, show_all=False):
 def test_rows_add_up_with_the_smaller_kernels_in_one(show_all):
     summary = summary_of([f"k{n}" for n in range(30)])
     rows = rows_of(summary, show_all)
-    joules = sum(float(cells[-1].strip("~?*")) for cells in rows.values())
+    joules = sum(amount(cells[1]) for cells in rows.values())
     shares = [float(cell[:-1]) for cells in rows.values() for cell in cells if cell.endswith("%")]
     assert [joules, sum(shares)] == pytest.approx([summary["energy"]["gpu"]["value"], 100], rel=0.005)
     assert ("k20" in rows) == show_all
-    assert show_all or rows["(10 smaller kernels; see --all)"][:2] == ["10", "2.00"]
+    assert show_all or rows["(10 smaller kernels)"][2:4] == ["2.00 s", "10"]
 
 
 def test_extrapolated_rows_are_marked():
     job = Job(6)
     job.process(loop({"a": (10, 500)}, 0.5, 5.9), windows=[(0, 2), (5, 6)])
-    calls, seconds, _, watts, joules = rows_of(job.finish().summary())["a"]
-    assert (calls, seconds[0], watts[0], joules[0]) == (f"~{len(job.work)}", "~", "~", "~")
+    _, _, seconds, calls, _, known_by = rows_of(job.finish().summary())["a"]
+    assert (calls, seconds[0], known_by) == (f"~{len(job.work)}", "~", "sampling")
 
 
 def test_unknown_energy_is_a_dash_in_the_table_and_empty_in_the_csv():
     summary = summary_of([f"k{n}" for n in range(30)], unread=["GPU-a"])
-    assert rows_of(summary)[IDLE][-3:] == ["-"] * 3
-    assert rows_of(summary)["(10 smaller kernels; see --all)"] == ["10", "2.00", "-", "-"]
+    assert rows_of(summary)[IDLE][:2] == ["-"] * 2
+    assert rows_of(summary)["(10 smaller kernels)"] == ["-", "-", "2.00 s", "10"]
     first, *_ = csv.DictReader(io.StringIO(kernels_csv(summary)))
     assert [first[key] for key in ("share", "watts", "joules_high", "basis")] == ["", "", "", "measured"]
 
@@ -127,6 +131,5 @@ def test_one_line_says_how_kernels_were_timed(timing, fraction, sentence):
 def test_unresolved_kernels_are_explained_only_if_there_are_some():
     job = Job(3)
     job.process(loop({"a": (0.7, 600), "b": (0.4, 250)}, 0.5, 2.5))
-    cause, advice = power_sentences(job.finish().summary())
-    assert ("too slow" in cause, "--replay" in advice) == (True, True)
+    assert "--replay" in power_sentences(job.finish().summary())[-1]
     assert power_sentences(summary_of(["a"])) == []

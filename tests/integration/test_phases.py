@@ -1,0 +1,110 @@
+"""Phases and work from what an unchanged program prints, sweeps, and a job that is still running."""
+
+import os
+import pty
+import re
+import sys
+import time
+
+import pytest
+
+import hpcenergy
+from support.hardware import FakeGpu, FakeNvml
+from support.jobs import HPCENERGY, assert_adds_up, codes, regions, wait_until
+
+PHASES = ["--phase", "hot=^hot", "--phase", "cool=^cool"]
+#: Prints as the GPU's power steps between its two levels.
+IN_STEP = """
+import time
+for name, at in (("hot", 0), ("cool", 2), ("done", 0)):
+    time.sleep((at - time.time()) % 4)
+    print(name, "did 500 steps", flush=True)
+"""
+
+
+def test_a_phases_energy_is_within_2_percent_of_the_known_one(slurm):
+    slurm.env |= FakeNvml(slurm.folder / "nvml", [FakeGpu(500, low_watts=200, period_seconds=4)]).env
+    options = [*PHASES, "--phase", "end=^done", "--work-pattern", r"did (\d+)", "--work-matches", "sum"]
+    result = slurm.hpcenergy(*options, "--gpus", "all", "srun", "-n", 1, sys.executable, "-c", IN_STEP)
+    assert result.stdout == "".join(f"{name} did 500 steps\n" for name in ("hot", "cool", "done"))
+    summary = slurm.summary("job.h5", "--region", "hot")
+    joules = [regions(summary)[name]["energy"]["gpu"]["value"] for name in ("hot", "cool")]
+    assert joules == pytest.approx([1000, 400], rel=0.02)
+    assert summary["efficiency"]["per_second"]["value"] == pytest.approx(1500 / 2, rel=0.02)
+    assert_adds_up(summary)
+
+
+@pytest.mark.parametrize("into", ["pipe", "file", "terminal"])
+def test_the_output_arrives_unchanged_and_in_the_same_kind_of_place(shell, into):
+    script = r"test -t 1 && printf T; test -f /dev/stdout && printf F; printf '\377\0\nhot\nno end'; exit 3"
+    line = [*PHASES, "run", "sh", "-c", script]
+    if into == "pipe":
+        printed = shell.hpcenergy(*line, status=3, text=False).stdout
+    elif into == "file":
+        with open(shell.folder / "out", "wb") as file:
+            shell.hpcenergy(*line, status=3, stdout=file)
+        printed = (shell.folder / "out").read_bytes().removeprefix(b"F")
+    else:
+        ours, theirs = pty.openpty()
+        shell.hpcenergy(*line, status=3, stdout=theirs)
+        printed = os.read(ours, 99).replace(b"\r\n", b"\n")
+        assert printed[:1] == b"T"
+        printed = printed[1:]
+    assert printed == b"\377\0\nhot\nno end"
+    summary = shell.summary()
+    assert (list(regions(summary)), "no_phase" in codes(summary)) == (["hot"], True)
+
+
+def test_a_buffered_log_widens_the_range(shell):
+    program = (
+        "import time\nlog = open('log', 'w')\nlog.write('hot\\n'); "
+        "time.sleep(1); log.write('x\\n'); log.close()"
+    )
+    summary = shell.record(*PHASES[:2], "--phase-log", "log", "run", sys.executable, "-c", program)
+    hot = regions(summary)["hot"]
+    assert hot["seconds"] < 1 < hot["seconds_max"]
+    assert "blurred_phase" in codes(summary)
+
+
+def test_a_pattern_that_takes_for_ever_does_not_hold_the_job(shell):
+    result = shell.hpcenergy("--phase", "p=(a+)+$", "run", "sh", "-c", f"yes {'a' * 60}b | head -n 50000")
+    assert len(result.stdout) == 62 * 50_000
+    assert "took too long" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--phase solve", "--phase"),
+        ("--phase a=(", "regular expression"),
+        ("--tag x", "--tag"),
+        ("--pue 0", "--pue"),
+    ],
+)
+def test_bad_options_are_refused_before_the_job_runs(shell, words, cause):
+    assert cause in shell.refused(*words.split(), "run", "touch", "ran")
+    assert not (shell.folder / "ran").exists()
+
+
+def test_a_study_sweeps_a_parameter_and_each_run_has_its_own_work(slurm):
+    study = ["study", "--sweep", "n=30,4", "--repeats", 1, "--warm-ups", 0, "-o", "sweep"]
+    slurm.hpcenergy("--work-pattern", r"did (\d+)", *study, "--", "srun", "-n", 1, "echo", "did {n}")
+    points = hpcenergy.scaling(slurm.folder / "sweep")["points"]
+    assert [(one["tags"], one["work"]) for one in points] == [({"n": "4"}, 4), ({"n": "30"}, 30)]
+    assert [one["name"] for one in hpcenergy.compare(slurm.folder / "sweep")["groups"]] == ["n=4", "n=30"]
+
+
+def test_a_running_job_says_so_and_gives_its_present_power(shell):
+    shell.env |= FakeNvml(shell.folder / "nvml", [FakeGpu(300)]).env
+    with shell.start(
+        HPCENERGY, "--gpus", "all", "run", "sh", "-c", "touch on; while test -e on; do sleep .1; done"
+    ):
+        try:
+            wait_until((shell.folder / "on").exists)
+            time.sleep(2.5)
+            text, summary = shell.hpcenergy("summarize", "job.h5").stdout, shell.summary()
+        finally:
+            (shell.folder / "on").unlink()
+    assert ("RUNNING" in text, "INCOMPLETE" in text) == (True, False)
+    assert re.search(r"now\sdraws\s3\d\d\sW", text)
+    assert summary["job"]["running"]
