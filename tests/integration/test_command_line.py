@@ -52,7 +52,7 @@ def test_the_job_keeps_stdout_and_its_status_and_the_short_form_goes_to_stderr(s
     result = shell.hpcenergy("run", "--", "sh", "-c", "cat; exit 7", input="from the job\n", status=7)
     assert result.stdout == "from the job\n"
     assert result.stderr.startswith("hpcenergy: 1 node, 1 rank")
-    assert "Joules" in result.stderr
+    assert "J in " in result.stderr
     assert result.stderr.endswith("hpcenergy summarize job.h5\n")
     assert shell.summary()["job"]["exit_code"] == 7
     assert names(shell) == ["job.h5"]

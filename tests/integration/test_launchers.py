@@ -206,7 +206,7 @@ def test_root_only_rapl_gives_a_labelled_estimate_and_the_fix(shell):
         assert figure["basis"] == "estimated"
         assert 0 < figure["low"] < figure["value"] < figure["high"]
     assert "estimated" in codes(summary)
-    assert "~ estimated" in result.stderr
+    assert "All of it is estimated" in result.stderr
     assert "chmod" in result.stderr
 
 

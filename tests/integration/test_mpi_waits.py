@@ -9,9 +9,17 @@ import pytest
 
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.system.native_paths import native_path
-from support.jobs import BIN, PROGRAMS, assert_adds_up, calls, codes, need, need_program
+from support.jobs import BIN, PROGRAMS, assert_adds_up, codes, need, need_program
 
 STEP = {"step": 2, "step/MPI_Sendrecv": 2, "step/MPI_Barrier": 2, "MPI_Finalize": 2}
+
+
+def calls(summary):
+    """Those of MPI and of regions. The one phase, if MPI was seen, lies within the job."""
+    for phase in (one for one in summary["regions"] if one["kind"] == "phase"):
+        assert (phase["path"], phase["calls"]) == (["MPI_Init to MPI_Finalize"], 1)
+        assert 0 < phase["seconds"] < summary["job"]["seconds"]
+    return {"/".join(one["path"]): one["calls"] for one in summary["regions"] if one["kind"] != "phase"}
 
 
 def findings(summary):
@@ -102,6 +110,7 @@ def test_fortran_calls_count_once(shell, mpirun):
     shell.run(compiler("mpif90", mpirun), PROGRAMS / "mpi_waits.f90", "-o", "waits")
     summary = shell.record("--mpi", *mpirun, "-n", 2, "./waits")
     assert calls(summary) == {"MPI_Allreduce": 2, "MPI_Barrier": 2, "MPI_Finalize": 2}
+    assert summary["regions"][-1]["kind"] == "phase"
     assert worlds(shell) == {0: ["0", "2"], 1: ["1", "2"]}
 
 

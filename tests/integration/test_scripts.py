@@ -141,7 +141,7 @@ def test_an_mpirun_that_cannot_be_wrapped_is_still_whole_on_one_node(shell):
 def test_nodes_of_the_allocation_that_were_not_recorded_are_named_in_the_short_summary(slurm, words):
     slurm.run("sbatch", "--wait", "-N2", "-o", "log", "--wrap", shlex.join([HPCENERGY, *words]))
     log = " ".join((slurm.folder / "log").read_text().split())
-    assert "hpcenergy: 1 node (2 allocated)" in log
+    assert "hpcenergy: 1 node of 2 allocated" in log
     assert "may have been busy (node2). To count every node, submit with hpcenergy sbatch" in log
 
 

@@ -42,7 +42,7 @@ def test_a_job_without_work_has_no_efficiency(shell):
 
 def test_work_given_afterwards_has_its_own_unit_and_leaves_the_file_alone(recorded):
     table = recorded.hpcenergy("summarize", "job.h5", "--work", "5e12", "--work-unit", "FLOP").stdout
-    assert "FLOP/kJ" in table
+    assert "GFLOP/W" in table
     assert recorded.summary()["efficiency"]["work"] == 1000
 
 
@@ -53,7 +53,7 @@ def test_a_regions_efficiency_is_over_its_own_energy(recorded):
 
 
 def test_of_several_matches_in_a_log_the_last_counts_or_their_sum(recorded):
-    assert "2 matches" in recorded.hpcenergy("summarize", "job.h5", *FROM_LOG).stderr
+    assert "2 matches" in recorded.hpcenergy("summarize", "job.h5", *FROM_LOG).stdout
     assert recorded.summary("job.h5", *FROM_LOG)["efficiency"]["work"] == 40
     assert recorded.summary("job.h5", *FROM_LOG, "--work-matches", "sum")["efficiency"]["work"] == 340
 

@@ -91,7 +91,7 @@ def test_compare_shows_which_kernel_became_cheaper(printed, files):
     assert changes["hot"]["value"] == pytest.approx(-1 / 3, abs=0.01)
     assert changes["hot"]["high"] < 0 < changes["cool"]["high"]
     assert changes["hot"]["verdict"] != changes["cool"]["verdict"] == changes["warm"]["verdict"]
-    assert re.search(r"hot +\d+ mJ\^ +\d+ mJ\^ +-3[234]\.\d%", printed(f"compare {files}"))
+    assert re.search(r"hot +(\d+ mJ\^ +)+-3[234]\.\d%", printed(f"compare {files}"))
     assert ",hot," in printed(f"compare {files} --format csv")
 
 

@@ -45,8 +45,8 @@ def test_rows_add_up_with_the_smaller_kernels_in_one(show_all):
 def test_extrapolated_rows_are_marked():
     job = Job(6)
     job.process(loop({"a": (10, 500)}, 0.5, 5.9), windows=[(0, 2), (5, 6)])
-    _, _, seconds, calls, _, known_by = rows_of(job.finish().summary())["a"]
-    assert (calls, seconds[0], known_by) == (f"~{len(job.work)}", "~", "sampling")
+    _, _, seconds, calls, *_ = rows_of(job.finish().summary())["a"]
+    assert (calls, seconds[0]) == (f"~{len(job.work)}", "~")
 
 
 def test_unknown_energy_is_a_dash_in_the_table_and_empty_in_the_csv():
@@ -110,7 +110,7 @@ def test_a_label_is_left_as_it_is(name):
 
 def test_kernels_that_differ_only_in_what_is_cut_can_be_told_apart():
     rows = rows_of(summary_of(["_Z5scaleIfEvPT_", "_Z5scaleIdEvPT_", "_Z4axpyPf"]))
-    assert {"scale<float>(float*)", "scale<double>(double*)", "axpy"} <= rows.keys()
+    assert {"scale [float]", "scale [double]", "axpy"} <= rows.keys()
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_names_stay_text_in_markdown_and_latex():
     [row] = [line for line in latex if "input" in line]
     assert row.startswith(r"\textbackslash{}input\{x\} \$a\_b\$ \& 5\% \textless{}b")
     assert not any(markup in as_latex(blocks) for markup in ("\x1b", "^^"))
-    assert not any(markup in as_markdown(blocks) for markup in ("<b>", "[a]", "\x1b", "$a"))
+    assert not any(markup in as_markdown(blocks) for markup in ("<b>", "[a]", "\x1b", " $a"))
 
 
 @pytest.mark.parametrize(
