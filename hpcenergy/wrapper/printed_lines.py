@@ -43,6 +43,8 @@ class PrintedLines:
         self._before_ns = dict.fromkeys((STDOUT, LOG), time.time_ns())
         #: The starts in the latest piece, if it had several lines, and when the piece before it came.
         self._in_a_burst: tuple[list[PhaseStart], int] = [], 0
+        #: The two longest pauses before a piece of whole lines, since a phase last started.
+        self._pauses_ns: list[int] = []
         self._begin, self._spent, self._written = time.monotonic(), 0.0, (0.0, 0)
 
     def add(self, pieces: dict[str, bytes]) -> None:
@@ -65,7 +67,11 @@ class PrintedLines:
             earliest.append(before_ns if is_held else now_ns)
             if not self._in_time(partial(self._find_phases, lines, earliest, now_ns), "--phase"):
                 self._phases = {}
-            self._in_a_burst = self._starts[count:] if lines[1:] else [], before_ns
+            # A program that has been printing line by line, at about this pace, has no buffer to empty.
+            is_steady = len(self._pauses_ns) > 1 and now_ns - before_ns < 2 * self._pauses_ns[0]
+            self._in_a_burst = self._starts[count:] if lines[1:] and not is_steady else [], before_ns
+            pauses = [] if is_held or self._starts[count:] else [*self._pauses_ns, now_ns - before_ns]
+            self._pauses_ns = sorted(pauses)[-2:]
         if (
             source == STDOUT
             and self._work

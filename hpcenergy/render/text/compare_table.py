@@ -71,7 +71,8 @@ def doubt_words(verdict: str) -> str:
     return {
         "indistinguishable": "The difference is within the noise.",
         "too_few_runs": f"To be sure, make {MIN_RUNS} or more runs of each.",
-        "unresolved": "The sensor is too slow for this region, so its energy only follows its time.",
+        "unresolved": "This region is too short for the sensor, "
+        "or its edges are unsure, so that may only follow the time.",
         "flawed": "Some runs are flawed, so this is not certain.",
     }.get(verdict, "")
 
@@ -265,7 +266,7 @@ def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) 
                 last,
                 "Verdict",
             ]
-            found += [Grid([header, *rows], 1, 1, [last, "Before "])] if rows else []
+            found += [Grid([header, *rows], 1, 1, [last])] if rows else []
             found += (
                 [Notes([f"{plural(hidden, f'smaller {noun}')} not shown; --all lists them."])]
                 if hidden

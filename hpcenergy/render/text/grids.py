@@ -136,11 +136,14 @@ def as_prose(text: str, form: str) -> str:
 
 
 def split_to_fit(rows: Sequence[Sequence[str]], keys: int) -> list[Grid]:
-    """Give the fewest tables of equal size that fit. Each repeats the first ``keys`` columns."""
+    """Give the fewest tables that fit, with no column left alone. Each repeats the first ``keys`` columns."""
     widths = [max(map(width, column)) + 2 for column in zip(*rows, strict=True)]
-    others, room = range(keys, len(widths)), WIDTH + 2 - min(widths[0], 20) - sum(widths[1:keys])
-    for count in range(1, max(len(others) // 2, 1) + 1):
-        parts = [others[len(others) * n // count : len(others) * (n + 1) // count] for n in range(count)]
-        if all(sum(widths[n] for n in part) <= room for part in parts):
-            break
+    room = WIDTH + 2 - min(widths[0], 20) - sum(widths[1:keys])
+    parts: list[list[int]] = []
+    for column in range(keys, len(widths)):
+        if not parts or sum(widths[n] for n in (*parts[-1], column)) > room:
+            parts.append([])
+        parts[-1].append(column)
+    if len(parts) > 1 and len(parts[-1]) == 1 and len(parts[-2]) > 2:
+        parts[-1].insert(0, parts[-2].pop())
     return [Grid([[row[n] for n in (*range(keys), *part)] for row in rows]) for part in parts]
