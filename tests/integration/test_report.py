@@ -192,7 +192,7 @@ def test_the_first_screen_names_the_largest_kernel_and_tables_sort_and_filter(sh
     page = show(str(ROOT / "tests/data/h100-replays/flow.h5"))
     assert "peclet::flow::ibm_rbgs, with 14% of the GPU energy" in page.inner_text(".lead")
     assert page.locator("#top >> text=13.7%, 606 J").bounding_box()["y"] < 600
-    assert "more than the line shows" in page.inner_text("#timeline ~ .note")
+    assert "more than the line usually shows" in page.inner_text("#timeline ~ .note")
     section = page.locator("section", has=page.locator("h2", has_text="GPU kernels"))
     section.locator("th", has_text="Per call").click()
     cells = section.locator("td:nth-child(7)").all_inner_texts()

@@ -22,13 +22,14 @@ from hpcenergy.model.results.comparison import (
     RegionMedians,
 )
 from hpcenergy.render.report import style
-from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
+from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, messages, ranged
 from hpcenergy.render.report.trade_off_plot import Cost, trade_offs
-from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import marks_of, number, shorten
 from hpcenergy.render.text.compare_table import (
+    SCALES,
     VERDICTS,
     absence,
+    amount,
     calls_cells,
     change_in,
     largest_kernels,
@@ -77,9 +78,7 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
         if not any(figures):
             continue
         largest = style.largest(figures)
-        unit, size = {"seconds": units.time_unit(largest), "joules": units.joule_unit(largest)}.get(
-            key, ("W", 1)
-        )
+        unit, size = SCALES[key](largest)
         medians: Records = []
         each: Records = []
         for order, (group, figure, own) in enumerate(zip(groups, figures, runs, strict=False)):
@@ -133,7 +132,7 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
         panels.append(alt.layer(ticks, spread, rule, *dots, width=width, height=34 * len(groups)))
     note = (
         "Points are medians. Ticks and the thick bar show how runs differ. The thin line below them adds "
-        f"the error of sensors and models. The axes do not start at 0. {style.HOLLOW}"
+        f"the error of sensors and models. An axis may not start at 0. {style.HOLLOW}"
     )
     return [Plot("runs", "Runs", style.side_by_side(panels).resolve_scale(y="shared"), data, note)]
 
@@ -174,7 +173,7 @@ def _changes(groups: list[Group]) -> list[Plot]:
             | {
                 "verdict": change["verdict"]
                 if change["verdict"] in ("lower", "higher")
-                else "not established"
+                else "no clear change"
             }
             | {"doubt": style.doubt(change)}
             | _drawn_range(change)
@@ -182,7 +181,7 @@ def _changes(groups: list[Group]) -> list[Plot]:
             if change
         ]
         colour = alt.Color("verdict:N").scale(
-            domain=["lower", "higher", "not established"], range=[*style.STRONG[:2], style.STRONG[-1]]
+            domain=["lower", "higher", "no clear change"], range=[*style.STRONG[:2], style.STRONG[-1]]
         )
         x_title = style.qualified(f"{title} (%)", changes)
         base = style.source(f"change_{key}").encode(y=_row_axis(not panels), color=colour)
@@ -206,9 +205,17 @@ def _medians(title: str, groups: Sequence[tuple[str, GroupTable]]) -> Table:
         rows.append([f"{name} ({plural(group['runs'], 'run')})", "", "", "", ""])
         for key in _NAMES:
             figure, change = group[key], change_in(group, key)
-            quartiles = " to ".join(map(number, figure["quartiles"])) if figure and group["runs"] > 1 else ""
+            size = SCALES[key](value_of(figure) or 0)[1]
+            ends = figure["quartiles"] if figure and group["runs"] > 1 else []
             told = [_percent(change), _verdict(change)] if group["change"] else ["", ""]
-            rows.append([key.capitalize(), cell(figure), quartiles, *told])
+            rows.append(
+                [
+                    _NAMES[key],
+                    amount(figure, key).strip(),
+                    " to ".join(number(end / size) for end in ends),
+                    *told,
+                ]
+            )
         depths += [0, *[1] * len(_NAMES)]
     return Table(title, ["", "Median", "Quartiles", "Change", "95% interval"], rows, "", depths)
 
@@ -218,13 +225,14 @@ def _regions(base: Group, group: Group) -> list[Table]:
     rows = [
         [
             _path(after, 100),
-            *map(cell, [before["seconds"], after["seconds"], before["joules"], after["joules"]]),
+            *(amount(side["seconds"], "seconds").strip() for side in (before, after)),
+            *(amount(side["joules"]).strip() for side in (before, after)),
             _percent(change_in(after, "joules")),
             absence(before, after) or _verdict(change_in(after, "joules")),
         ]
         for before, after in pairs
     ]
-    header = ["Region", "Seconds before", "after", "Joules before", "after", "Change", "95% interval"]
+    header = ["Region", "Time before", "after", "Energy before", "after", "Change", "95% interval"]
     note = "The largest regions; hpcenergy compare --all lists the others." if hidden else ""
     return [Table(f"Regions of {group['name']}", header, rows, note)] if rows else []
 
@@ -235,13 +243,13 @@ def _kernels(base: Group, group: Group) -> list[Table]:
         [
             shorten(short_name(after["name"]), 100),
             *calls_cells(before, after),
-            *(cell(side["joules_per_call"], 1e-3) for side in (before, after)),
+            *(amount(side["joules_per_call"]).strip() for side in (before, after)),
             _percent(after["change"]),
             absence(before, after) or _verdict(after["change"]),
         ]
         for before, after in pairs
     ]
-    header = ["Kernel", "Calls before", "after", "mJ per call before", "after", "Change", "95% interval"]
+    header = ["Kernel", "Calls before", "after", "Per call before", "after", "Change", "95% interval"]
     note = "The largest kernels; hpcenergy compare --all lists the others." if hidden else ""
     return [Table(f"Kernels of {group['name']}", header, rows, note)] if rows else []
 

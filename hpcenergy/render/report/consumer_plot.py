@@ -64,6 +64,9 @@ def top_consumers(summary: Summary) -> list[Plot]:
             f"Energy by {noun}, largest first",
             chart,
             {"top": rows},
-            " ".join(meanings(one.known_by for one in ranked)),
+            " ".join(
+                ["A region's bar leaves out its children."] * (noun == "region")
+                + meanings(one.known_by for one in ranked)
+            ),
         )
     ]

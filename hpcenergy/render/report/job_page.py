@@ -19,7 +19,6 @@ from hpcenergy.render.report.page import (
     Page,
     Section,
     Table,
-    cell,
     headline,
     in_fitting_unit,
     messages,
@@ -27,9 +26,9 @@ from hpcenergy.render.report.page import (
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer, notes, units
-from hpcenergy.render.text.cells import number, shorten, span
+from hpcenergy.render.text.cells import number, shorten
 from hpcenergy.render.text.grids import Grid
-from hpcenergy.render.text.known_by import HEADING, meanings
+from hpcenergy.render.text.known_by import HEADING, known_by, meanings
 from hpcenergy.render.text.region_table import View, phase_grid, ranked, region_row, region_weight, summed
 from hpcenergy.render.text.step_table import step_grid
 
@@ -83,13 +82,12 @@ def _domains(summary: Summary) -> list[Section]:
     energy, seconds = summary["energy"], summary["job"]["seconds"]
     if not energy["total"]:
         return []
-    unit, size = units.joule_unit(energy["total"]["value"])
     rows = [
         [
-            answer.DOMAIN_NAMES.get(key, key),
-            cell(figure, size, 4),
-            span(figure, size, 4),
-            cell(figure, seconds),
+            answer.DOMAIN_NAMES.get(key, "Total"),
+            in_fitting_unit(figure),
+            units.power(figure, seconds),
+            known_by(figure),
         ]
         for key in BREAKDOWN_KEYS[1:] + BREAKDOWN_KEYS[:1]
         if (figure := energy[key])
@@ -97,7 +95,7 @@ def _domains(summary: Summary) -> list[Section]:
     return [
         Table(
             "Energy by part",
-            ["Part", f"Energy ({unit})", "Range", "Mean power (W)"],
+            ["Part", "Energy", "Mean power", HEADING],
             rows,
             " ".join(filter(None, [answer.slurm_sentence(summary), answer.idle_sentence(summary)])),
         )

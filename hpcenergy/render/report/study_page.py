@@ -175,7 +175,7 @@ def _headlines(result: Scaling) -> list[Headline]:
         if leader:
             quantity = next(quantities[name] for name in keys if name in quantities)
             amount = f"{ranged(quantity.figures[leader['point']], quantity.size)} {quantity.unit}"
-            doubt = "" if leader["verdict"] == "clear" else ", not established"
+            doubt = "" if leader["verdict"] == "clear" else ", but not clearly"
             found.append(Headline(title + doubt, _name(points[leader["point"]], 40), amount))
     return found
 
@@ -223,12 +223,11 @@ def study_page(result: Scaling, name: str) -> Page:
         _headlines(result),
         [
             *trade_offs(costs),
-            *messages("Findings", verdicts(result)),
             *messages("Warnings", result["warnings"], is_warning=True),
             *_against_size("speed", "Speed", points, speed),
             *_against_size("energy", "Energy", points, two_of("joules", "per_kilojoule", "delay")),
             *_power(points),
             Table("Configurations", ["", "Runs", *(q.title for q in columns.values())], rows, note),
         ],
-        [lead_sentence(result)],
+        [lead_sentence(result) or " ".join(verdicts(result))],
     )

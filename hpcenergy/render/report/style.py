@@ -101,7 +101,8 @@ def largest(figures: Iterable[Figure | Rate | None]) -> float:
 def qualified(title: str, figures: Sequence[Marks | None]) -> str:
     """Add to the title of an axis or a series whether any of its figures is in doubt."""
     is_unresolved = any(figure and figure.get("resolution") == "unresolved" for figure in figures)
-    title += " ~ estimated" if any(map(is_estimated, figures)) else ""
+    if any(map(is_estimated, figures)):
+        return f"{title} ~ estimated" + " or unresolved" * is_unresolved
     return f"{title} ? unresolved" if is_unresolved else title
 
 

@@ -128,7 +128,8 @@ def _above_the_line(summary: Summary, power: Power) -> list[str]:
     if (most := max(watts, default=0)) <= 1.02 * np.percentile(line, 95) / max(summary["job"]["gpus"], 1):
         return []
     return [
-        f"A kernel draws up to {number(most)} W, which is more than the line shows for one GPU. The sensor "
+        f"A kernel draws up to {number(most)} W, "
+        "which is more than the line usually shows per GPU. The sensor "
         "averages over many short kernels and the pauses between them, and so does the line."
     ]
 

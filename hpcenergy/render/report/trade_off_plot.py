@@ -46,6 +46,6 @@ def trade_offs(costs: Sequence[Cost]) -> list[Plot]:
         *style.dots(base.encode(y=y, tooltip=["name:N", "time:Q", "energy:N"])),
         base.mark_text(align="left", dx=8, dy=-8).encode(y=y, text="label:N", color=alt.value(style.INK)),
     ]
-    note = f"Points are medians, and upright lines their ranges. The axes do not start at 0. {style.HOLLOW}"
+    note = f"Points are medians, and upright lines their ranges. An axis may not start at 0. {style.HOLLOW}"
     chart = alt.layer(*layers, width=style.WIDTH, height=260)
     return [Plot("trade-off", "Energy against time", chart, {"trade_offs": rows}, note)]

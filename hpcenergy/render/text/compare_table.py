@@ -106,12 +106,12 @@ def change_in(medians: Medians, name: Quantity) -> Change | None:
     return medians["change"][name] if medians["change"] else None
 
 
-_SCALES = {"seconds": units.time_unit, "joules": units.joule_unit, "watts": units.watt_unit}
+SCALES = {"seconds": units.time_unit, "joules": units.joule_unit, "watts": units.watt_unit}
 _NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
 
 
-def _amount(figure: Median | None, name: Quantity = "joules") -> str:
-    return units.with_mark(figure, _SCALES[name](value_of(figure) or 0))
+def amount(figure: Median | None, name: Quantity = "joules") -> str:
+    return units.with_mark(figure, SCALES[name](value_of(figure) or 0))
 
 
 def _job_rows(table: GroupTable, for_paper: bool) -> Rows:
@@ -124,7 +124,7 @@ def _job_rows(table: GroupTable, for_paper: bool) -> Rows:
         return [f"  {title}", units.with_mark(one, scale), quartiles, *_change(change)]
 
     rows = [
-        row(title, table[key], _SCALES[key](value_of(table[key]) or 0), change_in(table, key))
+        row(title, table[key], SCALES[key](value_of(table[key]) or 0), change_in(table, key))
         for key, title in _NAMES.items()
     ]
     if for_paper:
@@ -180,8 +180,8 @@ def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
         rows.append(
             [
                 name,
-                _amount(before[key], key),
-                _amount(after[key], key),
+                amount(before[key], key),
+                amount(after[key], key),
                 *change,
                 time,
                 absence(before, after) or verdict,
@@ -212,7 +212,7 @@ def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
     rows, names = [], display_names(after["name"] for _, after in pairs)
     for before, after in pairs:
         *change, verdict = _change(after["change"])
-        medians = [_amount(side["joules_per_call"]) for side in (before, after)]
+        medians = [amount(side["joules_per_call"]) for side in (before, after)]
         calls = " to ".join(dict.fromkeys(calls_cells(before, after)))
         rows.append([names[after["name"]], *medians, *change, calls, absence(before, after) or verdict])
     return rows, hidden

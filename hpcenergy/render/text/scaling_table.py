@@ -175,9 +175,15 @@ def lead_sentence(result: Scaling) -> str:
         also = "so is the shortest time" if fastest is best else f"the shortest time with {_name(fastest)}"
         text += f"The least energy is with {_name(best)}, and {also}."
         doubts, leaders = [], {"energy": leader} | ({"time": quickest} if quickest else {})
+    ties: dict[str, list[str]] = {}
     for quantity, one in leaders.items():
-        tie = f"In {quantity}, the lead over {_rivals(one, points)} is within the noise."
-        doubts += [tie * bool(one["tied_with"]), _doubt(one)]
+        ties.setdefault(_rivals(one, points) if one["tied_with"] else "", []).append(quantity)
+        doubts.append(_doubt(one))
+    doubts += [
+        f"In {' and '.join(own)}, the lead over {rivals} is within the noise."
+        for rivals, own in ties.items()
+        if rivals
+    ]
     return " ".join(filter(None, [text, *dict.fromkeys(doubts)]))
 
 
