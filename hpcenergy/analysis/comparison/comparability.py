@@ -61,7 +61,9 @@ def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[R
     kept = {id(run) for run in used}
     for run in given:
         if code := flaw(run):
-            fate = "are shown for want of others, with no verdict" if id(run) in kept else "are left out"
+            fate = (
+                "are shown as there are no others, and get no verdict" if id(run) in kept else "are left out"
+            )
             kind = "replayed" if code == "perturbed" and run.summary["replay"] else code
             warnings.add(code, f"{_FLAWS[kind]} {fate}", run.name)
         elif is_partial(run):
@@ -71,8 +73,8 @@ def check_runs(warnings: Warnings, given: Sequence[RunSummary], used: Sequence[R
         if not run.summary["energy"]["total"]:
             warnings.add("no_energy", "Some runs have no reading of energy, and give only time", run.name)
     if {"estimated", "mixed"} & set(map(_basis, used)):
-        advice = "On the same hardware, the model is taken to err alike in every run."
-        warnings.add("estimated", "Energy rests on a model, in whole or part", advice=advice)
+        advice = "On the same hardware, the model's error is assumed to be the same in every run."
+        warnings.add("estimated", "Some or all of the energy is estimated by a model", advice=advice)
     _differ(warnings, "different_scope", "scope", used, lambda run: run.summary["scope"])
     _differ(warnings, "different_basis", "whether energy is measured or estimated", used, _basis)
 

@@ -191,8 +191,8 @@ def compare(
             advice = f"A verdict takes {MIN_RUNS} in each group, and 10 are better."
             warnings.add("too_few_runs", "Too few runs to tell a change from noise", name, advice)
         if odd:
-            message = f"{len(odd)} of the {plural(len(runs), 'run')} of {name} lie apart from the rest"
-            warnings.add("outliers", f"{message}, one after another, as in another machine state")
+            message = f"{len(odd)} of the {plural(len(runs), 'run')} of {name} differ strongly from the rest"
+            warnings.add("outliers", f"{message}, one after another, as if the machine's state had changed")
 
     odd_ones = {id(run) for odd in outliers for run in odd}
     rest = [[run for run in runs if id(run) not in odd_ones] for runs in used]

@@ -59,6 +59,6 @@ def messages(given: Sequence[RunSummary], used: Sequence[RunSummary]) -> list[Me
     found = []
     for (code, _), texts in kinds.items():
         first, *others = texts
-        also = f", and likewise in {some_of(others)}" if others else ""
+        also = f", and also in {some_of(others)}" if others else ""
         found.append(Message(code=code, message=f"In {first}{also}: {texts[first]}"))
     return found

@@ -92,7 +92,7 @@ def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: W
             continue
         patched = curves.patch(meter.curve, other.curve)
         if patched.unread_seconds(spans) < unread - meter.curve.period:
-            message = f"Where {meter.sensor.source} gave no readings, {other.sensor.source} stands in"
+            message = f"Where {meter.sensor.source} gave no readings, {other.sensor.source} is used instead"
             warnings.add("sensor_replaced", message, meter.id)
             meter = replace(meter, curve=patched)
 

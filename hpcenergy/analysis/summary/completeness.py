@@ -116,7 +116,7 @@ def _has_all_ranks(ranks: LaunchRanks, warnings: Warnings) -> bool:
         )
         for host in expand_hosts(ranks.hostlist):
             if host not in ranks.hosts:
-                warnings.add("lost_node", "A node left nothing, and is missing from the total", host)
+                warnings.add("lost_node", "A node recorded nothing, and is missing from the total", host)
     return not missing
 
 
@@ -139,7 +139,7 @@ def _bad_ending(ranks: LaunchRanks, metadata: JobMetadata) -> str | None:
             "The job's end was not recorded: it is still running, hpcenergy was killed, or the disk was full"
         )
     if code is not None and code > 128 and (ranks.unclean or not ranks.numbers or launcher != "none"):
-        return f"The job ended with status {code}, which is how a signal shows"
+        return f"The job ended with status {code}, which usually means that a signal killed it"
     # mpirun kills the other ranks when one fails, and Hydra reports a signal as a plain status.
     if ranks.unclean and (code is None or (code and launcher not in ("srun", "none"))):
         return f"Ranks ended without running their exit handlers: {some_of(ranks.unclean)}"

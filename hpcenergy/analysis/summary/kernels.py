@@ -36,7 +36,7 @@ _FAILURES = {
     "version": ("libcupti is not of CUDA 11.8 to 13", "Give --cupti the path of one that is."),
     "refused": ("libcupti would not start", "Give --cupti one that is no newer than the driver."),
     "blind": ("libcupti reported no launch", "Give --cupti one of the program's own CUDA version."),
-    "other_tool": ("another profiler wanted CUPTI, so we stepped aside", "Run the two in separate jobs."),
+    "other_tool": ("another profiler wanted CUPTI, so tracing stopped", "Run the two in separate jobs."),
     "no_space": ("/dev/shm had no room", "Free 3 MiB there for each rank."),
     # No hook notes this one: it stands for a trace of which no part can be used.
     "unusable": (

@@ -94,8 +94,8 @@ def check_phases(totals: NodeResult, metadata: Sequence[JobMetadata], warnings: 
     for name, phase in totals.phases.items():
         blur = spans.seconds(phase.perhaps) - spans.seconds(phase.surely)
         if blur > max(_BLURRED * spans.seconds(phase.spans), 0.1):
-            message = "A phase's edges are unsure, which widens its range"
-            advice = "Lines reach us late if the program buffers its output."
+            message = "A phase's start or end is uncertain, which widens its range"
+            advice = "Lines arrive late if the program buffers its output."
             warnings.add(
                 "blurred_phase",
                 message,

@@ -63,13 +63,13 @@ def check_regions(
         advice = "Calls and time are exact; the energy between two totals is shared by time."
         warnings.add("binned", message, advice=advice)
     if totals.gpus_used and times.unfenced.any() and not (is_traced and reported.gpu_notes == {"cupti"}):
-        message = f"GPU energy is unresolved in regions not fenced: {names(times.unfenced)}"
-        warnings.add("unfenced", message, advice="--fence always fences them, at a cost in speed.")
+        message = f"GPU energy is uncertain in regions that did not wait for the GPU: {names(times.unfenced)}"
+        warnings.add("unfenced", message, advice="--fence always makes them wait, which slows the program.")
     has_ranges = "ranges" in reported.noted
     only_host_time = totals.gpus_used and has_regions and not (times.fenced + times.unfenced).any()
     if (has_ranges or only_host_time) and not is_traced and not any(one.get("sync") for one in metadata):
         what = "NVTX or ROCTx ranges" if has_ranges else "Regions"
-        message = f"{what} were not fenced: they mark the host's time"
+        message = f"{what} mark the host's time, and the GPU's work may come later"
         warnings.add("not_fenced", message, advice="--sync waits for the GPU at their edges.")
     if reported.counts["kernels"] and not has_regions:
         message = f"The program ran {plural(reported.counts['kernels'], 'Kokkos kernel')} and has no regions"

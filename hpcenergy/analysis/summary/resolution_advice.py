@@ -53,8 +53,11 @@ def _remedy(region: RegionEntry, recorded: Recorded) -> str:
     if spaced:
         return "Run for longer, or use a larger problem."
     if region["kind"] == "region":
-        return "They come in too regular a cycle: pause for 10 to 30 ms at random between them."
-    return "They come in too regular a cycle: record once with --kernels --spaced."
+        return (
+            "They always run in the same order, "
+            "so the sensor cannot tell them apart. Use a region around several."
+        )
+    return "They always run in the same order. To tell them apart, record once with --kernels --spaced."
 
 
 def advise(regions: list[RegionEntry], recorded: Recorded, warnings: Warnings) -> None:

@@ -109,7 +109,7 @@ class Group(GroupTable):
     name: str
     #: Whether no other group has a lower median of both time and energy.
     best_trade_off: bool
-    #: The names of the files that lie apart from the rest.
+    #: The names of the files that differ strongly from the rest.
     outliers: list[str]
     #: The same table without them, or None if no group has any.
     without_outliers: GroupTable | None

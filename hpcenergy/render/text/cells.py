@@ -25,7 +25,7 @@ WIDTH = _room()
 _WIDEST_TEXT = 110
 
 #: What follows a figure that is less than a plain measurement.
-MARKS = {"?": "unresolved", "*": "fitted", "^": "replayed", "~": "estimated, in whole or part"}
+MARKS = {"?": "unresolved", "*": "fitted", "^": "replayed", "~": "estimated, or partly so"}
 
 
 def printable(text: str) -> str:

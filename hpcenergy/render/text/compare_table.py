@@ -72,7 +72,7 @@ def doubt_words(verdict: str) -> str:
         "indistinguishable": "The difference is within the noise.",
         "too_few_runs": f"To be sure, make {MIN_RUNS} or more runs of each.",
         "unresolved": "This region is too short for the sensor, "
-        "or its edges are unsure, so that may only follow the time.",
+        "or its edges are uncertain, so that may only follow the time.",
         "flawed": "Some runs are flawed, so this is not certain.",
     }.get(verdict, "")
 

@@ -193,7 +193,7 @@ def _notes(result: Scaling) -> list[str]:
     if "partial" in map(remark, points):
         notes.append(PARTIAL_NOTE)
     if len(points) > 1 and not result["fastest"]:
-        notes.append("The rows are not ranked: that takes two sound ones, with one measure of work.")
+        notes.append("The rows are not ranked: that needs two complete ones, with the same unit of work.")
     notes.append("Figures are medians, and ranges are at 95%, without the sensors' own tolerance.")
     if any(point["against"] is not None for point in points):
         notes.append("A change is against the first row of the same size; one in brackets may be noise.")
