@@ -29,7 +29,15 @@ from hpcenergy.render.text import answer, notes, units
 from hpcenergy.render.text.cells import number, shorten
 from hpcenergy.render.text.grids import Grid
 from hpcenergy.render.text.known_by import HEADING, known_by, meanings
-from hpcenergy.render.text.region_table import View, phase_grid, ranked, region_row, region_weight, summed
+from hpcenergy.render.text.region_table import (
+    View,
+    phase_grid,
+    ranked,
+    region_row,
+    region_weight,
+    summed,
+    told_apart,
+)
 from hpcenergy.render.text.step_table import step_grid
 
 _MOST_ROWS = 300
@@ -110,7 +118,7 @@ def _regions(summary: Summary) -> list[Section]:
     power = "GPU power" if summary["energy"]["gpu"] else "Power"
     rows: list[list[str]] = []
     depths, details = [], {}
-    for depth, group in ranked(regions, view, _MOST_ROWS, 0):
+    for depth, group in ranked(told_apart(regions), view, _MOST_ROWS, 0):
         one, energy = group[0], summed([one["energy"] for one in group])
         name = f"({plural(len(group), 'smaller region')})" if group[1:] else shorten(one["display_name"], 120)
         row = region_row(

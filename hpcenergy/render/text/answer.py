@@ -12,7 +12,7 @@ from hpcenergy.model.slurm_plugins import COVERS_WORDS
 from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import number, shorten
 from hpcenergy.render.text.known_by import estimated_share, known_by
-from hpcenergy.render.text.region_table import flattened
+from hpcenergy.render.text.region_table import flattened, told_apart
 from hpcenergy.render.text.step_table import has_steps
 
 DOMAIN_NAMES = {
@@ -110,7 +110,7 @@ def consumers(summary: Summary) -> tuple[str, str, list[Consumer]]:
         if one["kind"] == PHASE_KIND and not one["path"][0].startswith(_MPI_PHASE_START)
     ]
     parts: list[tuple[str, Figure | None]]
-    if chosen := phases or flattened(regions):
+    if chosen := phases or flattened(told_apart(regions)):
         noun, parts = (
             "phase" if phases else "region",
             [(one["display_name"], one["energy"]["total"]) for one in chosen],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,8 +17,8 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 )
-#: Names keep this much room. To leave it, a narrow terminal drops the columns that may go.
-_LEAST_NAME_ROOM = 28
+#: To leave names this much room, a narrow terminal drops the first column that may go, and then the others.
+_GOOD_NAME_ROOM, _LEAST_NAME_ROOM = 40, 28
 
 
 class Grid(NamedTuple):
@@ -46,22 +47,39 @@ def _holds_words(grid: Grid) -> list[bool]:
     return [n < grid.left or n >= count - grid.words_at_end for n in range(count)]
 
 
+def _distinct(names: list[str], room: int) -> list[str]:
+    """Shorten names. Where different ones would read alike, keep the word at which they part."""
+    alike: dict[str, set[str]] = {}
+    for name in names:
+        alike.setdefault(shorten(name, room), set()).add(name)
+    shown = {name: short for short, group in alike.items() for name in group}
+    for group in (group for group in alike.values() if len(group) > 1):
+        common = os.path.commonprefix(list(group))
+        start = len(common) - len(re.split(r"[\W_]", common[-8:])[-1])
+        head = room // 3
+        for name in group if start > head else ():
+            shown[name] = shorten(f"{name[:head]}..{name[start : start + room - head - 4]}..", room)
+    return [shown[name] for name in names]
+
+
 def _lines(grid: Grid, room: int) -> list[str]:
     """Lay out a table in so many columns, by shortening the names in its first."""
     rows = [[row[0], *map(printable, row[1:])] for row in grid.rows]
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     kept = list(range(1, len(widths)))
     for heading in (heading for heading in grid.spare if heading in rows[0]):
-        if room - sum(widths[n] + 2 for n in kept) < min(widths[0], _LEAST_NAME_ROOM):
+        wanted = _GOOD_NAME_ROOM if heading == grid.spare[0] else _LEAST_NAME_ROOM
+        if room - sum(widths[n] + 2 for n in kept) < min(widths[0], wanted):
             kept.remove(rows[0].index(heading))
     room, is_words = max(room - sum(widths[n] + 2 for n in kept), 12), _holds_words(grid)
-    cells = []
-    for row in rows:
-        indent = min(len(row[0]) - len(row[0].lstrip(" ")), room // 3)
-        pads = {n: " " * (widths[n] - width(row[n])) * is_words[n] for n in kept}
-        cells.append(
-            [" " * indent + shorten(row[0].lstrip(" "), room - indent), *(row[n] + pads[n] for n in kept)]
-        )
+    depths = [min(len(row[0]) - len(row[0].lstrip(" ")), room // 3) for row in rows]
+    names = _distinct(
+        [" " * depth + row[0].lstrip(" ") for depth, row in zip(depths, rows, strict=True)], room
+    )
+    cells = [
+        [name, *(row[n] + " " * (widths[n] - width(row[n])) * is_words[n] for n in kept)]
+        for name, row in zip(names, rows, strict=True)
+    ]
     return columns(cells)
 
 

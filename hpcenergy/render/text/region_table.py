@@ -57,11 +57,22 @@ def summed(breakdowns: list[Breakdown]) -> Breakdown:
     return {key: add_figures([one[key] for one in breakdowns]) for key in BREAKDOWN_KEYS}  # type: ignore[return-value]
 
 
+def told_apart(regions: list[RegionEntry]) -> list[RegionEntry]:
+    """Kokkos gives one functor's loop and its reduction the same name. Add the kind to all but the loop."""
+    loops = {one["path"][-1] for one in regions if one["kind"] == "parallel_for"}
+    return [
+        {**one, "display_name": f"{one['display_name']} [{one['kind'].removeprefix('parallel_')}]"}
+        if one["kind"] != "parallel_for" and one["path"][-1] in loops
+        else one
+        for one in regions
+    ]
+
+
 def flattened(regions: list[RegionEntry]) -> list[RegionEntry]:
     """Give each name once, with only its own time and energy, wherever in the tree it stands."""
-    by_name: dict[str, list[RegionEntry]] = {}
+    by_name: dict[tuple[str, str], list[RegionEntry]] = {}
     for region in (region for region in regions if region["kind"] != PHASE_KIND):
-        by_name.setdefault(region["path"][-1], []).append(region)
+        by_name.setdefault((region["path"][-1], region["kind"]), []).append(region)
     return [
         {
             **own[0],
@@ -70,7 +81,7 @@ def flattened(regions: list[RegionEntry]) -> list[RegionEntry]:
             "seconds": sum(one["self_seconds"] for one in own),
             "energy": summed([one["self_energy"] for one in own]) if own[1:] else own[0]["self_energy"],
         }
-        for name, own in by_name.items()
+        for (name, _), own in by_name.items()
     ]
 
 
@@ -157,6 +168,7 @@ def region_grid(summary: Summary, view: View) -> list[Grid]:
     regions = without_traced_kernels(summary)
     if view.show_all or view.flat:
         regions = [one for one in summary["regions"] if one["kind"] != PHASE_KIND]
+    regions = told_apart(regions)
     regions = [one for one in (flattened(regions) if view.flat else regions) if _wanted(one, view)]
     least = 0 if view.filter else SMALL * (value_of(summary["energy"]["total"]) or summary["job"]["seconds"])
     rows = []

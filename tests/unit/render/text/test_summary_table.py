@@ -119,3 +119,18 @@ def test_names_stay_text_in_markdown_and_latex():
 )
 def test_rates_read_as_their_fields_publish_them(unit, per, rate, text):
     assert units.amount(rate, units.rate_unit(unit, per, rate)) == text
+
+
+def test_names_that_differ_only_in_the_middle_stay_apart():
+    names = [f"{'long_' * 12}{word}{'_tail' * 12}" for word in ("alpha", "beta")]
+    first, second, _ = names_in(text_of([(names[0], 0, 6), (names[1], 6, 10)]))
+    assert ("alpha" in first, "beta" in second) == (True, True)
+
+
+def test_one_functors_loop_and_reduction_stay_apart():
+    summary = one_rank(10, gpu(power=steady(300, 10)), calls=[("a", 0, 6), ("b", 6, 10)]).summary()
+    for region, kind in zip(summary["regions"], ["parallel_for", "parallel_reduce"], strict=True):
+        region |= {"path": ["Pair"], "display_name": "Pair", "kind": kind}
+    text = summary_table.full(summary)
+    assert names_in(text)[:2] == ["Pair", "Pair [reduce]"]
+    assert "Largest region: Pair, with 60%" in text
