@@ -54,7 +54,7 @@ def _distinct(names: list[str], room: int) -> list[str]:
         alike.setdefault(shorten(name, room), set()).add(name)
     shown = {name: short for short, group in alike.items() for name in group}
     for group in (group for group in alike.values() if len(group) > 1):
-        common = os.path.commonprefix(list(group))
+        common = os.path.commonprefix(list(group))  # noqa: RUF071 (these are names, not paths)
         start = len(common) - len(re.split(r"[\W_]", common[-8:])[-1])
         head = room // 3
         for name in group if start > head else ():
