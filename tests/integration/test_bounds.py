@@ -284,7 +284,7 @@ def test_a_rank_s_totals_take_under_30_mb_in_a_week(regions):
 def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
     """With so many regions, each bin is twice as long as the last."""
     rounds, spool = 4, SpoolFolder(str(shell.folder / "spool"))
-    options = "--max-events", 0, "--spool", "spool", "--no-merge"
+    options, sizes = ("--max-events", 0, "--spool", "spool", "--no-merge"), []
 
     def calls_so_far():
         return sum(rank.totals["calls"].sum() for node in SpoolReader(spool).nodes() for rank in node.ranks)
@@ -295,8 +295,9 @@ def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
         for done in range(1, rounds + 1):
             job.run_to_next_pause()
             wait_until(lambda done=done: calls_so_far() == done * 30_000)
-        (latest,) = shell.folder.glob("spool/*.latest")
-        assert latest.stat().st_size > 44 * 30_000
+            sizes += [latest.stat().st_size for latest in shell.folder.glob("spool/*.latest")]
+        # A round may end just as a bin does, and then none of it waits in that file.
+        assert max(sizes) > 44 * 30_000
         job.finish()
     shell.hpcenergy("merge", "-q", "spool")
     with h5py.File(shell.folder / "job.h5") as file:

@@ -232,15 +232,16 @@ class TestDoctor:
     def test_it_says_when_the_hook_does_not_load(self, shell):
         report = json.loads(
             shell.hpcenergy(
-                "--no-preload", "doctor", "--format", "json", env={"PYTHONPATH": self.deaf(shell)}
+                "--no-preload", "doctor", "--format", "json", env={"LD_PRELOAD": self.deaf(shell)}
             ).stdout
         )
         assert report["nodes"][0]["hook"] == {"loads": False}
 
     def deaf(self, shell):
-        """A Python start-up file that hides the hook, as a container may."""
-        (shell.folder / "sitecustomize.py").write_text("import os; os.environ.pop('HPCENERGY_HOOK', None)")
-        return shell.folder
+        """A library that hides the hook, as a container may."""
+        code = '__attribute__((constructor)) static void hide(void) { unsetenv("HPCENERGY_HOOK"); }'
+        (shell.folder / "deaf.c").write_text(f"#include <stdlib.h>\n{code}\n")
+        return shell.compile(shell.folder / "deaf.c", "-shared", "-fPIC")
 
     def test_under_a_launcher_each_node_reports_once(self, slurm):
         lines = slurm.run(

@@ -14,7 +14,7 @@ _UNLIKE = {
     "different_basis": "the runs differ in how their energy is known",
 }
 _NO_VERDICT = {
-    "too_few_runs": f"it takes {MIN_RUNS} complete runs in each group",
+    "too_few_runs": f"it takes {MIN_RUNS} sound runs in each group",
     "unresolved": "the region's energy is unresolved",
     "flawed": "a group has only failed, incomplete or perturbed runs",
 }

@@ -45,7 +45,8 @@ def test_rows_add_up_with_the_smaller_kernels_in_one(show_all):
 def test_extrapolated_rows_are_marked():
     job = Job(6)
     job.process(loop({"a": (10, 500)}, 0.5, 5.9), windows=[(0, 2), (5, 6)])
-    _, _, seconds, calls, *_ = rows_of(job.finish().summary())["a"]
+    [grid] = kernel_grid(job.finish().summary(), View())
+    seconds, calls = next(row[3:5] for row in grid.rows if row[0] == "a")
     assert (calls, seconds[0]) == (f"~{len(job.work)}", "~")
 
 
