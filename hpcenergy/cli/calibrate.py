@@ -38,8 +38,8 @@ def calibrate(
     cpu: Annotated[
         bool, typer.Option("--cpu", help="Measure the CPU's and RAM's power, for jobs that cannot read it.")
     ] = False,
-    format: Annotated[Format, typer.Option(help="The form of the output.")] = Format.table,
-    force: Annotated[bool, typer.Option("--force", help="Go on even if the hardware is in use.")] = False,
+    format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
+    force: Annotated[bool, typer.Option("--force", help="Continue even if the hardware is in use.")] = False,
     save_readings: Annotated[Path | None, typer.Option(hidden=True)] = None,
     from_readings: Annotated[Path | None, typer.Option(hidden=True)] = None,
     speed: Annotated[float, typer.Option(hidden=True, min=0.1)] = 1.0,

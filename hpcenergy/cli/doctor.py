@@ -23,14 +23,14 @@ def doctor(
     launcher: Annotated[
         list[str] | None, typer.Argument(help="After --, a launcher to reach other nodes: srun -N 4")
     ] = None,
-    format: Annotated[Format, typer.Option(help="The form of the output.")] = Format.table,
+    format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
 ) -> None:
     """Show what can be measured here, what is estimated and why."""
     from hpcenergy.experiments.doctor import examine
     from hpcenergy.render.text import doctor_table, json_csv
 
     if launcher and not launcher_kind(launcher[0]):
-        raise Error(f"{launcher[0]} is no known launcher; write: {launcher[0]} ... hpcenergy doctor")
+        raise Error(f"{launcher[0]} is not a known launcher; write: {launcher[0]} ... hpcenergy doctor")
     rank = place()
     if not launcher and rank.local_rank:
         return  # One rank speaks for its node.

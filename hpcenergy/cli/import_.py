@@ -83,7 +83,7 @@ def import_(
     ] = None,
     label: Annotated[str | None, typer.Option("--label", help="A name for the runs.")] = None,
     tag: Annotated[
-        list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A fact to group runs by later.")
+        list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A tag, to group runs by later.")
     ] = None,
     response: Annotated[
         str | None,

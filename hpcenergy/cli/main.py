@@ -126,7 +126,7 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
         )
         if first in _OTHER_LAUNCHERS:
             advice = f"use: {first} ... hpcenergy --spool DIR exec -- PROGRAM, then: hpcenergy merge DIR"
-        raise Error(f"{first!r} is no command or known launcher; {advice}")
+        raise Error(f"{first!r} is not a command or a known launcher; {advice}")
     if rest and rest[0] in _HELP:
         return _Line(words, first, [])
     if rest[:1] == ["--"]:

@@ -43,7 +43,9 @@ def merge_and_tell(
     if not merged.is_finished:
         say(f"the job is still recording, so {output} holds its data so far and the spool stays")
     elif merged.damaged_files:
-        say(f"{merged.damaged_files[0]} is damaged; what precedes the damage is merged, and the spool stays")
+        say(
+            f"{merged.damaged_files[0]} is damaged; the part before the damage is merged, and the spool stays"
+        )
     if moved_aside and not quiet:
         say(f"the earlier {output} is now {moved_aside}")
     if not quiet:

@@ -30,7 +30,7 @@ class Matches(str, Enum):
     sum = "sum"
 
 
-FormatOption = Annotated[Format, typer.Option(help="The form of the output.")]
+FormatOption = Annotated[Format, typer.Option(help="The output format.")]
 ScopeOption = Annotated[
     Scope,
     typer.Option(
@@ -41,7 +41,7 @@ ScopeOption = Annotated[
 RegionOption = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="Use this region's or phase's time and energy. Part of its name will do."
+        metavar="NAME", help="Use this region's or phase's time and energy. Part of its name is enough."
     ),
 ]
 BeginOption = Annotated[

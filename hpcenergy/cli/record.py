@@ -49,6 +49,14 @@ def _option(name: str, text: str, *short: str, **more: Any) -> Any:
     return typer.Option(*short, f"--{name}", help=text, envvar=variable, show_envvar=False, **more)
 
 
+def _pairs(context: typer.Context, name: str, example: str) -> dict[str, str]:
+    """Read a repeated NAME=VALUE option. Its variable has one on each line, as a value may hold spaces."""
+    given, source = context.params[name] or [], context.get_parameter_source(name)
+    if source and source.name == "ENVIRONMENT":
+        given = [line for line in os.environ[f"HPCENERGY_{name.upper()}"].splitlines() if line]
+    return parse_pairs(given, f"--{name}", example)
+
+
 def _watts(value: float | None, option: str) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise Error(f"{option} {value:g} is not a power; give positive watts")
@@ -97,7 +105,7 @@ def _check_patterns(
 def options(
     context: typer.Context,
     output: Annotated[
-        str, _option("output", "The job file; %j and the like expand.", "-o", metavar="FILE")
+        str, _option("output", "The job file. Slurm's codes, such as %j, expand.", "-o", metavar="FILE")
     ] = DEFAULT_OUTPUT,
     work: Annotated[str | None, _option("work", "The job's work, such as '1024^2*500'.", metavar="N")] = None,
     work_unit: Annotated[
@@ -121,7 +129,7 @@ def options(
     ] = None,
     label: Annotated[str | None, _option("label", "A name for this run.")] = None,
     tag: Annotated[
-        list[str] | None, _option("tag", "A fact to group runs by later.", metavar="KEY=VALUE")
+        list[str] | None, _option("tag", "A tag, to group runs by later.", metavar="KEY=VALUE")
     ] = None,
     pue: Annotated[
         float | None, _option("pue", "The facility's power usage effectiveness.", metavar="FACTOR")
@@ -228,7 +236,7 @@ def options(
         raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
     if (mpi or roctx) and no_preload:
         raise Error(f"--{'mpi' if mpi else 'roctx'} works by preloading a library; drop --no-preload")
-    phases = parse_pairs(phase or [], "--phase", "solve='^Step 0'")
+    phases = _pairs(context, "phase", "solve='^Step 0'")
     _check_patterns(command, phases, phase_log, work, work_from, work_pattern)
     parse_gpus(gpus)
     sensor_selection.parse(sensors)
@@ -252,7 +260,7 @@ def options(
         work_sum=work_matches is Matches.sum,
         phases=phases,
         phase_log=phase_log and absolute(expand(phase_log)),
-        tags=parse_pairs(tag or [], "--tag", "mesh=fine"),
+        tags=_pairs(context, "tag", "mesh=fine"),
         factors=factors.checked(context.params),
         gpus=gpus,
         sensors=sensors,

@@ -88,7 +88,7 @@ def _roofline_page(paths: list[str], place: str | None) -> Page:
     from hpcenergy.render.report.roofline_page import roofline_page
 
     if len(paths) > 1:
-        raise Error("a roofline's report takes one file; give a job to set on it with --place")
+        raise Error("a roofline's report takes one file; to plot a job on it, give --place JOB")
     return roofline_page(roofline(paths[0], place))
 
 
@@ -128,7 +128,9 @@ def report(
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FILE", help="Ends in .html, .png, .svg or .pdf.")
     ] = "report.html",
-    kind: Annotated[Kind | None, typer.Option(help="What the files are, if not as above.")] = None,
+    kind: Annotated[
+        Kind | None, typer.Option(help="The kind of report. By default, the files decide.")
+    ] = None,
     plot: Annotated[
         str | None, typer.Option(metavar="NAME", help="For an image, one plot in place of all.")
     ] = None,

@@ -85,14 +85,19 @@ def roofline(
         list[str] | None, typer.Argument(metavar="[FILE | -- LAUNCHER]", show_default=False)
     ] = None,
     on: Annotated[
-        On, typer.Option(help="Both runs each alone; together then runs them at once too.")
+        On,
+        typer.Option(
+            help="'both' measures the GPU and the CPU in turn; 'together' also measures them at once."
+        ),
     ] = On.both,
     precision: Annotated[list[Precision] | None, typer.Option(help="By default, both.")] = None,
     memory: Annotated[
         list[Memory] | None,
         typer.Option(help="The GPU's memory, device by default. May be repeated; together uses the first."),
     ] = None,
-    data: Annotated[Data, typer.Option(help="Zeros flatter both speed and power.")] = Data.random,
+    data: Annotated[
+        Data, typer.Option(help="With zeros, speed is higher and power lower than with real data.")
+    ] = Data.random,
     seconds: Annotated[
         float | None, typer.Option(metavar="S", help="The length of a point: 1, or 2 without a GPU.")
     ] = None,
@@ -102,7 +107,7 @@ def roofline(
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FILE", help="The job file to write.")
     ] = "roofline.h5",
-    format: Annotated[Format, typer.Option(help="The form of the output.")] = Format.table,
+    format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
 ) -> None:
     """Map this machine's speed and power, from streaming to compute.
 
@@ -122,7 +127,7 @@ def roofline(
     if words and not launcher_kind(words[0]):
         if len(words) > 1:
             raise Error(
-                f"{words[0]} is no known launcher; give one file, or after -- a launcher such as srun"
+                f"{words[0]} is not a known launcher; give one file, or after -- a launcher such as srun"
             )
         for name in sorted(before | _given(context).intersection(_FOR_MEASURING)):
             raise Error(f"--{name.replace('_', '-')} is for measuring; drop it to show {words[0]}")

@@ -29,7 +29,7 @@ def summarize(
     region: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="Give this region's or phase's efficiency. Part of its name will do."
+            metavar="NAME", help="Give this region's or phase's efficiency. Part of its name is enough."
         ),
     ] = None,
     begin: reading.BeginOption = None,

@@ -72,7 +72,7 @@ class SpoolReader(Recording):
             check_facts(node, self.regions)
         except DAMAGE:
             which = f"a file of {host} in {self.path}" if paths[1:] else paths[0]
-            raise Error(f"{which} is not as a sampler wrote it; move it away to read the rest") from None
+            raise Error(f"{which} is damaged or was edited; move it away to read the rest") from None
         if self.metadata.get("launcher") == "exec":
             _number_launches([one.rank for one in node.ranks])
         self.damaged_files += [path for path, file in zip(paths, files, strict=True) if file.damaged]

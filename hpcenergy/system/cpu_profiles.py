@@ -23,7 +23,7 @@ def _is_curve(curve: object) -> bool:
 def _fault(profile: object) -> str | None:
     """Say what is wrong with the parts of a profile that jobs use, or return None."""
     if not isinstance(profile, dict) or profile.get("format") != FORMAT:
-        return "is no hpcenergy CPU profile"
+        return "is not an hpcenergy CPU profile"
     if profile.get("format_version") != FORMAT_VERSION:
         return f"has format version {profile.get('format_version')!r}, which this hpcenergy cannot read"
     is_valid = {

@@ -41,7 +41,7 @@ PRIOR = _shipped(10.0, 20.0, 10.0, 15.0)
 def _fault(profile: object) -> str | None:
     """Say what is wrong with the parts of a profile that jobs use, or return None."""
     if not isinstance(profile, dict) or profile.get("format") != HEADER["format"]:
-        return "is no hpcenergy profile"
+        return "is not an hpcenergy profile"
     if profile.get("format_version") != HEADER["format_version"]:
         return f"has format version {profile.get('format_version')!r}, which this hpcenergy cannot read"
     if not isinstance(profile.get("model"), str):

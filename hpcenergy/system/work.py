@@ -61,7 +61,7 @@ def _logged_number(text: str, where: str) -> float:
     except ValueError:
         number = math.nan
     if not 0 <= number < math.inf:
-        raise Error(f"{where}: --work-pattern caught {text!r}, which is not a number; narrow its group")
+        raise Error(f"{where}: --work-pattern matched {text!r}, which is not a number; narrow its group")
     return number
 
 
@@ -76,8 +76,8 @@ def _refuse_part_of_number(match: re.Match[str], group: int, where: str) -> None
             number.start() < end == match.end() < number.end()
         ):
             raise Error(
-                f"{where}: --work-pattern caught {match[group]!r}, which is only part of {number[0]!r}; "
-                "catch it whole with (\\S+), or put the separator in the pattern"
+                f"{where}: --work-pattern matched {match[group]!r}, which is only part of {number[0]!r}; "
+                "match all of it with (\\S+), or put the separator in the pattern"
             )
 
 

@@ -72,7 +72,7 @@ def _read_script(line: _Line) -> tuple[bytes, str, str]:
     """Return the script, the job's name if nothing else gives one, and the script's folder."""
     if line.wrap is not None:
         if line.command:
-            raise Error(f"--wrap takes the place of a script, so {line.command[0]!r} has no use; drop one")
+            raise Error(f"give either --wrap or the script {line.command[0]!r}, not both")
         return os.fsencode(f"#!/bin/sh\n{line.wrap}\n"), "wrap", tempfile.gettempdir()
     if not line.command:
         script = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()

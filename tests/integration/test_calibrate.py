@@ -118,7 +118,7 @@ def test_a_damaged_profile_stops_a_launch_but_not_a_running_rank(shell, folder):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"format": "other"}, "no hpcenergy profile"),
+        ({"format": "other"}, "not an hpcenergy profile"),
         ({"format_version": 2}, "format version 2"),
         ({"model": None}, "no GPU model"),
         ({"idle_watts": "low"}, "idle_watts"),

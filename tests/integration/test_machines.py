@@ -185,7 +185,7 @@ class TestChoosingSources:
 
     @pytest.mark.parametrize(
         ("option", "says"),
-        [("cray", "not on this machine"), ("nvlm", "no source"), ("disk=rapl", "no domain")],
+        [("cray", "not on this machine"), ("nvlm", "not a source"), ("disk=rapl", "not a domain")],
     )
     def test_a_source_that_is_absent_is_refused_before_the_launch(self, shell, node, option, says):
         assert says in shell.refused("--sensors", option, "run", "--", "touch", "ran")

@@ -108,3 +108,10 @@ def test_a_running_job_says_so_and_gives_its_present_power(shell):
     assert ("RUNNING" in text, "INCOMPLETE" in text) == (True, False)
     assert re.search(r"now\sdraws\s3\d\d\sW", text)
     assert summary["job"]["running"]
+
+
+def test_the_variables_of_phases_and_tags_keep_their_spaces(shell):
+    shell.env |= {"HPCENERGY_PHASE": "run=^ *Step \nend=^Loop time\n", "HPCENERGY_TAG": "mesh=very fine"}
+    summary = shell.record("run", "sh", "-c", "echo Steps; echo ' Step 1'; echo Loop time")
+    assert {name: one["calls"] for name, one in regions(summary).items()} == {"run": 1, "end": 1}
+    assert summary["job"]["tags"] == {"mesh": "very fine"}

@@ -105,7 +105,7 @@ def test_ranks_without_mpi4py_say_how_to_get_it(monkeypatch):
         ("--on cpu --memory pinned", "GPU's memory"),
         ("--place job.h5", "needs an earlier roofline"),
         ("old.h5 --data zeros", "--data is for measuring"),
-        ("-- poe -n 2", "no known launcher"),
+        ("-- poe -n 2", "not a known launcher"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(words, message, tmp_path, monkeypatch, capsys):

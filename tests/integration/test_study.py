@@ -78,7 +78,7 @@ def test_each_round_is_shuffled_by_the_seed_and_more_repeats_keep_the_order():
         ("study -o out --ranks 1,0 true", "not a list of rank counts"),
         ("study -o out --variant ../a=1 true {variant}", "short name"),
         ("study -o out --variant a=1 true", "put {variant}"),
-        ("study -o out --ranks 1 true {rank}", "no placeholder"),
+        ("study -o out --ranks 1 true {rank}", "not a placeholder"),
         ("study -o out --variant a=true --variant b=absent {variant}", "absent was not found"),
         ("--work 2-{ranks} study -o out --ranks 1,2 true {ranks}", "'2-2' is not a positive number"),
         ("-o job.h5 study -o out true", "put -o DIR after study"),

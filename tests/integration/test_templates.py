@@ -68,6 +68,15 @@ def test_the_array_template_alternates_the_programs_and_sets_failures_apart(slur
     assert summary(folder / "b/b-1.h5")["job"]["label"] == "b"
 
 
+def test_the_array_template_takes_two_whole_commands(slurm):
+    tell = ["sh", "-c", 'echo "$#: $*" >>told', "sh"]
+    words = [*tell, "one word", "--versus", *tell, "two", "words"]
+    job = submit(slurm, "ab", *words, options=["--array=1", "--ntasks-per-node=1"])
+    assert statuses(slurm, job) == [0], log(slurm, job)
+    assert (slurm.folder / "told").read_text() == "1: one word\n2: two words\n"
+    assert re.search(r"^b\b", slurm.hpcenergy("compare", f"ab-{job}").stdout)
+
+
 def test_the_steps_template_sums_the_steps_up_to_the_first_that_fails(slurm):
     job = submit(slurm, "steps", "sleep 0.1", "sleep 0.1; exit 3", "touch skipped")
     assert statuses(slurm, job) == [3]

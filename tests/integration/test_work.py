@@ -72,7 +72,7 @@ def test_the_log_may_be_a_pipe(recorded):
         (["--work-from", "absent.log", *FROM_LOG[2:]], "cannot read absent.log"),
         ([*FROM_LOG[:3], "cells: ("], "not a regular expression"),
         ([*FROM_LOG[:3], r"zones: (\d+)"], r"no line of run.log matches 'zones: (\d+)'"),
-        ([*FROM_LOG[:3], r"(\w+) 1"], "run.log, line 2: --work-pattern caught 'step'"),
+        ([*FROM_LOG[:3], r"(\w+) 1"], "run.log, line 2: --work-pattern matched 'step'"),
         (["--region", "absent"], "it has 'solve', 'flux'"),
     ],
 )

@@ -101,7 +101,7 @@ class Gpu:
             limits.append(self._host_bytes - _PAGE_BYTES)
         size = min(limits) // self._granule * self._granule
         if size < max(4 * self._attributes.get("L2CacheSize", 0), self._granule):
-            raise Error(f"{max(size, 0) >> 20} MiB is too little to outgrow the cache; free some memory")
+            raise Error(f"{max(size, 0) >> 20} MiB of data would fit in the cache; free some memory")
         if memory == "device":
             self._address, self._free = self._runtime.malloc(size), self._runtime.free
         elif memory == "managed":

@@ -53,7 +53,7 @@ class RankGroup:
         try:
             world = importlib.import_module("mpi4py.MPI").COMM_WORLD
         except (ImportError, RuntimeError):  # The second is for want of an MPI library.
-            self.problem = f"mpi4py, which keeps ranks in step, is missing or does not load; {way_out}"
+            self.problem = f"several ranks need mpi4py, which is missing or does not load; {way_out}"
             return
         if is_untold and world.Get_rank() != self.rank:
             self.problem = f"mpi4py does not see the other ranks; {way_out}"

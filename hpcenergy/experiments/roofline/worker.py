@@ -69,7 +69,7 @@ def measure(plan: Plan, group: RankGroup) -> bool:
     # A CPU's power may be known only once a second, and without a GPU there is time to spare.
     seconds = plan.seconds or (1.0 if "gpu" in present else 2.0)
     whose = " on the first rank" if group.size > 1 else ""
-    progress.tell(f"measuring {' and '.join(map(str, devices.values()))}{whose}, {seconds:g} s a point")
+    progress.tell(f"measuring {' and '.join(map(str, devices.values()))}{whose}, {seconds:g} s per point")
     sweep, schedule = Sweep(group, progress, devices, plan.data, seconds), _schedule(plan, present)
     sweep.references()
     for number, (memories, precision) in enumerate(schedule):

@@ -145,9 +145,7 @@ def parse_sweeps(texts: list[str]) -> dict[str, list[str]]:
                 "use --variant for those"
             )
         if f"{{{name}}}" in (RANKS, VARIANT):
-            raise Error(
-                f"{{{name}}} is a placeholder of its own; use --{name}, or give the sweep another name"
-            )
+            raise Error(f"{{{name}}} is a built-in placeholder; use --{name}, or give the sweep another name")
     return sweeps
 
 
@@ -181,7 +179,7 @@ class Plan:
             raise Error("nothing to run; end with a launch line: study --ranks 1,2 -o DIR -- srun ./solver")
         text = " ".join([*self.command, *itertools.chain(*self.variants.values()), self.work or ""])
         if misspelt := _MISSPELT.search(text):
-            raise Error(f"{misspelt[0]} is no placeholder; write {RANKS} or {VARIANT}")
+            raise Error(f"{misspelt[0]} is not a placeholder; write {RANKS} or {VARIANT}")
         if RANKS in text and not self.ranks:
             raise Error(f"{RANKS} has no values; add --ranks 1,2,4")
         if VARIANT in text and not self.variants:
@@ -189,11 +187,11 @@ class Plan:
         for name in self.sweeps:
             if f"{{{name}}}" not in " ".join([*self.command, *itertools.chain(*self.variants.values())]):
                 raise Error(
-                    f"--sweep {name} has no place; "
+                    f"--sweep {name} is not used; "
                     f"put {{{name}}} in the launch line, as in --gpu-freq={{{name}}}"
                 )
         if any(self.variants.values()) and not any(VARIANT in word for word in self.command):
-            raise Error(f"the variants' arguments have no place; put {VARIANT} in the launch line")
+            raise Error(f"the variants' arguments are not used; put {VARIANT} in the launch line")
 
     def configurations(self, repeat: int = 1) -> list[PlannedRun]:
         """List one run for each variant at each rank count."""

@@ -153,7 +153,7 @@ class Runner:
                 self._folder.keep(run)
         except OSError as error:
             raise Error(
-                f"cannot write in {self._folder.path}: {error.strerror}; mend that, then run it again"
+                f"cannot write in {self._folder.path}: {error.strerror}; fix that, then run it again"
             ) from None
         return Result(problem, path, time.monotonic() - begin)
 

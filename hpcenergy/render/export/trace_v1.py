@@ -43,7 +43,7 @@ _LOSSES = {
     "steps": "other readers will count the time between job steps",
     "shared": "other readers will count a GPU that several hosts report once for each of them",
     "uncounted": "sensors that are not in the total, such as those of unused GPUs, are left out",
-    "range": "the range that short gaps or sensors in dispute add to the total is kept only as a warning",
+    "range": "the uncertainty from short gaps, or from sensors that disagree, is kept only as a warning",
     "fit": "the GPU's raw samples are left out, so short regions cannot be fitted again",
     "gpu_calls": "traced GPU kernels and copies are left out, so regions have only their time on the host; "
     "use --format perfetto or csv for them",

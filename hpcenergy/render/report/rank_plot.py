@@ -69,6 +69,6 @@ def ranks(summary: Summary) -> list[Plot]:
         panels.append(alt.layer(*layers, width=style.panel_width(len(titles)), height=130))
     note = "A sensor's energy is split equally among the ranks that share it. Lines are ranges."
     if len(rows) < len(entries):
-        note += " Of neighbouring ranks, only the least and the most are drawn."
+        note += " For each group of neighbouring ranks, only the lowest and the highest are drawn."
     chart = style.side_by_side(panels)
     return [Plot("ranks", "Across ranks", chart, {"ranks": rows}, note, dense=not is_few)]

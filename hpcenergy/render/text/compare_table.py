@@ -98,7 +98,7 @@ def verdict_sentence(result: Comparison) -> str:
     if time:
         words = change_words(time, f"more time than {first}", f"less time than {first}")
         return f"{where}{name} takes {words}; its energy is unknown. {doubt_words(time['verdict'])}".strip()
-    return f"{name} cannot be set against {first}, as one of them has no time or energy."
+    return f"{name} cannot be compared with {first}, as one of them has no time or energy."
 
 
 def change_in(medians: Medians, name: Quantity) -> Change | None:

@@ -56,7 +56,7 @@ def _times(table: Table) -> Ints:
             ) from None
         times.append(seconds[key] * 10**9 + int(fraction.ljust(9, "0")))
     if times and not 0 < min(times) <= max(times) < 2**62:
-        raise table.error(0, "the timestamps are not of this age")
+        raise table.error(0, "a timestamp is before 1970 or after 2115; use the original file")
     return np.array(times, np.int64)
 
 

@@ -53,7 +53,7 @@ def test_a_pipe_is_read_line_by_line_before_it_ends(encoding):
     reading, writing = os.pipe()
     with open(reading, "rb"), open(writing, "wb", buffering=0) as pipe:
         pipe.write("cells: 12\ncells: many\n".encode(encoding))
-        with pytest.raises(Error, match="line 2: --work-pattern caught 'many'"):
+        with pytest.raises(Error, match="line 2: --work-pattern matched 'many'"):
             works_in_log(f"/dev/fd/{reading}", r"cells: (\S+)")
 
 
