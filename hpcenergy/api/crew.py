@@ -128,20 +128,13 @@ def mpi_world() -> Any:
 
 
 @contextlib.contextmanager
-def of_ranks(world: Any) -> Iterator[Crew | None]:
-    """Give rank 0 a crew. The other ranks work for it, and then end with status 0.
-
-    Ranks that were given different commands have no crew, and each does its own.
-    """
-    is_same = world.bcast((os.getcwd(), sys.argv[1:])) == (os.getcwd(), sys.argv[1:])
-    if world.allreduce(int(is_same)) < world.size:
-        yield None
-    elif world.rank:
+def of_ranks(world: Any) -> Iterator[Crew]:
+    """Give rank 0 a crew. The other ranks work for it, and then end with status 0."""
+    if world.rank:
         _serve(_MpiLink(world, 0))
         sys.exit(0)
-    else:
-        crew = Crew([_MpiLink(world, rank) for rank in range(1, world.size)])
-        try:
-            yield crew
-        finally:
-            crew.dismiss()
+    crew = Crew([_MpiLink(world, rank) for rank in range(1, world.size)])
+    try:
+        yield crew
+    finally:
+        crew.dismiss()

@@ -67,7 +67,7 @@ def merge(
 
     Under srun or mpirun, the ranks share the work.
     """
-    with launchers_crew(only_once=True) as crew:
+    with launchers_crew(spool, only_once=True) as crew:
         _merge(spool, output, keep_spool, quiet, crew)
 
 

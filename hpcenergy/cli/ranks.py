@@ -1,4 +1,4 @@
-"""Commands that share their work when a launcher starts them once a rank."""
+"""Commands that share their work when a launcher starts them once per rank."""
 
 from __future__ import annotations
 
@@ -9,20 +9,33 @@ from collections.abc import Iterator
 from hpcenergy.api import crew
 from hpcenergy.api.crew import Crew
 from hpcenergy.cli.console import say
-from hpcenergy.wrapper import rank_identity
+from hpcenergy.wrapper import rank_identity, roll_call
+from hpcenergy.wrapper.roll_call import Answer
 
 
 @contextlib.contextmanager
-def launchers_crew(only_once: bool) -> Iterator[Crew | None]:
-    """Give the crew of the launch that started us, if any. Work that is ``only_once`` must not repeat."""
-    if not rank_identity.is_launched_directly() or (place := rank_identity.place()).size == 1:
+def launchers_crew(path: str, only_once: bool) -> Iterator[Crew | None]:
+    """Give the crew of the launch that started us, if all its ranks run this command on this ``path``.
+
+    Work that is ``only_once`` must not repeat.
+    """
+    # A shell may have run an MPI program before us, and a rank cannot start MPI twice.
+    is_from_shell = rank_identity.has_replaced_a_shell()
+    may_share = rank_identity.offers_mpi() and not is_from_shell
+    if not (may_share or only_once) or not rank_identity.is_launched_directly():
         yield None
-    elif world := rank_identity.offers_mpi() and crew.mpi_world():
+        return
+    place = rank_identity.place()
+    answer = roll_call.take(place, path) if place.size > 1 else Answer.work_alone
+    if answer is Answer.all_came and may_share and (world := crew.mpi_world()):
         with crew.of_ranks(world) as ranks:
             yield ranks
-    else:
-        if only_once and place.rank:
+        return
+    if only_once and answer is not Answer.work_alone:
+        if answer is Answer.stand_by or place.rank:
             sys.exit(0)
-        if only_once:
+        if is_from_shell:
+            say("rank 0 works alone; to share the work, let the launcher start hpcenergy without a shell")
+        else:
             say("mpi4py is missing, or does not fit this launcher, so rank 0 works alone")
-        yield None
+    yield None

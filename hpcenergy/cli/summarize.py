@@ -74,7 +74,7 @@ def summarize(
     from hpcenergy.render.text.methods import methods as methods_of
     from hpcenergy.render.text.region_table import View
 
-    with launchers_crew(only_once=False) as crew:
+    with launchers_crew(files[0], only_once=False) as crew:
         summary = StoredJob(files, crew, may_fork=True).summary(kernel_power, **reading.options_in(context))
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")

@@ -46,12 +46,10 @@ def parse(text: str | None) -> Choice:
             )
         if source not in [*SOURCES, SLURM]:
             raise Error(
-                f"--sensors names {source!r}, which is not a source; choose from {', '.join([*SOURCES, SLURM])}"
+                f"--sensors names {source!r}, which is not a source; use {', '.join([*SOURCES, SLURM])}"
             )
         if domain and domain not in _DOMAINS:
-            raise Error(
-                f"--sensors names {domain!r}, which is not a domain; choose from {', '.join(_DOMAINS)}"
-            )
+            raise Error(f"--sensors names {domain!r}, which is not a domain; use {', '.join(_DOMAINS)}")
         if domain:
             for_domain[domain] = source
         else:

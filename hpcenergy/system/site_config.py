@@ -78,7 +78,7 @@ def load(options: set[str], command_line_only: Container[str] = ()) -> SiteConfi
                     raise Error(f"{path}: {key!r} can be given only on the command line; remove it there")
                 elif key.replace("_", "-") not in options or isinstance(value, dict | list):
                     raise Error(
-                        f"{path}: {key!r} is not a recording option that takes one value; see hpcenergy --help"
+                        f"{path}: {key!r} is not a recording option with one value; see hpcenergy --help"
                     )
                 else:
                     config.defaults[key.replace("-", "_")] = [value] if key in ("tag", "phase") else value

@@ -1,4 +1,4 @@
-"""Which rank this process is, for the commands that may run once a rank."""
+"""Which rank this process is, for the commands that may run once per rank."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ def is_launched_directly() -> bool:
             return not numbers.issubset(file.read().split(b"\0"))
     except OSError:  # Slurm's daemon is root's.
         return True
+
+
+def has_replaced_a_shell() -> bool:
+    """Tell whether this process was a shell. ``bash -c`` becomes its last command, and names that in $_."""
+    return os.path.basename(os.environ.get("_", "")) == "hpcenergy"
 
 
 def offers_mpi() -> bool:

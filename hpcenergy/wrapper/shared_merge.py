@@ -43,6 +43,7 @@ def _succeeds(words: list[str], is_trial: bool) -> bool:
         for name, value in own_environment().items()
         if name == "SLURM_MPI_TYPE" or is_kept_for_srun(os.fsencode(name)) or words[0] != "srun"
     }
+    environment.pop("_", None)  # With our own name here, the ranks would think that a shell started them.
     # Standard output is the job's.
     output = subprocess.DEVNULL if is_trial else 2
     try:

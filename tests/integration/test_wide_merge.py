@@ -97,27 +97,60 @@ def test_without_mpi4py_rank_0_merges_alone(shell, alone, spool, hydra):
     assert (shell.summary(), len(list(shell.folder.glob("*.h5")))) == (alone.summary(), 1)
 
 
+#: The command, which waits only briefly for other ranks.
+IMPATIENT = """
+from hpcenergy.cli import main
+from hpcenergy.wrapper import roll_call
+roll_call.PATIENCE_SECONDS = 1
+main.main()
+"""
+
+
 @pytest.mark.parametrize(
     ("script", "files"),
     [
-        ('if [ $PMI_RANK = 1 ]; then "$0" merge spool -o 1.h5; fi; true', ["1.h5"]),
-        ('exec "$0" merge spool$PMI_RANK -o $PMI_RANK.h5', ["0.h5", "1.h5"]),
+        ("if [ $PMI_RANK = 1 ]; then hpcenergy merge spool -o 1.h5; fi; true", ["1.h5"]),
+        ('[ $PMI_RANK = 0 ] || exec "$@" merge spool -o 1.h5', ["1.h5"]),
+        ('exec "$@" merge spool$PMI_RANK -o $PMI_RANK.h5', ["0.h5", "1.h5"]),
+        ('MPI4PY_LIBMPI=/nowhere exec "$@" merge spool$PMI_RANK -o $PMI_RANK.h5', ["0.h5", "1.h5"]),
+        ('"$1" -c "from mpi4py import MPI"; hpcenergy merge spool -o job.h5', ["job.h5"]),
     ],
 )
-def test_ranks_that_do_different_things_wait_for_no_one(shell, spool, hydra, script, files):
+def test_a_merge_in_the_ranks_own_script_is_done_once_and_does_not_hang(shell, spool, hydra, script, files):
     for rank in "01":
         shutil.copytree(spool, f"{spool}{rank}")
-    shell.run(*hydra, "sh", "-c", script, HPCENERGY)
+    shell.run(*hydra, "bash", "-c", script, "bash", sys.executable, "-c", IMPATIENT)
     assert sorted(path.name for path in shell.folder.glob("*.h5")) == files
+    assert not list(shell.folder.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("script", "prints"),
+    [
+        ("[ $PMI_RANK = 0 ] || hpcenergy summarize spool", 1),
+        ('[ $PMI_RANK = 0 ] || exec "$@" summarize spool', 1),
+        ('"$1" -c "from mpi4py import MPI"; hpcenergy summarize spool', 2),
+    ],
+)
+def test_a_summary_in_the_ranks_own_script_is_printed_by_each_that_asks(shell, spool, hydra, script, prints):
+    printed = shell.run(*hydra, "bash", "-c", script, "bash", sys.executable, "-c", IMPATIENT).stdout
+    assert printed.count(f"{NODES} nodes") == prints
+
+
+def test_of_the_ranks_that_have_the_command_one_merges(shell, spool, hydra):
+    merge = sys.executable, "-c", IMPATIENT.replace("= 1", "= 4"), "merge", "spool", "--keep-spool"
+    shell.run(*hydra, *merge, "-o", "job.h5", ":", "-n", 1, "true")
+    assert sorted(path.name for path in shell.folder.iterdir()) == ["job.h5", "spool"]
 
 
 @pytest.mark.parametrize("mpi4py_works", [True, False])
 def test_the_wrapper_merges_a_wide_job_on_its_allocation_or_else_here(slurm, mpi4py_works):
     with_mpi(slurm, ["srun"])
-    slurm.env |= {} if mpi4py_works else {"MPI4PY_LIBMPI": "/nowhere/libmpi.so"}
+    slurm.env |= {"_": HPCENERGY} | ({} if mpi4py_works else {"MPI4PY_LIBMPI": "/nowhere/libmpi.so"})
     line = sys.executable, "-c", SMALL, "srun", "-N2", "sh", "-c", "echo out; exit 3"
     result = slurm.run("salloc", "-Q", "-N2", *line, status=3)
     assert (result.stdout, result.stderr.count("2 nodes, 2 ranks")) == ("out\nout\n", 1)
+    assert "works alone" not in result.stderr
     # The launched merge is the plain command, which leaves no such mark.
     assert bool(readers(slurm)) != mpi4py_works
     assert (slurm.summary()["job"]["exit_code"], list(slurm.folder.glob("*.spool"))) == (3, [])

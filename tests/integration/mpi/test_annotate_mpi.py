@@ -3,6 +3,7 @@
 Each test finishes its collective calls before it asserts, so a failure leaves no rank waiting.
 """
 
+import json
 import os
 import sys
 
@@ -50,7 +51,7 @@ def test_rank_and_size_are_recorded_and_work_is_summed(comm, shell):
     if comm.rank == 0:
         launch = [BIN / "mpiexec", "-iface", "lo", "-n", 2, sys.executable, "-c", PROGRAM]
         shell.run(*outside_this_job(), HPCENERGY, "run", "--", *launch)
-        summary = shell.summary()
+        summary = json.loads(shell.hpcenergy("summarize", "job.h5", "--format", "json").stdout)
         assert worlds(shell.folder) == {0: ["0", "2"], 1: ["1", "2"]}
         assert calls(summary) == {"start": 2, "reduce": 2}
         assert summary["efficiency"]["work"] == 41
