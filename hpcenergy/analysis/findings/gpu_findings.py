@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.findings.gpu_activity import Activity, Traffic
 from hpcenergy.analysis.wording import plural, sensor_label, some_of
 from hpcenergy.model.results.summary import Evidence, Finding
@@ -59,12 +60,13 @@ def _idle(gpus: list[Activity]) -> Iterator[Finding]:
         known = [gpu.joules for gpu in idle if gpu.joules is not None]
         joules = sum(known) if len(known) == len(idle) else None
         seconds = min(gpu.seconds for gpu in idle)
-        cost = "" if joules is None else f", and drew {joules:,.0f} J"
+        cost = "" if joules is None else f", and drew {amounts.energy(joules)}"
         yield Finding(
             code="gpu_idle",
             message=(
-                f"{plural(len(idle), 'GPU')} allocated to the job stood idle for {seconds:,.0f} s{cost} "
-                f"({some_of([_name(gpu) for gpu in idle])}). Ask for fewer, or check how ranks choose theirs."
+                f"{plural(len(idle), 'GPU')} allocated to the job stood idle for "
+                f"{amounts.duration(seconds)}{cost} ({some_of([_name(gpu) for gpu in idle])}). "
+                "Ask for fewer, or check how ranks choose theirs."
             ),
             evidence=Evidence(
                 gpus=len(idle), gpu=idle[0].id, node=idle[0].host, seconds=seconds, joules=joules

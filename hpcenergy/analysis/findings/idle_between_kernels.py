@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.kernels.device import Time
 from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
 from hpcenergy.model.results.summary import Evidence, Finding, KernelEntry
@@ -29,7 +30,7 @@ def find(entries: list[KernelEntry], totals: KernelTotals) -> Iterator[Finding]:
             code="idle_between_kernels",
             message=(
                 f"{'Each' if totals.gpus > 1 else 'The'} GPU stood idle between kernels for about "
-                f"{seconds:,.1f} s, which took about {joules['value']:,.0f} J, "
+                f"{amounts.duration(seconds)}, which took about {amounts.energy(joules['value'])}, "
                 f"or {share:.0%} of the GPU energy. {cause}"
             ),
             evidence=Evidence(gpus=totals.gpus, seconds=seconds, joules=joules, fraction=share),

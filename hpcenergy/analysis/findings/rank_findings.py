@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.figures import add_figures, figure
 from hpcenergy.analysis.findings.gpu_activity import LEAST_SECONDS, START_UP
 from hpcenergy.analysis.regions.rank_totals import RankTotals
@@ -54,9 +55,9 @@ def _uneven_waits(ranks: list[RankTotals], steady_seconds: float) -> Iterator[Fi
         yield Finding(
             code="load_imbalance",
             message=(
-                f"The load is uneven: in the last {steady_seconds:,.0f} s, ranks waited in MPI "
-                f"for {mean:,.1f} s on average, but rank {slowest.number} on {slowest.host}, the busiest, "
-                f"for {least:,.1f} s."
+                f"The load is uneven: in the last {amounts.duration(steady_seconds)}, ranks waited in MPI "
+                f"for {amounts.duration(mean)} on average, but rank {slowest.number} on {slowest.host}, "
+                f"the busiest, for {amounts.duration(least)}."
             ),
             evidence=Evidence(
                 source="mpi",
@@ -80,8 +81,9 @@ def _uneven_region(times: TimeTable, regions: RegionTree, steady_seconds: float)
         yield Finding(
             code="load_imbalance",
             message=(
-                f"The load is uneven: in the last {steady_seconds:,.0f} s, ranks spent {mean:,.1f} s in "
-                f"{regions.names[worst][:40]!r} on average, and one {most:,.1f} s. --mpi shows who waits."
+                f"The load is uneven: in the last {amounts.duration(steady_seconds)}, ranks spent "
+                f"{amounts.duration(mean)} in {regions.names[worst][:40]!r} on average, "
+                f"and one {amounts.duration(most)}. --mpi shows who waits."
             ),
             evidence=Evidence(
                 source="regions",
@@ -101,13 +103,15 @@ def waiting(ranks: list[RankTotals], total: Figure | None) -> Iterator[Finding]:
     seconds = sum(rank.mpi_seconds or 0.0 for rank in ranks)
     fraction = seconds / max(sum(rank.seconds for rank in ranks), 1e-9)
     mean = seconds / len(ranks)
-    message = f"A rank spent {mean:,.2f} s in blocking MPI calls on average, {fraction:.0%} of its time"
+    message = (
+        f"A rank spent {amounts.duration(mean)} in blocking MPI calls on average, {fraction:.0%} of its time"
+    )
     known = [figure(rank.mpi_joules.tolist(), rank.bases) for rank in ranks if rank.bases]
     joules = add_figures(known) if total and total["value"] else None
     if total and joules:
         about = "" if joules["basis"] == "measured" else "an estimated "
         part = joules["value"] / total["value"]
-        message += f". That took {about}{joules['value']:,.1f} J, {part:.0%} of the total"
+        message += f". That took {about}{amounts.energy(joules['value'])}, {part:.0%} of the total"
     yield Finding(
         code="mpi_wait",
         message=(f"{message}."),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hpcenergy.analysis import spans
+from hpcenergy.analysis import amounts, spans
 from hpcenergy.analysis.kernels.totals import Sum
 from hpcenergy.analysis.names import demangled
 from hpcenergy.analysis.node.result import NodeResult
@@ -129,9 +129,8 @@ def check_replays(
 
 def _check_own_run(totals: NodeResult, powers: KernelPowers, facts: ReplayFacts, warnings: Warnings) -> None:
     if facts["paused_seconds"]:
-        message = (
-            f"Replays paused this run for {facts['paused_seconds']:,.0f} s, so its totals are not the job's"
-        )
+        paused = amounts.duration(facts["paused_seconds"])
+        message = f"Replays paused this run for {paused}, so its totals are not the job's"
         warnings.add(
             "perturbed",
             message,

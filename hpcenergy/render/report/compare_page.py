@@ -8,6 +8,7 @@ from typing import Any
 
 import altair as alt
 
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.names import short_name
@@ -24,7 +25,7 @@ from hpcenergy.model.results.comparison import (
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, messages, ranged
 from hpcenergy.render.report.trade_off_plot import Cost, trade_offs
-from hpcenergy.render.text.cells import marks_of, number, shorten
+from hpcenergy.render.text.cells import marks_of, shorten
 from hpcenergy.render.text.compare_table import (
     SCALES,
     VERDICTS,

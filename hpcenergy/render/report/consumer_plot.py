@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import altair as alt
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.summary import Summary
@@ -15,7 +16,8 @@ from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.known_by import known_by, meanings
 
 _MOST_BARS = 10
-_NAME_ROOM, _LABEL_ROOM = 330, 190
+#: A name has room for its characters, or the plot would cut off the end that tells it apart.
+_NAME_CHARACTERS, _NAME_ROOM, _LABEL_ROOM = 46, 380, 190
 
 
 def top_consumers(summary: Summary) -> list[Plot]:
@@ -32,11 +34,13 @@ def top_consumers(summary: Summary) -> list[Plot]:
             "percent": style.rounded(100 * one.share),
             "label": f"{units.percent(one.share)}, {units.energy(one.joules)}"
             + f" ({one.known_by})" * (one.known_by != "sensor"),
-            "range": units.between(one.joules, units.joule_unit(one.joules["value"])),
+            "range": units.between(one.joules, amounts.joule_unit(one.joules["value"])),
             "colour": style.STRONG[0] if one.is_work else style.STRONG[-1],
             "doubt": style.doubt(one.joules),
         }
-        for one, label in zip(ranked, style.distinct((one.name for one in ranked), 52), strict=True)
+        for one, label in zip(
+            ranked, style.distinct((one.name for one in ranked), _NAME_CHARACTERS), strict=True
+        )
     ]
     if not any(row["percent"] for row in rows):
         return []

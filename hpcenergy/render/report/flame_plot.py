@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import altair as alt
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell, ranged
-from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import shorten, used_marks
 from hpcenergy.render.text.json_csv import value_of
 
@@ -26,7 +26,7 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
     regions = [one for one in regions if one["kind"] != PHASE_KIND] or regions
     if not (total and total["value"] and regions):
         return []
-    unit, size = units.joule_unit(total["value"])
+    unit, size = amounts.joule_unit(total["value"])
     rows: Records = []
     figures: list[Figure] = []
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal
 
+from hpcenergy.analysis import amounts
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.api.job_timeline import JobTimeline
 from hpcenergy.model.recording import PHASE_KIND
@@ -26,7 +28,7 @@ from hpcenergy.render.report.page import (
 from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer, notes, units
-from hpcenergy.render.text.cells import number, shorten
+from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.grids import Grid
 from hpcenergy.render.text.known_by import HEADING, known_by, meanings
 from hpcenergy.render.text.region_table import (
@@ -63,9 +65,9 @@ def _facts(summary: Summary) -> list[str]:
 
 def _headlines(summary: Summary) -> list[Headline]:
     total, seconds = summary["energy"]["total"], summary["job"]["seconds"]
-    unit, size = units.joule_unit(total["value"] if total else 0)
-    time_unit, per = units.time_unit(seconds)
-    watt_unit, watts = units.watt_unit(total["value"] / seconds if total and seconds else 0)
+    unit, size = amounts.joule_unit(total["value"] if total else 0)
+    time_unit, per = amounts.time_unit(seconds)
+    watt_unit, watts = amounts.watt_unit(total["value"] / seconds if total and seconds else 0)
     found = [
         headline("Energy", total, unit, size),
         Headline("Time", f"{number(seconds / per)} {time_unit}"),
@@ -131,7 +133,7 @@ def _regions(summary: Summary) -> list[Section]:
         )
         row[2] = in_fitting_unit(energy["total"])
         if has_ranks and not group[1:]:
-            row[3] += f"\n{units.duration(one['seconds_min'])} to {units.duration(one['seconds_max'])}"
+            row[3] += f"\n{amounts.duration(one['seconds_min'])} to {amounts.duration(one['seconds_max'])}"
         if not group[1:] and name != one["path"][-1]:
             details[len(rows)] = shorten(one["path"][-1], 10_000)
         rows.append([*row[:3], "" if group[1:] else units.energy(one["self_energy"]["total"]), *row[3:]])

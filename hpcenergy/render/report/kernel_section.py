@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.summary import KernelEntry, Summary
@@ -48,7 +49,7 @@ def _row(entry: KernelEntry, summary: Summary) -> list[str]:
         shorten(entry["display_name"], 120) + capped_mark(entry),
         units.percent(entry["share"]),
         in_fitting_unit(entry["joules"]),
-        "~" * is_extrapolated(entry) + units.duration(entry["seconds"]["value"]),
+        "~" * is_extrapolated(entry) + amounts.duration(entry["seconds"]["value"]),
         "" if entry["calls"] is None else f"{'~' if entry['calls_estimated'] else ''}{entry['calls']:,}",
         f"{units.power(watts)}\n{units.between(watts, ('W', 1))}".strip() if watts else "",
         in_fitting_unit(entry["joules_per_call"]) if entry["calls"] and entry["joules_per_call"] else "",

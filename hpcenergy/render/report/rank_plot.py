@@ -6,10 +6,10 @@ import math
 
 import altair as alt
 
+from hpcenergy.analysis import amounts
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records, cell
-from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import shorten
 
 _MOST_RANKS = 4096
@@ -36,8 +36,8 @@ def ranks(summary: Summary) -> list[Plot]:
     if len(entries) < 2:
         return []
     figures = [entry["joules"] for entry in entries]
-    unit, size = units.joule_unit(style.largest(figures))
-    time_unit, per = units.time_unit(max(entry["seconds"] for entry in entries))
+    unit, size = amounts.joule_unit(style.largest(figures))
+    time_unit, per = amounts.time_unit(max(entry["seconds"] for entry in entries))
     titles = {"value": style.qualified(f"Energy ({unit})", figures)} if any(figures) else {}
     titles["time"] = f"Time ({time_unit})"
     if any(entry["mpi_seconds"] for entry in entries):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from hpcenergy.analysis.amounts import number
 from hpcenergy.model.results.roofline import Rooflines, Series
 from hpcenergy.render.report.page import Headline, Page, Section, Table, cell, messages
 from hpcenergy.render.report.roofline_plots import energy_roofline, heatmap, time_roofline
 from hpcenergy.render.text import roofline_table as tables
-from hpcenergy.render.text.cells import number, shorten
+from hpcenergy.render.text.cells import shorten
 
 
 def _table(title: str, rows: tables.Rows, note: str = "") -> Table:

@@ -8,13 +8,14 @@ from typing import Any, Literal, cast
 import altair as alt
 import numpy as np
 
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.roofline.build import time_roof, value_of
 from hpcenergy.model.results.figure import Marks
 from hpcenergy.model.results.roofline import PlacedRegion, Rooflines, Series, SweepPoint
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Record, Records, cell
 from hpcenergy.render.report.roofline_surface import surface
-from hpcenergy.render.text.cells import number, shorten
+from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.roofline_table import longest_regions, series_title
 
 _RoofKey = Literal["gflops_per_second", "gflops_per_joule"]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import altair as alt
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import DOMAINS, Figure, Rate
 from hpcenergy.model.results.scaling import Point, Scaling
@@ -42,13 +43,13 @@ class _Quantity(NamedTuple):
 def _quantities(points: list[Point]) -> dict[str, _Quantity]:
     seconds, joules = [one["seconds"] for one in points], [one["energy"]["total"] for one in points]
     found = {
-        "time": _Quantity("Time", *units.time_unit(style.largest(seconds)), seconds),
+        "time": _Quantity("Time", *amounts.time_unit(style.largest(seconds)), seconds),
         "speedup": _Quantity("Speedup", "", 1, [one["speedup"] for one in points]),
         "parallel": _Quantity(
             "Parallel efficiency", "%", 0.01, [one["parallel_efficiency"] for one in points]
         ),
         "watts": _Quantity("Power", "W", 1, [one["watts"]["total"] for one in points]),
-        "joules": _Quantity("Energy", *units.joule_unit(style.largest(joules)), joules),
+        "joules": _Quantity("Energy", *amounts.joule_unit(style.largest(joules)), joules),
         "delay": _Quantity("Energy x time", "J s", 1, [one["energy_delay"] for one in points]),
     }
     # Rates in different units have no common axis.

@@ -10,7 +10,7 @@ import altair as alt
 
 from hpcenergy.model.results.figure import Figure, Marks, Rate
 from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import shorten, width
+from hpcenergy.render.text.cells import shorten, shorten_apart, width
 
 WIDTH = 800
 #: Between two panels, with the second one's axis.
@@ -136,7 +136,7 @@ def distinct(names: Iterable[str], room: int = 32) -> list[str]:
     """Make short labels. Equal ones get a number, or they would share a place on an axis."""
     seen: dict[str, int] = {}
     labels = []
-    for name in names:
+    for name in shorten_apart(list(names), room):
         label = _label(name, room)
         seen[label] = seen.get(label, 0) + 1
         labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")

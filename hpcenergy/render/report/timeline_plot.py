@@ -8,6 +8,8 @@ from typing import Any
 import altair as alt
 import numpy as np
 
+from hpcenergy.analysis import amounts
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.downsample.call_bars import CallBars
 from hpcenergy.analysis.downsample.power_bands import Power
 from hpcenergy.analysis.wording import plural
@@ -17,9 +19,7 @@ from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.style import rounded, source
-from hpcenergy.render.text import units
 from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import number
 
 _MOST_NAMES = 1000
 _ROW_HEIGHT = 20
@@ -52,7 +52,7 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
     base = source("power").encode(x=x, color=colour)
     # With headroom, or a steady line at the top would be clipped.
     top = 1.05 * max(1, *(row["most"] or 0 for row in data["power"]))
-    unit, size = units.watt_unit(top)
+    unit, size = amounts.watt_unit(top)
     y = alt.Y("least:Q").title(f"Power ({unit})").scale(domain=[0, top])
     y = y.axis(tickCount=6, minExtent=44, labelExpr=f"format(datum.value / {size}, '~g')")
     band = base.mark_area(opacity=0.22, interpolate="step-after", clip=True).encode(y=y, y2="most:Q")
@@ -139,20 +139,20 @@ def timeline(
 ) -> list[Plot]:
     """Draw power against time, above one rank's calls."""
     power, call_bars = job_timeline.power, job_timeline.bars
-    unit, per = units.time_unit(power.edges[-1])
+    unit, per = amounts.time_unit(power.edges[-1])
     x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=alt.expr(style.view_of("timeline")), nice=False)
     x = x.axis(tickCount=10)
     parts, notes = [], ["Drag a box to zoom."]
     if window := summary["window"]:
         notes.append(
-            f"Time counts from the window's start, {units.duration(window['begin_seconds'])} into the job."
+            f"Time counts from the window's start, {amounts.duration(window['begin_seconds'])} into the job."
         )
     has_bars = bool(call_bars and call_bars.bars)
     if power.domains:
         parts.append(_power(power, summary, x.title(None) if has_bars else x, per))
         notes.append(
-            f"A line is the counted sensors' mean in steps of {number(power.edges[1], 2)} s. Its band runs "
-            "from the least to the most within a step"
+            f"A line is the counted sensors' mean in steps of {amounts.duration(power.edges[1])}. "
+            "Its band runs from the lowest to the highest power within a step"
             + (", each summed over nodes." if summary["job"]["nodes"] > 1 else ".")
         )
     if call_bars and has_bars:

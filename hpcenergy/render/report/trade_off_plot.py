@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import altair as alt
 
+from hpcenergy.analysis import amounts
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.render.report import style
 from hpcenergy.render.report.page import Plot, ranged
-from hpcenergy.render.text import units
 
 _KINDS = ["best trade-off", "beaten in both time and energy"]
 _MOST_LABELS = 16
@@ -26,8 +26,8 @@ class Cost(NamedTuple):
 def trade_offs(costs: Sequence[Cost]) -> list[Plot]:
     if not any(one.is_best for one in costs):
         return []
-    time_unit, per = units.time_unit(style.largest(one.seconds for one in costs))
-    unit, size = units.joule_unit(style.largest(one.joules for one in costs))
+    time_unit, per = amounts.time_unit(style.largest(one.seconds for one in costs))
+    unit, size = amounts.joule_unit(style.largest(one.joules for one in costs))
     rows = [
         style.bounds(one.joules, size)
         | {"time": style.rounded(one.seconds["value"] / per), "kind": _KINDS[not one.is_best]}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hpcenergy.analysis import amounts
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import DOMAINS, Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.slurm_plugins import COVERS_WORDS
 from hpcenergy.render.text import units
-from hpcenergy.render.text.cells import number, shorten
+from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.known_by import estimated_share, known_by
 from hpcenergy.render.text.region_table import flattened, told_apart
 from hpcenergy.render.text.step_table import has_steps
@@ -43,11 +45,11 @@ def state_facts(summary: Summary) -> list[str]:
 
 def energy_sentence(summary: Summary) -> str:
     job, total, footprint = summary["job"], summary["energy"]["total"], summary["footprint"]
-    when = units.duration(job["seconds"])
+    when = amounts.duration(job["seconds"])
     if window := summary["window"]:
         when += (
-            f", from {units.duration(window['begin_seconds'])} to "
-            f"{units.duration(window['end_seconds'])} of the job"
+            f", from {amounts.duration(window['begin_seconds'])} to "
+            f"{amounts.duration(window['end_seconds'])} of the job"
         )
     if not (total and footprint):
         return f"The energy is unknown, as no sensor gave a reading. The job ran for {when}."
@@ -58,7 +60,7 @@ def energy_sentence(summary: Summary) -> str:
         text += f" It now draws {units.power(job['present_watts'])}."
     if total["basis"] != "measured":
         part = "All" if total["basis"] == "estimated" else f"{share:.0%}" if 0.005 < share < 0.995 else "Some"
-        ends = units.between(total, units.joule_unit(total["value"]))
+        ends = units.between(total, amounts.joule_unit(total["value"]))
         text += f" {part} of it is estimated" + (f", and the range is {ends}." if ends else ".")
     return text
 
@@ -74,8 +76,8 @@ def efficiency_sentence(summary: Summary) -> str:
     doubts = [ends, "unresolved" * (thrift.get("resolution") == "unresolved")]
     remark = f" ({', '.join(filter(None, doubts))})" if any(doubts) else ""
     return (
-        f"Efficiency{of}: {units.amount(speed['value'], per_second)}, "
-        f"{units.amount(thrift['value'], per_energy)}{remark}."
+        f"Efficiency{of}: {amounts.amount(speed['value'], per_second)}, "
+        f"{amounts.amount(thrift['value'], per_energy)}{remark}."
     )
 
 
@@ -139,7 +141,7 @@ def largest_sentence(summary: Summary) -> str:
     doubt = ", by its share of the time" * (top.known_by == "time share")
     text = f"Largest {noun}: {shorten(top.name, 60)}, with {top.share:.0%} of {whole}{doubt}."
     if top is not ranked[0]:
-        text += f" The row {ranked[0].name} has {ranked[0].share:.0%}."
+        text += f" The time {ranked[0].name.strip('()')} took {ranked[0].share:.0%}."
     return text.replace("with 0% of", "with under 1% of")
 
 
@@ -155,13 +157,13 @@ def footprint_sentences(summary: Summary, always: bool) -> list[str]:
         )
     if grams := one["co2e_grams"]:
         scale = ("t", 1e6) if grams["value"] >= 1e6 else ("kg", 1e3) if grams["value"] >= 1e3 else ("g", 1.0)
-        parts.append(f"{units.amount(grams['value'], scale)} CO2e at {one['carbon']:g} g/kWh")
+        parts.append(f"{amounts.amount(grams['value'], scale)} CO2e at {one['carbon']:g} g/kWh")
     if one["cost"]:
         parts.append(f"a cost of {number(one['cost']['value'])} at {one['price']:g} per kWh")
-    lacking = [*one["left_out"], *["cooling, as no --pue was given"] * (not one["facility_kwh"])]
-    return [
-        f"Footprint: {'; '.join(parts)}." + (f" It leaves out {', and '.join(lacking)}." if lacking else "")
-    ]
+    text = f"Footprint: {'; '.join(parts)}."
+    if lacking := one["left_out"]:
+        text += f" It leaves out {' and '.join(filter(None, [', '.join(lacking[:-1]), lacking[-1]]))}."
+    return [text + " It includes no cooling, as no --pue was given." * (not one["facility_kwh"])]
 
 
 def idle_sentence(summary: Summary) -> str:

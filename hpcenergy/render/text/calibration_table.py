@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.calibration.profile import NAMES
 from hpcenergy.model.cpu_profile import CpuProfile, LoadCurve
 from hpcenergy.model.profile import Profile
-from hpcenergy.render.text.cells import columns, number, paragraph
+from hpcenergy.render.text.cells import columns, paragraph
 
 
 def text(profile: Profile) -> str:

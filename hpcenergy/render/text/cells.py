@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from hpcenergy.analysis.amounts import number
 from hpcenergy.model.results.figure import Figure, Marks, Rate
 
 LOG_WIDTH = 80
@@ -56,14 +57,19 @@ def shorten(text: str, room: int) -> str:
     return f"{head}..{tail}"
 
 
-def number(value: float, digits: int = 3) -> str:
-    """Write a number with at least this many significant digits, and no exponent in the everyday range."""
-    if value == 0:
-        return "0"
-    if not 1e-6 <= abs(value) < 1e12:
-        return f"{value:.{digits - 1}e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
-    value = float(f"{value:.{digits}g}") if abs(value) < 10**digits else value
-    return f"{value:.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+def shorten_apart(names: list[str], room: int) -> list[str]:
+    """Shorten names. Where different ones would read alike, keep the word at which they part."""
+    alike: dict[str, set[str]] = {}
+    for name in names:
+        alike.setdefault(shorten(name, room), set()).add(name)
+    shown = {name: short for short, group in alike.items() for name in group}
+    for group in (group for group in alike.values() if len(group) > 1):
+        common = os.path.commonprefix(list(group))  # noqa: RUF071 (these are names, not paths)
+        start = len(common) - len(re.split(r"[\W_]", common[-8:])[-1])
+        head = room // 3
+        for name in group if start > head else ():
+            shown[name] = shorten(f"{name[:head]}..{name[start : start + room - head - 4]}..", room)
+    return [shown[name] for name in names]
 
 
 def marks_of(figure: Marks) -> tuple[str, str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from hpcenergy.analysis import amounts
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.names import display_names
 from hpcenergy.analysis.wording import plural, some_of
@@ -21,7 +23,7 @@ from hpcenergy.model.results.comparison import (
     RegionMedians,
 )
 from hpcenergy.render.text import grids, units
-from hpcenergy.render.text.cells import legend, number, shorten
+from hpcenergy.render.text.cells import legend, shorten
 from hpcenergy.render.text.grids import Block, Grid, Notes
 from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
 
@@ -106,7 +108,7 @@ def change_in(medians: Medians, name: Quantity) -> Change | None:
     return medians["change"][name] if medians["change"] else None
 
 
-SCALES = {"seconds": units.time_unit, "joules": units.joule_unit, "watts": units.watt_unit}
+SCALES = {"seconds": amounts.time_unit, "joules": amounts.joule_unit, "watts": amounts.watt_unit}
 _NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
 
 
@@ -115,7 +117,7 @@ def amount(figure: Median | None, name: Quantity = "joules") -> str:
 
 
 def _job_rows(table: GroupTable, for_paper: bool) -> Rows:
-    def row(title: str, one: Median | None, scale: units.Scale, change: Change | None) -> list[str]:
+    def row(title: str, one: Median | None, scale: amounts.Scale, change: Change | None) -> list[str]:
         quartiles = (
             " to ".join(number(end / scale[1]) for end in one["quartiles"])
             if one and table["runs"] > 1

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpcenergy.render.text.cells import WIDTH, columns, paragraph, printable, shorten, width
+from hpcenergy.render.text.cells import WIDTH, columns, paragraph, printable, shorten_apart, width
 
 #: What starts emphasis, code, a link, HTML, an entity, mathematics or a new cell.
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]")
@@ -15,8 +14,19 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _LATEX = str.maketrans(
     {char: "\\" + char for char in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+        "`": r"\textasciigrave{}",
+    }
 )
+#: TeX would join these pairs into a dash or a closing quote.
+_LIGATURE = re.compile(r"([-'])(?=\1)")
+#: In small type, about so many characters fit across a page.
+_PAGE_ROOM = 108
 #: To leave names this much room, a narrow terminal drops the first column that may go, and then the others.
 _GOOD_NAME_ROOM, _LEAST_NAME_ROOM = 40, 28
 
@@ -30,6 +40,8 @@ class Grid(NamedTuple):
     words_at_end: int = 0
     #: The headings of the columns that may go, the least needed first.
     spare: Sequence[str] = ()
+    #: If it may be split into several tables: how many columns at its start each of them repeats.
+    keys: int = 0
 
 
 class Notes(NamedTuple):
@@ -47,21 +59,6 @@ def _holds_words(grid: Grid) -> list[bool]:
     return [n < grid.left or n >= count - grid.words_at_end for n in range(count)]
 
 
-def _distinct(names: list[str], room: int) -> list[str]:
-    """Shorten names. Where different ones would read alike, keep the word at which they part."""
-    alike: dict[str, set[str]] = {}
-    for name in names:
-        alike.setdefault(shorten(name, room), set()).add(name)
-    shown = {name: short for short, group in alike.items() for name in group}
-    for group in (group for group in alike.values() if len(group) > 1):
-        common = os.path.commonprefix(list(group))  # noqa: RUF071 (these are names, not paths)
-        start = len(common) - len(re.split(r"[\W_]", common[-8:])[-1])
-        head = room // 3
-        for name in group if start > head else ():
-            shown[name] = shorten(f"{name[:head]}..{name[start : start + room - head - 4]}..", room)
-    return [shown[name] for name in names]
-
-
 def _lines(grid: Grid, room: int) -> list[str]:
     """Lay out a table in so many columns, by shortening the names in its first."""
     rows = [[row[0], *map(printable, row[1:])] for row in grid.rows]
@@ -73,7 +70,7 @@ def _lines(grid: Grid, room: int) -> list[str]:
             kept.remove(rows[0].index(heading))
     room, is_words = max(room - sum(widths[n] + 2 for n in kept), 12), _holds_words(grid)
     depths = [min(len(row[0]) - len(row[0].lstrip(" ")), room // 3) for row in rows]
-    names = _distinct(
+    names = shorten_apart(
         [" " * depth + row[0].lstrip(" ") for depth, row in zip(depths, rows, strict=True)], room
     )
     cells = [
@@ -119,16 +116,34 @@ def as_markdown(blocks: Sequence[Block]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _latex_text(text: str) -> str:
+    escaped = _LIGATURE.sub(r"\1{}", printable(text).translate(_LATEX))
+    return re.sub(r"\\textasciitilde\{\}(?=\d)", r"$\\sim$", escaped)
+
+
+def _tabular(grid: Grid) -> str:
+    taken = sum(max(map(width, column)) + 2 for column in list(zip(*grid.rows, strict=True))[1:])
+    names = shorten_apart([row[0] for row in grid.rows], max(_PAGE_ROOM - taken, _LEAST_NAME_ROOM))
+    escaped = [
+        [_latex_text(cell.strip()) for cell in (name, *row[1:])]
+        for name, row in zip(names, grid.rows, strict=True)
+    ]
+    header, *rows = (" & ".join(row) + r" \\" for row in _nested(grid, r"\quad ", escaped))
+    layout = "".join("l" if is_words else "r" for is_words in _holds_words(grid))
+    begin = r"\begin{center}\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{layout}}}"
+    return "\n".join(
+        [*begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{center}"]
+    )
+
+
 def as_latex(blocks: Sequence[Block]) -> str:
-    """Write tables that need no package. Sentences become comments, for the author to take from."""
-    parts = []
+    """Write tables that fit a page and need no package. Sentences become comments, for the author to use."""
+    parts: list[str] = []
     for block in blocks:
         if isinstance(block, Grid):
-            escaped = [[printable(cell.strip()).translate(_LATEX) for cell in row] for row in block.rows]
-            header, *rows = (" & ".join(row) + r" \\" for row in _nested(block, r"\quad ", escaped))
-            layout = "".join("l" if is_words else "r" for is_words in _holds_words(block))
-            lines = [rf"\begin{{tabular}}{{{layout}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
-            parts.append("\n".join([*lines, r"\end{tabular}"]))
+            parts += map(
+                _tabular, split_to_fit(block, _PAGE_ROOM, _GOOD_NAME_ROOM) if block.keys else [block]
+            )
         else:
             parts.append(
                 "\n".join(f"% {printable(one).replace('^^', '^ ^')}" for one in block.sentences if one)
@@ -150,13 +165,14 @@ def as_prose(text: str, form: str) -> str:
     """Write one paragraph, to be pasted."""
     if form == "markdown":
         return markdown_text(text)
-    return "\n".join(paragraph(printable(text).translate(_LATEX) if form == "latex" else text, rest=""))
+    return "\n".join(paragraph(_latex_text(text) if form == "latex" else text, rest=""))
 
 
-def split_to_fit(rows: Sequence[Sequence[str]], keys: int) -> list[Grid]:
-    """Give the fewest tables that fit, with no column left alone. Each repeats the first ``keys`` columns."""
+def split_to_fit(grid: Grid, room: int = WIDTH, name_room: int = 20) -> list[Grid]:
+    """Give the fewest tables that fit, with no column left alone."""
+    rows, keys = grid.rows, grid.keys
     widths = [max(map(width, column)) + 2 for column in zip(*rows, strict=True)]
-    room = WIDTH + 2 - min(widths[0], 20) - sum(widths[1:keys])
+    room += 2 - min(widths[0], name_room) - sum(widths[1:keys])
     parts: list[list[int]] = []
     for column in range(keys, len(widths)):
         if not parts or sum(widths[n] for n in (*parts[-1], column)) > room:

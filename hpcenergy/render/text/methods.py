@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hpcenergy
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.summary import SensorEntry, Summary
-from hpcenergy.render.text import answer, units
+from hpcenergy.render.text import answer
 from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.known_by import estimated_share
 from hpcenergy.render.text.notes import ranked_notes
@@ -59,7 +60,7 @@ def _sensor(one: SensorEntry) -> str:
         return f"{part} energy was not measured, but estimated from the CPU's load with a model."
     if not (reading := _READINGS.get(one["quantity"])):
         return f"{part} energy was taken from {source}."
-    period = units.amount(period := one["period_seconds"], units.time_unit(period), 2)
+    period = amounts.amount(period := one["period_seconds"], amounts.time_unit(period), 2)
     return f"{part} energy was integrated from {source} ({reading}, with a resolution of {period})."
 
 
@@ -79,7 +80,7 @@ def methods(summary: Summary) -> str:
         f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."
     )
     if window := summary["window"]:
-        edges = (units.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
+        edges = (amounts.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
         sentences.append("Only the time from {} to {} after the job's start is used.".format(*edges))
     if (efficiency := summary["efficiency"]) and efficiency["region"]:
         sentences.append(f"Efficiency is that of the part of the run named {efficiency['region']}.")

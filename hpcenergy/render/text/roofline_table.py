@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.results.figure import Figure, Marks, Rate
 from hpcenergy.model.results.roofline import (
@@ -17,7 +18,7 @@ from hpcenergy.model.results.roofline import (
 )
 from hpcenergy.render.text import grids
 from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import columns, legend, marked, number, paragraph, shorten
+from hpcenergy.render.text.cells import columns, legend, marked, paragraph, shorten
 from hpcenergy.render.text.notes import warning_lines
 
 Rows = list[list[str]]
@@ -177,7 +178,8 @@ def placed_note(placed: Placed) -> str:
 
 
 def _grid(rows: Rows, left: int = 0) -> list[str]:
-    return [line for part in grids.split_to_fit(rows, max(left, 2)) for line in columns(part.rows, left)]
+    parts = grids.split_to_fit(grids.Grid(rows, keys=max(left, 2)))
+    return [line for part in parts for line in columns(part.rows, left)]
 
 
 def text(result: Rooflines) -> str:

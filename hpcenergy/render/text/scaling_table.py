@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.comparison.grouping import name_of
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.results.comparison import Change
@@ -108,9 +109,11 @@ def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns]:
     keys += [["GPUs", *(str(one["gpus"]) for one in points)]] if any(one["gpus"] for one in points) else []
     if any(one["ranks"] != one["gpus"] or not one["gpus"] for one in points):
         keys.append(["Ranks", *(str(one["ranks"]) for one in points)])
-    time = units.time_unit(max(min(point["seconds"]["value"] for point in points), 1))
+    time = amounts.time_unit(max(min(point["seconds"]["value"] for point in points), 1))
     energy = (
-        ("kWh", 3.6e6) if for_paper else units.joule_unit(min(filter(None, map(value_of, totals)), default=0))
+        ("kWh", 3.6e6)
+        if for_paper
+        else amounts.joule_unit(min(filter(None, map(value_of, totals)), default=0))
     )
     figures = [
         ["Runs", *(str(point["runs"]) for point in points)],
@@ -210,8 +213,8 @@ def _notes(result: Scaling) -> list[str]:
 
 def blocks(result: Scaling, for_paper: bool = False) -> list[Block]:
     keys, figures = _columns(result, for_paper)
-    rows = list(zip(*keys, *figures, strict=True))
-    tables = [Grid(rows)] if for_paper else grids.split_to_fit(rows, len(keys))
+    grid = Grid(list(zip(*keys, *figures, strict=True)), keys=len(keys))
+    tables = [grid] if for_paper else grids.split_to_fit(grid)
     lead = (
         lead_sentence(result)
         or " ".join(verdicts(result))

@@ -1,53 +1,23 @@
-"""Amounts in the unit that fits them, and rates in the unit that their field publishes."""
+"""Figures in the unit that fits them, and rates in the unit that their field publishes."""
 
 from __future__ import annotations
 
 from typing import Literal
 
+from hpcenergy.analysis import amounts
+from hpcenergy.analysis.amounts import PREFIXES, Scale, amount, number, prefixed, watt_unit
 from hpcenergy.model.results.figure import Figure, Rate
-from hpcenergy.render.text.cells import marks_of, number, shorten
+from hpcenergy.render.text.cells import marks_of, shorten
 
-Scale = tuple[str, float]
-
-_PREFIXES = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1.0}
-_SMALL_PREFIXES = {"m": 1e-3, "u": 1e-6, "n": 1e-9}
 _SIMULATED_NS = {"fs": 1e-6, "ps": 1e-3, "ns": 1.0, "us": 1e3, "µs": 1e3}
 
 
-def _prefixed(unit: str, value: float, prefixes: dict[str, float]) -> Scale:
-    # What would be rounded to 1000 takes the next prefix.
-    prefix = next((prefix for prefix, size in prefixes.items() if value >= 0.9995 * size), [*prefixes][-1])
-    return prefix + unit, prefixes[prefix]
-
-
-def joule_unit(joules: float) -> Scale:
-    return _prefixed("J", joules or 1, _PREFIXES | _SMALL_PREFIXES)
-
-
-def watt_unit(watts: float) -> Scale:
-    return _prefixed("W", watts if watts >= 1e4 else 1, _PREFIXES)
-
-
-def time_unit(seconds: float) -> Scale:
-    if seconds >= 600:
-        return ("h", 3600.0) if seconds >= 2 * 3600 else ("min", 60.0)
-    return _prefixed("s", seconds or 1, {"": 1.0} | _SMALL_PREFIXES)
-
-
-def amount(value: float, scale: Scale, digits: int = 3) -> str:
-    return f"{number(value / scale[1], digits)} {scale[0]}"
-
-
 def energy(figure: Figure | None) -> str:
-    return amount(figure["value"], joule_unit(figure["value"])) if figure else "-"
+    return amounts.energy(figure["value"]) if figure else "-"
 
 
 def power(figure: Figure | None, seconds: float = 1.0) -> str:
     return amount(watts := figure["value"] / seconds, watt_unit(watts)) if figure and seconds else "-"
-
-
-def duration(seconds: float) -> str:
-    return amount(seconds, time_unit(seconds))
 
 
 def percent(share: float | None) -> str:
@@ -79,10 +49,10 @@ def rate_unit(unit: str, per: Literal["s", "kJ"], rate: float) -> Scale:
         name, size = ("ns/day", 86400.0) if per == "s" else ("ns/kWh", 3600.0)
         return name, 1 / (_SIMULATED_NS[unit] * size)
     if (plain := unit.upper().removesuffix("S")).endswith("FLOP") and plain[:-4] in ("", "M", "G", "T", "P"):
-        size = _PREFIXES[plain[:-4]]
+        size = PREFIXES[plain[:-4]]
         if per == "kJ":
             return "GFLOP/W", 1e12 / size
-        name, scale = _prefixed("FLOP/s", max(rate * size, 1e6), _PREFIXES)
+        name, scale = prefixed("FLOP/s", max(rate * size, 1e6), PREFIXES)
         return name, scale / size
     # Papers give cell iterations in millions.
-    return ("MCI/" + per, 1e6) if unit == "CI" else _prefixed(f"{shorten(unit, 16)}/{per}", rate, _PREFIXES)
+    return ("MCI/" + per, 1e6) if unit == "CI" else prefixed(f"{shorten(unit, 16)}/{per}", rate, PREFIXES)

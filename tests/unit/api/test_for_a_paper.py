@@ -1,13 +1,14 @@
 """Windows, footprints, tags, work from logs and the Python interface, on jobs of known power."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import hpcenergy
-from support.jobs import ROOT, assert_adds_up, regions
+from support.jobs import ROOT, Shell, assert_adds_up, regions
 from support.repeats import as_json, command, recording
 from support.synthetic import gpu, one_rank, steady
 
@@ -130,3 +131,18 @@ def test_the_example_notebook_runs(monkeypatch):
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
     assert names["largest"].name.iloc[0] == "peclet::flow::ibm_rbgs"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_tables_compile_and_fit_a_page(capsys, tmp_path, sweep):
+    odd = one_rank(10, gpu(power=steady(300, 10)), calls=[("\\input{x} $a_b$ & 5% `q` --x ~#^", 1, 9)])
+    lines = [
+        ["summarize", odd.write(tmp_path / "odd.h5")],
+        ["summarize", ROOT / "tests/data/h100-replays/train.h5"],
+        *([name, sweep, "--by", "mhz", "--work", "1e9"] for name in ("compare", "scaling")),
+    ]
+    tables = "\n".join(command(capsys, *line, "--format", "latex").out for line in lines)
+    start = r"\documentclass{article}\setlength{\textwidth}{6.5in}\begin{document}"
+    (tmp_path / "paper.tex").write_text(f"{start}\n{tables}\n\\end{{document}}\n")
+    log = Shell(tmp_path).run("pdflatex", "-halt-on-error", "paper.tex").stdout
+    assert "Overfull \\hbox" not in log

@@ -121,6 +121,11 @@ def test_throttling_names_its_cause(reasons, code):
     assert (findings[code]["fraction"], findings[code]["clock_mhz"]) == (1, 1400)
 
 
+def test_a_findings_amounts_have_fitting_units():
+    summary = on_gpus(card(seconds=900), spare(seconds=900), seconds=900)
+    assert "stood idle for 15.0 min, and drew 63.0 kJ" in summary["findings"][0]["message"]
+
+
 def test_an_idle_gpu_is_a_finding_only_if_it_was_allocated():
     assert found(on_gpus(card(), spare()))["gpu_idle"]["joules"] == pytest.approx(70 * 30)
     assert not found(on_gpus(card(), spare(), facts={}))

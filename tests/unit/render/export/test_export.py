@@ -173,7 +173,7 @@ def perfetto(job):
         (binned, "only as totals"),
         (superchip_and_node_meter, "across CPU and GPU"),
         (two_steps, "between job steps"),
-        (with_a_gap, "range"),
+        (with_a_gap, "short gaps"),
         (a_node_without_sensors, "wrote"),
         (one_gpu_under_two_hosts, "wrote"),
     ],

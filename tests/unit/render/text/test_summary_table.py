@@ -5,9 +5,10 @@ import re
 import pytest
 
 import hpcenergy
+from hpcenergy.analysis import amounts
 from hpcenergy.analysis.names import display_names
 from hpcenergy.render.text import summary_table, units
-from hpcenergy.render.text.grids import as_latex, as_markdown
+from hpcenergy.render.text.grids import Grid, as_latex, as_markdown
 from hpcenergy.render.text.region_table import View
 from support.jobs import ROOT
 from support.repeats import command
@@ -118,7 +119,7 @@ def test_names_stay_text_in_markdown_and_latex():
     ],
 )
 def test_rates_read_as_their_fields_publish_them(unit, per, rate, text):
-    assert units.amount(rate, units.rate_unit(unit, per, rate)) == text
+    assert amounts.amount(rate, units.rate_unit(unit, per, rate)) == text
 
 
 def test_names_that_differ_only_in_the_middle_stay_apart():
@@ -134,3 +135,11 @@ def test_one_functors_loop_and_reduction_stay_apart():
     text = summary_table.full(summary)
     assert names_in(text)[:2] == ["Pair", "Pair [reduce]"]
     assert "Largest region: Pair, with 60%" in text
+
+
+def test_latex_does_not_join_a_names_hyphens_or_quotes():
+    assert r"a-{}-b \textasciigrave{}c'{}' & $\sim$5" in as_latex([Grid([["a--b `c''", "~5"]])])
+
+
+def test_next_to_no_energy_has_no_exponent():
+    assert [amounts.energy(joules) for joules in (1.7e-16, 2.4e-4, 0)] == ["<1 nJ", "240 uJ", "0 J"]
