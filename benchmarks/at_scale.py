@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from statistics import median
 
 from common import HERE, HPCENERGY, Row, run
 
@@ -63,19 +64,23 @@ def shared():
     """The merge on one rank has one core, as it would otherwise start a child."""
     run(sys.executable, HERE / "synthetic_spool.py", "spool", 1024, 4, 10_000)
     os.sync()
-    seconds, summaries = {}, set()
-    for ranks in (1, 2):
+    seconds, summaries = {1: [], 2: []}, set()
+    # A machine's speed drifts, so there are five pairs, which take turns to go first.
+    for ranks in (1, 2, 2, 1, 1, 2, 2, 1, 1, 2):
         launch = "mpiexec", "-n", ranks, "-bind-to", "core"
-        seconds[ranks] = run(*launch, *HPCENERGY, "merge", "spool", "--keep-spool", "-o", "big.h5").seconds
+        merge = run(*launch, *HPCENERGY, "merge", "spool", "--keep-spool", "-o", "big.h5")
+        seconds[ranks].append(merge.seconds)
         if "works alone" in Path("stderr.txt").read_text():
             sys.exit("mpi4py does not fit this mpiexec")
         summaries.add(run(*HPCENERGY, "summarize", "big.h5", "--format", "json").stdout)
         size = os.path.getsize("big.h5")
         os.unlink("big.h5")
-    gain, what = seconds[1] / seconds[2], "The 1,024 nodes on one MPI rank and on two"
-    yield Row(
-        what, f"{seconds[1]:.1f} s and {seconds[2]:.1f} s: {gain:.2f} times as fast", "1.7", gain >= 1.7
+    gains = [one / two for one, two in zip(seconds[1], seconds[2], strict=True)]
+    result = (
+        f"{median(seconds[1]):.1f} s and {median(seconds[2]):.1f} s: "
+        f"{median(gains):.2f} times as fast, from {min(gains):.2f} to {max(gains):.2f}"
     )
+    yield Row("The 1,024 nodes on one MPI rank and on two", result, "1.7", median(gains) >= 1.7)
     yield Row("Their summaries", f"{len(summaries)} distinct", "1", len(summaries) == 1)
     whole, alone = map(float, run(sys.executable, HERE / "serial_part.py", "spool", "big.h5").stdout.split())
     result = f"{alone:.1f} s of {whole:.1f} s, {alone / whole:.1%}"
