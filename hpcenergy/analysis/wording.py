@@ -13,6 +13,11 @@ def some_of(names: Sequence[object], shown: int = 3) -> str:
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
 
 
+def all_of(words: Sequence[str]) -> str:
+    """List every word, as in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def plural(count: int, noun: str) -> str:
     """Put a count before its noun, as in "1 rank" or "1,024 ranks"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from hpcenergy.analysis.amounts import duration
 from hpcenergy.errors import Error
 from hpcenergy.model.results.summary import Summary
 
@@ -31,5 +32,7 @@ def time_range(
     first = 0 if begin is None else max(_seconds(begin, "--from", length), 0)
     last = length if end is None else min(_seconds(end, "--to", length), length)
     if first >= last:
-        raise Error(f"--from and --to leave no time of a job that lasted {length:.4g} s; give a wider range")
+        raise Error(
+            f"--from and --to leave no time of a job that lasted {duration(length)}; give a wider range"
+        )
     return round((start + first) * 1e9), round((start + last) * 1e9)

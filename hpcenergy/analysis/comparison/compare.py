@@ -16,6 +16,7 @@ from hpcenergy.analysis.comparison.kernels import kernel_medians
 from hpcenergy.analysis.comparison.regression import check
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
+from hpcenergy.analysis.summary.efficiency import whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
 from hpcenergy.errors import Error
@@ -211,7 +212,7 @@ def compare(
     )
     result = Comparison(
         schema=SCHEMA,
-        region=region,
+        region=whole_name([run.summary for run in every], region),
         groups=[
             {
                 "name": groups[number][0],

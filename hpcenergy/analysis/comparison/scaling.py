@@ -11,6 +11,7 @@ from hpcenergy.analysis.comparison import comparability, grouping, repeats, run_
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import figure, inverse, scaled
+from hpcenergy.analysis.summary.efficiency import whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.errors import Error
 from hpcenergy.model.results import SCHEMA
@@ -266,7 +267,7 @@ def scaling(
         warnings.add("too_few_runs", message, advice="The range of a single run covers only its measurement.")
     return {
         "schema": SCHEMA,
-        "region": region,
+        "region": whole_name([run.summary for run in used], region),
         "points": rows,
         "fastest": _leader(points, energy=False),
         "most_frugal": _leader(points, energy=True),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hpcenergy.analysis.figures import add_figures, breakdown, figure, inverse
 from hpcenergy.analysis.names import in_full
 from hpcenergy.analysis.wording import some_of
@@ -11,6 +13,10 @@ from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown
 from hpcenergy.model.results.summary import Efficiency, RegionEntry, Summary
 
 
+def _ends_in(region: RegionEntry, name: str) -> bool:
+    return "/".join(["", *region["path"]]).endswith("/" + name)
+
+
 def find_regions(summary: Summary, name: str) -> list[RegionEntry]:
     """Find the region with this path, or else all that end in this name, but none inside another.
 
@@ -18,7 +24,7 @@ def find_regions(summary: Summary, name: str) -> list[RegionEntry]:
     """
     regions = summary["regions"]
     found = [region for region in regions if "/".join(region["path"]) == name]
-    found = found or [region for region in regions if "/".join(["", *region["path"]]).endswith("/" + name)]
+    found = found or [region for region in regions if _ends_in(region, name)]
     found = found or [region for region in regions if region["display_name"] == name]
     found = found or _by_part(regions, name)
     if not found:
@@ -39,6 +45,16 @@ def _by_part(regions: list[RegionEntry], text: str) -> list[RegionEntry]:
     if len(names := list(dict.fromkeys(repr(one["display_name"][:60]) for one in found))) > 1:
         raise Error(f"{text!r} is part of {len(names)} regions' names; give more of one: {some_of(names, 5)}")
     return found
+
+
+def whole_name(summaries: Sequence[Summary], text: str | None) -> str | None:
+    """Return the name that a text is only a part of, if it is the same in all jobs, or else the text."""
+    if not text:
+        return text
+    found = [region for summary in summaries for region in find_regions(summary, text)]
+    names = {region["display_name"] for region in found}
+    is_whole = any(_ends_in(region, text) for region in found)
+    return names.pop() if len(names) == 1 and not is_whole else text
 
 
 def cost(summary: Summary, region: str | None) -> tuple[float, Breakdown]:
@@ -63,7 +79,7 @@ def with_efficiency(summary: Summary, work: float | None, unit: str | None, regi
     efficiency = Efficiency(
         work=work,
         unit=unit or summary["job"]["work_unit"] or "CI",
-        region=region,
+        region=whole_name([summary], region),
         per_second=figure([work / seconds, work / most, work / max(least, seconds / 1000)]),
         per_kilojoule=inverse(work * 1000, total),
     )

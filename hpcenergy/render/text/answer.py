@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hpcenergy.analysis import amounts
 from hpcenergy.analysis.amounts import number
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.wording import all_of, plural
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import DOMAINS, Figure
 from hpcenergy.model.results.summary import Summary
@@ -162,7 +162,7 @@ def footprint_sentences(summary: Summary, always: bool) -> list[str]:
         parts.append(f"a cost of {number(one['cost']['value'])} at {one['price']:g} per kWh")
     text = f"Footprint: {'; '.join(parts)}."
     if lacking := one["left_out"]:
-        text += f" It leaves out {' and '.join(filter(None, [', '.join(lacking[:-1]), lacking[-1]]))}."
+        text += f" It leaves out {all_of(lacking)}."
     return [text + " It includes no cooling, as no --pue was given." * (not one["facility_kwh"])]
 
 

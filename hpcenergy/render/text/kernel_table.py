@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from hpcenergy.analysis import amounts
@@ -65,6 +66,11 @@ def power_sentences(summary: Summary) -> list[str]:
     if any(one["power_capped"] for one in entries):
         sentences.append(
             f"A kernel with{_CAPPED} met the GPU's power cap in its replay, so it may draw more."
+        )
+    limit = max(summary["setup"]["gpu_limits_watts"], default=math.inf)
+    if any(_is(one["watts"], "replayed") and (value_of(one["watts"]) or 0) > limit for one in entries):
+        sentences.append(
+            f"A short kernel can draw more than the GPU's limit of {limit:g} W, which holds only on average."
         )
     unresolved = [one for one in entries if _is(one["joules"], "unresolved")]
     if _share(one for one in unresolved if _is(one["watts"], "replayed")) >= _WORTH_A_WORD:

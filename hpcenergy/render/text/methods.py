@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hpcenergy
 from hpcenergy.analysis import amounts
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.wording import all_of, plural
 from hpcenergy.model.results.summary import SensorEntry, Summary
 from hpcenergy.render.text import answer
 from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.known_by import estimated_share
 from hpcenergy.render.text.notes import ranked_notes
 
+_PARTS = DOMAIN_NAMES | {"node": "Whole-node"}
 _SOURCES = {
     "nvml": "NVIDIA's NVML",
     "rapl": "RAPL",
@@ -34,30 +35,24 @@ _SCOPES = {
 }
 
 
-def _and(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
 def _hardware(summary: Summary) -> str:
     setup, job = summary["setup"], summary["job"]
-    facts = [f"GPU driver {_and(setup['gpu_drivers'])}"] if setup["gpu_drivers"] else []
+    facts = [f"GPU driver {all_of(setup['gpu_drivers'])}"] if setup["gpu_drivers"] else []
     if limits := setup["gpu_limits_watts"]:
-        facts.append(f"a GPU power limit of {_and([f'{watts:g}' for watts in limits])} W")
+        facts.append(f"a GPU power limit of {all_of([f'{watts:g}' for watts in limits])} W")
     facts += [f"a GPU clock of up to {clock:g} MHz"] if (clock := setup["gpu_clock_mhz"]) else []
     if limits := setup["cpu_limits_mhz"]:
-        facts.append(f"a CPU clock of up to {_and([f'{mhz:g}' for mhz in limits])} MHz")
-    names = f" ({_and(job['hardware'])})" if job["hardware"] else ""
-    size = _and([plural(job["nodes"], "node"), *[plural(job["gpus"], "GPU")] * bool(job["gpus"])])
+        facts.append(f"a CPU clock of up to {all_of([f'{mhz:g}' for mhz in limits])} MHz")
+    names = f" ({all_of(job['hardware'])})" if job["hardware"] else ""
+    size = all_of([plural(job["nodes"], "node"), *[plural(job["gpus"], "GPU")] * bool(job["gpus"])])
     return (
         f"The job ran as {plural(job['ranks'], 'rank')} on "
-        f"{size}{names}{', with ' * bool(facts)}{_and(facts)}."
+        f"{size}{names}{', with ' * bool(facts)}{all_of(facts)}."
     )
 
 
 def _sensor(one: SensorEntry) -> str:
-    part, source = DOMAIN_NAMES.get(one["domain"], "Whole-node"), _SOURCES.get(one["source"], one["source"])
-    if one["quantity"] == "load":
-        return f"{part} energy was not measured, but estimated from the CPU's load with a model."
+    part, source = _PARTS[one["domain"]], _SOURCES.get(one["source"], one["source"])
     if not (reading := _READINGS.get(one["quantity"])):
         return f"{part} energy was taken from {source}."
     period = amounts.amount(period := one["period_seconds"], amounts.time_unit(period), 2)
@@ -66,15 +61,17 @@ def _sensor(one: SensorEntry) -> str:
 
 def methods(summary: Summary) -> str:
     """State the hardware, the sensors, their sampling, the boundary, and what is estimated."""
-    versions = _and(summary["setup"]["recorded_by"]) or hpcenergy.__version__
+    versions = all_of(summary["setup"]["recorded_by"]) or hpcenergy.__version__
     sensors = {
         (one["domain"], one["source"], one["quantity"]): one for one in summary["sensors"] if one["counted"]
     }
     sentences = [
         f"Energy was recorded with hpcenergy {versions}.",
         _hardware(summary),
-        *map(_sensor, sensors.values()),
+        *(_sensor(one) for one in sensors.values() if one["quantity"] != "load"),
     ]
+    if modelled := [_PARTS[domain] for domain, _, quantity in sensors if quantity == "load"]:
+        sentences.append(f"{all_of(modelled)} energy was not measured, but modelled from the CPU's load.")
     sentences += [one["message"] for one in summary["warnings"] if one["code"] == "estimated"]
     sentences.append(
         f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."

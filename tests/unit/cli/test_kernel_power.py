@@ -8,6 +8,7 @@ import re
 import pytest
 
 from hpcenergy.cli.main import run
+from support.jobs import ROOT
 from support.replayed_jobs import CYCLE, replayed, undisturbed
 from support.synthetic import gpu, one_rank, steady
 
@@ -55,6 +56,12 @@ def test_the_summary_gives_watts_and_energy_per_call_and_the_agreement(printed, 
     assert re.search(r"predict 46\d W for the loop, and 46\d W was measured", " ".join(text.split()))
     hot, *_ = csv.DictReader(io.StringIO(printed(f"summarize {files} --kernels --format csv")))
     assert (float(hot["joules_per_call"]), hot["resolution"]) == (pytest.approx(0.3, rel=0.01), "replayed")
+
+
+@pytest.mark.parametrize(("name", "is_above"), [("train", True), ("flow", False)])
+def test_a_power_above_the_gpu_s_limit_is_explained(printed, name, is_above):
+    text = " ".join(printed(f"summarize {ROOT}/tests/data/h100-replays/{name}.h5").split())
+    assert ("more than the GPU's limit of 700 W" in text) == is_above
 
 
 def test_a_capped_and_a_rejected_replay_are_explained(printed):

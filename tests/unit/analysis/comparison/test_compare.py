@@ -154,6 +154,12 @@ def test_the_exit_status_tells_a_regression_from_a_pass_and_from_doubt(
     assert ("cannot be judged" in told) == (status == 3)
 
 
+@pytest.mark.parametrize("name", ["compare", "scaling"])
+def test_a_part_of_a_region_s_name_is_reported_as_the_whole_name(capsys, folders, name):
+    words = [name, folders / "old", folders / "new", "--region"]
+    assert as_json(capsys, *words, "OLV") == as_json(capsys, *words, "solve")
+
+
 def test_the_command_gives_the_same_result_each_time(capsys, folders, shell):
     words = ["compare", folders / "old", folders / "new", "--region", "solve"]
     result = as_json(capsys, *words)

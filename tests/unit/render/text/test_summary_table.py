@@ -77,6 +77,7 @@ def test_bare_type_names_are_readable_and_stay_apart(tmp_path, capsys):
     text = command(capsys, "summarize", path, "--work", 1e6, "--region", "PairLJ").out
     assert "Largest region: PairComputeFunctor<PairLJCutKokkos" in text
     assert "0.125 MCI/s" in text
+    assert "Efficiency of PairComputeFun" in text
     assert hpcenergy.load(path).summary()["regions"][0]["path"] == FUNCTORS[:1]
 
 
