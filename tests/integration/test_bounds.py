@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -292,6 +293,7 @@ def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
     with stepped(
         shell, *options, "run", "--", program, "pause", *["labels 30000 8", "pause"] * rounds
     ) as job:
+        time.sleep(8)  # Bins grow with the rank's age, and must outlast a round even on a busy machine.
         for done in range(1, rounds + 1):
             job.run_to_next_pause()
             wait_until(lambda done=done: calls_so_far() == done * 30_000)
@@ -302,4 +304,4 @@ def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
     shell.hpcenergy("merge", "-q", "spool")
     with h5py.File(shell.folder / "job.h5") as file:
         assert (file["totals"]["calls"].sum(), spool.exists()) == (rounds * 30_000, False)
-        assert len(file["totals"]) < (rounds + 1) * 30_000
+        assert len(file["totals"]) < rounds * 30_000

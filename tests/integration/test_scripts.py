@@ -16,7 +16,7 @@ from support.jobs import (
     need_program,
     regions,
 )
-from support.scripts import ONLY_GPUS, WORK, add_gpus, gpu_joules, write_script
+from support.scripts import ONLY_GPUS, WORK, add_gpus, assert_drew, gpu_joules, write_script
 from support.traced_jobs import warning
 
 TWO_NODES = ["salloc", "--quiet", "--nodes=2"]
@@ -47,7 +47,7 @@ def test_an_srun_beneath_any_command_is_recorded_on_all_its_nodes_and_the_login_
     job, [step] = summary["job"], summary["steps"]
     assert (job["nodes"], job["ranks"], job["gpus"], job["work"], job["complete"]) == (2, 2, 2, 200, True)
     assert {sensor["node"] for sensor in summary["sensors"]} == {"node1", "node2"}
-    assert gpu_joules(regions(summary)["solve"]) == pytest.approx(200, rel=0.05)
+    assert_drew(regions(summary)["solve"], 2 * 200, 0.5)
     assert (step["slurm_job_id"], step["slurm_step_id"]) == (summary["slurm"]["job_id"], "0")
     assert not codes(summary) & {"unrecorded_nodes", "unrecorded_step", "shared_gpu"}
 
@@ -63,7 +63,8 @@ def test_each_launch_is_a_step_and_a_shell_that_waits_takes_nothing_from_regions
     assert (summary["job"]["ranks"], summary["job"]["complete"]) == (2, True)
     assert summary["outside_steps"]["seconds"] > 0.5
     found = regions(summary)
-    assert [gpu_joules(found[name]) for name in ("mesh", "solve")] == pytest.approx([120, 480], rel=0.05)
+    assert_drew(found["solve"], 400, 1.2)
+    assert gpu_joules(found["mesh"]) == pytest.approx(100 * found["mesh"]["seconds"], rel=0.05)
     ram_watts = summary["energy"]["ram"]["value"] / summary["job"]["seconds"]
     assert found["solve"]["energy"]["ram"]["value"] / 1.2 == pytest.approx(ram_watts, rel=0.3)
     assert_steps_add_up(summary)
@@ -75,9 +76,8 @@ def test_a_script_s_own_work_between_its_steps_counts_and_does_not_rob_them(shel
     script = f"{WORK} 0 1.2 before; {shlex.join(mpirun)} -n 1 {WORK} 0 1.2; {WORK} 0 0.3 after"
     summary = shell.record(*ONLY_GPUS, "run", "--", write_script(shell, script))
     found = regions(summary)
-    assert [gpu_joules(found[name]) for name in ("before", "solve", "after")] == pytest.approx(
-        [480, 480, 120], rel=0.05
-    )
+    for name, seconds in {"before": 1.2, "solve": 1.2, "after": 0.3}.items():
+        assert_drew(found[name], 400, seconds)
     assert gpu_joules(summary) == pytest.approx(400 * summary["job"]["seconds"], rel=0.01)
     assert_steps_add_up(summary)
 

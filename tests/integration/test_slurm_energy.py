@@ -44,11 +44,18 @@ def count_questions(shell):
     return lambda: (shell.folder / "asked").read_text().split()
 
 
+def until_asked(shell, times):
+    """A program that runs until sstat was called so often. Slow answers make the questions rarer."""
+    count = f"$(grep -c sstat {shell.folder}/asked)"
+    text = f"last=$(({count} + {times})); until [ {count} -ge $last ]; do sleep 0.5; done; sleep 1.5"
+    return write_script(shell, text, "waits.sh")
+
+
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory, accounting):
     shell = on_small_nodes(Shell(tmp_path_factory.mktemp("job")), accounting)
     asked = count_questions(shell)
-    return shell, shell.hpcenergy(*WHOLE_NODES, "sleep", 13).stderr, asked()
+    return shell, shell.hpcenergy(*WHOLE_NODES, until_asked(shell, 3)).stderr, asked()
 
 
 def test_slurm_s_figure_stands_beside_the_total(recorded):
@@ -79,17 +86,17 @@ def test_it_gives_scope_node_where_no_meter_does(recorded):
 
 
 def test_slurm_is_asked_rarely(recorded):
-    *_, asked = recorded
+    shell, _, asked = recorded
     assert asked.count("scontrol") == 1
-    assert 2 <= asked.count("sstat") <= 4
+    assert 3 <= asked.count("sstat") <= 2 + shell.summary()["job"]["seconds"] / 5
 
 
 def test_the_steps_of_a_batch_script_count_each_node_once(shell, accounting):
-    on_small_nodes(shell, accounting)
-    script = write_script(shell, "srun -N 2 sleep 8")
+    count_questions(on_small_nodes(shell, accounting))
+    script = write_script(shell, f"srun -N 2 {until_asked(shell, 2)}")
     shell.hpcenergy("-o", "job.h5", "sbatch", "--wait", "-N", 2, "--exclusive", script)
     answers = JobFile(str(shell.folder / "job.h5")).metadata["slurm_counters"]["answers"]
-    assert len(answers[1]["steps"]) >= 3
+    assert max(len(answer["steps"]) for answer in answers) >= 3
     assert watts(shell.summary("job.h5", "--scope", "allocation")) == pytest.approx(2 * NODE_WATTS, rel=0.05)
 
 

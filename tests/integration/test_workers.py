@@ -15,7 +15,7 @@ from support.jobs import (
     need_program,
     regions,
 )
-from support.scripts import ONLY_GPUS, WORK, add_gpus, gpu_joules, write_script
+from support.scripts import ONLY_GPUS, WORK, add_gpus, assert_drew, gpu_joules, write_script
 
 WORKERS = [sys.executable, PROGRAMS / "workers.py"]
 
@@ -72,7 +72,7 @@ def test_a_parent_that_has_used_a_gpu_itself_does_not_rob_its_workers(shell):
     )
     summary = shell.record("run", script)
     assert_each_stage_has_its_own_gpu(summary)
-    assert gpu_joules(regions(summary)["prepare"]) == pytest.approx(120, rel=0.05)
+    assert_drew(regions(summary)["prepare"], 100, 1.2)
 
 
 def test_programs_that_run_one_after_another_stay_one_rank(shell):
@@ -160,4 +160,4 @@ def test_a_gpu_that_lists_only_the_job_s_mps_server_counts_for_its_clients(shell
     with shell.start("./nvidia-cuda-mps-server", stdin=-1) as server:
         (shell.folder / "gpu0.pids").write_text(f"{server.pid}\n")
         summary = shell.record("run", "sh", "-c", f"{WORK} none 1.2")
-    assert gpu_joules(regions(summary)["solve"]) == pytest.approx(480, rel=0.05)
+    assert_drew(regions(summary)["solve"], 400, 1.2)

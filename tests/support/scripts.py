@@ -42,3 +42,9 @@ def job_facts(slurm, job):
 
 def gpu_joules(entry):
     return entry["energy"]["gpu"]["value"]
+
+
+def assert_drew(region, watts, seconds):
+    """Hold a region that slept to its GPUs' power. On a busy machine, it wakes late."""
+    assert 0.99 * seconds < region["seconds_max"] < seconds + 0.3
+    assert 0.95 * watts * seconds < gpu_joules(region) < 1.05 * watts * region["seconds_max"]

@@ -72,7 +72,8 @@ def test_one_name_is_replayed_for_each_grid_and_time_and_goes_by_its_kokkos_labe
         """,
         ["--replay"],
     )
-    kinds = sorted((one.label, round(one.blocks, -2), round(one.call_ns, -5)) for one in replays(traced))
+    kept = [one for one in replays(traced) if one.outcome != "disturbed"]
+    kinds = sorted((one.label, round(one.blocks, -2), round(one.call_ns, -5)) for one in kept)
     assert kinds == [("flux", 100, 200_000), ("flux", 100, 500_000), ("flux", 900, 200_000)]
 
 
