@@ -25,6 +25,9 @@ demo: $(VENV)/.demo-installed
 
 install: $(VENV)/.demo-installed
 
+# The tests already use every core, and NumPy's idle threads would spin.
+test unit: export OPENBLAS_NUM_THREADS := 1
+
 test: $(VENV)/.dev-installed $(VENV)/.peclet-installed $(CUPTI_HEADERS)
 	@# The tests start hpcenergy thousands of times, also where Python is told to keep no bytecode.
 	@"$(BIN)/python" -m compileall -q hpcenergy
@@ -44,7 +47,7 @@ lint: $(VENV)/.dev-installed
 	$(if $(shell command -v shellcheck),shellcheck $(SHELL_SCRIPTS),@echo "Skipped shellcheck: not installed.")
 	@command -v cmake >/dev/null || $(INSTALL) cmake
 	cmake -S launch -B build/lint -DCMAKE_BUILD_TYPE=Release -DCMAKE_C_FLAGS=-Werror
-	cmake --build build/lint
+	cmake --build build/lint --parallel 4
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || \

@@ -44,10 +44,9 @@ def count_questions(shell):
     return lambda: (shell.folder / "asked").read_text().split()
 
 
-def until_asked(shell, times):
-    """A program that runs until sstat was called so often. Slow answers make the questions rarer."""
-    count = f"$(grep -c sstat {shell.folder}/asked)"
-    text = f"last=$(({count} + {times})); until [ {count} -ge $last ]; do sleep 0.5; done; sleep 1.5"
+def until_asked(shell):
+    """A program whose ranks end together after the third sstat. Slow answers make the questions rarer."""
+    text = f"grep -m 3 sstat <(tail -n +1 --pid $$ -f {shell.folder}/asked); sleep 1.5"
     return write_script(shell, text, "waits.sh")
 
 
@@ -55,7 +54,7 @@ def until_asked(shell, times):
 def recorded(tmp_path_factory, accounting):
     shell = on_small_nodes(Shell(tmp_path_factory.mktemp("job")), accounting)
     asked = count_questions(shell)
-    return shell, shell.hpcenergy(*WHOLE_NODES, until_asked(shell, 3)).stderr, asked()
+    return shell, shell.hpcenergy(*WHOLE_NODES, until_asked(shell)).stderr, asked()
 
 
 def test_slurm_s_figure_stands_beside_the_total(recorded):
@@ -93,7 +92,7 @@ def test_slurm_is_asked_rarely(recorded):
 
 def test_the_steps_of_a_batch_script_count_each_node_once(shell, accounting):
     count_questions(on_small_nodes(shell, accounting))
-    script = write_script(shell, f"srun -N 2 {until_asked(shell, 2)}")
+    script = write_script(shell, f"srun -N 2 {until_asked(shell)}")
     shell.hpcenergy("-o", "job.h5", "sbatch", "--wait", "-N", 2, "--exclusive", script)
     answers = JobFile(str(shell.folder / "job.h5")).metadata["slurm_counters"]["answers"]
     assert max(len(answer["steps"]) for answer in answers) >= 3
