@@ -14,9 +14,10 @@ from support.scripts import WORK, add_gpus, job_facts, write_script
 from support.traced_jobs import warning
 
 TWO_STEPS = f"""#SBATCH --nodes=2 --gpus-per-node=2
-srun --nodes=2 --gpus-per-task=1 --ntasks=2 {WORK} 0 2.5 mesh
+TIMEFORMAT=%R
+(time srun --nodes=2 --gpus-per-task=1 --ntasks=2 {WORK} 0 2.5 mesh 2>&1) 2>>times
 sleep 2
-srun --nodes=1 --nodelist=node2 --ntasks=1 {WORK} 1 2.5
+(time srun --nodes=1 --nodelist=node2 --ntasks=1 {WORK} 1 2.5 2>&1) 2>>times
 """
 
 
@@ -44,7 +45,10 @@ def test_a_script_of_two_steps_and_a_pause_gives_the_steps_the_job_and_the_alloc
         )
 
     first, second = summary["steps"]
-    assert [first["seconds"], second["seconds"]] == pytest.approx([2.7, 2.7], abs=0.4)
+    for step, launch_seconds in zip(
+        (first, second), (slurm.folder / "times").read_text().split(), strict=True
+    ):
+        assert 2.5 < step["seconds"] < float(launch_seconds)
     program = os.path.basename(sys.executable)
     on_nodes = [seconds_of("node1", program), seconds_of("node2", program) - second["seconds"]]
     assert first["joules"]["value"] == pytest.approx(160 * sum(on_nodes), rel=0.01)
