@@ -48,8 +48,10 @@ def test_a_record_that_cupti_dropped_is_lost_time(shell):
 
 
 def test_what_a_full_ring_has_no_room_for_is_lost_time(shell):
+    # Each kernel ends before the next launch. So the ring fills, and the hook's wait for room runs out,
+    # while the program is still launching and the sampler is still stopped.
     script = f"""{launching("before")}input()
-for _ in range({RING_ROWS + 2000}): gpu.launch("flood")
+for _ in range({RING_ROWS + 2000}): gpu.launch("flood", 1e-8)
 {launching("dropped")}{FLUSH}tell(0); input()
 {FLUSH}{launching("first with room")}{FLUSH}{launching("after")}
 """
