@@ -105,7 +105,8 @@ def consumers(summary: Summary) -> tuple[str, str, list[Consumer]]:
             for one in summary["kernels"]
             if (joules := one["joules"]) and one["share"]
         ]
-        return "kernel", "the GPU energy", found
+        has_replays = any(one["kind"] == "replay" for one in summary["kernels"])
+        return "kernel", "the GPU energy" + " without the replays" * has_replays, found
     phases = [
         one
         for one in regions

@@ -64,6 +64,14 @@ def test_a_power_above_the_gpu_s_limit_is_explained(printed, name, is_above):
     assert ("more than the GPU's limit of 700 W" in text) == is_above
 
 
+def test_shares_say_when_they_leave_out_the_replays(printed):
+    text = " ".join(printed(f"summarize {ROOT}/tests/data/h100-replays/flow.h5").split())
+    assert "ibm_rbgs, with 14% of the GPU energy without the replays." in text
+    applied = " ".join(printed("summarize job.h5 --kernel-power replay.h5").split())
+    assert "of the GPU energy." in applied
+    assert "without the replays" not in applied
+
+
 def test_a_capped_and_a_rejected_replay_are_explained(printed):
     assert "hot [cap]" in printed("summarize capped.h5")
     assert "- hot: Its replay was rejected: a repeat took 10.0 us" in printed("summarize rejected.h5")
