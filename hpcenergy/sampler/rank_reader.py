@@ -157,7 +157,11 @@ class RankReader:
         keep = bool(self.end_ns) or is_due(self._appended_ns, age_ns, self._state_bytes)
         state = self._new_counts(keep) + self._new_totals(time_ns, keep) + self._new_status(keep)
         spool.add_state(state, keep)
-        self._state_bytes, self._appended_ns = len(state), age_ns if keep else self._appended_ns
+        if keep:
+            self._state_bytes, self._appended_ns = len(state), age_ns
+        else:
+            # An idle tick must not shorten the wait, or a rank that works in bursts would append each one.
+            self._state_bytes = max(self._state_bytes, len(state))
 
     def _new_totals(self, time_ns: int, keep: bool) -> bytes:
         count = room = len(_buffer) // _TOTAL_BYTES

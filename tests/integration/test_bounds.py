@@ -298,6 +298,7 @@ def test_totals_coarsen_and_a_kill_would_still_lose_no_call(shell, program):
             job.run_to_next_pause()
             wait_until(lambda done=done: calls_so_far() == done * 30_000)
             sizes += [latest.stat().st_size for latest in shell.folder.glob("spool/*.latest")]
+            time.sleep(3.2 * (done < rounds))  # Two ticks without a call must not end the bin.
         # A round may end just as a bin does, and then none of it waits in that file.
         assert max(sizes) > 44 * 30_000
         job.finish()
