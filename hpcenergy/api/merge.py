@@ -17,6 +17,7 @@ from hpcenergy.api.batches import Progress, batches_of, go_through
 from hpcenergy.api.crew import Crew, of_children
 from hpcenergy.api.digest import analysis_digest
 from hpcenergy.errors import Error
+from hpcenergy.model import secrets
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, RegionTree
 from hpcenergy.model.results.summary import Summary
@@ -50,6 +51,7 @@ def write_job(
     replays: Replays | None = None,
 ) -> Written:
     """Write nodes that are in memory as a job file with its summary. The file appears whole or not at all."""
+    metadata = secrets.mask_job(metadata)
     summarizer = Summarizer([metadata], regions, replays=replays)
     with output_files.draft_of(path) as draft:
         with writing(draft) as writer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, cast
@@ -166,7 +165,7 @@ def study(
         folder.check(plan)
         words = [*_given_options(recording, set(_NOT_FOR_STUDIES)), "study"]
         words += [*_given_options(context, {"sbatch", "command"}), "--", *plan.command]
-        supervise.become([*submit, os.path.abspath(folder.write("study.sbatch", study_batch.script(words)))])
+        study_batch.submit(submit, words, folder)
 
     with folder.taken(plan):
         runner, counted = Runner(plan, folder), plan.counted()

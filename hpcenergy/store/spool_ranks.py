@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy.model import roles
+from hpcenergy.model import roles, secrets
 from hpcenergy.model.column import Column
 from hpcenergy.model.recording import (
     DECLARED,
@@ -54,7 +54,7 @@ def gather_ranks(files: list[SpoolFile]) -> dict[str, RankParts]:
     ranks: dict[str, RankParts] = {}
     for file in files:
         numbered = {
-            record["rank"]: ranks.setdefault(record["name"], RankParts(record["facts"]))
+            record["rank"]: ranks.setdefault(record["name"], RankParts(secrets.mask_facts(record["facts"])))
             for record in file.of_type("rank")
         }
         for record in file.of_type("paths"):

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model import codec, roles, stored
+from hpcenergy.model import codec, roles, secrets, stored
 from hpcenergy.model.hostlist import host_order
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, RegionTree, Rows, SensorRecord
@@ -41,6 +41,7 @@ class SpoolReader(Recording):
             raise Error(
                 f"the .json files in {self.path} were edited or damaged; move them away, and try again"
             )
+        self.metadata = secrets.mask_job(self.metadata)
         self.damaged_files: list[str] = []
         self.files: dict[str, list[str]] = {}
         for path in folder.files():

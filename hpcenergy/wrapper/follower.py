@@ -12,6 +12,7 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
     import shutil
 
     from hpcenergy.errors import Error
+    from hpcenergy.model import secrets
     from hpcenergy.wrapper import allocation, preflight, rewrite, supervise
     from hpcenergy.wrapper.launchers import launch_line
     from hpcenergy.wrapper.shim_words import for_launcher, shim_word
@@ -19,7 +20,8 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
     # Open MPI goes by whether it was called with a path.
     command = [name if shutil.which(name) == file else file, *arguments]
     step, kind = os.urandom(6).hex(), launch_line.launcher_kind(file) or ""
-    facts = {"command": shlex.join([name, *arguments])[:500], "launcher": kind, "starts": step}
+    shown = secrets.mask_words([name, *arguments])
+    facts = {"command": shlex.join(shown)[:500], "launcher": kind, "starts": step}
     try:
         line = launch_line.parse(command)
         line.check_programs()
@@ -28,14 +30,17 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
             word.endswith("/hpcenergy-shim") for word in line.programs[0]
         ):  # The script records this itself too.
             first, *rest = rest[rest.index("--") + 1 :]
-        facts["runs"] = shlex.join([os.path.basename(first), *rest])[:500]
+        facts["runs"] = shlex.join(secrets.mask_words([os.path.basename(first), *rest]))[:500]
         # With samplers of its own, as Slurm kills those of a step when that step ends.
         own = [shim_word("run", step), shim_word("step", step), shim_word("fact", f"launcher={kind}")]
         command = rewrite.wrapped(line, [*settings, *own])
     except launch_line.NoProgramError:
         facts = {}
     except Exception as error:
-        facts["trouble"] = (str(error) if isinstance(error, Error) else repr(error))[:500]
+        trouble = str(error) if isinstance(error, Error) else repr(error)
+        for word, masked in zip(arguments, shown[1:], strict=True):
+            trouble = trouble.replace(word, masked)
+        facts["trouble"] = trouble[:500]
         if kind == "mpirun" and len(allocation.host_names()) <= 1 and not preflight.names_hosts(command):
             facts["stays_here"] = "1"
     words = [shim_word("fact", f"{key}={' '.join(value.splitlines())}") for key, value in facts.items()]

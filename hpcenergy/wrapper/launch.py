@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 import hpcenergy
 from hpcenergy.errors import Error
-from hpcenergy.model import sensor_selection
+from hpcenergy.model import secrets, sensor_selection
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
@@ -59,7 +59,7 @@ def _check_output(path: str, spool: SpoolFolder, command: list[str]) -> None:
 
 def _description(command: list[str], options: Options, run: str, launcher: str) -> JobMetadata:
     """Collect the job's metadata at its start. It never holds the environment, where secrets live."""
-    return {
+    job: JobMetadata = {
         "run": run,
         "command": command,
         "launcher": launcher,
@@ -94,6 +94,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "work_pattern": options.work_pattern,
         "work_sum": options.work_sum,
     }
+    return secrets.mask_job(job)
 
 
 def own_output(output: str) -> str:

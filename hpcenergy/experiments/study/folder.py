@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.study.plan import Plan, PlannedRun
+from hpcenergy.experiments.study.plan import Plan, PlannedRun, masked
 from hpcenergy.system import output_files
 
 _PLAN, _LOCK = "study.json", ".lock"
@@ -47,21 +47,23 @@ class StudyFolder:
         """
         if not self.has_results():
             return
+        identity = plan.identity()
         try:
             with open(self._at(_PLAN)) as file:
-                earlier = dict(json.load(file))
-        except (OSError, ValueError, TypeError):
+                # An older study lacks some keys, and may hold secrets.
+                earlier = masked({**identity, "sweeps": {}, **json.load(file)})
+        except (OSError, ValueError, TypeError, AttributeError):
             raise Error(
                 f"{self.path} holds job files and no readable {_PLAN}; give -o a new folder"
             ) from None
-        for name, value in plan.identity().items():
-            if earlier.get(name, value if name != "sweeps" else {}) != value:
+        for name, value in identity.items():
+            if earlier.get(name) != value:
                 raise Error(
                     f"{self.path} holds another study, with {name.replace('_', ' ')} "
                     f"{json.dumps(earlier.get(name))}; repeat its command, or give -o a new folder"
                 )
 
-    def _make(self, *names: str) -> None:
+    def make(self, *names: str) -> None:
         try:
             os.makedirs(self._at(*names), exist_ok=True)
         except OSError as error:
@@ -71,7 +73,7 @@ class StudyFolder:
 
     def write(self, name: str, text: str) -> str:
         """Write a whole file into the folder, and return its path."""
-        self._make()
+        self.make()
         with output_files.draft_of(self._at(name)) as draft:
             with open(draft, "w") as file:
                 file.write(text)
@@ -82,7 +84,7 @@ class StudyFolder:
     def taken(self, plan: Plan) -> Iterator[None]:
         """Make the folder ready for this plan's runs, and lock it against other studies."""
         self.check(plan)
-        self._make()
+        self.make()
         output_files.check_writable(self._at(_LOCK))
         with open(self._at(_LOCK), "w") as lock:
             try:
@@ -94,8 +96,8 @@ class StudyFolder:
             except OSError:
                 pass  # Some parallel file systems have no locks.
             self.write(_PLAN, json.dumps(plan.identity(), indent=2) + "\n")
-            self._make(_LOGS)
-            self._make(_RUNNING)
+            self.make(_LOGS)
+            self.make(_RUNNING)
             self._clear_running()  # of what a killed study left
             try:
                 yield
@@ -104,7 +106,7 @@ class StudyFolder:
                     os.rmdir(self._at(_RUNNING))
 
     def _move(self, path: str, *folder: str) -> str:
-        self._make(*folder)
+        self.make(*folder)
         target = self._at(*folder, os.path.basename(path))
         output_files.move_aside(target)
         os.rename(path, target)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypedDict
 
 from hpcenergy.errors import Error
+from hpcenergy.model import secrets
 from hpcenergy.model.tags import parse_pairs
 from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper.launchers import launch_line
@@ -280,7 +281,7 @@ class Plan:
     def identity(self) -> StudyIdentity:
         """Describe what must be the same for two runs to belong in one table."""
         options = self.options
-        return {
+        identity: StudyIdentity = {
             "command": self.command,
             "ranks": self.ranks,
             "variants": self.variants,
@@ -310,3 +311,16 @@ class Plan:
             "ram_watts": options.ram_watts,
             "sysfs": options.sysfs,
         }
+        return masked(identity)
+
+
+def masked(study: StudyIdentity) -> StudyIdentity:
+    """Mask a study's secrets. So a study also resumes with a new token."""
+    label = study["label"]
+    return {
+        **study,
+        "command": secrets.mask_words(study["command"]),
+        "variants": {name: secrets.mask_words(words) for name, words in study["variants"].items()},
+        "tags": secrets.mask_tags(study["tags"]),
+        "label": label and secrets.mask_text(label),
+    }

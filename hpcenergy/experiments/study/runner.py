@@ -16,6 +16,7 @@ from typing import NamedTuple
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.folder import StudyFolder
 from hpcenergy.experiments.study.plan import Plan, PlannedRun
+from hpcenergy.model import secrets
 from hpcenergy.wrapper import launch, supervise
 from hpcenergy.wrapper.output_tap import Tap
 from hpcenergy.wrapper.printed_lines import note_work_in_log
@@ -113,7 +114,7 @@ class Runner:
         from hpcenergy.api.merge import merge_spool
 
         line, path = self._plan.launch_line(run), self._folder.recording(run)
-        os.write(log, os.fsencode(f"$ {shlex.join(line)}\n"))
+        os.write(log, os.fsencode(f"$ {shlex.join(secrets.mask_words(line))}\n"))
         command, spool, _ = launch.prepare(line, options := self._plan.recording(run, path))
         tap = Tap(spool, options, log)
         code = self._wait(self._start(command, log), tick)

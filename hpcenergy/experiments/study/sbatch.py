@@ -6,8 +6,13 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
+from typing import NoReturn
 
 from hpcenergy.errors import Error
+from hpcenergy.experiments.study.folder import StudyFolder
+from hpcenergy.model import secrets
+from hpcenergy.wrapper import supervise
 
 
 def sbatch_command(options: str) -> list[str]:
@@ -49,3 +54,14 @@ def script(words: list[str]) -> str:
         f"cd {_quoted(os.getcwd())} || exit\n"
         f"exec {' '.join(map(_quoted, [*_this_installation(), *words]))}\n"
     )
+
+
+def submit(sbatch: list[str], words: list[str], folder: StudyFolder) -> NoReturn:
+    """Become sbatch. The script is kept in the study's folder, unless it holds a secret."""
+    if secrets.mask_words(words) == words:
+        supervise.become([*sbatch, os.path.abspath(folder.write("study.sbatch", script(words)))])
+    folder.make()
+    with tempfile.TemporaryFile() as file:
+        os.pwrite(file.fileno(), script(words).encode(), 0)
+        os.dup2(file.fileno(), 0)
+    supervise.become(sbatch)

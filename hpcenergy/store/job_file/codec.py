@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcenergy.model import codec
+from hpcenergy.model import codec, secrets
 from hpcenergy.model.recording import DECLARED, GpuTrack, Node, Rank, SensorRecord
 from hpcenergy.model.replay import Replay, Stretch
 
@@ -71,7 +71,7 @@ def decode_rank(row: Any) -> Rank:
         end_ns=int(row["end_ns"]),
         exited=bool(row["exited"]),
         work=float(row["work"]),
-        facts=details["facts"],
+        facts=secrets.mask_facts(details["facts"]),
         notes=details["notes"],
         gpus=details["gpus"] and [codec.decode_gpu(gpu) for gpu in details["gpus"]],
         counts=details["counts"],

@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model import column, stored
+from hpcenergy.model import column, secrets, stored
 from hpcenergy.model.column import Block, Column
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Rank, RegionTree, Rows, Trace
@@ -74,6 +74,7 @@ class JobFile(Recording):
             self.metadata: JobMetadata = json.loads(file["job"][0])
             if not fits(self.metadata, JobMetadata):
                 raise TypeError("/job")
+            self.metadata = secrets.mask_job(self.metadata)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[h5py.File]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from hpcenergy.errors import Error
+from hpcenergy.model import secrets
 from hpcenergy.wrapper.launchers import advice
 from hpcenergy.wrapper.launchers.advice import NoProgramError
 from hpcenergy.wrapper.launchers.program_search import ProgramSearch, is_runnable
@@ -41,7 +42,7 @@ def program_names(programs: list[list[str]]) -> list[str]:
 
     ``python ocean.py : python air.py`` needs two words.
     """
-    lines = [[os.path.basename(program[0]), *program[1:]] for program in programs]
+    lines = [secrets.mask_words([os.path.basename(program[0]), *program[1:]]) for program in programs]
     distinct = len({tuple(line) for line in lines})
     length = next(
         n for n in range(1, max(map(len, lines)) + 1) if len({tuple(line[:n]) for line in lines}) == distinct
