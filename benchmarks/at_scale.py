@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
+import synthetic_spool
 from common import HERE, HPCENERGY, Row, run
 
 READ_AND_SORT = """
@@ -42,6 +43,16 @@ def long():
     ratio = (merge.seconds + summarize.seconds) / numpy_seconds
     result = f"{ratio * numpy_seconds:.2f} s, {ratio:.1f} times NumPy's {numpy_seconds:.2f} s; {mib:.0f} MiB"
     yield Row("Merge and summarize, 10 million events", result, "5 times; 1 GiB", ratio <= 5 and mib < 1024)
+
+
+def launches():
+    seconds = []
+    for steps in (2000, 8000):
+        synthetic_spool.write_script(f"spool{steps}", steps)
+        seconds.append(run(*HPCENERGY, "merge", f"spool{steps}", "-o", f"{steps}.h5").seconds)
+    ratio = seconds[1] / seconds[0]
+    result = f"{seconds[1]:.1f} s: {ratio:.1f} times that of 2,000"
+    yield Row("Merge of a script with 8,000 launches", result, "4.5 times", ratio <= 4.5)
 
 
 def wide():

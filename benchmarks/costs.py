@@ -14,7 +14,7 @@ import on_node
 BENCHMARKS = [
     *(on_node.startup, on_node.hook, on_node.crowd),
     *(on_gpu.kernels, on_gpu.regions, on_gpu.sampler),
-    *(at_scale.long, at_scale.wide, at_scale.shared, at_scale.week),
+    *(at_scale.long, at_scale.launches, at_scale.wide, at_scale.shared, at_scale.week),
 ]
 
 

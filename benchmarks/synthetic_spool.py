@@ -133,6 +133,55 @@ def write(path, nodes, ranks_per_node, events_per_rank, seconds=600):
     return size
 
 
+def write_script(path, steps):
+    """A script on one node that launches one rank each second. That holds a GPU, and has a region."""
+    SpoolFolder(path).create({"command": ["script"], "launcher": "none", "exit_code": 0})
+
+    def write_file(number, begin, end, ranks, more):
+        records = named(node_records(0, 1, 0), 0, 1)
+        records[0]["start_ns"] = number
+        for rank, (at, facts) in enumerate(ranks):
+            name = f"rank-{number}{rank}-{START_NS + at * 10**9}"
+            records.append({"type": "rank", "rank": rank, "name": name, "facts": facts})
+        frames = [record_bytes(record) for record in records + more]
+        for n, (_, series) in enumerate(
+            sensors(np.random.default_rng(number), 1, end, begin) if not number else ()
+        ):
+            for name, (times, values) in series.items():
+                readings = rows(
+                    Frame.READINGS,
+                    time_ns=times,
+                    value=values,
+                    series=n * len(QUANTITIES) + QUANTITIES.index(name),
+                )
+                frames.append(frame_bytes(Frame.READINGS, readings.tobytes()))
+        begins = START_NS + np.array([at for at, _ in ranks]) * 10**9
+        ends = np.where(np.arange(len(ranks)) + number, begins + 9 * 10**8, START_NS + end * 10**9)
+        status = rows(Frame.STATUS, rank=np.arange(len(ranks)), begin_ns=begins, end_ns=ends, exited=1)
+        events = rows(
+            Frame.EVENTS,
+            time_ns=begins[0] + np.array([10**8, 8 * 10**8]),
+            path=1,
+            edge=[Edge.BEGIN, Edge.END],
+        )
+        frames += [frame_bytes(Frame.EVENTS, events.tobytes())] * bool(number)
+        frames += [frame_bytes(Frame.STATUS, status.tobytes()), frame_bytes(Frame.END)]
+        with open(f"{path}/node0.{number}.1{SUFFIX}", "wb") as file:
+            file.write(MAGIC + bytes([VERSION]) + b"".join(frames))
+
+    launcher = {"role": "launcher", "launcher": "mpirun", "command": "mpirun a"}
+    launchers = [(step, launcher | {"starts": f"s{step}"}) for step in range(1, steps + 1)]
+    write_file(0, 0, steps + 1, [(0, {"rank": "0", "has_steps": "1"}), *launchers], [])
+    for step in range(1, steps + 1):
+        holds = {
+            "type": "gpu_process",
+            "sensor": "GPU-node0-0",
+            "rank": f"rank-{step}0-{START_NS + step * 10**9}",
+        }
+        region = {"type": "paths", "rank": 0, "paths": [[1, 0, 0, "solve"]]}
+        write_file(step, step, step + 1, [(step, {"rank": "0", "step": f"s{step}"})], [holds, region])
+
+
 if __name__ == "__main__":
     import sys
 

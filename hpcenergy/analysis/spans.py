@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -33,10 +34,15 @@ def common(spans: Spans, begin_ns: int, end_ns: int) -> Spans:
 
 
 def without(spans: Spans, holes: Spans) -> Spans:
-    for hole_begin, hole_end in holes:
-        pieces = [((b, min(e, hole_begin)), (max(b, hole_end), e)) for b, e in spans]
-        spans = [(begin, end) for pair in pieces for begin, end in pair if begin < end]
-    return spans
+    """Return the parts of spans that lie in no hole."""
+    holes, left = union(holes), []
+    for begin, end in spans:
+        at = bisect.bisect_right(holes, begin, key=lambda hole: hole[1])
+        while at < len(holes) and holes[at][0] < end:
+            left.append((begin, holes[at][0]))
+            begin, at = holes[at][1], at + 1
+        left.append((begin, end))
+    return [(begin, end) for begin, end in left if begin < end]
 
 
 def seconds(spans: Spans) -> float:

@@ -39,6 +39,7 @@ def sightings(files: list[list[Stored]], ranks: dict[str, Rank], offset_ns: int)
         first, after = (bisect(moments, time_ns + way * _MARGIN_NS) for way in (-1, 1))
         return moments[first] + offset_ns, moments[after - 1] + offset_ns + 1
 
+    last_end_ns = max((rank.end_ns for rank in ranks.values()), default=0)
     for records in files:
         places: dict[tuple[str, int], int] = {}
         for record in records:
@@ -52,7 +53,7 @@ def sightings(files: list[list[Stored]], ranks: dict[str, Rank], offset_ns: int)
                         next((name for name in names if name in ranks), None),
                         record.get("is_jobs", False),
                         round_of(record)[0],
-                        max((rank.end_ns for rank in ranks.values()), default=0),
+                        last_end_ns,
                     )
                 )
             elif record["type"] == "gpu_process_gone":

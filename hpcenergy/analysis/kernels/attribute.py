@@ -41,9 +41,7 @@ def attribute_kernels(
     curve = prediction.mended(curve) if prediction else curve
     timeline = device.timeline()
     lifetimes = np.array([[timeline.begin, timeline.end]])
-    found = attribute_short_regions(curve, [timeline], lifetimes) or attribute(
-        timeline, curve, lifetimes, False
-    )
+    found = attribute_short_regions(curve, [timeline], lifetimes) or attribute(timeline, curve, 1, False)
     seconds = timeline.own_seconds
     del timeline
     idle_watts = prediction.idle_watts if prediction else idle.idle_watts(device, curve) or profile_idle_watts

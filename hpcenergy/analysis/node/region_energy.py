@@ -13,7 +13,7 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions import rank_totals
-from hpcenergy.analysis.regions.attribute import Attribution, attribute
+from hpcenergy.analysis.regions.attribute import Attribution, Sharers, attribute
 from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
 from hpcenergy.analysis.regions.timeline import Timeline
 from hpcenergy.model.recording import ROOT, Floats, Mask, Rank
@@ -93,9 +93,15 @@ class _Stretch:
         self._result.kernels.merge(self._kernels.totals)
         #: By the curve's identity, how the curves of traced GPUs are divided.
         self._traced = {id(one.curve): regions for one, regions in self._kernels.attributed}
-        self._curves = _by_sharing(energy)
+        self._sharings = list(_by_sharing(energy).items())
+        #: By a rank's position, the places in that list of what it shares. A script may have thousands of
+        #: ranks.
+        self._shared_by: dict[int, list[int]] = {}
+        for place, ((_, sharers), _) in enumerate(self._sharings):
+            for position in sharers:
+                self._shared_by.setdefault(position, []).append(place)
         #: One rank's part of the curves that no fit has dealt with, if any are left.
-        self._shares: dict[_Sharing, Curve | None] = {}
+        self._shares: dict[int, tuple[Curve | None, Sharers]] = {}
 
     def run(self) -> None:
         """Divide every contribution among the regions of its ranks."""
@@ -105,8 +111,8 @@ class _Stretch:
             timeline = self._timeline(position)
             seconds = self._kernels.region_seconds(position, timeline)
             self._division.add_times(position, self._ranks[position], timeline, *seconds)
-            for sharing in (sharing for sharing in self._curves if position in sharing[1]):
-                self._attribute(position, sharing)
+            for place in self._shared_by.get(position, []):
+                self._attribute(position, place)
             del timeline, self._timelines[position]
 
     def _timeline(self, position: int) -> Timeline:
@@ -114,23 +120,25 @@ class _Stretch:
             self._timelines[position] = Timeline(self._ranks[position], self._tree, self._origin_ns)
         return self._timelines[position]
 
-    def _attribute(self, position: int, sharing: _Sharing) -> None:
-        domain, sharers = sharing
-        if sharing not in self._shares:
-            self._shares[sharing] = self._fit_or_share(sharing)
-        if share := self._shares[sharing]:
-            lifetimes, is_asynchronous = _lifetimes(self._energy, sharers), domain in ("gpu", "combined")
+    def _attribute(self, position: int, place: int) -> None:
+        (domain, positions), _ = self._sharings[place]
+        if place not in self._shares:
+            lifetimes = _lifetimes(self._energy, positions)
+            self._shares[place] = self._fit_or_share(place, lifetimes), Sharers(lifetimes)
+        share, sharers = self._shares[place]
+        if share:
+            timeline, is_asynchronous = self._timeline(position), domain in ("gpu", "combined")
             self._add(
-                domain, [position], attribute(self._timeline(position), share, lifetimes, is_asynchronous)
+                domain, [position], attribute(timeline, share, sharers.during(timeline), is_asynchronous)
             )
 
-    def _fit_or_share(self, sharing: _Sharing) -> Curve | None:
+    def _fit_or_share(self, place: int, lifetimes: Floats) -> Curve | None:
         """Attribute the curves that can be fitted, and return one rank's part of those not traced either."""
-        domain, sharers = sharing
-        lifetimes, plain = _lifetimes(self._energy, sharers), []
-        for curve in self._curves[sharing]:
+        (domain, sharers), shared = self._sharings[place]
+        plain = []
+        for curve in shared:
             traced = self._traced.get(id(curve))
-            members = [n for n in self._with_events if n in sharers] if curve.samples or traced else []
+            members = sorted({*self._with_events} & {*sharers}) if curve.samples or traced else []
             timelines = [self._timeline(position) for position in members]
             if traced:
                 rank_totals.add_waiting_energy([self._totals[n] for n in members], timelines, traced)

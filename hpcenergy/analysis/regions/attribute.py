@@ -43,16 +43,34 @@ class Attribution:
             setattr(self, name, padded_sum(getattr(self, name), theirs))
 
 
+class Sharers:
+    """Counts the ranks that share a sensor, from a row of (begin, end) for each."""
+
+    def __init__(self, lifetimes: Floats) -> None:
+        self._begins, self._ends = np.sort(lifetimes[:, 0]), np.sort(lifetimes[:, 1])
+
+    def at(self, seconds: Floats) -> Floats:
+        """Count those that are alive at each time, as 1 at least."""
+        begun, ended = (edges.searchsorted(seconds, "right") for edges in (self._begins, self._ends))
+        return np.asarray(np.maximum(begun - ended, 1.0))
+
+    def during(self, timeline: Timeline) -> int:
+        begun, ended = (
+            self._begins.searchsorted(timeline.end),
+            self._ends.searchsorted(timeline.begin, "right"),
+        )
+        return max(int(begun - ended), 1)
+
+
 def attribute(
-    timeline: Timeline, share: Curve, lifetimes: Floats, asynchronous: bool, unfitted: Floats | float = 1.0
+    timeline: Timeline, share: Curve, sharers: int, asynchronous: bool, unfitted: Floats | float = 1.0
 ) -> Attribution:
     """Divide one rank's share of a sensor among its regions, and bound what the sensor's lag may have moved.
 
-    ``lifetimes`` has a row of (begin, end) for each rank that shares the sensor. With ``asynchronous``, the
+    ``sharers`` is how many ranks share the sensor during its life. With ``asynchronous``, the
     work of a region that was not fenced may have run outside it. ``unfitted`` is, for each segment, the
     part of its edges that no fit accounts for.
     """
-    sharers = max(np.count_nonzero((lifetimes[:, 0] < timeline.end) & (lifetimes[:, 1] > timeline.begin)), 1)
     rows = [timeline.divide(np.diff(np.interp(timeline.knots, share.seconds, row))) for row in share.joules]
     joules = np.broadcast_to(rows, (3, timeline.tree.size)).copy()
 

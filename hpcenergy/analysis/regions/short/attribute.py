@@ -26,6 +26,7 @@ from hpcenergy.analysis.regions.attribute import (
     RESOLVED,
     UP,
     Attribution,
+    Sharers,
     attribute,
 )
 from hpcenergy.analysis.regions.short import schedule as schedules
@@ -57,6 +58,11 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
     bounds = samples.seconds - samples.response.delay
     usable = (np.diff(bounds) > curve.period / 4) & (np.diff(bounds) < 2.5 * curve.period)
     usable &= np.diff(curve.unread_up_to(bounds)) == 0
+    # A GPU's curve has no energy outside the steps that use it. A block there would spread theirs over that.
+    is_off = np.concatenate([[False], np.diff(curve.joules[VALUE]) == 0, [False]])[
+        curve.seconds.searchsorted(bounds)
+    ]
+    usable &= ~(is_off[:-1] | is_off[1:])
     for timeline in timelines:
         for first, after in zip(*(bounds.searchsorted(edge) for edge in timeline.pauses.T), strict=True):
             usable[max(first - 1, 0) : after] = False
@@ -73,7 +79,7 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
     anchors = ~_within(spans, curve.seconds)
     knots = np.sort(np.concatenate([curve.seconds[anchors], spans.ravel()]), kind="stable")
     coarse = replace(curve, seconds=knots, joules=curve.at(knots), unread=curve.unread_at(knots))
-    rank_share = share(coarse, lifetimes)
+    rank_share, everyone = share(coarse, lifetimes), Sharers(lifetimes)
 
     result, moved, held = Attribution.empty(tree.size), np.zeros(tree.size), np.zeros(tree.size)
     # A parent shares its column with any child that has none.
@@ -82,9 +88,9 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
         # A segment's end is the next one's start, but for a lane's last, which no fit needs.
         starts = _within(spans, timeline.starts).view(np.int8)
         unfitted = 1 - (starts + np.append(starts[1:], np.int8(0))) * pure[timeline.regions] / 2
-        result.add(attribute(timeline, rank_share, lifetimes, True, unfitted))
+        result.add(attribute(timeline, rank_share, everyone.during(timeline), True, unfitted))
         steps = np.diff(sum(piece.moved(timeline.knots) for piece in pieces))
-        sharers = 1.0 if len(lifetimes) == 1 else _alive(lifetimes, timeline.knots[:-1])
+        sharers = 1.0 if len(lifetimes) == 1 else everyone.at(timeline.knots[:-1])
         moved += timeline.divide(steps / sharers)
         held += timeline.divide(np.diff(timeline.knots) / sharers)
     moved[ROOT] = -moved.sum()
@@ -109,12 +115,6 @@ def _entered(timelines: list[Timeline]) -> Mask:
 def _within(spans: Floats, seconds: Floats) -> Mask:
     """Mark those of ``seconds`` that lie in one of the sorted ``spans`` (spans, 2)."""
     return np.asarray(places(spans.ravel(), seconds) & 1, bool)
-
-
-def _alive(lifetimes: Floats, seconds: Floats) -> Floats:
-    """Count the ranks that are alive at each of ``seconds``, as 1 at least."""
-    begun, ended = (np.searchsorted(np.sort(edges), seconds, "right") for edges in lifetimes.T)
-    return np.asarray(np.maximum(begun - ended, 1.0))
 
 
 class _Piece:

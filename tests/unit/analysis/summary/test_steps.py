@@ -4,7 +4,7 @@ import pytest
 
 from hpcenergy.render.text.summary_table import full
 from support.jobs import codes
-from support.synthetic import Recording, counter, cpu, joules, ns
+from support.synthetic import Recording, counter, cpu, gpu, joules, ns, steady, visible
 
 
 def scripted(steps, watched=None, seconds=100):
@@ -64,3 +64,17 @@ def test_many_steps_fold_into_a_row_and_their_lines_stay_text():
     text = full(job.summary())
     assert ("(40 smaller steps)" in text, "srun \\x1b[2J" in text, "srun s0 " in text) == (True, True, False)
     assert max(map(len, text.splitlines())) <= 80
+
+
+def test_a_region_at_a_step_s_edge_loses_nothing_to_the_time_between_steps():
+    job = Recording(launcher="none", allocated_hosts="n1")
+    ranks = [job.rank(0, 0, 4, facts={"has_steps": "1"}, gpus=[])]
+    for name, begin in ("a", 1), ("b", 2.5):
+        calls = [(name, begin + 0.06 * n, begin + 0.06 * n + 0.05) for n in range(10)]
+        ranks.append(job.rank(0, begin, begin + 0.6, calls, facts={"step": name}, gpus=visible("GPU-a")))
+    details = {"response": {"power": {"delay_ms": 3.8, "tau_ms": 13.5}}}
+    summary = job.node(ranks, [gpu(users=(1, 2), power=steady(200, 4), details=details)]).summary()
+    assert joules(summary) == pytest.approx(2 * 0.6 * 200)
+    assert [one["energy"]["gpu"]["value"] for one in summary["regions"]] == pytest.approx(
+        [100, 100], rel=0.002
+    )
