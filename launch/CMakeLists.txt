@@ -7,7 +7,7 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow)
 
 add_library(hpcenergy SHARED
-  hook/claims.c hook/follow.c hook/spawn.c interpose/lookup.c
+  hook/claims.c hook/exec.c hook/follow.c hook/spawn.c interpose/lookup.c
   hook/attach.c hook/labels.c hook/paths.c hook/regions.c
   hook/kokkos.c hook/kokkos_chain.c hook/kokkos_old.c hook/kokkos_sections.c
   hook/nvtx.c hook/nvtx_payloads.c hook/nvtx_schemas.c hook/ranges.c hook/handles.c hook/devices.c
@@ -21,15 +21,17 @@ target_link_options(hpcenergy PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
 target_link_libraries(hpcenergy PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)
 
 add_library(hpcenergy-interpose SHARED
-  interpose/lookup.c interpose/mpi.c interpose/mpi_counts.c interpose/mpi_world.c
-  interpose/exec.c common/container.c)
+  interpose/lookup.c interpose/mpi.c interpose/mpi_counts.c interpose/mpi_world.c)
 target_link_libraries(hpcenergy-interpose PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 
-add_library(hpcenergy-roctx SHARED interpose/lookup.c interpose/roctx.c interpose/exec.c common/container.c)
+add_library(hpcenergy-roctx SHARED interpose/lookup.c interpose/roctx.c)
 target_link_libraries(hpcenergy-roctx PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 
 add_library(hpcenergy-cuda SHARED interpose/lookup.c interpose/cuda.c)
 target_link_libraries(hpcenergy-cuda PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+
+add_library(hpcenergy-sbatch SHARED interpose/sbatch.c)
+target_link_libraries(hpcenergy-sbatch PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 
 add_library(hpcenergy-drain SHARED drain.c common/process.c)
 
@@ -50,7 +52,7 @@ if(SKBUILD)
   install(TARGETS command DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 endif()
 
-install(TARGETS hpcenergy hpcenergy-interpose hpcenergy-roctx hpcenergy-cuda hpcenergy-drain
+install(TARGETS hpcenergy hpcenergy-interpose hpcenergy-roctx hpcenergy-cuda hpcenergy-sbatch hpcenergy-drain
   hpcenergy-shim hpcenergy-keeper signal-witness
   DESTINATION hpcenergy/_native)
 install(DIRECTORY include DESTINATION hpcenergy/_native)

@@ -68,6 +68,12 @@ int main(int count, char **words)
     char **given = environ;
     note_caller();
     point_python_at(folder);
+    /* A batch script names the libraries that our Python had when it was submitted, if it needs them. */
+    const char *libraries = getenv("LD_LIBRARY_PATH");
+    char *both;
+    if (count > 2 && strcmp(words[1], "batch-job") == 0 && *words[2] &&
+        asprintf(&both, "%s%s%s", words[2], libraries && *libraries ? ":" : "", libraries ? libraries : "") > 0)
+        setenv("LD_LIBRARY_PATH", both, 1);
     words[0] = script;
     execv(script, words);
     if (errno == E2BIG)

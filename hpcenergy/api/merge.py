@@ -7,6 +7,7 @@ import glob
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from hpcenergy.analysis.node.replays import read_replays
@@ -24,15 +25,19 @@ from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.stored import StoredNode
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.store.job_file.pack import Packer, sizes
+from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.job_file.writer import writing
 from hpcenergy.store.scratch import Scratch
 from hpcenergy.store.spool_reader import SpoolReader
 from hpcenergy.system import output_files
+from hpcenergy.wrapper import inside_launcher
 
 
 class Written(NamedTuple):
     summary: Summary
-    #: The new name of a file that was in the way.
+    #: The job file's name, which is another than was asked for if a file of the user's has that.
+    path: str
+    #: The new name of an earlier job file that was in the way.
     moved_aside: str | None
 
 
@@ -40,6 +45,8 @@ class Merged(NamedTuple):
     written: Written
     #: False if samplers are still recording. Then the spool stays, as it does if any file is damaged.
     is_finished: bool
+    #: False if they are silent, but may be suspended. The spool stays then too.
+    end_is_proved: bool
     damaged_files: list[str]
 
 
@@ -63,7 +70,9 @@ def write_job(
                     writer.put(parcel)
                 summarizer.add(node)
             writer.finish(metadata, regions, summary := summarizer.result(), analysis_digest())
-        return Written(with_efficiency(summary, None, None, None), output_files.put_in_place(draft, path))
+        return Written(
+            with_efficiency(summary, None, None, None), *output_files.put_job_in_place(draft, path)
+        )
 
 
 def merge_spool(
@@ -74,7 +83,9 @@ def merge_spool(
     With no ``crew``, a large spool gets one of this process's children.
     """
     is_finished = spool.wait_for_samplers()
-    reader = SpoolReader(spool)
+    end_is_proved = is_finished and spool.end_is_proved()
+    replaces = is_finished and _take_in_earlier_ranks(spool, path)
+    sizes_read, reader = spool.sizes(), SpoolReader(spool)
     if not reader.hosts:
         raise Error(
             f"the spool {spool.path} holds no recording; no rank started, or no node could write to it"
@@ -87,13 +98,36 @@ def merge_spool(
         summarizer = Summarizer([reader.metadata], reader.regions, replays=replays)
         with writing(draft) as writer:
             damaged_files = go_through(reader, summarizer, crew, writer, progress)
+            if is_finished and 0 < len(spool.joined_ranks()) < reader.metadata.get("launch_size", 0):
+                writer.keep_spool(reader.metadata["launch"], spool.rank_files())
             writer.finish(reader.metadata, reader.regions, summary := summarizer.result(), analysis_digest())
-        written = Written(with_efficiency(summary, None, None, None), output_files.put_in_place(draft, path))
-    if is_finished:
+        if replaces:
+            os.unlink(path)
+        written = Written(
+            with_efficiency(summary, None, None, None), *output_files.put_job_in_place(draft, path)
+        )
+    is_finished = is_finished and spool.sizes() == sizes_read
+    if is_finished and end_is_proved:
         _clear_drafts(spool, path)
         if not (keep or damaged_files):
-            spool.remove()
-    return Merged(written, is_finished, damaged_files)
+            spool.remove(list(sizes_read))
+    return Merged(written, is_finished, end_is_proved, damaged_files)
+
+
+def _take_in_earlier_ranks(spool: SpoolFolder, path: str) -> bool:
+    """Copy into the spool any ranks of its launch that were merged before, and tell if there were some."""
+    launch = spool.job().get("launch")
+    if not (launch and launch.encode() in output_files.job_file_header(path)):
+        return False
+    files = JobFile(path).kept_spool()
+    if any(os.path.exists(os.path.join(spool.path, name)) for name in files):
+        return False  # The same rank has run another command.
+    for name, data in files.items():
+        with output_files.draft_of(os.path.join(spool.path, name)) as draft:
+            Path(draft).write_bytes(data)
+            os.rename(draft, os.path.join(spool.path, name))
+    inside_launcher.note_ranks(spool)
+    return True
 
 
 def _draft_mark(spool: SpoolFolder) -> str:

@@ -33,7 +33,7 @@ from hpcenergy.spool.folder import SpoolFolder, waiting_for
 from hpcenergy.store.combine import Combined, Recording
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.spool_reader import SpoolReader
-from hpcenergy.system import site_config
+from hpcenergy.system import output_files, site_config
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -49,8 +49,9 @@ def _open(path: str) -> tuple[Recording, str | None]:
     if not waiting:
         return JobFile(path), None
     spool = waiting[-1].path
-    if not os.path.exists(path):
-        return SpoolReader(waiting[-1]), f"{path} is not written yet; this is from its spool, {spool}."
+    if not output_files.job_file_header(path):
+        state = "is no job file" if os.path.exists(path) else "is not written yet"
+        return SpoolReader(waiting[-1]), f"{path} {state}; this is from its spool, {spool}."
     file = JobFile(path)
     if waiting[-1].job().get("run") == file.metadata.get("run"):
         is_snapshot = any(os.path.getmtime(part) > os.path.getmtime(path) for part in waiting[-1].files())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hpcenergy.cli.console import progress, say, tell
+from hpcenergy.cli.supervised_job import say_where
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.tags import parse_pairs
@@ -33,13 +34,12 @@ def _parse_response(text: str) -> tuple[float, float]:
 
 def _import_run(
     run: ForeignTrace, path: str, response: tuple[float, float] | None, given: JobMetadata
-) -> Summary:
+) -> tuple[Summary, str]:
     from hpcenergy.api.imports import import_trace
 
-    summary, moved_aside = import_trace(run, path, response, given)
-    if moved_aside:
-        say(f"the earlier {path} is now {moved_aside}")
-    return summary
+    summary, written, moved_aside = import_trace(run, path, response, given)
+    say_where(path, written, moved_aside)
+    return summary, written
 
 
 def _import_runs(
@@ -111,5 +111,4 @@ def import_(
     path = output_files.expand(output or "job.h5")
     if path.endswith("/") or os.path.isdir(path):
         path = os.path.join(path, f"{runs[0].name}.h5")
-    summary = _import_run(runs[0], path, lag, given)
-    tell(summary_table.short(summary, path))
+    tell(summary_table.short(*_import_run(runs[0], path, lag, given)))

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import difflib
 import errno
-import gc
 import io
 import os
 import sys
@@ -26,6 +23,7 @@ from hpcenergy.cli import (
     record,
     report,
     roofline,
+    start,
     study,
     summarize,
     template,
@@ -34,14 +32,11 @@ from hpcenergy.cli import run as running
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
 from hpcenergy.system import limits, site_config
-from hpcenergy.wrapper import batch_script, sbatch
+from hpcenergy.wrapper import sbatch
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
 
 USAGE_ERROR = 2
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-#: With Python's own 700, a summary of 30,000 regions is searched for cycles again and again.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _HELP = ["-h", "--help"]
 #: Under ``run``, these would have us measure a machine that does none of the work.
 _START_ELSEWHERE = {"salloc", "qsub", "bsub", "ssh"}
@@ -138,8 +133,6 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
 
 def run(words: Sequence[str]) -> int:
     """Carry out a command line, and return the exit status."""
-    if words and words[0].startswith(batch_script.MARK):
-        running.run_batch_script(list(words))
     group = typer.main.get_group(app)
     valued = {name: not getattr(option, "is_flag", True) for option in group.params for name in option.opts}
     valued |= dict.fromkeys(_HELP, False)
@@ -173,25 +166,9 @@ def run(words: Sequence[str]) -> int:
     return status or 0
 
 
-def _set_up_libraries() -> None:
-    """Set NumPy and HDF5 for our own work. A job still gets the environment that we were started with."""
-    # These are meant for the program's own builds, and crash ours: HDF5_DRIVER=mpio, for one.
-    for name in [name for name in os.environ if name.startswith(("HDF5_", "NPY_"))]:
-        if name != "HDF5_USE_FILE_LOCKING":
-            del os.environ[name]
-    # A thread for each core takes longer to start than a small merge does, and gains a large one nothing.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    # Otherwise glibc hands each large array back to the kernel, and the next one faults in afresh.
-    with contextlib.suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-
-
 def main() -> None:
     """Run as a program, and end quietly if the output's reader has gone."""
-    _set_up_libraries()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    start.set_up_libraries()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -2,56 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import shlex
 from typing import Annotated
 
 import typer
 
 from hpcenergy.api.crew import Crew
-from hpcenergy.cli.console import progress, say, tell
+from hpcenergy.cli.console import say
 from hpcenergy.cli.ranks import launchers_crew
+from hpcenergy.cli.supervised_job import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.spool import folder as spool_folder
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.printed_lines import note_work_in_log
-
-
-def warm_up() -> None:
-    """Load what a merge needs. That takes longer than a short job's merge does."""
-    for module in ("numpy.ma", "numpy.random", "hpcenergy.render.text.summary_table"):
-        importlib.import_module(module)
-    importlib.import_module("hpcenergy.api.merge").analysis_digest()
-
-
-def merge_and_tell(
-    spool: SpoolFolder, output: str, quiet: bool, keep: bool, crew: Crew | None = None
-) -> None:
-    """Merge a spool, say what became of it, and print the short summary."""
-    from hpcenergy.api.merge import merge_spool
-    from hpcenergy.render.text import summary_table
-
-    job = spool.job()
-    merged = merge_spool(
-        spool, output, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes"), crew
-    )
-    summary, moved_aside = merged.written
-    if "shared_output" in job and os.path.abspath(output) == job["output"]:
-        output_files.share_name(output, job["shared_output"])
-    if not merged.is_finished:
-        say(f"the job is still recording, so {output} holds its data so far and the spool stays")
-    elif merged.damaged_files:
-        say(
-            f"{merged.damaged_files[0]} is damaged; the part before the damage is merged, and the spool stays"
-        )
-    if moved_aside and not quiet:
-        say(f"the earlier {output} is now {moved_aside}")
-    if not quiet:
-        tell(summary_table.short(summary, output))
-    elif not summary["job"]["complete"]:
-        say(f"the recording is incomplete; see hpcenergy summarize {shlex.quote(output)}")
 
 
 def merge(
@@ -80,10 +43,12 @@ def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: 
         folder = waiting[-1]
         output = output or (None if "shared_output" in folder.job() else spool)
     if folder.is_half_removed():
-        folder.remove()
+        folder.remove(folder.files())
         say(f"{folder.path} was merged already, and what was left of it is now removed")
         return
     path = output_files.expand(output) if output else folder.job().get("output", "job.h5")
+    if not output:  # The job may have removed it.
+        output_files.make_folder_of(path)
     output_files.check_writable(path)
     if not folder.is_recording():
         note_work_in_log(folder)

@@ -247,6 +247,9 @@ def options(
     if is_queued and output == DEFAULT_OUTPUT and source and source.name != "DEFAULT":
         # The user's own choice, which the job must not take for the default and replace.
         output = f"./{output}"
+    # A site cannot make a folder for each user beforehand.
+    if source and source.name in ("DEFAULT_MAP", "ENVIRONMENT") and command == "run" and not is_queued:
+        output_files.make_folder_of(expand(output))
     context.obj.options = Options(
         output=expand(output),
         spool=spool and expand(spool),

@@ -10,7 +10,7 @@ import typer
 
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
-from hpcenergy.cli.merge import merge_and_tell
+from hpcenergy.cli.supervised_job import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
@@ -65,7 +65,7 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
         say(f"the earlier {options.output} is now {prepared.moved_aside}")
     status = run.record(prepared)
     if not prepared.spool.files():
-        prepared.spool.remove()
+        prepared.spool.remove([])
         raise Error(f"nothing was recorded, and the job ended with status {status}; see its messages above")
     merge_and_tell(prepared.spool, options.output, quiet=True, keep=False)
     return status

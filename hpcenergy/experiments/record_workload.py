@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -29,9 +28,8 @@ def recorded(launcher: list[str], program: list[str], options: Options) -> Itera
             f"cannot write here: {error.strerror}; change to a folder that every node can write to"
         ) from None
     with folder as path:
-        prepared = launch.prepare(
-            [*launcher, *program], replace(options, output=os.path.join(path, "job.h5"))
-        )
+        options = replace(options, output=f"{path}/job.h5", spool=options.spool or f"{path}/spool")
+        prepared = launch.prepare([*launcher, *program], options)
         status = subprocess.run(
             prepared.command, stdin=subprocess.DEVNULL, env=own_environment(), check=False
         ).returncode

@@ -71,6 +71,12 @@ class JobMetadata(TypedDict, total=False):
     allocated_hosts: str
     #: With a watcher on each of those nodes: when the command started.
     watched_from_ns: int
+    #: Where each rank ran hpcenergy itself: a name for their launch.
+    launch: str
+    #: How many ranks that launch had.
+    launch_size: int
+    #: Those of them that named this job file.
+    joined_ranks: list[int]
     #: When the wrapper started.
     begin_epoch_ns: int
     #: Of hpcenergy and Python.
@@ -141,6 +147,8 @@ class JobMetadata(TypedDict, total=False):
     exit_code: int
     #: Whether a signal ended the job.
     interrupted: bool
+    #: Whether the script sent itself the signal that ended it, as ``trap 'kill 0' EXIT`` does.
+    ended_itself: bool
     #: When the launcher ended.
     end_epoch_ns: int
     #: Why the end could not be written to the spool.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import select
@@ -23,7 +24,7 @@ from hpcenergy.sampler.rank_tracker import RankTracker
 from hpcenergy.sampler.sensor_threads import SensorThreads
 from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
-from hpcenergy.spool.format import Frame, row_struct
+from hpcenergy.spool.format import SCRIPT_END, Frame, launch_file, row_struct
 from hpcenergy.spool.writer import SpoolWriter
 from hpcenergy.system.sampler_settings import SamplerSettings
 
@@ -37,6 +38,9 @@ _READ_SECONDS = 0.4
 _LAST_PROBE_SECONDS = 1.0
 _LAST_READ_SECONDS = 0.7
 _POLL_PIDS_SECONDS = 0.25
+_EAGER_SECONDS = 60
+#: A script's end is seen within a tick. If it seems older, the script's node has another time of day.
+_MOST_AGO_NS = 2 * 10**9
 
 
 def _unread_bytes(fifo: int) -> int:
@@ -58,7 +62,11 @@ class Sampler:
         self._first_series: dict[int, int] = {}
         self._names: list[str] = []
         self._sent_views: set[str] = set()
-        self._spool = SpoolWriter(settings["spool"], machine.host)
+        spool, beside, script = settings["spool"], settings.get("beside"), settings.get("script")
+        spool = beside if beside and not os.access(spool, os.W_OK) and os.path.isdir(beside) else spool
+        self._spool = SpoolWriter(spool, machine.host, is_exposed=spool == beside)
+        self._script, self._script_end = script, script and launch_file(settings["spool"], SCRIPT_END)
+        self._is_script_s = self._leader and f"-{script}-" in os.path.basename(folder)
         self._gpu_processes = GpuProcesses(self._spool, self._tracker.names)
         self._other_work = OtherWork(machine, self._spool, self._tracker.names) if self._leader else None
         self._spool.add_record(
@@ -83,8 +91,11 @@ class Sampler:
         """Sample until the node's last rank has ended, or until it is clear that there is nothing to do."""
         self._sensors.wait_for_probes(_START_SECONDS)
         next_tick = time.monotonic()
+        eager_until = next_tick + _EAGER_SECONDS
         while self._leader or not self._sensors.idle:
-            pause = min(next_tick - time.monotonic(), _POLL_PIDS_SECONDS if self._tracker.must_poll else 60)
+            # A long job can spare a tick at its end, and its file system the questions.
+            is_eager = self._tracker.must_poll or (self._script and time.monotonic() < eager_until)
+            pause = min(next_tick - time.monotonic(), _POLL_PIDS_SECONDS if is_eager else 60)
             readable = {fd for fd, _ in self._poll.poll(max(0, pause) * 1000 + 1)}
             due = time.monotonic() >= next_tick
             if self._drain_fifo in readable:
@@ -95,6 +106,7 @@ class Sampler:
 
             asks = _unread_bytes(_ASKS) if _ASKS in readable else 0
             self._look_at_ranks(readable)
+            self._end_with_the_script()
             if not self._tracker.any_running and self._finish():
                 return
             if due or readable:
@@ -123,6 +135,14 @@ class Sampler:
             if self._leader:
                 self._spool.add_record("rank", rank=rank.number, name=rank.name, facts=rank.facts())
 
+    def _end_with_the_script(self) -> None:
+        """End the ranks that a script has left running, at the time at which it ended."""
+        if self._script_end:
+            # Opened anew each time, or NFS would not show what another node wrote.
+            with contextlib.suppress(OSError, ValueError), open(self._script_end) as file:
+                ago_ns = min(max(time.time_ns() - int(file.read()), 0), _MOST_AGO_NS)
+                self._tracker.end_all(time.monotonic_ns() - ago_ns)
+
     def _finish(self) -> bool:
         """Take the last readings and end the file, unless a late rank has come meanwhile."""
         silent = self._sensors.wait_for_probes(_LAST_PROBE_SECONDS)
@@ -145,6 +165,13 @@ class Sampler:
         self._write_problems()
         self._spool.add(Frame.END)
         self._spool.flush()
+        if self._script:
+            # Slurm is about to kill this sampler. The script's or a watcher's may be on this node too.
+            like_ours = os.path.join(
+                os.path.dirname(self._folder), f"hpcenergy-{os.geteuid()}-*-{self._script}*"
+            )
+            leaders = glob.glob(os.path.join(like_ours, "ask-leader"))
+            self._spool.hand_over([one for one in map(os.path.dirname, leaders) if one != self._folder])
         return True
 
     def _write(self, last: bool = False) -> None:
@@ -170,6 +197,10 @@ class Sampler:
         self._tracker.forget_ended()
         if self._leader or self._sensors.has_news:
             self._spool.flush()
+        if self._leader:
+            self._spool.take_over(self._folder, self._names)
+        if self._is_script_s:
+            self._spool.guard_the_others(check_all=last)
 
     def _write_readings(self) -> None:
         for reader in self._sensors.new_readers():

@@ -55,6 +55,11 @@ class RankTracker:
         rank.refresh(check_alive=True)
         return rank
 
+    def end_all(self, time_ns: int) -> None:
+        """Take all ranks that still run to have ended then."""
+        for rank in self.ranks:
+            rank.end_ns = rank.end_ns or time_ns
+
     def forget_ended(self) -> None:
         """Close the ranks that have ended, and drop them from ``ranks``."""
         for rank in [rank for rank in self.ranks if rank.end_ns]:

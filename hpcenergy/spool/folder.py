@@ -8,12 +8,12 @@ import json
 import os
 import re
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata, SlurmCounters
-from hpcenergy.spool.format import SUFFIX, Frame, latest_path
-from hpcenergy.spool.writer import frame_bytes
+from hpcenergy.spool import liveness, place
+from hpcenergy.spool.format import SUFFIX, latest_path, launch_file
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,16 +22,18 @@ _BEGIN, _SLURM, _END = "hpcenergy-job.json", "hpcenergy-slurm.json", "hpcenergy-
 _PRINTED = "hpcenergy-printed.json"
 #: The launch file into which a rank under --replay writes the status with which the job is to end.
 END_REQUEST = "end"
+#: The launch file that names the wrapper's host and process.
+_WRAPPER = "wrapper"
+#: The launch file that each rank touches under exec.
+_LAUNCHED = "launched"
+#: Inside a launcher, this folder has a file for each rank whose command is running.
+RUNNING_RANKS = "hpcenergy-running"
 
-#: A live sampler writes every second.
-_QUIET_SECONDS = 2.5
 #: Among so many files is that of a node's first sampler, which records the ranks.
 _FIRST_FILES = 32
-
-
-def default_path(output: str, run: str) -> str:
-    """Name the spool of a run that was given no --spool."""
-    return f"{output}.{run}.spool"
+#: Thousands of jobs may share a folder, so only the oldest spools are looked at.
+_MOST_SUSPECTS = 4
+_ABANDONED_SECONDS = 3600
 
 
 def waiting_for(output: str) -> list[SpoolFolder]:
@@ -40,10 +42,10 @@ def waiting_for(output: str) -> list[SpoolFolder]:
     That is one of the Slurm job that we are in, or else the newest. An array's running tasks come first.
     """
     folder, name = os.path.split(output)
-    paths = glob.glob(default_path(glob.escape(output), "*"))
-    # An array's task records beside the name that all tasks share.
+    paths = place.named_for(output)
+    # An array's task records under the name that all tasks share.
     if re.fullmatch(r"job-\d+_\d+\.h5", name):
-        shared = glob.glob(default_path(os.path.join(glob.escape(folder), "job.h5"), "*"))
+        shared = place.named_for(os.path.join(folder, "job.h5"))
         paths += [one for one in shared if os.path.basename(SpoolFolder(one).job().get("output", "")) == name]
 
     def likelihood(spool: SpoolFolder) -> tuple[bool, bool, int]:
@@ -54,51 +56,18 @@ def waiting_for(output: str) -> list[SpoolFolder]:
     return sorted(filter(SpoolFolder.exists, map(SpoolFolder, paths)), key=likelihood)
 
 
-class _Unended(NamedTuple):
-    """A file that its sampler has not ended."""
-
-    size: int
-    changed: float
-    #: Whether its sampler holds the lock, or None where there are no locks.
-    locked: bool | None
-
-
-def _is_locked(fd: int) -> bool | None:
-    """Tell whether another process has locked the file. Return None where there are no locks."""
-    try:
-        os.lockf(fd, os.F_TEST, 0)
-    except OSError as error:
-        return isinstance(error, BlockingIOError | PermissionError) or None
-    return False
-
-
-def _unended(paths: list[str]) -> dict[str, _Unended]:
-    """Find the files that do not end in an END frame."""
-    end = frame_bytes(Frame.END)
-    found = {}
+def _changed(*paths: str) -> float:
+    times = [0.0]
     for path in paths:
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            locked, status = _is_locked(file.fileno()), os.fstat(file.fileno())
-            file.seek(max(0, status.st_size - len(end)))
-            if file.read(len(end)) != end:
-                found[path] = _Unended(status.st_size, status.st_mtime, locked)
-    return found
+        with contextlib.suppress(OSError):
+            times.append(os.path.getmtime(path))
+    return max(times)
 
 
-def _is_ours(path: str) -> bool:
-    """Tell whether a file's sampler ran on this host."""
-    return os.path.basename(path).rsplit(".", 3)[0] == os.uname().nodename
-
-
-def _surely_dead(path: str, file: _Unended, job: JobMetadata) -> bool:
-    """Tell whether it is certain that a file's sampler is gone.
-
-    Some file systems keep a lock to its own node, so a free one is not enough. But no rank outlives srun,
-    and Slurm kills the samplers with the step.
-    """
-    if file.locked is not False or "exit_code" not in job:
-        return False
-    return job.get("launcher") == "srun" or _is_ours(path)
+def abandoned_near(output: str) -> list[SpoolFolder]:
+    """Find what killed jobs have left out of sight, in or above this job file's folder."""
+    suspects = map(SpoolFolder, sorted(place.out_of_sight(output), key=_changed)[:_MOST_SUSPECTS])
+    return [spool for spool in suspects if spool.is_abandoned()]
 
 
 class SpoolFolder:
@@ -106,11 +75,28 @@ class SpoolFolder:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        #: Where ``note_printed`` writes.
+        self.printed_file = _PRINTED
+        self._begun: JobMetadata = {}
         self._unwritten: JobMetadata = {}
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether it is beside its job file, where the job may harm it."""
+        return place.as_beside(self.path) == os.path.abspath(self.path)
+
+    def _folders(self) -> list[str]:
+        second = place.as_beside(self.path)
+        return [self.path, second] if second and not self.is_exposed else [self.path]
+
+    def _glob(self, pattern: str) -> list[str]:
+        return [
+            path for one in self._folders() for path in glob.glob(os.path.join(glob.escape(one), pattern))
+        ]
 
     def files(self) -> list[str]:
         """List the samplers' files."""
-        return sorted(glob.glob(os.path.join(glob.escape(self.path), "*" + SUFFIX)))
+        return sorted(self._glob("*" + SUFFIX))
 
     def has_job(self) -> bool:
         """Tell whether the job's metadata has been written."""
@@ -122,28 +108,61 @@ class SpoolFolder:
 
     def create(self, job: JobMetadata) -> None:
         """Make the folder, and write what is known of the job at its start."""
+        self._begun = job
         try:
-            os.makedirs(self.path, exist_ok=True)
+            self._make()
             self._write(_BEGIN, job)
         except OSError as error:
             raise Error(
                 f"cannot write the spool {self.path}: {error.strerror}; give --spool a writable folder"
             ) from None
 
+    def _make(self) -> None:
+        home = os.path.dirname(self.path)
+        while os.path.basename(home) == place.HOME and not os.path.isdir(self.path):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(home, 0o700)  # The job's own folder may be private.
+            # Another job that ends now removes the home, if that is empty.
+            with contextlib.suppress(FileNotFoundError):
+                os.mkdir(self.path)
+        os.makedirs(self.path, exist_ok=True)
+
+    def note_wrapper(self) -> None:
+        self.add_launch_file(_WRAPPER, f"{os.uname().nodename}.{os.getpid()}..")
+
+    def note_launch(self) -> None:
+        """Tell a merge that is under way that more ranks are about to record."""
+        with contextlib.suppress(Error):
+            self.add_launch_file(_LAUNCHED, "")
+
     def launch_file(self, name: str) -> str:
-        return os.path.abspath(os.path.join(self.path, f"hpcenergy-{name}.launch"))
+        return launch_file(os.path.abspath(self.path), name)
+
+    def _launch_text(self, name: str) -> str:
+        with contextlib.suppress(OSError, ValueError), open(self.launch_file(name)) as file:
+            return file.read()
+        return ""
+
+    def joined_ranks(self) -> set[int]:
+        """Return the ranks that have entered this spool, where each ran hpcenergy itself."""
+        return {
+            int(path.rpartition("-")[2].partition(".")[0]) for path in self._glob("hpcenergy-rank-*.launch")
+        }
+
+    def rank_files(self) -> list[str]:
+        """List all that those ranks have written."""
+        return [*self.files(), *self._glob("*.latest"), *self._glob("hpcenergy-rank-*.launch")]
 
     def requested_status(self) -> int | None:
         """Return the status with which a rank has asked for the job to end, if one has."""
-        with contextlib.suppress(OSError, ValueError), open(self.launch_file(END_REQUEST)) as file:
-            return int(file.read())
-        return None
+        return int(text) if (text := self._launch_text(END_REQUEST).strip()).isdecimal() else None
 
     def add_launch_file(self, name: str, text: str) -> str:
-        """Write a file that the launcher must read, and return its path."""
+        """Write a file that the launcher must read, and return its path. It may hold a secret."""
         path = self.launch_file(name)
         try:
-            with open(path, "wb") as file:
+            os.makedirs(self.path, exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(os.fsencode(text))
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror}; give --spool a writable folder") from None
@@ -152,6 +171,9 @@ class SpoolFolder:
     def note_exit(self, **fields: Unpack[JobMetadata]) -> None:
         """Write how the job ended. If that fails, keep it in memory for ``job``."""
         try:
+            if self._begun and self.is_exposed:
+                self._make()
+                self._write(_BEGIN, self._begun)
             self._write(_END, fields)
         except OSError as error:
             self._unwritten = fields | {"spool_error": error.strerror}
@@ -163,15 +185,12 @@ class SpoolFolder:
     def note_printed(self, found: JobMetadata) -> None:
         """Add what was found in the job's output."""
         with contextlib.suppress(OSError):
-            self._write(_PRINTED, self._read(_PRINTED) | found)
+            self._write(self.printed_file, self._read(self.printed_file) | found)
 
     def slurm_job_id(self) -> str | None:
         """Return the Slurm job that the first ranks run in, once one has been recorded."""
-        for path in self.files()[:_FIRST_FILES]:
-            with contextlib.suppress(OSError), open(path, "rb") as file:
-                if found := re.search(rb'"SLURM_JOB_ID": ?"(\d+)"', file.read(1 << 16)):
-                    return found[1].decode()
-        return None
+        steps = filter(None, map(liveness.slurm_step, self.files()[:_FIRST_FILES]))
+        return next((job for job, _ in steps), None)
 
     def job(self) -> JobMetadata:
         """Read what is known of the job. A kill or a full disk may have left any file out."""
@@ -197,47 +216,93 @@ class SpoolFolder:
 
     def is_recording(self) -> bool:
         """Tell whether any sampler seems to be at work, without waiting for its next write."""
-        return any(
-            file.locked
-            or (time.time() - file.changed < _QUIET_SECONDS and not (file.locked is False and _is_ours(path)))
-            for path, file in _unended(self.files()).items()
-        )
+        return liveness.seem_at_work(self.files())
 
     def wait_for_samplers(self) -> bool:
         """Give the samplers a moment to end their files. Return False if some are still recording."""
-        job, paths = self.job(), self.files()
-        now = before = _unended(paths)
-        deadline = time.monotonic() + _QUIET_SECONDS
-        while True:
-            now = {path: file for path, file in now.items() if not _surely_dead(path, file, job)}
-            # File times come from another clock, so only a far older one is taken at its word.
-            if time.monotonic() > deadline or all(time.time() - file.changed > 600 for file in now.values()):
-                break
+        job = self.job()
+        # No rank outlives srun, and Slurm kills the samplers with the step.
+        return liveness.come_to_rest(self.files, "exit_code" in job, job.get("launcher") == "srun")
+
+    def wait_for_mending(self) -> None:
+        """Give the samplers a moment, if the job's last act was to remove their files."""
+        deadline = time.monotonic() + liveness.QUIET_SECONDS
+        while self.is_exposed and not self.files() and time.monotonic() < deadline:
             time.sleep(0.02)
-            now = _unended(list(now))
-        # A sampler may have started meanwhile, in place of one that died.
-        now |= _unended(sorted(set(self.files()) - set(paths)))
-        return all(not file.locked and before.get(path, ())[:2] == file[:2] for path, file in now.items())
+
+    def end_is_proved(self) -> bool:
+        """Tell whether it is certain that samplers which are at rest will never write again."""
+        if "exit_code" in self.job():
+            return True
+        unended = liveness.unended(self.files())
+        elsewhere = [path for path, file in unended.items() if file.is_alive is None]
+        if any(file.is_alive for file in unended.values()):
+            return False
+        return not elsewhere or liveness.slurm_has_ended(
+            set(filter(None, map(liveness.slurm_step, elsewhere)))
+        )
+
+    def is_abandoned(self) -> bool:
+        """Tell whether no process seems to be left that would merge this spool."""
+        if (is_alive := liveness.is_alive(self._launch_text(_WRAPPER))) or self.is_recording():
+            return False
+        if is_alive is False:
+            return True
+        job = self.job()
+        if slurm_job := "slurm" in job and job["slurm"]["job_id"]:
+            return liveness.slurm_has_ended({(slurm_job, "")})
+        return bool(files := self.files()) and time.time() - _changed(self.path, *files) > _ABANDONED_SECONDS
+
+    def sizes(self) -> dict[str, int]:
+        """Return what there is to read, to be compared with what is there afterwards."""
+        sizes = {}
+        for path in self.files():
+            with contextlib.suppress(OSError):
+                sizes[path] = os.path.getsize(path)
+        return sizes
+
+    def bring_out(self) -> None:
+        """Move an ended job's spool to where its user sees it."""
+        target = place.as_visible(self.path)
+        with contextlib.suppress(OSError):
+            if target and not self.is_recording():
+                for path in self._glob("*"):
+                    os.rename(path, os.path.join(self.path, os.path.basename(path)))
+                os.rename(self.path, target)
+                self._remove_folders()
+                self.path = target
 
     def is_half_removed(self) -> bool:
         """Tell whether all that is here was merged, by a merge that was killed while it removed the spool."""
         merged = self.job().get("merged_files")
         return merged is not None and set(map(os.path.basename, self.files())) <= set(merged)
 
-    def remove(self) -> None:
-        """Remove our own files, and the folder if nothing else is in it."""
-        files = self.files()
+    def remove(self, merged: list[str]) -> None:
+        """Remove these samplers' files. Unless another launch has begun since, the rest goes too."""
+        job, last_write = self.job(), _changed(*merged)
         with contextlib.suppress(OSError):
-            self._write(_END, self.job() | {"merged_files": [os.path.basename(path) for path in files]})
-        drafts = glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.json.*.tmp"))
-        drafts += glob.glob(os.path.join(glob.escape(self.path), "hpcenergy-*.launch"))
-        for path in [
-            *map(latest_path, files),
-            *files,
-            *drafts,
-            *(os.path.join(self.path, name) for name in (_SLURM, _PRINTED, _END, _BEGIN)),
-        ]:
+            self._write(_END, job | {"merged_files": [os.path.basename(path) for path in merged]})
+        _unlink([*map(latest_path, merged), *merged])
+        is_reused = 0 < last_write < _changed(self.launch_file(_LAUNCHED))
+        _unlink([os.path.join(self.path, name) for name in (_SLURM, _PRINTED, _END)])
+        if is_reused or self.files():
+            with contextlib.suppress(OSError):  # What is left is another run.
+                self._write(_BEGIN, self._read(_BEGIN) | {"run": os.urandom(6).hex()})
+            return
+        _unlink([*self._glob("hpcenergy-*.json.*.tmp"), *self._glob("hpcenergy-*.launch")])
+        _unlink([os.path.join(self.path, _BEGIN)])
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.join(self.path, RUNNING_RANKS))
+        self._remove_folders()
+
+    def _remove_folders(self) -> None:
+        home = os.path.dirname(os.path.abspath(self.path))
+        for folder in [*self._folders(), *[home] * (os.path.basename(home) == place.HOME)]:
             with contextlib.suppress(OSError):
-                os.unlink(path)
+                os.rmdir(folder)
+
+
+def _unlink(paths: list[str]) -> None:
+    for path in paths:
         with contextlib.suppress(OSError):
-            os.rmdir(self.path)
+            os.unlink(path)

@@ -4,6 +4,7 @@ A file is MAGIC, a version byte, and frames. A frame is FRAME and then its paylo
 """
 
 import struct
+import zlib
 from enum import IntEnum
 
 MAGIC = b"hpcenergy spool\n"
@@ -25,6 +26,10 @@ class Frame(IntEnum):
     CLOCK = 6
     END = 7
     GPU = 8  # from version 2 on
+
+
+#: The last bytes of a file that its sampler has ended.
+END_BYTES = FRAME.pack(0, zlib.crc32(b"", Frame.END), Frame.END)
 
 
 class GpuRow(IntEnum):
@@ -86,3 +91,12 @@ def row_struct(frame: Frame) -> struct.Struct:
 def latest_path(path: str) -> str:
     """Name the file beside a sampler's own. It has only frames, and each tick overwrites them."""
     return path.removesuffix(SUFFIX) + _LATEST_SUFFIX
+
+
+#: The launch file that gets the time of a script's end, for the samplers of steps that it left running.
+SCRIPT_END = "script-end"
+
+
+def launch_file(spool: str, name: str) -> str:
+    """Name a file that serves only while the job runs."""
+    return f"{spool}/hpcenergy-{name}.launch"

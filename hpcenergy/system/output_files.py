@@ -6,10 +6,21 @@ import contextlib
 import errno
 import itertools
 import os
+import pwd
 import re
 from collections.abc import Iterator
 
 from hpcenergy.errors import Error
+
+#: In an HDF5 header: the message that says where it goes on, and the attribute that marks a job file.
+_CONTINUED = re.compile(rb"\x10\x10\0\0(.{8})(.{8})", re.DOTALL)
+_JOB_FORMAT = re.compile(rb"format\0.{0,40}hpcenergy", re.DOTALL)
+
+
+def _user_name() -> str:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return os.environ.get("USER") or str(os.getuid())
 
 
 def expand(pattern: str) -> str:
@@ -22,7 +33,7 @@ def expand(pattern: str) -> str:
         "A": get("SLURM_ARRAY_JOB_ID", job),
         "a": get("SLURM_ARRAY_TASK_ID", "0"),
         "x": get("SLURM_JOB_NAME", "job").replace("/", "_"),
-        "u": get("USER", str(os.getuid())),
+        "u": _user_name(),
         "N": os.uname().nodename.partition(".")[0],
         "%": "%",
     }
@@ -76,17 +87,38 @@ def _rename_if_free(old: str, new: str) -> bool:
     return True
 
 
+def job_file_header(path: str) -> bytes:
+    """Return the bytes that hold a job file's root attributes, or none for any other file.
+
+    Loading HDF5 to find out would hold the job up.
+    """
+    with contextlib.suppress(OSError, OverflowError, ValueError), open(path, "rb") as file:
+        blocks = [(start := file.read(4096))[:200]]
+        for block in itertools.islice(blocks, 8):
+            for address, size in _CONTINUED.findall(block)[:4] if start.startswith(b"\x89HDF") else []:
+                file.seek(int.from_bytes(address, "little"))
+                blocks.append(file.read(min(int.from_bytes(size, "little"), 4096)))
+        header = b"".join([start, *blocks])
+        if start.startswith(b"\x89HDF") and _JOB_FORMAT.search(header) and b"format_version\0" in header:
+            return header
+    return b""
+
+
+def _numbered(path: str) -> Iterator[str]:
+    stem, suffix = os.path.splitext(path)
+    return (f"{stem}.{number}{suffix}" for number in itertools.count(1))
+
+
 def move_aside(path: str) -> str | None:
     """Rename job.h5 to the first free one of job.1.h5, job.2.h5, and so on."""
     stem, suffix = os.path.splitext(path)
-    names = (f"{stem}.{number}{suffix}" for number in itertools.count(1))
     # Two jobs may do this at once. The rename gives the file to one of them.
     held = f"{stem}.{os.urandom(6).hex()}{suffix}"
     try:
         os.rename(path, held)
     except FileNotFoundError:
         return None
-    return next(name for name in names if _rename_if_free(held, name))
+    return next(name for name in _numbered(path) if _rename_if_free(held, name))
 
 
 def put_in_place(draft: str, path: str) -> str | None:
@@ -99,9 +131,23 @@ def put_in_place(draft: str, path: str) -> str | None:
     return moved
 
 
+def put_job_in_place(draft: str, path: str) -> tuple[str, str | None]:
+    """Do the same for a job file, but take the next free name if what is in the way is no job file.
+
+    Return the name that it got too.
+    """
+    if os.path.lexists(path) and not job_file_header(path):
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
+        return next(name for name in _numbered(path) if _rename_if_free(draft, name)), None
+    return path, put_in_place(draft, path)
+
+
 def free_shared_name(path: str) -> None:
     """Free a name that an array's tasks share. Only a file that has no other name needs moving aside."""
     with contextlib.suppress(FileNotFoundError):
+        if not job_file_header(path):
+            return
         if os.path.islink(path) or os.lstat(path).st_nlink > 1:
             os.unlink(path)
         else:
@@ -117,3 +163,9 @@ def share_name(path: str, shared: str) -> None:
                 os.link(path, shared)
             except PermissionError:  # This file system has no hard links.
                 os.symlink(os.path.basename(path), shared)
+
+
+def make_folder_of(path: str) -> None:
+    """Make a job file's folder. If that fails, writing the file says why."""
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -27,6 +27,10 @@ class SamplerSettings(TypedDict):
 
     #: The full path of the spool folder.
     spool: str
+    #: Its place beside the job file, which may be the same. None if the user has named the spool.
+    beside: str | None
+    #: The run of a script's own samplers, which outlast those of its steps. None for a launch line.
+    script: str | None
     #: The full path of the folder that stands for /sys.
     sysfs: str
     #: What is known of the nodes beforehand.

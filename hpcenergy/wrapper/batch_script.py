@@ -1,7 +1,8 @@
 """A batch script that records itself.
 
-Only its first line is changed, to name hpcenergy in front of its own interpreter, and our options follow
-its last line in a comment. So it keeps its directives, its line numbers and its $0, in any language.
+It gains a first line that names a shell, and one line for that shell below its directives. When the job
+starts, that line takes both out of Slurm's copy again, so that $0 is the user's own script, in any language.
+Then it becomes hpcenergy if that can start, and otherwise the script's interpreter.
 """
 
 from __future__ import annotations
@@ -9,28 +10,45 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
+import shlex
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpcenergy.errors import Error
+from hpcenergy.model import secrets
 from hpcenergy.wrapper.options import Options, ReplayOptions
-from hpcenergy.wrapper.shim_command import link_in_cache
 
-#: The kernel gives hpcenergy the rest of the first line as one word, which starts with this.
+#: The first word that a script gives hpcenergy. launch/command.c and cli/start.py know it too.
+JOB = "batch-job"
+#: A script that is queued may instead have hpcenergy in its #! line, with this before its own interpreter,
+#: and the options in its last line. The kernel gives us the rest of that #! line as one word.
 MARK = "batch-script "
 _OPTIONS_LINE = b"\n# hpcenergy's options: "
-#: What Linux reads of a first line, before version 5.1.
-_LINE_BYTES = 127
+
+_DIRECTIVES = re.compile(rb"([ \t]*(#.*)?\n)*")
+#: Where Slurm's copy cannot be written, as in some containers, the script runs from a file that has no name.
+_OUR_LINE = (
+    "hpcenergy_last=$_; "
+    'hpcenergy_text=$(command -p sed "1d;{number}d" "$0" && echo .) && hpcenergy_file=$0 || exit; '
+    '{{ printf %s "${{hpcenergy_text%.}}" >"$0"; }} 2>/dev/null || '
+    "{{ hpcenergy_file=$(command -p mktemp) && "
+    'printf %s "${{hpcenergy_text%.}}" >"$hpcenergy_file" && exec 9<"$hpcenergy_file" && '
+    'command -p rm "$hpcenergy_file" && hpcenergy_file=/proc/$$/fd/9; }}; '
+    'set -- {interpreter} "$hpcenergy_file" "$@"; unset hpcenergy_text; '
+    'for hpcenergy_libraries in "" {libraries}; '
+    'do {command} {job} "$hpcenergy_libraries" >/dev/null 2>&1 && '
+    '_=$hpcenergy_last exec {command} {job} "$hpcenergy_libraries" {options} "$@"; done; '
+    'printf "hpcenergy: this job is not recorded, since %s is gone or cannot start\\n" {command} >&2; '
+    'exec "$@"'
+)
 
 
 class Started(NamedTuple):
     """A script that Slurm has started."""
 
-    #: What would have run without us.
-    command: list[str]
     #: The script's name when it was submitted, and its arguments.
     shown: list[str]
     options: Options
@@ -47,40 +65,71 @@ def _command() -> str:
     raise Error("sbatch needs the hpcenergy command, which is not on PATH; install it with pip")
 
 
+def _as_written(script: bytes) -> bytes:
+    """Take our lines out of a script that a job has got from Slurm, to submit it again."""
+    script = re.sub(rb"\A#!\S+ " + MARK.encode(), b"#!", script)
+    head, found, rest = script.partition(b"\nhpcenergy_last=$_; ")
+    return head.partition(b"\n")[2] + b"\n" + rest.partition(b"\n")[2] if found else script
+
+
+def _shell(interpreter: str) -> str:
+    """Choose a shell that passes the environment on. dash drops exported functions, such as ``module``."""
+    if interpreter == "/bin/sh" or not os.path.exists("/bin/bash"):
+        return "/bin/sh"
+    # With -p, bash does not run $BASH_ENV. But it would also replace these two.
+    return "/bin/bash" if {"SHELLOPTS", "BASHOPTS"} & os.environ.keys() else "/bin/bash -p"
+
+
 def recording(script: bytes, name: str, options: Options) -> bytes:
     """Return the script as it is to be submitted."""
-    first, _, rest = script.partition(b"\n")
+    script = _as_written(script)
+    first = script.partition(b"\n")[0]
     if not first.startswith(b"#!") or not first[2:].strip():
         raise Error(f"{name} does not start with #! and an interpreter; make its first line #!/bin/bash")
-    # A job may submit its own $0 again.
-    tail = b" " + MARK.encode() + first[2:].rpartition(MARK.encode())[2].lstrip(b" \t")
-    lines = (b"#!" + os.fsencode(path) + tail for path in _ways_to(_command()) if len(path.split()) == 1)
-    line = next((line for line in lines if len(line) <= _LINE_BYTES), None)
-    if line is None:
-        raise Error(
-            f"the first line of {name} has no room for hpcenergy's path; use --allocation in the script"
-        )
-    stored = json.dumps({"name": name, **dataclasses.asdict(options)}).encode()
-    return line + b"\n" + rest + _OPTIONS_LINE + stored + b"\n"
-
-
-def _ways_to(path: str) -> Iterator[str]:
-    yield path
-    yield link_in_cache(path)
+    interpreter = os.fsdecode(first[2:].strip()).split(maxsplit=1)
+    header = found[0] if (found := _DIRECTIVES.match(script)) else b""
+    if not header or script[len(header) :].lstrip().startswith(b"#"):
+        script = header = script + b"\n"
+    label = options.label and secrets.mask_text(options.label)
+    stored = {
+        "name": name,
+        **dataclasses.asdict(options),
+        "label": label,
+        "tags": secrets.mask_tags(options.tags),
+    }
+    libraries = os.environ.get("LD_LIBRARY_PATH", "").replace("\n", "")
+    line = _OUR_LINE.format(
+        number=header.count(b"\n") + 2,
+        interpreter=shlex.join(interpreter),
+        libraries=shlex.quote(libraries) if libraries else "",
+        command=shlex.quote(_command()),
+        job=JOB,
+        options=shlex.quote(json.dumps({**stored, "words": len(interpreter) + 1})),
+    )
+    return (
+        os.fsencode(f"#!{_shell(interpreter[0])}\n")
+        + header
+        + os.fsencode(line)
+        + b"\n"
+        + script[len(header) :]
+    )
 
 
 def bare_command(words: list[str]) -> list[str]:
-    """Turn the words that the kernel gave us into those that it would have given the script's interpreter."""
-    return [*words[0].removeprefix(MARK).split(maxsplit=1), *words[1:]]
+    """Return what would have run without us."""
+    return words[3:] if words[0] == JOB else [*words[0].removeprefix(MARK).split(maxsplit=1), *words[1:]]
 
 
 def started(words: list[str]) -> Started:
-    """Read the script that the kernel has started us for."""
-    with open(words[1], "rb") as file:
-        fields = json.loads(file.read().rpartition(_OPTIONS_LINE)[2].partition(b"\n")[0])
+    """Read what was stored when the script was submitted."""
+    if words[0] == JOB:
+        fields = json.loads(words[2])
+        arguments = words[3 + fields["words"] :]
+    else:
+        with open(words[1], "rb") as file:
+            fields = json.loads(file.read().rpartition(_OPTIONS_LINE)[2].partition(b"\n")[0])
+        arguments = words[2:]
     name, replay = fields.pop("name"), fields.pop("replay")
     # hpcenergy may have been upgraded while the job was queued.
     known = {field.name: fields[field.name] for field in dataclasses.fields(Options) if field.name in fields}
-    return Started(
-        bare_command(words), [name, *words[2:]], Options(**known, replay=replay and ReplayOptions(**replay))
-    )
+    return Started([name, *arguments], Options(**known, replay=replay and ReplayOptions(**replay)))

@@ -13,7 +13,7 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
 
     from hpcenergy.errors import Error
     from hpcenergy.model import secrets
-    from hpcenergy.wrapper import allocation, preflight, rewrite, supervise
+    from hpcenergy.wrapper import rewrite, supervise
     from hpcenergy.wrapper.launchers import launch_line
     from hpcenergy.wrapper.shim_words import for_launcher, shim_word
 
@@ -37,6 +37,8 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
     except launch_line.NoProgramError:
         facts = {}
     except Exception as error:
+        from hpcenergy.wrapper import allocation, preflight
+
         trouble = str(error) if isinstance(error, Error) else repr(error)
         for word, masked in zip(arguments, shown[1:], strict=True):
             trouble = trouble.replace(word, masked)

@@ -16,9 +16,20 @@ from hpcenergy.errors import Error
 from hpcenergy.model import secrets, sensor_selection
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.spool import folder as spool_folder
+from hpcenergy.spool import place
 from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.spool.format import SCRIPT_END
 from hpcenergy.system import cpu_profiles, gpu_profiles, output_files
-from hpcenergy.wrapper import allocation, preflight, rewrite, slurm_energy, supervise, watchers
+from hpcenergy.wrapper import (
+    allocation,
+    inside_launcher,
+    preflight,
+    rewrite,
+    slurm_energy,
+    supervise,
+    watchers,
+)
+from hpcenergy.wrapper.inside_launcher import Member
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 from hpcenergy.wrapper.output_tap import Tap
@@ -33,6 +44,10 @@ class Prepared(NamedTuple):
     spool: SpoolFolder
     #: The new name of an earlier output.
     moved_aside: str | None
+    #: The working folder at the start.
+    folder: str
+    #: Set where a launcher has started hpcenergy once for each rank.
+    member: Member | None = None
 
 
 def check_runnable(command: list[str], what: str) -> None:
@@ -48,12 +63,12 @@ def check_runnable(command: list[str], what: str) -> None:
     raise Error(f"{what} {name} was not found; check the name, or load its module")
 
 
-def _check_output(path: str, spool: SpoolFolder, command: list[str]) -> None:
+def _check_output(path: str, spool: str | None, command: list[str]) -> None:
     output_files.check_writable(path)
     real = os.path.realpath(path)
-    if os.path.commonpath([real, os.path.realpath(spool.path)]) == real:
+    if spool and os.path.commonpath([real, os.path.realpath(spool)]) == real:
         raise Error(f"the spool would take the place of the output {path}; give --spool another name")
-    if os.path.exists(path) and real in map(os.path.realpath, command):
+    if output_files.job_file_header(path) and real in map(os.path.realpath, command):
         raise Error(f"the job itself names {path}, which would be moved aside; give -o another name")
 
 
@@ -103,101 +118,151 @@ def own_output(output: str) -> str:
     return output_files.expand("job-%A_%a.h5") if is_shared else output
 
 
-def prepare(command: list[str], options: Options, shown: list[str] | None = None) -> Prepared:
+def _check(command: list[str], options: Options, launcher: str | None) -> launch_line.LaunchLine | None:
+    check_runnable(command, "the launcher" if launcher else "the program")
+    line = launch_line.parse(command) if launcher else None
+    if line:
+        line.check_programs()
+    _check_output(options.output, options.spool, command)
+    cpu_profiles.FILES.load()  # to refuse a damaged one
+    if options.sensors and preflight.runs_here(command, launcher):
+        preflight.check_sensors(options)
+    if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
+        raise Error(f"--cupti {options.cupti} does not exist; give the path of libcupti.so, or of its folder")
+    return line
+
+
+def _free_output(output: str, options: Options, member: Member | None) -> str | None:
+    """Move an earlier job file aside now, or after a kill it would pass for this job's."""
+    try:
+        if output != options.output:
+            output_files.free_shared_name(options.output)
+        header = output_files.job_file_header(output)
+        return (
+            output_files.move_aside(output)
+            if header and not (member and member.launch.encode() in header)
+            else None
+        )
+    except OSError as error:  # Another user's file in a sticky folder, for one.
+        raise Error(f"cannot move {output} aside: {error.strerror}; give -o another name") from None
+
+
+def prepare(
+    command: list[str], options: Options, shown: list[str] | None = None, member: Member | None = None
+) -> Prepared:
     """Check a launch line, create its spool, wrap it, and move an earlier output aside.
 
     ``shown`` is the command that the summary gives, if that is another.
     """
     run, output = os.urandom(6).hex(), own_output(options.output)
-    spool = SpoolFolder(options.spool or spool_folder.default_path(options.output, run))
     launcher = launch_line.launcher_kind(command[0]) if command else None
-    check_runnable(command, "the launcher" if launcher else "the program")
-    line = launch_line.parse(command) if launcher else None
-    if line:
-        line.check_programs()
-    _check_output(options.output, spool, command)
-    cpu_profiles.FILES.load()  # to refuse a damaged one
-    if options.allocation:
-        watchers.check_possible()
-    if options.sensors and preflight.runs_here(command, launcher):
-        preflight.check_sensors(options)
-    if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
-        raise Error(f"--cupti {options.cupti} does not exist; give the path of libcupti.so, or of its folder")
-    if spool.exists():
-        raise Error(f"the spool {spool.path} holds another run; merge it first, or give --spool a new folder")
+    line, member = _check(command, options, launcher), None if launcher else member
     job = _description(shown or command, options, run, launcher or "none")
     if output != options.output:
         job |= {"output": os.path.abspath(output), "shared_output": job["output"]}
-    spool.create(job)
-    settings = shim_settings(options, run, spool.path)
+    if member:
+        spool, is_first = inside_launcher.join(options.output, job, member, options.spool)
+        run = spool.job().get("run", run)
+        spool.note_printed({"begin_epoch_ns": job["begin_epoch_ns"]})
+    else:
+        spool = SpoolFolder(options.spool or place.choose(options.output, run, (shown or command)[0]))
+        if spool.exists():
+            raise Error(
+                f"the spool {spool.path} holds another run; merge it first, or give --spool a new folder"
+            )
+        spool.create(job)
+        is_first = True
+    settings = shim_settings(options, run, spool.path, None if line or member else run)
     try:
-        if options.replay:
-            spool.add_launch_file(spool_folder.END_REQUEST, "")
+        if is_first:
+            spool.note_wrapper()
+            for name in [spool_folder.END_REQUEST] * bool(options.replay) + [SCRIPT_END] * (not line):
+                spool.add_launch_file(name, "")
         if line:
             wrapped = rewrite.wrapped(line, settings)
         else:
-            name = [shim_word("name", os.path.basename(shown[0]))] if shown else []
-            wrapped = for_launcher([*settings, *name], "none") + command
+            names = [shim_word("name", os.path.basename(shown[0]))] if shown else []
+            wrapped = for_launcher([*settings, *names], "exec" if member else "none") + command
+        moved_aside = _free_output(output, options, member) if is_first else None
     except Error:
-        spool.remove()
+        if not member:
+            spool.remove([])
         raise
-    try:
-        # Now and not only at the end, or after a kill the old file would pass for this job's.
-        if output != options.output:
-            output_files.free_shared_name(options.output)
-        moved_aside = output_files.move_aside(output)
-    except OSError as error:  # Another user's file in a sticky folder, for one.
-        spool.remove()
-        raise Error(f"cannot move {output} aside: {error.strerror}; give -o another name") from None
-    return Prepared(wrapped, spool, moved_aside)
+    return Prepared(wrapped, spool, moved_aside, os.getcwd(), member)
+
+
+def find_again(prepared: Prepared, options: Options) -> None:
+    """Go to where the job file belongs, since the job may have moved, removed or replaced its own folder."""
+    with contextlib.suppress(OSError):
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            os.makedirs(prepared.folder, exist_ok=True)
+        os.chdir(prepared.folder)
+    output_files.make_folder_of(options.output)
+    if prepared.spool.is_exposed and not options.spool:
+        with contextlib.suppress(OSError):
+            folder = os.path.abspath(os.path.dirname(options.output))
+            prepared.spool.path = os.path.join(folder, os.path.basename(prepared.spool.path))
 
 
 def record(
     prepared: Prepared, options: Options, started: Callable[[], None] = lambda: None
-) -> supervise.Outcome:
-    """Run a prepared job, and write to its spool how it ended."""
-    job, accounting = prepared.spool.job(), slurm_energy.Accounting(prepared.spool)
+) -> tuple[supervise.Outcome, bool]:
+    """Run a prepared job, and write to its spool how it ended. Also tell whether we are to merge it."""
+    spool, member = prepared.spool, prepared.member
+    job, accounting = spool.job(), slurm_energy.Accounting(spool)
     is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
     asks_slurm = is_under_slurm and sensor_selection.parse(job.get("sensors")).asks_slurm
-    tap = Tap(prepared.spool, options)
+    tap = Tap(spool, options)
 
     def on_start() -> None:
         tap.job_has_started()
         started()  # It may fork, so it comes before any thread.
-        if asks_slurm:
+        tap.stand_by()
+        if asks_slurm and not (member and member.rank):
             accounting.start()
 
     try:
         outcome = supervise.run(
-            prepared.command,
-            prepared.spool.requested_status if job.get("replay") else None,
-            on_start,
-            tap.stdout,
+            prepared.command, spool.requested_status if job.get("replay") else None, on_start, tap.stdout
         )
     except Error:  # The job never started.
-        prepared.spool.remove()
+        if not member:
+            spool.remove([])
         raise
-    prepared.spool.note_exit(
+    ending = JobMetadata(
         exit_code=outcome.code if outcome.code >= 0 else 128 - outcome.code,
-        interrupted=outcome.interrupted or outcome.code < 0,
+        interrupted=outcome.interrupted or (outcome.code < 0 and not outcome.ended_itself),
         end_epoch_ns=time.time_ns(),
     )
-    tap.stop()
+    if outcome.ended_itself:
+        ending["ended_itself"] = True
+    find_again(prepared, options)
+    if not member:
+        spool.note_exit(**ending)
+        if job.get("launcher") == "none" and spool.has_job():
+            with contextlib.suppress(Error):
+                spool.add_launch_file(SCRIPT_END, str(ending["end_epoch_ns"]))
+    tap.stop(is_hurried=outcome.interrupted)
     accounting.stop(is_hurried=outcome.interrupted)
-    return outcome
+    return outcome, not member or inside_launcher.leave(spool, member, ending, closes=options.merge)
 
 
-def record_allocation(prepared: Prepared, options: Options, warn: Callable[[str], None]) -> supervise.Outcome:
-    """Do the same, with a watcher on each of the Slurm job's nodes."""
+def record_allocation(
+    prepared: Prepared, options: Options, warn: Callable[[str], None], started: Callable[[], None]
+) -> tuple[supervise.Outcome, bool]:
+    """Do the same, with a watcher on each of the job's nodes."""
     job = prepared.spool.job()
-    watching = watchers.Watchers(shim_settings(options, os.urandom(6).hex(), prepared.spool.path))
+    # By this name a step's sampler finds the watcher on its node.
+    watching = watchers.Watchers(shim_settings(options, job["run"] + "w", prepared.spool.path))
     if watching.trouble:
         warn(f"not every node is watched, so --scope allocation will be incomplete ({watching.trouble})")
     with contextlib.suppress(Error):
         prepared.spool.create(job | {"watched_from_ns": time.time_ns()})
-    outcome = record(prepared, options)
+    result = record(prepared, options, started)
     watching.stop()
-    return outcome
+    return result
 
 
 def become_rank(command: list[str], options: Options) -> NoReturn:
@@ -209,6 +274,7 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
         raise Error("exec needs --spool DIR, a folder that every node sees; merge that folder afterwards")
     check_runnable(command, "the program")
     spool = SpoolFolder(options.spool)
+    spool.note_launch()
     if not spool.has_job():
         # The other ranks are already running. The shim says what is missing, and runs this one bare.
         with contextlib.suppress(Error):

@@ -1,28 +1,33 @@
 """Watching what a job prints, for --phase and --work-pattern, without changing it.
 
-A file is only followed as it grows. Any other standard output passes through a process of ours, which writes
-each piece on before it looks at it.
+One process searches. It follows a file as that grows. Any other standard output passes through a second
+process, which only copies, and never waits for the first. If that one is killed, the wrapper copies in its
+place.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
-import select
 import signal
 import stat
 import termios
+import threading
 import time
-from typing import NoReturn
+from collections.abc import Callable
+from functools import partial
 
 from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.wrapper import output_copy
 from hpcenergy.wrapper.options import Options
-from hpcenergy.wrapper.printed_lines import LOG, STDOUT, PrintedLines
+from hpcenergy.wrapper.output_copy import PIECE, Feed, ready
+from hpcenergy.wrapper.printed_lines import LOG, STDOUT, PrintedLines, note_unwatched
 
-_LOOK_MS, _PIECE_BYTES = 20, 1 << 16
-#: How long the job's end waits for its last output, if the reader of that is slow.
-_DRAIN_MS = 10_000
+_LOOK_MS = 20
+#: How long the job's end waits for the search, or an interrupted job's for a slow reader.
+_DRAIN_SECONDS = 10
+_STACK_BYTES = 1 << 20
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 
 
 def _reads_stdout(options: Options) -> bool:
@@ -65,117 +70,153 @@ class _Followed:
         return b""
 
 
-def _channel() -> tuple[int, int]:
-    """Make the two ends of what stands in for standard output. A terminal stays a terminal."""
-    if not os.isatty(1):
-        return os.pipe()
-    ours, jobs = os.openpty()
-    modes = termios.tcgetattr(jobs)
-    modes[1] &= ~termios.OPOST
-    termios.tcsetattr(jobs, termios.TCSANOW, modes)
-    fcntl.ioctl(jobs, termios.TIOCSWINSZ, fcntl.ioctl(1, termios.TIOCGWINSZ, bytes(8)))
-    return ours, jobs
+def _read(fd: int, size: int) -> bytes | None:
+    """Read so many bytes, unless the pipe ends first."""
+    data = b""
+    while len(data) < size and (more := os.read(fd, size - len(data))):
+        data += more
+    return data if len(data) == size else None
 
 
-def _ready(fds: list[int], milliseconds: int, event: int = select.POLLIN) -> set[int]:
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, event)
-    return {fd for fd, _ in poll.poll(milliseconds)}
+def _search(lines: PrintedLines, files: dict[str, _Followed], feeds: list[int], stop: int, done: int) -> None:
+    """Be the process that searches. ``feeds`` has the pipe from the one that copies, if there is one."""
+    deadline, news = 0.0, {STDOUT: b""}
+    while True:
+        pause = 0 if any(news.values()) or (deadline and not feeds) else _LOOK_MS if files else 500
+        fds = ready([*feeds, *([] if deadline else [stop])], pause)
+        news = {name: file.news() for name, file in files.items()}
+        for name, data in (news or {STDOUT: b""}).items():
+            lines.add(name, data, time.time_ns())
+        if fds.intersection(feeds):
+            time_ns, size = PIECE.unpack(head) if (head := _read(feeds[0], PIECE.size)) else (0, 1)
+            if (piece := _read(feeds[0], size)) is None:
+                lines.give_up("The output came faster than it could be searched, or its copying was killed")
+            lines.add(STDOUT, piece or b"", time_ns)
+            feeds = feeds if piece else []
+        if deadline and not (feeds or any(news.values())):
+            break
+        if deadline and any(news.values()) and time.monotonic() > deadline:
+            lines.give_up("The output came faster than it could be searched")
+            break
+        if stop in fds:
+            if files and not output_copy.unread_bytes(stop):
+                lines.give_up("hpcenergy was killed")
+            deadline = time.monotonic() + _DRAIN_SECONDS / 2
+    lines.finish()
+    os.write(done, b"!")
 
 
-def _pass_on(source: int) -> bytes:
-    """Copy one piece to standard output. Return nothing at the end, or if its reader has gone."""
-    with contextlib.suppress(OSError):
-        data = rest = os.read(source, _PIECE_BYTES)
-        while rest:
-            _ready([1], -1, select.POLLOUT)
-            with contextlib.suppress(BlockingIOError):
-                rest = rest[os.write(1, rest) :]
-        return data
-    return b""
-
-
-def _watch(
-    lines: PrintedLines, files: dict[str, _Followed], source: int | None, stop: int, done: int
-) -> NoReturn:
+def _fork(work: Callable[[], None], others: list[int]) -> int:
+    """Do work in a child that ignores the job's signals, and does not hold these descriptors."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        with contextlib.suppress(Exception):  # Whatever goes wrong here, the output must go on.
-            deadline = None
-            while deadline is None or time.monotonic() < deadline:
-                fds = [*([] if source is None else [source]), *([] if deadline else [stop])]
-                ready = _ready(fds, 0 if deadline else _LOOK_MS if files else 500)
-                pieces = {name: file.news() for name, file in files.items()}
-                if source is not None and source in ready and not pieces.setdefault(STDOUT, _pass_on(source)):
-                    os.close(source)
-                    source = None
-                lines.add(pieces)
-                if deadline and not any(pieces.values()):
-                    break
-                if stop in ready:
-                    deadline = time.monotonic() + _DRAIN_MS / 2000
-            lines.finish()
-        os.close(done)
-        # What the job left running may still print.
-        while source is not None and _pass_on(source):
-            pass
+        if pid := os.fork():
+            return pid
+        try:
+            for fd in others:
+                os.close(fd)
+            work()
+        finally:
+            os._exit(0)
     finally:
-        os._exit(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Tap:
-    """The process that watches. ``stdout`` is what the job must get as its standard output, if not ours."""
+    """The processes that watch. ``stdout`` is what the job must get as its standard output, if not ours."""
 
     def __init__(self, spool: SpoolFolder, options: Options, output: int = 1) -> None:
-        """Start it. ``output`` is where the job's standard output goes: our own, or a file."""
+        """Start them. ``output`` is where the job's standard output goes: our own, or a file."""
         self.stdout: int | None = None
-        self._pid, self._output = 0, output
-        self._ends: list[int] = []
+        self._spool, self._searcher = spool, 0
+        self._stop = self._stopper = self._source = -1
+        #: What waits for each process, the copying one first, and does its part if it is killed.
+        self._standbys: list[threading.Thread] = []
         if options.phases or _reads_stdout(options):
             try:
-                self._start(spool, options)
+                self._start(options, output)
             except (OSError, termios.error) as error:
-                self.stdout = None
                 spool.note_printed({"output_problems": [f"The job's output could not be watched ({error})"]})
 
-    def _start(self, spool: SpoolFolder, options: Options) -> None:
+    def _start(self, options: Options, output: int) -> None:
         files = {LOG: _Followed(options.phase_log)} if options.phases and options.phase_log else {}
-        source = None
+        feed: list[int] = []
         if _reads_stdout(options):
-            if stat.S_ISREG(os.fstat(self._output).st_mode) and os.access(
-                path := f"/proc/self/fd/{self._output}", os.R_OK
+            if stat.S_ISREG(os.fstat(output).st_mode) and os.access(
+                path := f"/proc/self/fd/{output}", os.R_OK
             ):
                 files[STDOUT] = _Followed(path)
+            elif output_copy.can_stand_in():
+                source, stdout = output_copy.channel()
+                feed = [*os.pipe(), source, stdout]
             else:
-                source, self.stdout = _channel()
-        (stop, stopper), (heard, done) = os.pipe(), os.pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._pid = os.fork()
-            if not self._pid:
-                for fd in (stopper, heard, *([] if self.stdout is None else [self.stdout])):
-                    os.close(fd)
-                _watch(PrintedLines(spool, options), files, source, stop, done)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for fd in (stop, done, *([] if source is None else [source])):
-            os.close(fd)
-        self._ends = [stopper, heard]
+                raise OSError("it is no file, pipe or terminal that can be written to")
+        (self._stop, self._stopper), (searched, done) = os.pipe(), os.pipe()
+        search = partial(_search, PrintedLines(self._spool, options), files, feed[:1], self._stop, done)
+        self._searcher = _fork(search, [self._stopper, *feed[1:]])
+        _close(done, *feed[:1])
+        self._standbys = [threading.Thread(target=self._await_search, args=[searched], daemon=True)]
+        if feed:
+            copied, done = os.pipe()
+            # It keeps the stopper open, so that it goes on if the wrapper is killed.
+            _fork(partial(output_copy.copy, source, self._stop, done, Feed(feed[1])), [stdout])
+            _close(done, feed[1])
+            self._source, self.stdout = source, stdout
+            os.register_at_fork(after_in_child=self._close_source)
+            self._standbys.insert(0, threading.Thread(target=self._await_copy, args=[copied], daemon=True))
+
+    def _close_source(self) -> None:
+        source, self._source = self._source, -1
+        _close(source)
+
+    def _await_search(self, searched: int) -> None:
+        if not os.read(searched, 1):
+            note_unwatched(self._spool, "The search of the output was killed")
+        os.close(searched)
+
+    def _await_copy(self, copied: int) -> None:
+        if not os.read(copied, 1):
+            output_copy.copy_to_the_end(self._source, self._stop, Feed(-1))
+        self._close_source()
 
     def job_has_started(self) -> None:
         if self.stdout is not None:
             os.close(self.stdout)
 
-    def stop(self) -> None:
-        """Wait until the job's last lines are written on and noted. An early child may hold our pipe too."""
-        if self._ends:
-            with contextlib.suppress(OSError):
-                os.write(self._ends[0], b"!")
-            _ready(self._ends[1:], _DRAIN_MS)
-            for fd in self._ends:
-                os.close(fd)
+    def stand_by(self) -> None:
+        """Start the threads that notice if one of the processes is killed."""
+        threading.stack_size(_STACK_BYTES)  # and not the program's limit, which may be more than all memory
+        try:
+            for thread in self._standbys:
+                thread.start()
+        except RuntimeError:  # No more threads are allowed.
+            if not self._standbys[0].ident:
+                self._close_source()
+
+    def stop(self, is_hurried: bool = False) -> None:
+        """Wait until the job's last lines are passed on, however slow their reader is, and are searched."""
+        if not self._standbys:
+            return
+        os.write(self._stopper, b"!")
+        for thread in self._standbys:
+            if not thread.ident:
+                thread.run()
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            while thread.is_alive() and time.monotonic() < deadline:
+                thread.join(0.1)
+                if thread is not self._standbys[-1] and not (is_hurried or _ENDING & signal.sigpending()):
+                    deadline = time.monotonic() + _DRAIN_SECONDS
+            if thread.is_alive():
+                return
 
     def reap(self) -> None:
         """Wait for a process that only followed files, and so ends once it is stopped."""
-        if self._pid:
-            os.waitpid(self._pid, 0)
+        if self._searcher:
+            os.waitpid(self._searcher, 0)
+            _close(self._stop, self._stopper)
+
+
+def _close(*fds: int) -> None:
+    for fd in fds:
+        if fd >= 0:
+            os.close(fd)

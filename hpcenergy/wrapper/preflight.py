@@ -9,8 +9,6 @@ import sys
 
 from hpcenergy.errors import Error
 from hpcenergy.model import sensor_selection
-from hpcenergy.sensors import registry
-from hpcenergy.sensors.machine import Machine
 from hpcenergy.system.own_python import own_environment, python_module
 from hpcenergy.wrapper.options import Options
 
@@ -60,6 +58,9 @@ def check_sensors(options: Options) -> None:
 
 
 if __name__ == "__main__":
+    from hpcenergy.sensors import registry
+    from hpcenergy.sensors.machine import Machine
+
     found = registry.probe(sys.argv[1], Machine(sys.argv[2]))
     offered = [sensor.domain for reader in found.readers for sensor in reader.sensors]
     print("\n" + json.dumps([offered, found.problems[0].reason if found.problems else ""]), flush=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +15,11 @@ from hpcenergy.wrapper.options import Options
 
 STDOUT, LOG = "stdout", "log"
 MOST_STARTS = 10_000
+#: The phase that follows once the output is searched no longer.
+UNWATCHED = "(not watched)"
 
-#: A pattern is given up once it has taken this long, and this part of the job's time.
+#: A pattern is given up if one piece takes it this long, or all take ten times that and this part of the
+#: job's time.
 _PATIENCE_SECONDS, _MOST_OF_THE_TIME = 0.5, 0.2
 #: C's usual buffer. So much at once was probably held back.
 _BUFFER_BYTES = 4096
@@ -47,17 +49,28 @@ class PrintedLines:
         self._pauses_ns: list[int] = []
         self._begin, self._spent, self._written = time.monotonic(), 0.0, (0.0, 0)
 
-    def add(self, pieces: dict[str, bytes]) -> None:
-        now_ns = time.time_ns()
-        for source, data in pieces.items():
-            if data:
-                self._add(source, data, now_ns)
+    def add(self, source: str, data: bytes, time_ns: int) -> None:
+        """Search a piece that came at this time."""
+        if data:
+            self._add(source, data, time_ns)
         if len(self._starts) > self._written[1] and time.monotonic() > self._written[0] + _WRITE_SECONDS:
             self._write()
 
+    def give_up(self, problem: str) -> None:
+        """Search no further. A part of the work must not pass for all of it."""
+        self._problems.append(f"{problem}, so the later output was not searched")
+        self._end_phases(self._before_ns[self._phase_source])
+        self._work, self._works = None, []
+
+    def _end_phases(self, time_ns: int) -> None:
+        if self._phases and self._starts:
+            self._starts.append(PhaseStart(name=UNWATCHED, time_ns=time_ns, earliest_ns=time_ns))
+        self._phases = {}
+
     def _add(self, source: str, data: bytes, now_ns: int) -> None:
-        *whole, rest = re.split(b"\r\n|[\r\n]", self._rest[source] + data)
-        lines = [line.decode(errors="replace") for line in whole]
+        text = (self._rest[source] + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        whole, newline, rest = text.rpartition(b"\n")
+        lines = whole.decode(errors="replace").split("\n") if newline else []
         self._rest[source] = rest[-_LONGEST_LINE_BYTES:]
         if source == self._phase_source and self._phases:
             count, before_ns = len(self._starts), self._before_ns[source]
@@ -66,7 +79,7 @@ class PrintedLines:
             earliest = [before_ns if is_held or source == LOG else now_ns] * (len(lines) - 1)
             earliest.append(before_ns if is_held else now_ns)
             if not self._in_time(partial(self._find_phases, lines, earliest, now_ns), "--phase"):
-                self._phases = {}
+                self._end_phases(now_ns)
             # A program that has been printing line by line, at about this pace, has no buffer to empty.
             is_steady = len(self._pauses_ns) > 1 and now_ns - before_ns < 2 * self._pauses_ns[0]
             self._in_a_burst = self._starts[count:] if lines[1:] and not is_steady else [], before_ns
@@ -82,7 +95,7 @@ class PrintedLines:
 
     def _in_time(self, search: Callable[[], None], option: str) -> bool:
         begin = time.monotonic()
-        allowed = _PATIENCE_SECONDS + _MOST_OF_THE_TIME * (begin - self._begin) - self._spent
+        allowed = 10 * _PATIENCE_SECONDS + _MOST_OF_THE_TIME * (begin - self._begin) - self._spent
         try:
             with patterns.time_limit(min(max(allowed, 0.001), _PATIENCE_SECONDS), option):
                 search()
@@ -94,6 +107,8 @@ class PrintedLines:
         return True
 
     def _find_phases(self, lines: list[str], earliest: list[int], now_ns: int) -> None:
+        if not any(any(map(regex.search, map(str.rstrip, lines))) for regex in self._phases.values()):
+            return
         for line, earliest_ns in zip(lines, earliest, strict=False):
             name = next((name for name, regex in self._phases.items() if regex.search(line.rstrip())), None)
             if name is not None and not (self._starts and self._starts[-1]["name"] == name):
@@ -103,6 +118,8 @@ class PrintedLines:
 
     def _find_work(self, lines: list[str]) -> None:
         assert self._work
+        if not any(map(self._work.search, {*lines, *map(str.rstrip, lines)})):
+            return
         found = [
             amount for line in lines for amount in work.works_in_line(self._work, line, "the job's output")
         ]
@@ -123,6 +140,17 @@ class PrintedLines:
         self._written = time.monotonic(), len(self._starts)
         found = JobMetadata(phase_starts=self._starts, output_problems=self._problems)
         self._spool.note_printed(found | ({"work": self._works[0]} if any(self._works) else {}))
+
+
+def note_unwatched(spool: SpoolFolder, problem: str) -> None:
+    """Note that the search has just ended, and may not have written what it found in its last second."""
+    starts = spool.job().get("phase_starts", [])
+    if starts:
+        time_ns = max(time.time_ns() - int(_WRITE_SECONDS * 1e9), starts[-1]["time_ns"])
+        starts.append(PhaseStart(name=UNWATCHED, time_ns=time_ns, earliest_ns=time_ns))
+    spool.note_printed(
+        {"phase_starts": starts, "output_problems": [f"{problem}, so the later output was not searched"]}
+    )
 
 
 def note_work_in_log(spool: SpoolFolder) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import subprocess
 from typing import NamedTuple
@@ -11,6 +13,15 @@ from hpcenergy.system.native_paths import native_path
 #: What launchers give each rank. With one of the first kind, MPI can find the others.
 _WIRING = (b"OMPI_COMM_WORLD_RANK=", b"PMI_RANK=", b"PMIX_RANK=", b"PALS_RANKID=", b"ALPS_APP_PE=")
 _NUMBERS = (*_WIRING, b"SLURM_PROCID=", b"FLUX_TASK_RANK=")
+#: What tells one launch from another: the first row whose first variable is set.
+_LAUNCH_NAMES = (
+    ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+    ("PALS_APID",),
+    ("ALPS_APP_ID",),
+    ("I_MPI_HYDRA_UUID",),
+    ("FLUX_JOB_ID",),
+    ("SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"),
+)
 
 
 class Place(NamedTuple):
@@ -28,6 +39,32 @@ def place() -> Place:
 
 def _own_variables(kinds: tuple[bytes, ...]) -> set[bytes]:
     return {one for one in map(b"=".join, os.environb.items()) if one.startswith(kinds)}
+
+
+def is_in_a_launch() -> bool:
+    return bool(_own_variables(_NUMBERS))
+
+
+def _hydra_address() -> bytes:
+    """Hydra names its launch in no variable. But each node's proxy is told where mpiexec listens."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError, ValueError):
+        while pid > 1:
+            with open(f"/proc/{pid}/cmdline", "rb") as line, open(f"/proc/{pid}/stat", "rb") as status:
+                if address := line.read().partition(b"\0--control-port\0")[2].partition(b"\0")[0]:
+                    return address
+                pid = int(status.read().rpartition(b")")[2].split()[1])
+    return b""
+
+
+def launch_key(size: int) -> str:
+    """Return a name that all ranks of this launch find, on every node, and no other launch does."""
+    get = os.environ.get
+    # Under mpirun only some ranks are in a Slurm step, so Slurm's names come last.
+    names = next((names for names in _LAUNCH_NAMES if names[0] in os.environ), ())
+    own = ("MPI_LOCALNRANKS" in os.environ and _hydra_address()) or list(map(get, names))
+    facts = size, get("SLURM_JOB_ID"), get("SLURM_RESTART_COUNT"), own
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 def is_launched_directly() -> bool:

@@ -15,12 +15,10 @@ import sys
 import time
 from enum import Enum, auto
 
-from hpcenergy.wrapper.rank_identity import Place
+from hpcenergy.wrapper.rank_identity import Place, launch_key
 
 #: The wait ends once no further rank has come for this long.
 PATIENCE_SECONDS = 10
-#: These tell launches apart, where a launcher sets them.
-_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PALS_APID", "ALPS_APP_ID", "FLUX_JOB_ID")
 
 
 class Answer(Enum):
@@ -33,7 +31,7 @@ class Answer(Enum):
 
 def take(place: Place, beside: str) -> Answer:
     """Wait for the other ranks, beside a path that all of them see, or else in the current folder."""
-    key = repr([os.getcwd(), sys.argv[1:], place.size, *map(os.environ.get, _LAUNCH)]).encode()
+    key = repr([os.getcwd(), sys.argv[1:], launch_key(place.size)]).encode()
     name = ".hpcenergy-ranks-" + hashlib.sha256(key).hexdigest()[:12]
     folder = os.path.dirname(os.path.abspath(beside))
     roll, mark = os.path.join(folder if os.access(folder, os.W_OK) else ".", name), str(place.rank)

@@ -6,21 +6,27 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
 from typing import IO
 
 from hpcenergy.errors import Error
-from hpcenergy.wrapper import batch_script, supervise
+from hpcenergy.wrapper import batch_script, caller_state, supervise
 from hpcenergy.wrapper.options import Options
+from hpcenergy.wrapper.shim_command import library
 
 #: The options of sbatch 22.05 to 25.11 that never take the next word. All others do.
-_ALONE = """consolidate-segments contiguous exclusive get-user-env help hold ignore-pbs nice no-kill
-    no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot requeue resv-ports
-    spread-job spread-segments stepmgr test-only usage use-min-nodes verbose version wait x11"""
+_ALONE = """consolidate-segments contiguous exclusive external get-user-env help hold ignore-pbs nice
+    no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot requeue
+    resv-ports spread-job spread-segments stepmgr test-only usage use-min-nodes verbose version wait x11"""
 _LETTERS_ALONE = "hHkOQsvVW"
 _NAMES_THE_JOB = re.compile(rb"^#(SBATCH\s(.*\s)?(-J|--job)|PBS\s(.*\s)?-N|BSUB\s(.*\s)?-J)", re.MULTILINE)
+_ASKS_FOR_ITS_PATH = re.compile(rb"scontrol.*Command|squeue.*(%o|[Cc]ommand)", re.DOTALL)
+#: The modes that launch/interpose/sbatch.c gives the text.
+_WAS_LOADED, _WAS_READ = 0o400, 0o500
+_TRIAL_SECONDS = 30
 
 
 @dataclass
@@ -30,6 +36,9 @@ class _Line:
     command: list[str] = field(default_factory=list)
     wrap: str | None = None
     has_name: bool = False
+    is_external: bool = False
+    #: The value of --chdir.
+    folder: str = ""
 
 
 def is_sbatch(command: list[str]) -> bool:
@@ -60,6 +69,8 @@ def _parse(words: list[str]) -> _Line:
         if name in ("h", "help", "usage", "version") or taken[0] in ("-h", "-V"):
             raise Error("this line submits no script; use: hpcenergy sbatch OPTIONS FILE")
         line.has_name |= name == "J" or name.startswith("job")
+        line.is_external |= name == "external"
+        line.folder = value if name == "D" or name.startswith("chd") else line.folder
         if name == "wrap":
             line.wrap = value
         else:
@@ -68,46 +79,81 @@ def _parse(words: list[str]) -> _Line:
     return line
 
 
-def _read_script(line: _Line) -> tuple[bytes, str, str]:
-    """Return the script, the job's name if nothing else gives one, and the script's folder."""
+def _read_script(line: _Line) -> tuple[bytes, str, str | None]:
+    """Return the script, the job's name if nothing else gives one, and the script's file if it has one."""
     if line.wrap is not None:
         if line.command:
             raise Error(f"give either --wrap or the script {line.command[0]!r}, not both")
-        return os.fsencode(f"#!/bin/sh\n{line.wrap}\n"), "wrap", tempfile.gettempdir()
+        text = f"#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{line.wrap}\n"
+        return os.fsencode(text), "wrap", None
     if not line.command:
         script = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
         if not script:
             raise Error("this line names no script; use: hpcenergy sbatch OPTIONS -- FILE")
-        return script, "sbatch", tempfile.gettempdir()
+        return script, "sbatch", None
     name = line.command[0]
-    path = name if os.path.exists(name) else shutil.which(name, os.R_OK) or name
+    # sbatch looks in the job's own folder first.
+    paths = [*([os.path.join(line.folder, name)] if line.folder else []), name]
+    path = next(filter(os.path.exists, paths), None) or shutil.which(name, os.R_OK) or name
     try:
         with open(path, "rb") as file:
-            return file.read(), os.path.basename(name), os.path.dirname(os.path.abspath(path))
+            return file.read(), os.path.basename(name), path
     except OSError as error:
         raise Error(
             f"cannot read the script {name}: {error.strerror}; check the name, or put -- before it"
         ) from None
 
 
-def _copy_in(folder: str, name: str) -> IO[bytes]:
-    """Make a temporary file, if possible beside the script: scripts ask scontrol for their own folder."""
-    with contextlib.suppress(OSError):
-        return tempfile.NamedTemporaryFile(prefix=f".{name[:100]}.", dir=folder)
-    return tempfile.NamedTemporaryFile(prefix="hpcenergy.")
+def _mode(text: IO[bytes]) -> int:
+    return os.fstat(text.fileno()).st_mode & 0o777
 
 
-def submit(command: list[str], options: Options) -> supervise.Outcome:
-    """Run sbatch on a copy of the script that records itself."""
+def _interposing(sbatch: str, text: IO[bytes]) -> dict[bytes, bytes] | None:
+    """Return an environment in which sbatch reads ``text`` for the script, if that works at this site."""
+    environment = caller_state.environment()
+    preloaded = [
+        *filter(None, [environment.get(b"LD_PRELOAD")]),
+        os.fsencode(library("libhpcenergy-sbatch.so")[0]),
+    ]
+    environment[b"LD_PRELOAD"] = b":".join(preloaded)
+    environment[b"HPCENERGY_TEXT"] = b"/proc/%d/fd/%d" % (os.getpid(), text.fileno())
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(
+            [sbatch, "--version"],
+            env=environment | {b"HPCENERGY_SCRIPT": b""},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TRIAL_SECONDS,
+        )
+    return environment if _mode(text) == _WAS_LOADED else None
+
+
+def submit(command: list[str], options: Options) -> tuple[supervise.Outcome, str | None]:
+    """Run sbatch so that it queues a script that records itself. If it did not, also return why."""
     line = _parse(command[1:])
-    script, name, folder = _read_script(line)
-    text = batch_script.recording(script, line.command[0] if line.command else name, options)
-    header = re.match(rb"(\s*#.*)*", script)
-    has_name = (
-        line.has_name or "SBATCH_JOB_NAME" in os.environ or (header and _NAMES_THE_JOB.search(header[0]))
-    )
-    with _copy_in(folder, name) as copy:
-        copy.write(text)
-        copy.flush()
-        naming = [] if has_name else [f"--job-name={name}"]
-        return supervise.run([command[0], *naming, *line.options, copy.name, *line.command[1:]])
+    if line.is_external:
+        return supervise.run(command), "with --external, Slurm runs no script"
+    script, name, path = _read_script(line)
+    with tempfile.TemporaryFile() as text:
+        os.pwrite(
+            text.fileno(), batch_script.recording(script, line.command[0] if path else name, options), 0
+        )
+        hindered = "this site's sbatch cannot be given our script under the name of yours"
+        if path and os.path.isfile(path):
+            if environment := _interposing(command[0], text):
+                outcome = supervise.run(
+                    command,
+                    environment=environment | {b"HPCENERGY_SCRIPT": os.fsencode(os.path.abspath(path))},
+                )
+                return outcome, None if _mode(text) == _WAS_READ else hindered
+            if _ASKS_FOR_ITS_PATH.search(script):
+                return supervise.run(command), hindered
+        header = re.match(rb"(\s*#.*)*", script)
+        has_name = (
+            line.has_name or "SBATCH_JOB_NAME" in os.environ or (header and _NAMES_THE_JOB.search(header[0]))
+        )
+        os.dup2(text.fileno(), 0)
+        naming, arguments = [] if has_name else [f"--job-name={name}"], line.command[1:]
+        return supervise.run(
+            [command[0], *naming, *line.options, *["/dev/stdin"] * bool(arguments), *arguments]
+        ), None

@@ -9,7 +9,9 @@ import subprocess
 from hpcenergy.spool.folder import SpoolFolder
 from hpcenergy.system.own_python import own_environment, python_module
 from hpcenergy.wrapper import allocation, apart
-from hpcenergy.wrapper.watchers import is_kept_for_srun
+from hpcenergy.wrapper.launchers.grammar import Mpirun
+from hpcenergy.wrapper.launchers.recognise import grammar_of
+from hpcenergy.wrapper.watchers import for_our_srun
 
 #: A smaller spool is merged here before a launcher has started twice.
 LEAST_BYTES = 512 << 20
@@ -23,7 +25,11 @@ def _launch_words(spool: SpoolFolder, ranks: int) -> list[str] | None:
     job = spool.job()
     command = job.get("command", [])
     if job.get("launcher") == "mpirun":
-        return [command[0], "-n", str(ranks)]
+        family = grammar.family if isinstance(grammar := grammar_of(command[0]), Mpirun) else ""
+        one_per_node = (
+            ["--map-by", "ppr:1:node"] if family.startswith(("openmpi", "prrte")) else ["-ppn", "1"]
+        )
+        return [command[0], "-n", str(ranks), *one_per_node] if family else None
     if "SLURM_JOB_ID" not in os.environ:
         return None
     # The job's own kind of MPI start-up is the one most likely to work.
@@ -38,12 +44,11 @@ def _as_a_new_process() -> None:
 
 
 def _succeeds(words: list[str], is_trial: bool) -> bool:
-    environment = {
-        name: value
-        for name, value in own_environment().items()
-        if name == "SLURM_MPI_TYPE" or is_kept_for_srun(os.fsencode(name)) or words[0] != "srun"
-    }
-    environment.pop("_", None)  # With our own name here, the ranks would think that a shell started them.
+    environment = {os.fsencode(name): os.fsencode(value) for name, value in own_environment().items()}
+    if words[0] == "srun":
+        kind = {name: value for name, value in environment.items() if name == b"SLURM_MPI_TYPE"}
+        environment = for_our_srun(environment) | kind
+    environment.pop(b"_", None)  # With our own name here, the ranks would think that a shell started them.
     # Standard output is the job's.
     output = subprocess.DEVNULL if is_trial else 2
     try:

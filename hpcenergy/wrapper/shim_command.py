@@ -11,11 +11,13 @@ import os
 import sys
 import zlib
 
+from hpcenergy.spool import place
 from hpcenergy.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system import cpu_profiles
 from hpcenergy.system.native_paths import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
 from hpcenergy.wrapper.options import FENCE_MODES, Options, ReplayOptions
+from hpcenergy.wrapper.output_copy import can_stand_in
 from hpcenergy.wrapper.shim_words import shim_word
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -35,7 +37,7 @@ def _machine_options(options: Options) -> MachineOptions:
     return given
 
 
-def _sampler_words(options: Options, spool: str) -> list[str]:
+def _sampler_words(options: Options, spool: str, script: str | None) -> list[str]:
     """Make the command with which the shim starts a sampler."""
     package_root = os.path.dirname(_PACKAGE)
     import_path = [os.path.abspath(folder) for folder in sys.path if os.path.exists(folder)]
@@ -43,6 +45,8 @@ def _sampler_words(options: Options, spool: str) -> list[str]:
         import_path.append(package_root)
     settings: SamplerSettings = {
         "spool": spool,
+        "beside": place.as_beside(spool),
+        "script": script,
         "sysfs": os.path.abspath(options.sysfs),
         "options": _machine_options(options),
         "sensors": options.sensors,
@@ -54,7 +58,7 @@ def _sampler_words(options: Options, spool: str) -> list[str]:
     return [sys.executable, isolation, "-S", script, *as_json]
 
 
-def link_in_cache(path: str) -> str:
+def _link_in_cache(path: str) -> str:
     """Return a link to a file in the user's cache, where no other user can replace it, or else its path."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     link = os.path.abspath(f"{cache}/hpcenergy/{zlib.crc32(os.fsencode(path)):08x}/{os.path.basename(path)}")
@@ -64,13 +68,13 @@ def link_in_cache(path: str) -> str:
     return link if os.path.realpath(link) == os.path.realpath(path) else path
 
 
-def _library(name: str) -> tuple[str, bool]:
+def library(name: str) -> tuple[str, bool]:
     """Find one of our libraries. Return its path, and whether that can be preloaded.
 
     LD_PRELOAD has no way to quote its separators, so a path that has one gets a link.
     """
     path = native_path(name)
-    way = link_in_cache(path) if _SEPARATORS & set(path) else path
+    way = _link_in_cache(path) if _SEPARATORS & set(path) else path
     return (path, False) if _SEPARATORS & set(way) else (way, True)
 
 
@@ -84,18 +88,19 @@ def _replay_settings(replay: ReplayOptions, spool: str) -> list[tuple[str, objec
     ]
 
 
-def shim_settings(options: Options, run: str, spool: str) -> list[str]:
-    """Return the shim, and the words that it gets under any launcher."""
+def shim_settings(options: Options, run: str, spool: str, script: str | None = None) -> list[str]:
+    """Return the shim, and the words that it gets under any launcher. ``script`` is a script's own run."""
     spool = os.path.abspath(spool)
     needed = [
         f"{name}={os.environ[name]}" for name in ("PYTHONHOME", "LD_LIBRARY_PATH") if os.environ.get(name)
     ]
-    hook, can_preload = _library("libhpcenergy.so")
+    hook, can_preload = library("libhpcenergy.so")
     watches_cuda = options.preload and can_preload and (options.traces_gpus or options.sync)
     interposers = {"interpose": options.mpi, "roctx": options.roctx, "cuda": watches_cuda}
     settings = [
         ("run", run),
         ("spool", spool),
+        ("beside", place.as_beside(spool) or ""),
         ("hook", hook),
         ("follower", os.path.join(_PACKAGE, "wrapper", "follower.py")),
         ("fence", FENCE_MODES.index(options.fence)),
@@ -105,17 +110,17 @@ def shim_settings(options: Options, run: str, spool: str) -> list[str]:
         ("all-kernels", int(options.all_kernels)),
         ("cupti", options.cupti or ""),
         *(_replay_settings(options.replay, spool) if options.replay else []),
-        *([("whole-lines", 1)] if options.phases and not options.phase_log else []),
+        *([("whole-lines", 1)] if options.phases and not options.phase_log and can_stand_in() else []),
         ("spaced", int(options.spaced)),
         ("preload", int(options.preload and can_preload)),
         ("old-kokkos", int(options.old_kokkos)),
         ("sync", int(options.sync)),
         *(
-            ("interposer", _library(f"libhpcenergy-{name}.so")[0])
+            ("interposer", library(f"libhpcenergy-{name}.so")[0])
             for name, wanted in interposers.items()
             if wanted
         ),
-        *(("sampler", word) for word in _sampler_words(options, spool)),
+        *(("sampler", word) for word in _sampler_words(options, spool, script)),
         *(("sampler-env", entry) for entry in needed),
     ]
     return [native_path("hpcenergy-shim"), *(shim_word(name, value) for name, value in settings)]

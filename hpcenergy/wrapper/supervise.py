@@ -37,16 +37,20 @@ class Outcome(NamedTuple):
     code: int
     #: Whether the job was told to stop.
     interrupted: bool
+    #: Whether it died of a signal that it had sent to its own process group.
+    ended_itself: bool = False
 
 
 def _block(numbers: set[signal.Signals]) -> set[int]:
     return set(signal.pthread_sigmask(signal.SIG_BLOCK, numbers))
 
 
-def become(command: list[str], mask: set[int] | None = None) -> NoReturn:
+def become(
+    command: list[str], mask: set[int] | None = None, environment: dict[bytes, bytes] | None = None
+) -> NoReturn:
     """Exec the command, undoing what Python did to the process when it started."""
     caller_state.restore_signals(_block(set()) if mask is None else mask)
-    environment = caller_state.environment()
+    environment = environment or caller_state.environment()
     try:
         try:
             os.execvpe(command[0], command, environment)
@@ -122,6 +126,7 @@ def run(
     requested_status: Callable[[], int | None] | None = None,
     started: Callable[[], None] = lambda: None,
     stdout: int | None = None,
+    environment: dict[bytes, bytes] | None = None,
 ) -> Outcome:
     """Run the command to its end, and see that each signal reaches it once.
 
@@ -140,12 +145,12 @@ def run(
         signal.signal(signal.SIGCHLD, on_child)
         if stdout is not None:
             os.dup2(stdout, 1)
-        become(command, mask)
+        become(command, mask, environment)
     # After the fork, so that the witness cannot have had a signal that the command has not.
     witness = _Witness()
     started()
 
-    interrupted, status = False, None
+    interrupted, status, own_signals = False, None, set()
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         if requested_status is None or status is not None:
             received = signal.sigwaitinfo(_AWAITED)
@@ -159,13 +164,21 @@ def run(
         number = received.si_signo
         if number == signal.SIGCHLD:
             continue
+        if received.si_pid == child:  # As from `trap 'kill 0' EXIT`. It has had this signal, if it wants it.
+            own_signals.add(number)
+            witness.also_got(received)
+            continue
         interrupted |= number in _ENDING and signal.getsignal(number) is not signal.SIG_IGN
         if not witness.also_got(received) or _left_its_own_group(child):
             _pass_on(number, child)
     witness.dismiss()
     while late := signal.sigtimedwait(_ENDING, 0):
-        interrupted |= late.si_signo != signal.SIGHUP
-    return Outcome(os.waitstatus_to_exitcode(ended[1]) if status is None else status, interrupted)
+        if late.si_pid == child:
+            own_signals.add(late.si_signo)
+        else:
+            interrupted |= late.si_signo != signal.SIGHUP
+    code = os.waitstatus_to_exitcode(ended[1]) if status is None else status
+    return Outcome(code, interrupted, -code in own_signals & {signal.SIGTERM, signal.SIGINT})
 
 
 def exit_like(outcome: Outcome) -> NoReturn:

@@ -6,6 +6,7 @@ The watchers end when their standard input does, so they cannot outlive us.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -19,18 +20,38 @@ from hpcenergy.wrapper.shim_words import for_launcher, shim_word
 
 #: From this version on, a step with --overlap holds no CPU, memory or GPU.
 _OLDEST_SLURM = (22, 5)
+#: From this one on, a step can do without one of a Slingshot node's few network slots. Other networks ignore
+#: it.
+_HAS_NO_VNI = (23, 2, 1)
 _START_SECONDS, _END_SECONDS = 30.0, 10.0
 #: srun's other variables say how the job's own steps are to be laid out.
 _KEPT = re.compile(rb"SLURM_(CONF|CONF_SERVER|CLUSTER_NAME|WORKING_CLUSTER|JWT|HET_SIZE|JOB_ID\w*)")
+_GPU_COUNT = re.compile(rb"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)")
 _OPTIONS = [
     *("--job-name=hpcenergy", "--overlap", "--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none"),
     *("--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--export=ALL", "--quiet"),
 ]
 
 
-def is_kept_for_srun(name: bytes) -> bool:
-    """Tell whether an srun of ours may have this variable."""
-    return bool(_KEPT.fullmatch(name)) or not name.startswith((b"SLURM_", b"SRUN_", b"LD_PRELOAD"))
+def for_our_srun(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Keep the variables that an srun of ours may have. No job that we are a part of is to record it."""
+    theirs = (b"SLURM_", b"SRUN_", b"LD_PRELOAD")
+    kept = {
+        name: value
+        for name, value in environment.items()
+        if _KEPT.fullmatch(name) or not name.startswith(theirs)
+    }
+    return kept | {b"HPCENERGY_RANK_FILE": b""}
+
+
+@functools.cache
+def _slurm_version() -> tuple[int, ...]:
+    try:
+        said = subprocess.run(["srun", "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except OSError as error:
+        raise Error(f"--allocation cannot run srun: {error.strerror}; load Slurm's module") from None
+    version = re.search(rb"(\d+)\.(\d+)\.(\d+)", said)
+    return tuple(map(int, version.groups())) if version else ()
 
 
 def check_possible() -> None:
@@ -39,13 +60,33 @@ def check_possible() -> None:
         raise Error(
             "--allocation needs a Slurm job; use it in sbatch or salloc, or write: hpcenergy sbatch FILE"
         )
-    try:
-        said = subprocess.run(["srun", "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
-    except OSError as error:
-        raise Error(f"--allocation cannot run srun: {error.strerror}; load Slurm's module") from None
-    version = re.search(rb"(\d+)\.(\d+)", said)
-    if not version or (int(version[1]), int(version[2])) < _OLDEST_SLURM:
+    if _slurm_version() < _OLDEST_SLURM:
         raise Error("--allocation needs Slurm 22.05 or later, or our step would block yours; leave it out")
+
+
+def _all_gpus(group: int | None) -> list[str]:
+    """Ask for all GPUs that the job holds.
+
+    A step gets what the job asked for, which is less if that was by task, or the job has whole nodes.
+    """
+    if group is None and not any(name.startswith(("SLURM_GPUS", "SLURM_JOB_GPUS")) for name in os.environ):
+        return []
+    job = os.environ["SLURM_JOB_ID" if group is None else f"SLURM_JOB_ID_HET_GROUP_{group}"]
+    asking = ["scontrol", "--details", "show", "job", job]
+    said = subprocess.run(
+        asking, stdin=subprocess.DEVNULL, capture_output=True, timeout=_START_SECONDS
+    ).stdout
+    # For the id of an array or of a heterogeneous job, all of its parts are shown.
+    own = b"".join(one for one in said.split(b"\n\n") if one.startswith(f"JobId={job} ".encode()))
+    counts = [
+        (sum(map(int, _GPU_COUNT.findall(held))), len(expand_hosts(hosts.decode())))
+        for hosts, held in re.findall(rb" Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", own)
+    ]
+    total = sum(gpus * nodes for gpus, nodes in counts)
+    if not total:
+        return []
+    # Only one of Slurm's ways to select nodes knows --gpus.
+    return [f"--gres=gpu:{counts[0][0]}" if len({gpus for gpus, _ in counts}) == 1 else f"--gpus={total}"]
 
 
 class Watchers:
@@ -55,20 +96,21 @@ class Watchers:
         """Start the watchers, and wait for their first readings. ``trouble`` says if some have none."""
         self._sruns: list[subprocess.Popen[bytes]] = []
         self.trouble = ""
+        os.register_at_fork(after_in_child=self._close_inputs)
         try:
             self._start(settings)
-        except OSError as error:
+        except (OSError, subprocess.TimeoutExpired) as error:
             self.trouble = str(error)
 
     def _start(self, settings: list[str]) -> None:
         shim = for_launcher([*settings, shim_word("role", "watcher")], "srun")
-        environment = {
-            name: value for name, value in caller_state.environment().items() if is_kept_for_srun(name)
-        }
+        environment = for_our_srun(caller_state.environment())
+        network = ["--network=no_vni"] if _slurm_version() >= _HAS_NO_VNI else []
         sizes = [len(expand_hosts(hosts)) for hosts in allocation.slurm_hostlists()]
         with tempfile.TemporaryFile("a+b") as said:
             for group, size in enumerate(sizes):
                 where = [f"--nodes={size}", f"--ntasks={size}", *[f"--het-group={group}"] * (len(sizes) > 1)]
+                where += [*network, *_all_gpus(group if len(sizes) > 1 else None)]
                 self._sruns.append(
                     subprocess.Popen(
                         ["srun", *_OPTIONS, *where, *shim, "hpcenergy"],
@@ -92,11 +134,14 @@ class Watchers:
                 errors="replace"
             )
 
-    def stop(self) -> None:
-        """Let the watchers take their last readings and end."""
+    def _close_inputs(self) -> None:
         for srun in self._sruns:
             assert srun.stdin
             srun.stdin.close()
+
+    def stop(self) -> None:
+        """Let the watchers take their last readings and end."""
+        self._close_inputs()
         deadline = time.monotonic() + _END_SECONDS
         for srun in self._sruns:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -73,6 +73,16 @@ static bool traces_gpus(void)
     return getenv(CUDA_VARIABLE) && getenv(HOOK_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), getenv(HOOK_VARIABLE)) == 0;
 }
 
+void stop_naming_the_hook(void)
+{
+    stop_preloading();
+    give_back(KOKKOS_VARIABLE, NEXT_KOKKOS_VARIABLE);
+    give_back(OLD_KOKKOS_VARIABLE, NEXT_KOKKOS_VARIABLE);
+    give_back(NVTX_VARIABLE, NEXT_NVTX_VARIABLE);
+    if (traces_gpus())
+        unsetenv(CUDA_VARIABLE);
+}
+
 static bool plan(struct binding *binding, const char *inner_folder)
 {
     static const char *const naming_the_hook[] = {HOOK_VARIABLE, KOKKOS_VARIABLE, OLD_KOKKOS_VARIABLE, NVTX_VARIABLE};
@@ -206,11 +216,6 @@ char **arrange_container(char **command)
         command = bind_for_bwrap(&binding, command);
     else if (is_one_of(runtime, " apptainer singularity "))
         bind_for_apptainer(&binding, command, runtime[0] == 's');
-    stop_preloading();
-    give_back(KOKKOS_VARIABLE, NEXT_KOKKOS_VARIABLE);
-    give_back(OLD_KOKKOS_VARIABLE, NEXT_KOKKOS_VARIABLE);
-    give_back(NVTX_VARIABLE, NEXT_NVTX_VARIABLE);
-    if (traces_gpus())
-        unsetenv(CUDA_VARIABLE);
+    stop_naming_the_hook();
     return command;
 }

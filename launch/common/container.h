@@ -12,5 +12,7 @@ const char *container_runtime(const char *program);
 /* Change the environment for this runtime, and bind the hook in where that is known to be safe.
  * Returns the command to run. */
 char **arrange_container(char **command);
+/* Take the hook out of every variable that would load it, and name the user's own tools again. */
+void stop_naming_the_hook(void);
 
 #endif

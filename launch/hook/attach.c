@@ -45,9 +45,9 @@ static pid_t loading_pid;
 /* glibc gives constructors the arguments of main. */
 __attribute__((constructor)) static void at_load(int count, char **words)
 {
-    const char *path = getenv(RANK_VARIABLE), *hook = getenv(HOOK_VARIABLE);
-    const char *name = path ? strrchr(path, '/') : NULL;
-    if (!name || !hook || strlen(path) >= sizeof rank_path)
+    const char *path = stay_in_job(count > 0 ? words[0] : ""), *hook = getenv(HOOK_VARIABLE);
+    const char *name = strrchr(path, '/');
+    if (!name || strlen(path) >= sizeof rank_path)
         return;
     /* As stdbuf does. A library that is loaded later may find output under way, and must leave it alone. */
     if (getenv(LINES_VARIABLE) && !__fbufsize(stdout))
@@ -55,6 +55,9 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     loading_pid = getpid();
     strcpy(rank_path, path);
     memcpy(node_folder, path, (size_t)(name - path));
+    follow_launcher(count, words, rank_path);
+    if (!hook || !getenv(HOOK_VARIABLE))
+        return;
 
     /* A script between the shim and the program may have named a tool of its own. Left so, it
      * would silence us, or make Kokkos abort because its two variables differ. */
@@ -70,8 +73,6 @@ __attribute__((constructor)) static void at_load(int count, char **words)
         unsetenv(CUDA_VARIABLE);
     if ((is_tool || (getenv(CUDA_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), hook) != 0)) && attached() && rank->trace_gpus)
         hpcenergy_hook_note("gpu_trace", "other_tool");
-
-    follow_launcher(count, words);
 
     /* A script has started a container. Its runtime may never look at libc's environment, so it starts again. */
     const char *preloaded = getenv("LD_PRELOAD");

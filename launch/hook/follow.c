@@ -25,6 +25,8 @@ static bool is_one_of(const char *name, const char *const *names)
     return *names;
 }
 
+bool is_launcher(const char *name) { return is_one_of(name, launchers); }
+
 char **shim_words(size_t more, size_t *count)
 {
     int fd = open_node_file(SETTINGS_FILE);
@@ -45,7 +47,7 @@ char **shim_words(size_t more, size_t *count)
     return words;
 }
 
-void follow_launcher(int count, char **words)
+void follow_launcher(int count, char **words, const char *rank_file)
 {
     char path[PATH_MAX] = "";
     if (count < 2 || readlink("/proc/self/exe", path, sizeof path - 1) < 0)
@@ -54,15 +56,16 @@ void follow_launcher(int count, char **words)
     if (is_one_of(name, submitters)) {
         hpcenergy_hook_note("submitted", name);
         /* That job inherits the variables, and may start on this node. */
-        unsetenv(RANK_VARIABLE);
+        leave_job();
     }
-    bool is_launcher = is_one_of(name, launchers) || (strcmp(name, "flux") == 0 && strcmp(words[1], "run") == 0);
+    bool launches = is_launcher(name) || (strcmp(name, "flux") == 0 && strcmp(words[1], "run") == 0);
     size_t own;
-    char **command = is_launcher && may_follow_launchers() ? shim_words(3 + (size_t)count, &own) : NULL;
+    char **command = launches && may_follow_launchers() ? shim_words(3 + (size_t)count, &own) : NULL;
     if (!command)
         return;
     char *between[] = {"--follow=1", "--", (char *)getauxval(AT_EXECFN)};
     memcpy(mempcpy(command + own, between, sizeof between), words, (size_t)count * sizeof *words);
+    setenv(RANK_VARIABLE, rank_file, 1); /* The script may have dropped it. */
     execv(command[0], command);
     free(command[0]);
     free(command);

@@ -48,10 +48,19 @@ static inline struct lane *thread_lane(void)
 /* claims.c: tell the sampler whose lane this now is. */
 void note_claim(struct lane *lane, bool is_main);
 
+/* exec.c: see that the hook goes on into the job's next programs, and return the rank's file or "". */
+const char *stay_in_job(const char *program);
+/* Let what this process starts be no part of the job. */
+void leave_job(void);
+
 /* follow.c: if this process is a launcher, start it anew so that its ranks are recorded. */
-void follow_launcher(int count, char **words);
+void follow_launcher(int count, char **words, const char *rank_file);
+bool is_launcher(const char *name);
 /* The shim and its settings, with room for so many more words and a NULL; or NULL. Free both it and its first word. */
 char **shim_words(size_t more, size_t *count);
+
+/* interpose/lookup.c: the name as the library that holds `address` and its dependencies define it, or NULL. */
+void *find_beside(const char *name, const void *address);
 
 /* paths.c: the path for this label under `parent`, or 0 if there is no room for it. */
 uint32_t find_path(struct lane *lane, uint32_t parent, enum kind kind, const char *label);

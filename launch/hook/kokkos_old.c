@@ -1,10 +1,12 @@
 /* Kokkos 3.6 and older read only KOKKOS_PROFILE_LIBRARY, and newer versions warn if it is set. This notices an
  * old one as it asks for that variable, also if it is linked statically or loaded late by Python.
  *
- * It never answers in the user's place: an old Kokkos aborts if the program names a tool of its own too.
+ * It names the hook only where that is proved to be harmless. Before 3.4, any tool makes Kokkos fence at every
+ * kernel. Later versions abort if the program names a tool of its own too, in its code or on its command line.
  */
 #include <dlfcn.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -86,10 +88,84 @@ static bool is_old_kokkos(const char *name)
            holds(&constants, "Unable to load KokkosP library");
 }
 
+/* The option came with 3.4, as did a tool's right to do without fences. */
+static bool can_turn_fences_off(const char *name)
+{
+    struct constants constants = {.text = name};
+    return dl_iterate_phdr(find_constants, &constants) && holds(&constants, "between --kokkos-tools-library");
+}
+
+/* libstdc++'s string, which holds a short text within it. */
+struct string {
+    const char *text;
+    size_t length;
+    union {
+        char within[16];
+        size_t capacity;
+    };
+};
+
+/* Kokkos::InitArguments of 3.4 to 3.6. */
+struct init_arguments {
+    int threads, numa, device, devices, skip_device;
+    unsigned char disable_warnings, tune_internals, tool_help;
+    struct string tool_lib, tool_args;
+};
+
+__attribute__((no_sanitize_address)) static bool may_be_string(const struct string *string)
+{
+    if (string->text == string->within)
+        return string->length < sizeof string->within;
+    return string->text && string->length <= string->capacity && string->capacity < 1 << 20;
+}
+
+/* How far this thread's stack may be searched from here, or NULL if this is another stack. */
+static const char *stack_end(const char *here)
+{
+    pthread_attr_t attributes;
+    void *lowest = NULL;
+    size_t bytes = 0;
+    if (pthread_getattr_np(pthread_self(), &attributes) != 0)
+        return NULL;
+    pthread_attr_getstack(&attributes, &lowest, &bytes);
+    pthread_attr_destroy(&attributes);
+    size_t used = (uintptr_t)here - (uintptr_t)lowest;
+    return used < bytes ? here + (bytes - used < NEAR_BYTES ? bytes - used : NEAR_BYTES) : NULL;
+}
+
+/* Kokkos::initialize holds its arguments on the stack while it asks. They are known by skip_device, which is
+ * 9999 unless the program sets it. True only if some are found, and none of those names a tool. */
+__attribute__((no_sanitize_address, noinline)) static bool program_names_no_tool(void)
+{
+    const char *at = __builtin_frame_address(0), *end = stack_end(at);
+    bool is_found = false;
+    for (; end && at + sizeof(struct init_arguments) <= end; at += sizeof(void *)) {
+        const struct init_arguments *own = (const struct init_arguments *)at;
+        if (own->skip_device != 9999 || !may_be_string(&own->tool_lib) || !may_be_string(&own->tool_args))
+            continue;
+        if (own->tool_lib.length || own->tool_help)
+            return false;
+        is_found = true;
+    }
+    return is_found;
+}
+
+/* Loading a tool would replace callbacks that the program has set, and end the fences that they get. */
+static bool program_has_callbacks(const char *name)
+{
+    bool (*has_tool)(void) = (bool (*)(void))find_beside("_ZN6Kokkos5Tools20profileLibraryLoadedEv", name);
+    return has_tool && has_tool();
+}
+
 EXPORT char *getenv(const char *name)
 {
-    char *value = real_getenv(name);
-    if (!value && strcmp(name, OLD_KOKKOS_VARIABLE) == 0 && is_old_kokkos(name))
-        hpcenergy_hook_note("old_kokkos", "1");
-    return value;
+    char *value = real_getenv(name), *hook;
+    if (value || strcmp(name, OLD_KOKKOS_VARIABLE) != 0 || !is_old_kokkos(name))
+        return value;
+    /* A tool in the newer variable is one that this Kokkos would not have loaded. */
+    if ((hook = real_getenv(HOOK_VARIABLE)) && !real_getenv(NEXT_KOKKOS_VARIABLE) && can_turn_fences_off(name) &&
+        program_names_no_tool() && !program_has_callbacks(name) && access(hook, R_OK) == 0)
+        return hook;
+    hpcenergy_hook_note("old_kokkos", "1");
+    return NULL;
 }

@@ -25,8 +25,6 @@ struct symbol {
 /* lookup.c: what code at `caller` would have reached under this name without us, or NULL. */
 void *find_next(const char *name, const void *caller);
 void *find_next_cached(struct symbol *symbol, const void *caller);
-/* The name as the library that holds `address` and its dependencies define it, or NULL. */
-void *find_beside(const char *name, const void *address);
 
 /* mpi_world.c */
 void note_world(const void *caller);

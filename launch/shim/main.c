@@ -6,6 +6,7 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -85,10 +86,37 @@ static struct rank_file *create_rank_file(const struct settings *settings, int f
     return renameat(folder, "new", folder, name) == 0 ? file : NULL;
 }
 
+/* The device of the folder that lies so many levels above a path, or 0. */
+static dev_t device_above(const char *path, int levels)
+{
+    char copy[PATH_MAX], *folder = copy;
+    snprintf(copy, sizeof copy, "%s", path);
+    while (levels--)
+        folder = dirname(folder);
+    struct stat status;
+    return stat(folder, &status) == 0 ? status.st_dev : 0;
+}
+
+/* The places are those of hpcenergy/spool/place.py. */
+static bool can_write_spool(const struct settings *settings)
+{
+    if (access(settings->spool, W_OK | X_OK) == 0)
+        return true;
+    bool is_missing = errno == ENOENT;
+    /* The script has removed it. Its sampler mends it before it answers us. */
+    if (strcmp(settings->spool, settings->beside) == 0)
+        return has_role(settings, "launcher");
+    /* A container may show the job's folder, and something else above it. */
+    if (!*settings->beside || (is_missing && device_above(settings->spool, 2) == device_above(settings->beside, 1)))
+        return false;
+    mkdir(settings->beside, 0777);
+    return access(settings->beside, W_OK | X_OK) == 0;
+}
+
 /* Returns NULL, or why this rank goes unrecorded. */
 static const char *join_recording(const struct settings *settings, struct place place)
 {
-    if (access(settings->spool, W_OK | X_OK) != 0)
+    if (!can_write_spool(settings))
         return "cannot write to the spool; give --spool a folder on a shared file system";
     if (!settings->sampler.count || access(settings->sampler.at[0], X_OK) != 0)
         return "cannot see hpcenergy's Python; install it on a shared file system";
@@ -174,7 +202,8 @@ static void exec_as_srun_does(char **program)
 
 int main(int count, char **words)
 {
-    static struct settings settings = {.run = "", .spool = "", .hook = "", .launcher = "", .cupti = "", .replay_end = ""};
+    static struct settings settings = {.run = "", .spool = "", .beside = "", .hook = "",
+                                       .launcher = "", .cupti = "", .replay_end = ""};
     settings.words = words;
     if (count > 1)
         parse_settings(words + 1, &settings);

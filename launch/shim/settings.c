@@ -58,6 +58,7 @@ void parse_settings(char **words, struct settings *settings)
         uint64_t number = parse_digits(value);
         if (IS("run")) settings->run = value;
         else if (IS("spool")) settings->spool = value;
+        else if (IS("beside")) settings->beside = value;
         else if (IS("hook")) settings->hook = value;
         else if (IS("interposer")) add_word(&settings->interposers, value);
         else if (IS("name")) settings->name = value;

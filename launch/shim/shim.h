@@ -17,7 +17,7 @@ struct words {
 
 /* From the command line, as built by hpcenergy/wrapper/shim_command.py. */
 struct settings {
-    const char *run, *spool, *hook, *launcher, *name, *cupti, *replay_end, *role, *step, *follower;
+    const char *run, *spool, *beside, *hook, *launcher, *name, *cupti, *replay_end, *role, *step, *follower;
     uint32_t fence_mode;
     uint64_t event_budget, replay_after_ms;
     bool time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, preload, old_kokkos, search_first;

@@ -111,18 +111,18 @@ def test_slurms_codes_expand_in_the_output_name(shell):
 
 
 def test_an_existing_output_moves_to_the_first_free_number(shell):
-    (shell.folder / "job.h5").write_text("second")
+    shell.hpcenergy("--label", "second", "run", "true")
     (shell.folder / "job.1.h5").write_text("first")
     result = shell.hpcenergy("--label", "third", "run", "true")
     assert "job.h5 is now job.2.h5" in result.stderr
-    assert [(shell.folder / name).read_text() for name in ("job.1.h5", "job.2.h5")] == ["first", "second"]
+    assert ((shell.folder / "job.1.h5").read_text(), label(shell.folder / "job.2.h5")) == ("first", "second")
     assert label(shell.folder / "job.h5") == "third"
 
 
 def test_merge_moves_an_existing_output_aside(shell, recorded):
-    (shell.folder / "job.h5").write_text("earlier")
+    shell.hpcenergy("--label", "earlier", "run", "true")
     shell.hpcenergy("merge", recorded.folder / "spool", "--keep-spool", "-o", "job.h5")
-    assert (shell.folder / "job.1.h5").read_text() == "earlier"
+    assert label(shell.folder / "job.1.h5") == "earlier"
     assert shell.summary()["energy"] == recorded.summary()["energy"]
 
 
@@ -144,7 +144,6 @@ def test_help_is_printed(shell, words):
         ("-o absent/job.h5 run ./solver", "cannot write absent/job.h5"),
         ("-o /proc/job.h5 run ./solver", "cannot write /proc/job.h5"),
         ("-o used run ./solver", "not a regular file"),
-        ("-o solver run ./solver", "the job itself names solver"),
         ("run ./solver job.h5", "the job itself names job.h5"),
         ("--spool notes.txt run ./solver", "cannot write the spool"),
         ("--spool used run ./solver", "holds another run"),
@@ -178,7 +177,7 @@ def test_bad_input_gets_one_line_and_nothing_runs_or_changes(shell, line, hint):
     for program in ("solver", "srun"):
         (shell.folder / program).write_text("#!/bin/sh\ntouch ran\n")
         (shell.folder / program).chmod(0o755)
-    (shell.folder / "job.h5").write_text("an earlier result")
+    shutil.copy(ROOT / "tests/data/job-v1.h5", shell.folder / "job.h5")
     (shell.folder / "notes.txt").write_text("not a job")
     (shell.folder / "used").mkdir()
     (shell.folder / "used/hpcenergy-job.json").write_text("{}")

@@ -45,7 +45,7 @@ def assert_the_rest_is_recorded(job):
 
 
 def wait_for_spool_text(job, text):
-    wait_until(lambda: any(text in path.read_bytes() for path in job.folder.glob("*.spool/*.rec")))
+    wait_until(lambda: any(text in path.read_bytes() for path in job.shell.spools()[0].glob("*.rec")))
 
 
 @pytest.mark.parametrize(("outcome", "why"), [(HANG, "hung"), (SEGFAULT, "crashed")])
@@ -145,9 +145,9 @@ def test_a_spool_disk_that_is_full_for_a_while_loses_no_call_even_of_a_rank_that
 
 def test_a_spool_that_vanishes_is_reported(job):
     job.start()
-    [spool] = job.folder.glob("*.spool")
+    [spool] = job.shell.spools()
     shutil.rmtree(spool)
-    assert f"the spool {spool.name} vanished during the job" in job.finish()
+    assert f"the spool {spool} vanished during the job" in job.finish()
     wait_until(lambda: not job.helpers())
     assert not list(job.folder.glob("job.h5*"))
 

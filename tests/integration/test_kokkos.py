@@ -9,7 +9,18 @@ import pytest
 
 import hpcenergy
 from hpcenergy.store.job_file.reader import JobFile
-from support.jobs import PROGRAMS, ROOT, Shell, assert_adds_up, calls, codes, need, need_program, regions
+from support.jobs import (
+    HPCENERGY,
+    PROGRAMS,
+    ROOT,
+    Shell,
+    assert_adds_up,
+    calls,
+    codes,
+    need,
+    need_program,
+    regions,
+)
 
 KERNELS = {"parallel_for", "parallel_reduce", "parallel_scan"}
 VARIABLES = ["KOKKOS_TOOLS_LIBS", "KOKKOS_PROFILE_LIBRARY"]
@@ -89,7 +100,7 @@ def test_old_kokkos_gives_the_counts_that_it_emits(shell, old, logger):
     shell.run(old, "all", env={"KOKKOS_PROFILE_LIBRARY": logger})
     log = take_log(shell)
     assert {"begin_deep_copy", *(f"begin_{kind}" for kind in KERNELS)} <= {event for event, _ in log}
-    assert_counts_match(shell, log, ["--old-kokkos"], [old, "all"])
+    assert_counts_match(shell, log, [], [old, "all"])
 
 
 def test_modern_kokkos_gives_the_counts_that_it_emits(shell, modern, logger):
@@ -103,14 +114,39 @@ def test_modern_kokkos_prints_what_it_prints_alone(shell, modern):
     assert (profiled.stdout, profiled.stderr) == (bare.stdout, bare.stderr)
 
 
-def test_old_kokkos_gets_a_hint_even_where_other_events_arrive(shell, old):
-    work = f"{sys.executable} -c 'import hpcenergy; hpcenergy.add_work(1)'"
-    told = shell.hpcenergy("--mpi", "--kernels", "run", "--", "sh", "-c", f"{old} all && {work}").stderr
-    assert "--old-kokkos" in told
+OWN_TOOL = """
+#include <Kokkos_Core.hpp>
+int main(int count, char **words) {
+    Kokkos::InitArguments arguments;
+    std::string how = words[1];
+    if (how == "callback")
+        Kokkos::Tools::Experimental::set_push_region_callback([](const char *name) { puts(name); });
+    if (how == "code")
+        arguments.tool_lib = words[2];
+    how == "line" ? Kokkos::initialize(count, words) : Kokkos::initialize(arguments);
+    Kokkos::Profiling::pushRegion("solve");
+    Kokkos::Profiling::popRegion();
+    Kokkos::finalize();
+}
+"""
+
+
+def test_old_kokkos_with_a_tool_of_its_own_runs_as_without_us_and_gets_a_hint(shell, logger):
+    (shell.folder / "own.cpp").write_text(OWN_TOOL)
+    program = build_on_old_kokkos(shell, shell.folder / "own.cpp")
+    assert calls(shell.record("run", program, "none")) == {"solve": 1}
+    for words in (["callback"], ["code", logger], ["line", f"--kokkos-tools-library={logger}"]):
+        outcomes = []
+        for wrapper in ([], [HPCENERGY, "run", "--"]):
+            result = shell.run(*wrapper, program, *words)
+            outcomes.append(take_log(shell) if words[1:] else result.stdout)
+        assert outcomes[0] == outcomes[1]
+        assert outcomes[0]
+        assert "--old-kokkos" in result.stderr
 
 
 def test_no_other_program_gets_that_hint(shell, old, modern):
-    for words in (["run", "sleep", 0], ["run", *modern], ["--old-kokkos", "run", old, "all"]):
+    for words in (["run", "sleep", 0], ["run", *modern], ["run", old, "all"]):
         assert "--old-kokkos" not in shell.hpcenergy(*words).stderr
 
 
@@ -126,7 +162,7 @@ def test_heat_example_gives_its_counts_and_work_on_two_ranks(shell, mpirun):
     compiler = "mpicxx." + mpirun[0].partition(".")[2]
     source = ROOT / "examples/kokkos/heat.cpp"
     heat = build_on_old_kokkos(shell, source, "-DOMPI_SKIP_MPICXX", compiler=compiler)
-    result = shell.hpcenergy("--old-kokkos", "--kernels", *mpirun, "-n", 2, heat, cells, steps)
+    result = shell.hpcenergy("--kernels", *mpirun, "-n", 2, heat, cells, steps)
     assert "2 rank(s)" in result.stdout
     summary = shell.summary()
     kinds = Counter()

@@ -40,7 +40,7 @@ def test_multi_prog_gives_energy_by_program_and_keeps_slurms_own_syntax(slurm, p
     )
     assert air > ocean > 0
     assert "one_region ocean" in slurm.hpcenergy("summarize", "job.h5").stdout
-    assert not list(slurm.folder.glob("*.spool"))
+    assert not slurm.spools()
 
 
 def test_colon_segments_give_energy_by_program(shell, launcher, program):

@@ -148,4 +148,4 @@ def test_with_no_process_to_spare_there_is_one_line_and_no_spool(shell):
     """
     [line] = shell.run(sys.executable, "-c", program, *FAILS, status=2).stderr.splitlines()
     assert "ulimit -u" in line
-    assert not list(shell.folder.glob("*.spool"))
+    assert not shell.spools()

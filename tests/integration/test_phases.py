@@ -3,14 +3,17 @@
 import os
 import pty
 import re
+import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import hpcenergy
 from support.hardware import FakeGpu, FakeNvml
 from support.jobs import HPCENERGY, assert_adds_up, codes, regions, wait_until
+from support.processes import Process, kill
 
 PHASES = ["--phase", "hot=^hot", "--phase", "cool=^cool"]
 #: Prints as the GPU's power steps between its two levels.
@@ -115,3 +118,83 @@ def test_the_variables_of_phases_and_tags_keep_their_spaces(shell):
     summary = shell.record("run", "sh", "-c", "echo Steps; echo ' Step 1'; echo Loop time")
     assert {name: one["calls"] for name, one in regions(summary).items()} == {"run": 1, "end": 1}
     assert summary["job"]["tags"] == {"mesh": "very fine"}
+
+
+@pytest.mark.parametrize("killed", [[0], [1], [0, 1]], ids=["search", "copy", "both"])
+def test_the_job_and_its_output_go_on_if_what_watches_them_is_killed(shell, killed):
+    script = "echo a; read go; seq 100000; sleep 0.3; echo b; exit 7"
+    line = HPCENERGY, "--phase", "a=^a", "--phase", "b=^b", "run", "--", "sh", "-c", script
+    with shell.start(*line, stdin=-1) as job:
+        assert job.stdout.readline() == "a\n"
+        wait_until(lambda: any(shell.spools()[0].glob("*printed.json")))
+        children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+        kill(*(Process(int(children[place])) for place in killed))
+        stdout, _ = job.communicate("go\n")
+    assert (job.returncode, stdout.split()) == (7, [*map(str, range(1, 100_001)), "b"])
+    phases = {name: one["seconds_max"] for name, one in regions(shell.summary()).items()}
+    assert "b" not in phases
+    assert phases["(not watched)"] > 0.3
+
+
+def test_the_output_is_still_watched_if_hpcenergy_is_killed(shell):
+    line = (
+        HPCENERGY,
+        "--phase",
+        "a=^a",
+        "--phase",
+        "b=^b",
+        "run",
+        "--",
+        "sh",
+        "-c",
+        "echo a; read go; echo b; sleep 0.1",
+    )
+    with shell.start(*line, stdin=-1) as job:
+        assert job.stdout.readline() == "a\n"
+        job.send_signal(signal.SIGKILL)
+        assert job.communicate("go\n")[0] == "b\n"
+    assert {"a", "b"} <= regions(shell.summary()).keys()
+
+
+@pytest.mark.parametrize("into", [">/dev/full", "| head -1", "1</dev/null"])
+def test_a_write_fails_as_it_would_without_us(shell, into):
+    script = f'"$@" seq 1000000 {into}; echo ${{PIPESTATUS[0]}}'
+    results = [
+        shell.run("bash", "-c", script, "bash", *wrapper)
+        for wrapper in ([], [HPCENERGY, "-q", "--phase", "a=^a", "run", "--"])
+    ]
+    assert results[0].stdout.split()[-1] != "0"
+    assert (results[1].stdout, results[1].stderr.split("hpcenergy: ")[0]) == (
+        results[0].stdout,
+        results[0].stderr,
+    )
+
+
+def test_the_end_waits_for_a_slow_reader_and_the_last_line_is_found(shell):
+    start = (
+        "import hpcenergy.cli.main as m, hpcenergy.wrapper.output_tap as t; t._DRAIN_SECONDS = 1; m.main()"
+    )
+    job = "yes '' | head -100000; echo did 5; touch ended"
+    with shell.start(
+        sys.executable, "-c", start, "--work-pattern", r"did (\d+)", "run", "--", "sh", "-c", job
+    ) as slow:
+        wait_until((shell.folder / "ended").exists)
+        time.sleep(2.5)
+        assert len(slow.communicate()[0]) == 100_006
+    assert shell.summary()["job"]["work"] == 5
+
+
+def test_a_slow_search_does_not_hold_the_job_up(shell):
+    """The search is stopped, and 20 MB go by."""
+    job = "echo; read go; yes step 1234 | head -c 20000000; echo did 5; touch ended"
+    with shell.start(
+        HPCENERGY, "--work-pattern", r"did (\d+)", "run", "--", "sh", "-c", job, stdin=-1
+    ) as job:
+        job.stdout.readline()
+        search = Process(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[0]))
+        search.send(signal.SIGSTOP)
+        print(file=job.stdin, flush=True)
+        assert job.stdout.read(20_000_006).endswith("did 5\n")
+        search.send(signal.SIGCONT)
+        job.communicate()
+    assert shell.summary()["job"]["work"] == 5

@@ -30,7 +30,7 @@ def job(shell):
 
 
 def spools(job):
-    return list(job.folder.glob("*.spool"))
+    return job.shell.spools()
 
 
 def summary_in(folder):
@@ -141,7 +141,7 @@ def test_a_killed_sampler_is_replaced_and_the_job_recorded_to_its_end(job):
     job.start().run_for(0.3)
     [first] = job.samplers()
     kill(first)
-    wait_until(lambda: len(list(job.folder.glob("*.spool/*.rec"))) == 2)
+    wait_until(lambda: len(list(spools(job)[0].glob("*.rec"))) == 2)
     job.run_for(LONGER_THAN_THE_TAIL)
     job.finish()
     assert "lost_node" in codes(assert_recovered(job, open_regions=False))

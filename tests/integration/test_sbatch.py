@@ -268,8 +268,9 @@ def test_a_line_in_a_script_or_in_salloc_records_the_allocation_too(slurm, form)
 
 
 def test_a_job_that_cannot_be_recorded_runs_all_the_same(slurm):
-    job = submit(slurm, "--wait", "--wrap", "echo ran", wrapper=[HPCENERGY, "-o", "gone/%j.h5"])
-    assert "this job is not recorded: cannot write gone/" in log(slurm, job)
+    (slurm.folder / "file").touch()
+    job = submit(slurm, "--wait", "--wrap", "echo ran", wrapper=[HPCENERGY, "-o", "file/%j.h5"])
+    assert "this job is not recorded: cannot write file/" in log(slurm, job)
     assert log(slurm, job).endswith("\nran\n")
 
 

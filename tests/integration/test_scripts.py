@@ -135,7 +135,6 @@ def test_an_mpirun_that_cannot_be_wrapped_is_still_whole_on_one_node(shell):
     [
         ["srun", "-N1", "true"],
         ["--no-preload", "run", "--", "env", "srun", "-N2", "true"],
-        ["run", "--", "sh", "-c", "LD_PRELOAD= srun -N2 true"],
     ],
 )
 def test_nodes_of_the_allocation_that_were_not_recorded_are_named_in_the_short_summary(slurm, words):
@@ -146,9 +145,36 @@ def test_nodes_of_the_allocation_that_were_not_recorded_are_named_in_the_short_s
 
 
 def test_a_login_node_never_passes_for_one_of_the_allocation_s(slurm):
-    result = slurm.run(*TWO_NODES, HPCENERGY, "run", "--", "sh", "-c", "LD_PRELOAD= srun -N2 true")
+    result = slurm.run(*TWO_NODES, HPCENERGY, "--no-preload", "run", "--", "sh", "-c", "srun -N2 true")
     assert "2 of the allocation's 2 nodes are not counted" in result.stderr
     assert "(node1, node2)" in warning(slurm.summary(), "unrecorded_nodes")
+
+
+PYTHON = f"{sys.executable} -c 'import os, subprocess, sys; "
+CHANGES_OF_PRELOAD = [
+    "LD_PRELOAD= $LINE",
+    "unset LD_PRELOAD; timeout 60 ./inner.sh",
+    "export LD_PRELOAD=libz.so.1; nice $LINE",
+    'env -i PATH=$PATH SLURM_CONF=$SLURM_CONF LINE="$LINE" bash inner.sh',
+    PYTHON + 'subprocess.run(sys.argv[1:], env={k: os.environ[k] for k in ("PATH", "SLURM_CONF")})\' $LINE',
+    PYTHON + 'os.environ["LD_PRELOAD"] = "libz.so.1"; os.system(os.environ["LINE"])\'',
+    "unset LD_PRELOAD; awk 'BEGIN { system(\"printenv LD_PRELOAD\") }'; perl -e 'print `$ENV{LINE}`'",
+]
+
+
+def test_launches_are_recorded_after_ld_preload_is_set_or_cleared(slurm):
+    slurm.env["LINE"] = "srun -N2 echo ran"
+    write_script(slurm, "printenv LD_PRELOAD; $LINE", "inner.sh")
+    script = write_script(slurm, "\n".join(f"({line})" for line in CHANGES_OF_PRELOAD))
+    assert slurm.hpcenergy("run", script).stdout == slurm.run(script).stdout
+    summary = slurm.summary()
+    assert [step["nodes"] for step in summary["steps"]] == [2] * len(CHANGES_OF_PRELOAD)
+    assert summary["job"]["complete"]
+
+
+def test_a_program_that_starts_no_launchers_gets_the_environment_that_it_was_given(shell):
+    line = "env -i A=1 /usr/bin/env; unset LD_PRELOAD; grep -c hpcenergy /proc/self/maps; true"
+    assert shell.hpcenergy("run", "--", "bash", "-c", line).stdout == "A=1\n0\n"
 
 
 @pytest.mark.parametrize("scheduler", ["PBS_NODEFILE", "LSB_MCPU_HOSTS"])

@@ -228,7 +228,11 @@ def test_a_second_ctrl_c_ends_the_job_as_it_would_without_us(shell, launcher):
 def test_a_ctrl_c_that_just_misses_the_job_does_not_stop_the_merge(shell):
     def act(job):
         job.stop()
-        wait_until(lambda: any(shell.folder.glob("*.spool/*exit.json")) or job.process.poll() is not None)
+        wait_until(
+            lambda: (
+                any(any(one.glob("*exit.json")) for one in shell.spools()) or job.process.poll() is not None
+            )
+        )
         job.ctrl_c()
 
     line = [HPCENERGY, "run", shell.compile("checkpoint.c")]

@@ -7,6 +7,8 @@ import sys
 import h5py
 import pytest
 
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.wrapper import shared_merge
 from support.jobs import HPCENERGY, Shell, codes, need_program
 from support.spools import wide_spool
 
@@ -153,4 +155,13 @@ def test_the_wrapper_merges_a_wide_job_on_its_allocation_or_else_here(slurm, mpi
     assert "works alone" not in result.stderr
     # The launched merge is the plain command, which leaves no such mark.
     assert bool(readers(slurm)) != mpi4py_works
-    assert (slurm.summary()["job"]["exit_code"], list(slurm.folder.glob("*.spool"))) == (3, [])
+    assert (slurm.summary()["job"]["exit_code"], slurm.spools()) == (3, [])
+
+
+def test_the_merge_under_mpirun_asks_for_one_worker_on_each_node(shell, mpirun):
+    """Each MPI's own launcher must take the words, and this machine is one node."""
+    spool = SpoolFolder(str(shell.folder / "spool"))
+    spool.create({"launcher": "mpirun", "command": mpirun})
+    _, *words = shared_merge._launch_words(spool, 1)
+    assert words[2:] == (["--map-by", "ppr:1:node"] if "openmpi" in mpirun[0] else ["-ppn", "1"])
+    assert shell.run(*mpirun, *words, "echo", "ran").stdout == "ran\n"

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.cli import main
+from hpcenergy.spool import place
 from support.shapes import RESULTS, assert_is
 
 ROOT = Path(__file__).parents[2]
@@ -105,6 +106,10 @@ class Shell:
                 process.kill()
         assert status in (None, process.returncode), f"status {process.returncode}\n{stdout}\n{stderr}"
         return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+    def spools(self):
+        """Those of job.h5, wherever they are."""
+        return [Path(path) for path in place.named_for(str(self.folder / "job.h5"))]
 
     def hpcenergy(self, *words, **options):
         return self.run(HPCENERGY, *words, **options)

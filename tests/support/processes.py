@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import subprocess
@@ -102,7 +103,9 @@ class Job:
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
                 line = Path(f"/proc/{pid}/cmdline").read_bytes()
-                if f'"spool":"{self.folder}/'.encode() in unquote_to_bytes(line):
+                if re.search(
+                    f'"(spool|beside)":"{re.escape(str(self.folder))}/'.encode(), unquote_to_bytes(line)
+                ):
                     found.append(Process(int(pid)))
         return found
 

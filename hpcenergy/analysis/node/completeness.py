@@ -17,6 +17,9 @@ from hpcenergy.model.roles import Launch
 
 #: One tick of the sampler, and the time that a launcher takes to end.
 TAIL_NS = 2_000_000_000
+#: A sampler ends what a script has left running at the script's own end, as closely as two clocks can be
+#: read.
+_SAME_NS = 1_000_000
 
 
 @dataclass
@@ -49,6 +52,8 @@ class LaunchRanks:
     trouble: str = ""
     #: Whether all of its ranks were on the launcher's node even so.
     stays_here: bool = False
+    #: Whether its launcher outlasted the script.
+    is_left_running: bool = False
     #: For each host whose sampler was killed before it saw the ranks end, its last sign of life.
     cut_short: dict[str, int] = field(default_factory=dict)
 
@@ -73,6 +78,7 @@ class LaunchRanks:
         if other.command:
             self.command, self.is_srun, self.launcher_span = other.command, other.is_srun, other.launcher_span
             self.runs, self.trouble, self.stays_here = other.runs, other.trouble, other.stays_here
+            self.is_left_running = other.is_left_running
 
 
 @dataclass
@@ -171,6 +177,9 @@ def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
         found.command, found.is_srun = facts["command"], facts["launcher"] == "srun"
         found.runs, found.launcher_span = facts.get("runs", ""), (rank.begin_ns, rank.end_ns)
         found.trouble, found.stays_here = facts.get("trouble", ""), "stays_here" in facts
+        found.is_left_running = (
+            not rank.exited and abs(rank.end_ns - metadata.get("end_epoch_ns", 0)) < _SAME_NS
+        )
     if roles.is_bystander(rank) or (roles.is_script(rank) and "step" not in facts):
         found.more = 0
         return found
@@ -178,7 +187,7 @@ def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
     if role not in ("", roles.LAUNCHER):
         return found
     world_sizes = {*rank.notes.get("mpi_size", []), *rank.notes.get("mpi4py_size", [])}
-    found.numbers, found.size = [rank.number], int(facts.get("size", 0))
+    found.numbers, found.size = [rank.number], 0 if "joined_ranks" in metadata else int(facts.get("size", 0))
     if facts.get("launcher", metadata.get("launcher")) == "srun":
         found.hostlist = facts.get("SLURM_STEP_NODELIST", "")
     found.programs = {facts["program"]} if "program" in facts and not role else set()

@@ -100,6 +100,10 @@ def _check_step(step: LaunchRanks, warnings: Warnings) -> bool:
         advice = f"To record them: {step.trouble.partition(';')[2].strip()}." if ";" in step.trouble else ""
         warnings.add("unrecorded_step", f"The ranks of {line} {result}: {cause}", advice=advice)
         return step.stays_here
+    if step.is_left_running:
+        warnings.add("left_running", f"{line} was still running when its script ended, and counts until then")
+        if not step.numbers:
+            return True
     if not step.numbers:
         advice = "It failed to start, or its nodes do not see the spool and hpcenergy."
         warnings.add("unrecorded_step", f"Nothing was recorded of {line}", advice=advice)
@@ -109,8 +113,8 @@ def _check_step(step: LaunchRanks, warnings: Warnings) -> bool:
     return _has_all_ranks(step, warnings) and bool(step.numbers) and not lost
 
 
-def _has_all_ranks(ranks: LaunchRanks, warnings: Warnings) -> bool:
-    if missing := sorted(set(range(ranks.size)) - set(ranks.numbers)):
+def _has_all_ranks(ranks: LaunchRanks, warnings: Warnings, joined: Sequence[int] = ()) -> bool:
+    if missing := sorted(set(joined or range(ranks.size)) - set(ranks.numbers)):
         warnings.add(
             "missing_ranks", f"Nothing was recorded of {plural(len(missing), 'rank')}: {some_of(missing)}"
         )
@@ -121,7 +125,11 @@ def _has_all_ranks(ranks: LaunchRanks, warnings: Warnings) -> bool:
 
 
 def _check_input(ranks: LaunchRanks, metadata: JobMetadata, warnings: Warnings) -> bool:
-    has_all_ranks = _has_all_ranks(ranks, warnings)
+    joined = metadata.get("joined_ranks", [])
+    has_all_ranks = _has_all_ranks(ranks, warnings, joined)
+    if 0 < len(joined) < (size := metadata.get("launch_size", 0)):
+        message = f"This has {len(joined)} of its launch's {size} ranks: {some_of(joined)}"
+        warnings.add("some_ranks", message, advice="The others named another job file, or none.")
     if error := metadata.get("spool_error"):
         message = f"The spool could not be written ({error}), so the job's last part may be missing"
         warnings.add("spool_error", message, advice="Give --spool a folder with room.")
@@ -138,6 +146,8 @@ def _bad_ending(ranks: LaunchRanks, metadata: JobMetadata) -> str | None:
         return (
             "The job's end was not recorded: it is still running, hpcenergy was killed, or the disk was full"
         )
+    if metadata.get("ended_itself"):
+        return None
     if code is not None and code > 128 and (ranks.unclean or not ranks.numbers or launcher != "none"):
         return f"The job ended with status {code}, which usually means that a signal killed it"
     # mpirun kills the other ranks when one fails, and Hydra reports a signal as a plain status.

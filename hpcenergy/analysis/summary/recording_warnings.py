@@ -26,8 +26,8 @@ def check_options(totals: NodeResult, settings: AnalysisSettings, warnings: Warn
         )
         warnings.add("no_mpi", "--mpi saw no MPI call", advice=advice)
     if "old_kokkos" in totals.completeness.noted:
-        message = "The program uses Kokkos 3.6 or older, whose regions and kernels were not recorded"
-        advice = "Give --old-kokkos to record them."
+        message = "Kokkos regions were not recorded, as a tool might abort or slow this old Kokkos"
+        advice = "If the program has no Kokkos tool of its own, give --old-kokkos."
         warnings.add("old_kokkos", message, advice=advice)
     for entry in (entry for one in settings.inputs for entry in one.gpus or []):
         if entry not in ("all", "none", *totals.matched_entries):

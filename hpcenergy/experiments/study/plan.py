@@ -13,6 +13,7 @@ from typing import NamedTuple, TypedDict
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets
 from hpcenergy.model.tags import parse_pairs
+from hpcenergy.spool import place
 from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import Options
@@ -274,8 +275,9 @@ class Plan:
             for log in (self.options.phase_log, self.options.work_from)
         )
         options = replace(self.options, phase_log=next(logs), work_from=next(logs), swept=list(self.sweeps))
+        spool = place.visible(output, os.urandom(6).hex())
         return replace(
-            options, output=output, spool=None, label=label, work=work, tags=options.tags | dict(run.swept)
+            options, output=output, spool=spool, label=label, work=work, tags=options.tags | dict(run.swept)
         )
 
     def identity(self) -> StudyIdentity:

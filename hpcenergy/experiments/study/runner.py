@@ -115,7 +115,8 @@ class Runner:
 
         line, path = self._plan.launch_line(run), self._folder.recording(run)
         os.write(log, os.fsencode(f"$ {shlex.join(secrets.mask_words(line))}\n"))
-        command, spool, _ = launch.prepare(line, options := self._plan.recording(run, path))
+        options = self._plan.recording(run, path)
+        command, spool, *_ = launch.prepare(line, options)
         tap = Tap(spool, options, log)
         code = self._wait(self._start(command, log), tick)
         spool.note_exit(exit_code=code, interrupted=bool(self.stop_signal()), end_epoch_ns=time.time_ns())
@@ -124,7 +125,7 @@ class Runner:
         note_work_in_log(spool)
         problem = f"exit status {code}" if code else None
         if not spool.files():
-            spool.remove()
+            spool.remove([])
             if _ALLOCATION_ENDED.search(os.pread(log, 1 << 20, 0)):
                 self._stop = self._stop or signal.SIGTERM
             return problem or "nothing was recorded"

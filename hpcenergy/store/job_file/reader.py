@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import weakref
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -95,6 +97,11 @@ class JobFile(Recording):
                     )
                 with h5py.File(raw, "r", rdcc_nbytes=_CACHE_BYTES) as file:
                     yield file
+
+    def kept_spool(self) -> dict[str, bytes]:
+        """Return the files that ``JobWriter.keep_spool`` was given, by their names."""
+        with self._open() as file, zipfile.ZipFile(io.BytesIO(file["spool"][()].tobytes())) as archive:
+            return {os.path.basename(name): archive.read(name) for name in archive.namelist()}
 
     def stored_summary(self, analysis: str) -> Summary | None:
         """Return the summary made at the merge, if this very analysis made it and nobody edited it."""

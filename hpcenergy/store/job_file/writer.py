@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
+import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +25,7 @@ from hpcenergy.store.job_file.pack import Parcel, Piece
 _EPOCH = "ns since 1970-01-01 UTC"
 _TABLES = {"nodes": codec.NODE_COLUMNS, "sensors": codec.SENSOR_COLUMNS, "ranks": codec.RANK_COLUMNS}
 _INDEX_COLUMNS = ["sensor", "first", "count", "crc32"]
+_MOST_KEPT_BYTES = 64 << 20
 
 
 class _ForgivingFile(io.FileIO):
@@ -118,6 +121,15 @@ class JobWriter:
         if name not in self._datasets:
             self._datasets[name] = _Dataset(self._file, name)
         return self._datasets[name]
+
+    def keep_spool(self, launch: str, paths: list[str]) -> None:
+        """Keep the spool's own files too, for the merge of any rank of this launch that is yet to come."""
+        if sum(map(os.path.getsize, paths)) <= _MOST_KEPT_BYTES:
+            with zipfile.ZipFile(packed := io.BytesIO(), "w", strict_timestamps=False) as archive:
+                for path in paths:
+                    archive.write(path, os.path.basename(path))
+            self._whole("spool", np.frombuffer(packed.getvalue(), np.uint8))
+            self._file.attrs["open_launch"] = _text(launch).reshape(())
 
     def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
         """Write all that describes the whole job, after the last node."""

@@ -102,7 +102,7 @@ MPIRUN_BY_FAMILY = {
     "pals": table(
         {
             0: """abort-on-failure exclusive label line-buffer no-abort-on-failure no-label no-line-buffer
-                no-sstartup no-transfer no-vni shared sstartup transfer""",
+                no-sstartup no-transfer no-vni shared single-node-vni sstartup transfer""",
             1: """d depth exclude-tasks gpu-bind include-tasks mem-bind pmi procinfo-file rlimit rlimits soft
                 umask""",
         }

@@ -11,7 +11,7 @@ INCIDENTAL |= {"factors", "swept"}
 
 
 def test_every_recording_option_that_changes_a_figure_is_in_a_studys_identity():
-    options = Options(**{name: f"some {name}" for name in asdict(Options())})
+    options = Options(**{name: f"some {name}" for name in asdict(Options())} | {"tags": {"a": "b"}})
     identity = Plan(["true"], [], {}, None, options, repeats=1, warm_ups=0, seed=0).identity()
     expected = {name: value for name, value in asdict(options).items() if name not in INCIDENTAL}
     assert identity == {

@@ -1,0 +1,156 @@
+"""Running a prepared job, merging it, and telling the user. It loads no Typer, so a batch job starts soon."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shlex
+from dataclasses import replace
+from typing import TYPE_CHECKING, NoReturn
+
+from hpcenergy.cli.console import progress, say, tell
+from hpcenergy.errors import Error
+from hpcenergy.spool import folder as spool_folder
+from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.system import output_files
+from hpcenergy.wrapper import (
+    apart,
+    batch_script,
+    inside_launcher,
+    launch,
+    shared_merge,
+    supervise,
+    watchers,
+)
+from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
+from hpcenergy.wrapper.printed_lines import note_work_in_log
+
+if TYPE_CHECKING:
+    from hpcenergy.api.crew import Crew
+
+
+def warm_up() -> None:
+    """Load what a merge needs. That takes longer than a short job's merge does."""
+    for module in ("numpy.ma", "numpy.random", "hpcenergy.render.text.summary_table"):
+        importlib.import_module(module)
+    importlib.import_module("hpcenergy.api.merge").analysis_digest()
+
+
+def say_where(wanted: str, written: str, moved_aside: str | None) -> None:
+    if written != wanted:
+        say(f"{wanted} is not a job file of ours, so it stays, and the job file is {written}")
+    if moved_aside:
+        say(f"the earlier {wanted} is now {moved_aside}")
+
+
+def say_what_waits(output: str) -> None:
+    """Tell of spools that killed jobs have left where their user would not look."""
+    for spool in spool_folder.abandoned_near(output):
+        if spool.files():
+            command = f"hpcenergy merge {shlex.quote(spool.path)}"
+            say(f"the recording of an earlier job was never merged; to get its job file, run: {command}")
+        else:
+            spool.remove([])
+
+
+def merge_and_tell(
+    spool: SpoolFolder, wanted: str, quiet: bool, keep: bool, crew: Crew | None = None
+) -> None:
+    """Merge a spool, say what became of it, and print the short summary."""
+    from hpcenergy.api.merge import merge_spool
+    from hpcenergy.render.text import summary_table
+
+    job = spool.job()
+    merged = merge_spool(
+        spool, wanted, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes"), crew
+    )
+    summary, output, moved_aside = merged.written
+    if "shared_output" in job and os.path.abspath(output) == job["output"]:
+        output_files.share_name(output, job["shared_output"])
+    if not merged.is_finished:
+        say(f"the job is still recording, so {output} holds its data so far and the spool stays")
+    elif merged.damaged_files:
+        say(
+            f"{merged.damaged_files[0]} is damaged; the part before the damage is merged, and the spool stays"
+        )
+    elif not (merged.end_is_proved or keep):
+        say(f"the job may only be suspended, so its spool stays; once it has ended, remove {spool.path}")
+    say_where(wanted, output, None if quiet else moved_aside)
+    if not quiet:
+        tell(summary_table.short(summary, output))
+    elif not summary["job"]["complete"]:
+        say(f"the recording is incomplete; see hpcenergy summarize {shlex.quote(output)}")
+
+
+def run_batch_script(words: list[str]) -> NoReturn:
+    """Record a script that ``hpcenergy sbatch`` submitted. It has been queued, so it runs in any case."""
+    try:
+        shown, options = batch_script.started(words)
+        own = "job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
+        output = output_files.expand(own if options.output == DEFAULT_OUTPUT else options.output)
+        logs = (
+            log and os.path.abspath(output_files.expand(log))
+            for log in (options.phase_log, options.work_from)
+        )
+        options = replace(options, phase_log=next(logs), work_from=next(logs))
+        options = replace(options, output=output, spool=options.spool and output_files.expand(options.spool))
+        output_files.make_folder_of(output)
+        try:
+            watchers.check_possible()
+            options = replace(options, allocation=True)
+        except Error as error:
+            options = replace(options, allocation=False)
+            say(f"only the script and its steps are recorded: {str(error).partition(';')[0]}")
+        prepared = launch.prepare(batch_script.bare_command(words), options, shown)
+    except Exception as error:
+        say(f"this job is not recorded: {error}")
+        supervise.become(batch_script.bare_command(words))
+    record_and_merge(prepared, options)
+
+
+def record_and_merge(prepared: launch.Prepared, settings: Options) -> NoReturn:
+    output, spool, member = launch.own_output(settings.output), prepared.spool, prepared.member
+    if prepared.moved_aside and not settings.quiet:
+        say(f"the earlier {output} is now {prepared.moved_aside}")
+
+    def later() -> str:
+        """Put the spool in sight, and return the command that merges it."""
+        if not settings.spool and len(spool.job().get("joined_ranks", [])) >= (member.size if member else 0):
+            spool.bring_out()
+        return f"hpcenergy merge {shlex.quote(spool.path)}"
+
+    def finish() -> None:
+        launch.find_again(prepared, settings)
+        spool.wait_for_mending()
+        note_work_in_log(spool)
+        if not spool.exists():
+            say(f"the spool {spool.path} vanished during the job, so nothing was recorded")
+        elif not spool.files():
+            spool.remove([])
+            say("nothing was recorded: no rank started, or no node could write to the spool")
+        elif not settings.merge:
+            spool.wait_for_samplers()
+            command = later()
+            if not settings.quiet:
+                say(f"recorded; to write {output}, run: {command}")
+        elif member:
+            inside_launcher.wait_for_earlier_merges(settings.output, spool, member)
+            merge_and_tell(spool, output, settings.quiet, keep=False)
+        elif not shared_merge.merged_on_allocation(spool, output, settings.quiet):
+            merge_and_tell(spool, output, settings.quiet, keep=False)
+        say_what_waits(settings.output)
+
+    merge = apart.Apart(finish, "the merge")
+
+    def get_ready() -> None:
+        if settings.merge and not member:
+            merge.get_ready(warm_up)
+
+    if settings.allocation:
+        outcome, is_last = launch.record_allocation(prepared, settings, say, get_ready)
+    else:
+        outcome, is_last = launch.record(prepared, settings, get_ready)
+    # From here on nothing may change the job's exit status.
+    if is_last and (cause := merge.failure(is_as_forked="spool_error" not in spool.job())):
+        say(f"{cause}; the recording is kept: {later()}" if spool.exists() else cause)
+    supervise.exit_like(outcome)
