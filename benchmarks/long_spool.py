@@ -10,10 +10,10 @@ import numpy as np
 from synthetic_spool import QUANTITIES, START_NS, named, node_records, rows, sensors
 
 from hpcenergy.model.recording import Edge, Fencing
-from hpcenergy.sampler.rank_reader import is_due
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.spool.format import MAGIC, SUFFIX, VERSION, Frame
-from hpcenergy.spool.writer import frame_bytes, record_bytes
+from hpcenergy.sampler.ranks import is_due
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.format import MAGIC, SUFFIX, VERSION, Frame
+from hpcenergy.store.spool.writer import frame_bytes, record_bytes
 from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS
 
 RANKS, GPUS, REGIONS, CALLS = 128, 4, 200, 1000

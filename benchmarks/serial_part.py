@@ -6,12 +6,12 @@ It merges in one process, and prints the seconds in all, and those outside the t
 import sys
 import time
 
-from hpcenergy.api.crew import Crew
 from hpcenergy.api.merge import merge_spool
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.api.pool import Pool
+from hpcenergy.store.spool.folder import SpoolFolder
 
 
-class Timed(Crew):
+class Timed(Pool):
     shared = 0.0
 
     def answer(self, member):

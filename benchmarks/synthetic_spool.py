@@ -4,10 +4,10 @@ import numpy as np
 
 from hpcenergy.model.recording import Edge, Fencing
 from hpcenergy.model.sensor import UNITS, Sensor
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.spool.format import MAGIC, SUFFIX, VERSION, Frame
-from hpcenergy.spool.writer import frame_bytes, record_bytes
-from hpcenergy.store.spool_parser import DTYPES
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.format import MAGIC, SUFFIX, VERSION, Frame
+from hpcenergy.store.spool.parser import DTYPES
+from hpcenergy.store.spool.writer import frame_bytes, record_bytes
 
 QUANTITIES = list(UNITS)
 TELEMETRY = ["utilization", "clock", "temperature", "throttle_reasons", "pcie_tx", "pcie_rx", "processes"]

@@ -1,4 +1,4 @@
-/* The sampler's side of a rank file, called from hpcenergy/sampler/rank_reader.py.
+/* The sampler's side of a rank file, called from hpcenergy/sampler/ranks.py.
  *
  * It copies out rows in the spool's format. A faulty program can overwrite anything in the file,
  * so no index is trusted, and times and counts are held to what is possible.

@@ -7,6 +7,8 @@ import functools
 import re
 from collections.abc import Iterable
 
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS, RegionTree
+
 #: Kokkos names an unlabelled kernel by its functor's type, as typeid gives it, and a tag's after a slash.
 _BARE_TYPE = re.compile(r"(N[KS\d]|Z[NL\d]|St?\d|\d+[A-Za-z_]\w{3}|3[A-Z])\w*")
 _NAMESPACES = re.compile(r"(?:\(anonymous namespace\)|\w+)::")
@@ -119,3 +121,10 @@ def display_names(names: Iterable[str]) -> dict[str, str]:
                 marks = [*told[-_MOST_TELLING_WORDS:], *[f"#{count}"] * (count > 1)]
                 found[group[n]] = f"{short} [{', '.join(marks)}]" if marks and group[n] != short else short
     return found
+
+
+def kernel_name(regions: RegionTree, region: int, name: int) -> str:
+    """Name a GPU call by its ``region`` and ``name``: with its Kokkos label if it has one."""
+    if regions.kinds[region] in KOKKOS_WORK_KINDS:
+        return regions.names[region]
+    return demangled(regions.names[name])

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 #: Folders that no summary depends on. Any other code counts, so a new folder is covered unasked.
-UNRELATED = {"cli", "experiments", "render"}
+UNRELATED = {"cli", "experiments", "render", "roofline"}
 
 
 def digest_of(package: Path) -> str:

@@ -7,9 +7,8 @@ import os
 from hpcenergy.api.merge import Written, write_job
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.store.importers.assemble import Response, assemble
-from hpcenergy.store.importers.discover import ForeignTrace
-from hpcenergy.store.importers.discover import find as find_traces
+from hpcenergy.store.importers.assemble import ForeignTrace, Response, assemble
+from hpcenergy.store.importers.assemble import find as find_traces
 from hpcenergy.system import output_files
 
 __all__ = ["ForeignTrace", "find_traces", "import_trace"]

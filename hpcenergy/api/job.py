@@ -20,7 +20,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model.recording import Node, SensorRecord, Trace
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import SensorKey, job_key
-from hpcenergy.store.splice import splice_records
+from hpcenergy.store.combine import splice_records
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,25 +10,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcenergy.analysis.node.replays import read_replays
-from hpcenergy.analysis.replay.powers import Replays
+from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
-from hpcenergy.api.batches import Progress, batches_of, go_through
-from hpcenergy.api.crew import Crew, of_children
+from hpcenergy.analysis.summary.replays import read_replays
 from hpcenergy.api.digest import analysis_digest
+from hpcenergy.api.pool import Pool, Progress, batches_of, go_through, of_children
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, RegionTree
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.stored import StoredNode
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.store.job_file.pack import Packer, sizes
 from hpcenergy.store.job_file.reader import JobFile
-from hpcenergy.store.job_file.writer import writing
+from hpcenergy.store.job_file.writer import Packer, sizes, writing
 from hpcenergy.store.scratch import Scratch
-from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system import output_files
 from hpcenergy.wrapper import inside_launcher
 
@@ -76,7 +74,7 @@ def write_job(
 
 
 def merge_spool(
-    spool: SpoolFolder, path: str, keep: bool, progress: Progress = iter, crew: Crew | None = None
+    spool: SpoolFolder, path: str, keep: bool, progress: Progress = iter, crew: Pool | None = None
 ) -> Merged:
     """Write a spool's job file, and then remove the spool if all of it is safely in that file.
 

@@ -5,38 +5,107 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
-from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.node.slurm_check import beyond_the_parts
-from hpcenergy.analysis.replay.powers import Replays
+from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
 from hpcenergy.analysis.summary.footprint import footprint
-from hpcenergy.analysis.wording import some_of
-from hpcenergy.api import logged_work
-from hpcenergy.api.batches import batches_of, go_through
-from hpcenergy.api.crew import Crew, of_children
+from hpcenergy.analysis.summary.replays import read_replays
+from hpcenergy.analysis.summary.slurm_energy import beyond_the_parts
+from hpcenergy.analysis.wording import duration, some_of
 from hpcenergy.api.digest import analysis_digest
 from hpcenergy.api.options import AnyPath, Options
-from hpcenergy.api.time_range import time_range
+from hpcenergy.api.pool import Pool, batches_of, go_through, of_children
 from hpcenergy.errors import Error
-from hpcenergy.model import factors
+from hpcenergy.model import option_values
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
-from hpcenergy.spool.folder import SpoolFolder, waiting_for
 from hpcenergy.store.combine import Combined, Recording
 from hpcenergy.store.job_file.reader import JobFile
-from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.store.spool.folder import SpoolFolder, waiting_for
+from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system import output_files, site_config
+from hpcenergy.system.work import parse_work, works_in_log
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+NAME = "{name}"
+
+
+def log_of(path: str, metadata: JobMetadata, given: str | None) -> str:
+    """Find a job's log. ``{name}`` stands for the job file without .h5, and ``%j`` for its Slurm job."""
+    folder, name = os.path.split(path.removesuffix(".h5"))
+    job_id = ("slurm" in metadata and metadata["slurm"]["job_id"]) or "%j"
+    if given is not None:
+        filled = given.replace(NAME, name).replace("%j", job_id)
+        beside = os.path.join(folder, filled)
+        is_own = filled != given or not os.path.exists(filled)
+        return beside if is_own and os.path.exists(beside) else filled
+    usual = [f"logs/{name}.log", f"{name}.log", f"{name}.out", f"slurm-{job_id}.out"]
+    found = next(filter(os.path.exists, (os.path.join(folder, one) for one in usual)), None)
+    if found is None:
+        raise Error(f"--work-pattern needs the log of {path}; name it, as in --work-from '{NAME}.log'")
+    return found
+
+
+def work_of(path: str, metadata: JobMetadata, options: Options) -> tuple[float | None, list[Message]]:
+    """Return the work that the options give, if any, and what the user should know of it."""
+    work, log, pattern = options.get("work"), options.get("work_from"), options.get("work_pattern")
+    if (matches := options.get("work_matches")) not in (None, "last", "sum"):
+        raise Error(f"--work-matches {matches!r} is not known; give last or sum")
+    if log is None and pattern is None:
+        return None if work is None else parse_work(work), []
+    if work is not None:
+        raise Error(f"--work and --work-{'from' if log else 'pattern'} both give the work; use one of them")
+    if pattern is None:
+        raise Error(
+            "--work-from and --work-pattern go together: --work-from run.log --work-pattern 'cells: (\\d+)'"
+        )
+    log = log_of(path, metadata, None if log is None else os.fspath(log))
+    works = works_in_log(log, pattern)
+    message = f"{log} has {len(works)} matches, and the last is used; --work-matches sum adds them up."
+    remarks = [Message(code="several_matches", message=message)] if works[1:] and matches is None else []
+    return parse_work(sum(works) if matches == "sum" else works[-1], f"the work in {log},"), remarks
+
+
+_UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(given: float | str, option: str, length: float) -> float:
+    text = given if isinstance(given, str) else f"{given:.9f}"
+    found = re.fullmatch(r"(-?)(\d{1,12}\.?\d*|\.\d+) ?([a-z]*)", text.strip())
+    if not found or found[3] not in _UNITS:
+        raise Error(f"{option} {text!r} is not a time; give seconds, or a time such as 90s, 10m, 2h or -5m")
+    seconds = float(found[2]) * _UNITS[found[3]]
+    return length - seconds if found[1] else seconds
+
+
+def time_range(
+    begin: float | str | None, end: float | str | None, summary: Summary
+) -> tuple[int, int] | None:
+    """Return the span between two times, which count from the job's start or, if negative, from its end."""
+    if begin is None and end is None:
+        return None
+    start = summary["job"]["begin_epoch_seconds"] or 0
+    ends = (step["begin_epoch_seconds"] + step["seconds"] - start for step in summary["steps"])
+    length = max([summary["job"]["seconds"], *ends])
+    first = 0 if begin is None else max(_seconds(begin, "--from", length), 0)
+    last = length if end is None else min(_seconds(end, "--to", length), length)
+    if first >= last:
+        raise Error(
+            f"--from and --to leave no time of a job that lasted {duration(length)}; give a wider range"
+        )
+    return round((start + first) * 1e9), round((start + last) * 1e9)
 
 
 def _open(path: str) -> tuple[Recording, str | None]:
@@ -107,9 +176,9 @@ def _of_window(summary: Summary, whole: Summary, span: tuple[int, int], has_work
 class StoredJob:
     """One or more job files or spools, which count as one job. No file stays open."""
 
-    def __init__(self, paths: Sequence[AnyPath], crew: Crew | None = None, may_fork: bool = False) -> None:
+    def __init__(self, paths: Sequence[AnyPath], crew: Pool | None = None, may_fork: bool = False) -> None:
         """Open them. An analysis is shared with the ``crew``, or else with children if it ``may_fork``."""
-        self._crew = crew or (None if may_fork else Crew())
+        self._crew = crew or (None if may_fork else Pool())
         opened = [_open(os.fspath(path)) for path in paths]
         self._inputs = _in_fixed_order([recording for recording, _ in opened])
         self.metadata = [recording.metadata for recording in self._inputs]
@@ -131,9 +200,9 @@ class StoredJob:
         scope, gpus, given = (
             parse_scope(options.get("scope", "job")),
             options.get("gpus"),
-            factors.checked(options),
+            option_values.checked_factors(options),
         )
-        work, remarks = logged_work.work_of(self._inputs[0].path, self.metadata[0], options)
+        work, remarks = work_of(self._inputs[0].path, self.metadata[0], options)
         if scope == "allocation" and not all("watched_from_ns" in one for one in self.metadata):
             raise Error(
                 "only this job's launches were recorded, and not its allocation; "
@@ -149,8 +218,10 @@ class StoredJob:
         if span:
             summary = _of_window(summary, whole, span, has_work=work is not None)
         if one := summary["footprint"]:
-            recorded = next(filter(None, (job.get("factors") for job in self.metadata)), factors.Factors())
-            chosen = factors.checked(site_config.factors()) | recorded | given
+            recorded = next(
+                filter(None, (job.get("factors") for job in self.metadata)), option_values.Factors()
+            )
+            chosen = option_values.checked_factors(site_config.factors()) | recorded | given
             summary = {**summary, "footprint": footprint(summary["energy"], chosen, one["left_out"])}
         summary = with_efficiency(summary, work, options.get("work_unit"), options.get("region"))
         return {**summary, "warnings": self.remarks + remarks + summary["warnings"]}

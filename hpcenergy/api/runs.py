@@ -10,19 +10,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from hpcenergy.analysis.comparison import grouping
+from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.compare import compare
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.comparison.scaling import scaling
-from hpcenergy.api import columns, logged_work
-from hpcenergy.api.open import StoredJob
+from hpcenergy.api import columns
+from hpcenergy.api.open import NAME, StoredJob, log_of, work_of
 from hpcenergy.api.options import AnyPath, Options, checked
 from hpcenergy.errors import Error
 from hpcenergy.model.results.comparison import Comparison
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.scaling import Scaling
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool.folder import SpoolFolder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -75,18 +75,14 @@ def read_runs(
         if own.get("work_pattern") is not None:
             given = None if (named := own.get("work_from")) is None else os.fspath(named)
             beside = os.path.join(os.path.dirname(file), given or "")
-            log = (
-                beside
-                if given and os.path.isfile(beside)
-                else logged_work.log_of(file, stored.metadata[0], given)
-            )
+            log = beside if given and os.path.isfile(beside) else log_of(file, stored.metadata[0], given)
             if logs.setdefault(os.path.realpath(log), real) != real:
                 raise Error(
                     f"several runs would take their work from {log}; "
-                    f"name each run's own, as in --work-from '{logged_work.NAME}.log'"
+                    f"name each run's own, as in --work-from '{NAME}.log'"
                 )
             own["work_from"] = log
-        work, remarks = logged_work.work_of(file, stored.metadata[0], own)
+        work, remarks = work_of(file, stored.metadata[0], own)
         own |= {"work": work, "work_from": None, "work_pattern": None, "region": None}
         try:
             summary = stored.summary(kernel_power, **own)
@@ -114,8 +110,8 @@ def scaling_of(
     paths: Sequence[AnyPath], by: Sequence[str] = (), weak: bool | None = None, **options: Unpack[Options]
 ) -> Scaling:
     """Tabulate the runs in these files and folders by label, tags and size. ``work`` is that of each run."""
-    runs = grouping.in_order(read_runs(paths, options), _variants(paths))
-    return scaling(runs, region=options.get("region"), weak=weak, by=grouping.tags_to_use(runs, by))
+    runs = repeats.in_order(read_runs(paths, options), _variants(paths))
+    return scaling(runs, region=options.get("region"), weak=weak, by=repeats.tags_to_use(runs, by))
 
 
 def comparison_of(
@@ -146,8 +142,8 @@ def comparison_of(
     ]
     remarks: list[Message] = []
     if by or (len(paths) == 1 and is_folder_of_runs(os.fspath(paths[0]))):
-        runs = grouping.in_order([run for _, own in groups for run in own], _variants(paths))
-        groups, remarks = grouping.groups_of(runs, grouping.tags_to_use(runs, by))
+        runs = repeats.in_order([run for _, own in groups for run in own], _variants(paths))
+        groups, remarks = repeats.groups_of(runs, repeats.tags_to_use(runs, by))
     result = compare(groups, region=options.get("region"), fail_above=fail_above, most_regions=most_regions)
     return {**result, "warnings": remarks + result["warnings"]}, [runs for _, runs in groups]
 
@@ -159,8 +155,7 @@ class Runs:
         self, paths: Sequence[AnyPath], options: Options, kernel_power: AnyPath | None = None
     ) -> None:
         self._runs = [
-            grouping.with_region(run, options.get("region"))
-            for run in read_runs(paths, options, kernel_power)
+            repeats.with_region(run, options.get("region")) for run in read_runs(paths, options, kernel_power)
         ]
 
     def __len__(self) -> int:

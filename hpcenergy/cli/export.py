@@ -41,9 +41,8 @@ def export(
     whole: Annotated[bool, typer.Option("--all", help="For perfetto: do not thin a large trace.")] = False,
 ) -> None:
     """Write a job for Perfetto, as CSV, or in trace format v1."""
-    from hpcenergy.api.export import export_data
-    from hpcenergy.api.open import StoredJob
-    from hpcenergy.api.time_range import time_range
+    from hpcenergy.api.open import StoredJob, time_range
+    from hpcenergy.api.series import export_data
     from hpcenergy.render.export import csv_folder, destination, perfetto, trace_v1
 
     job, is_file = StoredJob([file]), format is Format.perfetto

@@ -13,7 +13,7 @@ from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.cli.supervised_job import say_where
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.tags import parse_pairs
+from hpcenergy.model.option_values import parse_pairs
 from hpcenergy.system import output_files
 from hpcenergy.system.work import parse_work
 

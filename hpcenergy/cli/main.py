@@ -13,12 +13,10 @@ from typing import NamedTuple
 import typer
 
 from hpcenergy.cli import (
-    calibrate,
     compare,
     doctor,
     export,
     import_,
-    include_path,
     merge,
     record,
     report,
@@ -28,7 +26,7 @@ from hpcenergy.cli import (
     summarize,
     template,
 )
-from hpcenergy.cli import run as running
+from hpcenergy.cli import record as running
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
 from hpcenergy.system import limits, site_config
@@ -60,9 +58,9 @@ app.command("scaling")(compare.scaling)
 app.command("compare")(compare.compare)
 app.command("report")(report.report)
 app.command("export")(export.export)
-app.command("include-path")(include_path.include_path)
+app.command("include-path")(template.include_path)
 app.command("doctor")(doctor.doctor)
-app.command("calibrate")(calibrate.calibrate)
+app.command("calibrate")(doctor.calibrate)
 app.command("roofline")(roofline.roofline)
 app.command("study", context_settings=study.SETTINGS)(study.study)
 app.command("template")(template.template)

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from hpcenergy.api.crew import Crew
+from hpcenergy.api.pool import Pool
 from hpcenergy.cli.console import say
 from hpcenergy.cli.ranks import launchers_crew
 from hpcenergy.cli.supervised_job import merge_and_tell
 from hpcenergy.errors import Error
-from hpcenergy.spool import folder as spool_folder
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool import folder as spool_folder
+from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.printed_lines import note_work_in_log
 
@@ -34,7 +34,7 @@ def merge(
         _merge(spool, output, keep_spool, quiet, crew)
 
 
-def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: Crew | None) -> None:
+def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: Pool | None) -> None:
     folder = SpoolFolder(spool)
     if not folder.exists():
         waiting = spool_folder.waiting_for(spool)

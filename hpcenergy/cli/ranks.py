@@ -6,15 +6,15 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from hpcenergy.api import crew
-from hpcenergy.api.crew import Crew
+from hpcenergy.api import pool
+from hpcenergy.api.pool import Pool
 from hpcenergy.cli.console import say
-from hpcenergy.wrapper import rank_identity, roll_call
-from hpcenergy.wrapper.roll_call import Answer
+from hpcenergy.wrapper import ranks as rank_identity
+from hpcenergy.wrapper.ranks import Answer, file_barrier
 
 
 @contextlib.contextmanager
-def launchers_crew(path: str, only_once: bool) -> Iterator[Crew | None]:
+def launchers_crew(path: str, only_once: bool) -> Iterator[Pool | None]:
     """Give the crew of the launch that started us, if all its ranks run this command on this ``path``.
 
     Work that is ``only_once`` must not repeat.
@@ -26,9 +26,9 @@ def launchers_crew(path: str, only_once: bool) -> Iterator[Crew | None]:
         yield None
         return
     place = rank_identity.place()
-    answer = roll_call.take(place, path) if place.size > 1 else Answer.work_alone
-    if answer is Answer.all_came and may_share and (world := crew.mpi_world()):
-        with crew.of_ranks(world) as ranks:
+    answer = file_barrier(place, path) if place.size > 1 else Answer.work_alone
+    if answer is Answer.all_came and may_share and (world := pool.mpi_world()):
+        with pool.of_ranks(world) as ranks:
             yield ranks
         return
     if only_once and answer is not Answer.work_alone:

@@ -1,4 +1,4 @@
-"""The recording options."""
+"""The recording options, and the commands that record."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import math
 import os
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import hpcenergy
+from hpcenergy.cli.console import say
 from hpcenergy.cli.reading import Matches
+from hpcenergy.cli.supervised_job import record_and_merge
 from hpcenergy.errors import Error
-from hpcenergy.model import factors, sensor_selection
-from hpcenergy.model.gpu_selection import parse_gpus
-from hpcenergy.model.tags import parse_pairs
-from hpcenergy.system import output_files, patterns
-from hpcenergy.system.work import parse_work
-from hpcenergy.wrapper import sbatch
+from hpcenergy.model import option_values
+from hpcenergy.model.option_values import parse_gpus, parse_pairs
+from hpcenergy.system import output_files
+from hpcenergy.system.work import compiled, parse_work
+from hpcenergy.wrapper import allocation, inside_launcher, launch, sbatch, supervise
 from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS, DEFAULT_OUTPUT, Options, ReplayOptions
 
 #: The commands to which the recording options apply.
@@ -87,11 +88,11 @@ def _check_patterns(
     pattern: str | None,
 ) -> None:
     for name, text in phases.items():
-        patterns.compiled(text, f"--phase {name}")
+        compiled(text, f"--phase {name}")
     if phase_log and not phases:
         raise Error("--phase-log names the log for --phase; add --phase NAME=REGEX")
     if pattern is not None:
-        patterns.compiled(pattern, "--work-pattern")
+        compiled(pattern, "--work-pattern")
         if work is not None:
             raise Error("--work and --work-pattern both give the work; use one of them")
     elif log:
@@ -239,7 +240,7 @@ def options(
     phases = _pairs(context, "phase", "solve='^Step 0'")
     _check_patterns(command, phases, phase_log, work, work_from, work_pattern)
     parse_gpus(gpus)
-    sensor_selection.parse(sensors)
+    option_values.parse_sensors(sensors)
     # For a job that is yet to start, the codes expand once it does.
     is_queued = command == "run" and sbatch.is_sbatch(context.obj.command)
     expand, absolute = (str, str) if is_queued else (output_files.expand, os.path.abspath)
@@ -264,7 +265,7 @@ def options(
         phases=phases,
         phase_log=phase_log and absolute(expand(phase_log)),
         tags=_pairs(context, "tag", "mesh=fine"),
-        factors=factors.checked(context.params),
+        factors=option_values.checked_factors(context.params),
         gpus=gpus,
         sensors=sensors,
         tdp_table=context.obj.tdp_table,
@@ -286,3 +287,31 @@ def options(
         ram_watts=_watts(ram_watts, "--ram-watts"),
         sysfs=sysfs,
     )
+
+
+def run(context: typer.Context) -> None:
+    """Record a program or a script, with every launch that it makes: run -- COMMAND."""
+    request: Request = context.obj
+    if sbatch.is_sbatch(request.command):
+        _submit(request.command, request.options)
+    options = request.options
+    if options.allocation:
+        allocation.check_can_watch()
+    member = None if options.allocation else inside_launcher.member()
+    record_and_merge(launch.prepare(request.command, options, member=member), options)
+
+
+def _submit(command: list[str], options: Options) -> NoReturn:
+    launch.check_runnable(command, "the command")
+    outcome, hindrance = sbatch.submit(command, options)
+    if outcome.code == 0 and hindrance:
+        say(f"the job is not recorded: {hindrance}; use hpcenergy --allocation inside the job")
+    elif outcome.code == 0 and not options.quiet:
+        name = "job-JOBID.h5" if options.output == DEFAULT_OUTPUT else options.output
+        say(f"the job's energy goes to {name}, and its summary to the end of its log")
+    supervise.exit_like(outcome)
+
+
+def exec_(context: typer.Context) -> None:
+    """Record one rank under any launcher: --spool DIR exec -- PROGRAM."""
+    launch.become_rank(context.obj.command, context.obj.options)

@@ -84,8 +84,8 @@ def _kind_of(paths: list[str], by: list[str]) -> Kind:
 
 
 def _roofline_page(paths: list[str], place: str | None) -> Page:
-    from hpcenergy.api.roofline import roofline
-    from hpcenergy.render.report.roofline_page import roofline_page
+    from hpcenergy.roofline.page import roofline_page
+    from hpcenergy.roofline.read import roofline
 
     if len(paths) > 1:
         raise Error("a roofline's report takes one file; to plot a job on it, give --place JOB")
@@ -99,10 +99,10 @@ def _page(given: Kind | None, paths: list[str], options: Options, by: list[str],
     if kind is not Kind.compare and len(replays) > (kind is Kind.job):
         raise Error(_KERNEL_POWER_USE)
     if kind is Kind.job:
-        from hpcenergy.api.job_timeline import job_timeline
         from hpcenergy.api.open import StoredJob
-        from hpcenergy.api.roofline import is_roofline
+        from hpcenergy.api.series import job_timeline
         from hpcenergy.render.report.job_page import job_page
+        from hpcenergy.roofline.read import is_roofline
 
         job = StoredJob(paths)
         summary = job.summary(next(iter(replays), None), **options)

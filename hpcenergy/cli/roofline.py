@@ -15,10 +15,10 @@ from hpcenergy.errors import Error
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
 from hpcenergy.wrapper.options import Options
-from hpcenergy.wrapper.rank_identity import place as rank_place
+from hpcenergy.wrapper.ranks import place as rank_place
 
 if TYPE_CHECKING:
-    from hpcenergy.experiments.roofline.plan import Plan
+    from hpcenergy.roofline.plan import Plan
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.001, 60
 _FOR_MEASURING = ("on", "precision", "memory", "data", "seconds", "output")
@@ -58,7 +58,7 @@ def _given(context: typer.Context) -> set[str]:
 
 
 def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
-    from hpcenergy.experiments.roofline import run
+    from hpcenergy.roofline import run
 
     prepared = run.prepare(launcher, plan, options)
     if prepared.moved_aside and not options.quiet:
@@ -72,11 +72,12 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
 
 
 def _show(path: str, place: str | None, format: Format) -> None:
-    from hpcenergy.api.roofline import roofline
-    from hpcenergy.render.text import json_csv, roofline_table
+    from hpcenergy.render.text import json_csv
+    from hpcenergy.roofline import table
+    from hpcenergy.roofline.read import roofline
 
     result = roofline(path, place=place)
-    print(roofline_table.text(result) if format is Format.table else json_csv.as_json(result))
+    print(table.text(result) if format is Format.table else json_csv.as_json(result))
 
 
 def roofline(
@@ -118,7 +119,7 @@ def roofline(
 
     A GPU needs CuPy, and several ranks need mpi4py. No clock or power limit is changed.
     """
-    from hpcenergy.experiments.roofline.plan import Plan
+    from hpcenergy.roofline.plan import Plan
 
     words = words or []
     before = _given(cast(typer.Context, context.parent))

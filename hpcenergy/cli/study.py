@@ -132,7 +132,7 @@ def study(
     as -n. Both work in --work, which like all recording options comes before study. The same command
     resumes a study.
     """
-    from hpcenergy.experiments.study import sbatch as study_batch
+    from hpcenergy.experiments.study import folder as study_batch
     from hpcenergy.experiments.study.folder import StudyFolder
     from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_sweeps, parse_variants
     from hpcenergy.experiments.study.runner import Runner, rehearse

@@ -10,23 +10,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
-from hpcenergy.spool import folder as spool_folder
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool import folder as spool_folder
+from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import (
-    apart,
-    batch_script,
-    inside_launcher,
-    launch,
-    shared_merge,
-    supervise,
-    watchers,
-)
+from hpcenergy.wrapper import allocation, apart, inside_launcher, launch, sbatch, shared_merge, supervise
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 from hpcenergy.wrapper.printed_lines import note_work_in_log
 
 if TYPE_CHECKING:
-    from hpcenergy.api.crew import Crew
+    from hpcenergy.api.pool import Pool
 
 
 def warm_up() -> None:
@@ -54,7 +46,7 @@ def say_what_waits(output: str) -> None:
 
 
 def merge_and_tell(
-    spool: SpoolFolder, wanted: str, quiet: bool, keep: bool, crew: Crew | None = None
+    spool: SpoolFolder, wanted: str, quiet: bool, keep: bool, crew: Pool | None = None
 ) -> None:
     """Merge a spool, say what became of it, and print the short summary."""
     from hpcenergy.api.merge import merge_spool
@@ -85,7 +77,7 @@ def merge_and_tell(
 def run_batch_script(words: list[str]) -> NoReturn:
     """Record a script that ``hpcenergy sbatch`` submitted. It has been queued, so it runs in any case."""
     try:
-        shown, options = batch_script.started(words)
+        shown, options = sbatch.stored_settings(words)
         own = "job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
         output = output_files.expand(own if options.output == DEFAULT_OUTPUT else options.output)
         logs = (
@@ -96,15 +88,15 @@ def run_batch_script(words: list[str]) -> NoReturn:
         options = replace(options, output=output, spool=options.spool and output_files.expand(options.spool))
         output_files.make_folder_of(output)
         try:
-            watchers.check_possible()
+            allocation.check_can_watch()
             options = replace(options, allocation=True)
         except Error as error:
             options = replace(options, allocation=False)
             say(f"only the script and its steps are recorded: {str(error).partition(';')[0]}")
-        prepared = launch.prepare(batch_script.bare_command(words), options, shown)
+        prepared = launch.prepare(sbatch.bare_command(words), options, shown)
     except Exception as error:
         say(f"this job is not recorded: {error}")
-        supervise.become(batch_script.bare_command(words))
+        supervise.become(sbatch.bare_command(words))
     record_and_merge(prepared, options)
 
 

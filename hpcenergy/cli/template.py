@@ -1,4 +1,4 @@
-"""hpcenergy template."""
+"""hpcenergy template and hpcenergy include-path, which give files of the installation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,12 @@ from typing import Annotated
 import typer
 
 from hpcenergy.errors import Error
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.system.installation import native_path
+
+
+def include_path() -> None:
+    """Print the folder of hpcenergy.h and hpcenergy.f90."""
+    print(native_path("include"))
 
 
 def _purpose(script: str) -> str:

@@ -13,7 +13,7 @@ import hpcenergy
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
-from hpcenergy.model import sensor_selection
+from hpcenergy.model import option_values
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.doctor import (
@@ -27,11 +27,11 @@ from hpcenergy.model.results.doctor import (
 )
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import Domain
-from hpcenergy.model.slurm_plugins import PLUGINS
-from hpcenergy.store.spool_reader import SpoolReader
-from hpcenergy.system.own_python import python_module
+from hpcenergy.model.slurm import PLUGINS
+from hpcenergy.store.spool.reader import SpoolReader
+from hpcenergy.system.installation import python_module
 from hpcenergy.wrapper.options import Options
-from hpcenergy.wrapper.rank_identity import place
+from hpcenergy.wrapper.ranks import place
 from hpcenergy.wrapper.slurm_energy import Asker
 
 _GET_CUPTI = (
@@ -86,7 +86,9 @@ def examine(launcher: list[str], options: Options) -> DoctorReport:
     is_under_slurm = spool.metadata.get("launcher") == "srun" or (
         "SLURM_JOB_ID" in os.environ and not place().rank
     )
-    slurm = _check_slurm() if is_under_slurm and sensor_selection.parse(options.sensors).asks_slurm else None
+    slurm = (
+        _check_slurm() if is_under_slurm and option_values.parse_sensors(options.sensors).asks_slurm else None
+    )
     return {"schema": SCHEMA, "versions": versions(), "nodes": nodes, "slurm_energy": slurm}
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hpcenergy.errors import Error
-from hpcenergy.store.spool_reader import SpoolReader
-from hpcenergy.system.own_python import own_environment
+from hpcenergy.store.spool.reader import SpoolReader
+from hpcenergy.system.installation import own_environment
 from hpcenergy.wrapper import launch
 from hpcenergy.wrapper.options import Options
 

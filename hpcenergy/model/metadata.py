@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from hpcenergy.model.factors import Factors
-from hpcenergy.model.profile import Profile
+from hpcenergy.model.option_values import Factors
+from hpcenergy.model.profiles import Profile
 
 
 class SlurmIds(TypedDict):

@@ -13,8 +13,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcenergy.model.metadata import MachineFacts
-from hpcenergy.model.replay import Replay
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
+
+#: In the order of enum replay_outcome in launch/common/rank_file.h. The names are stored in job files.
+OUTCOMES = [
+    *("repeated", "disturbed", "refused", "skipped", "no_memory", "not_saved"),
+    *("faulted", "hung", "not_restored", "ended"),
+]
+#: With these the job ends, so the pause lasts for all that is left of it.
+FINAL_OUTCOMES = OUTCOMES[OUTCOMES.index("faulted") :]
+
+
+class Stretch(NamedTuple):
+    """A time in which the GPU only repeated one kernel or, if there are no calls, stood idle."""
+
+    begin_ns: int
+    end_ns: int
+    calls: int
+    #: The mean time of a call on the GPU.
+    call_ns: int
+
+
+@dataclass
+class Replay:
+    """One pause of the program. That of the outcome "ended" is of no kernel."""
+
+    #: The GPU's UUID.
+    gpu: str
+    #: The kernel's name as CUPTI gave it, and its Kokkos label if it has one.
+    symbol: str
+    label: str
+    blocks: int
+    #: How long such a call takes in the program.
+    call_ns: int
+    begin_ns: int
+    end_ns: int
+    outcome: str
+    stretches: list[Stretch] = field(default_factory=list)
+
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]

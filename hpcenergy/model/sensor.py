@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NewType, TypedDict
 
-from hpcenergy.model.cpu_profile import LoadCurve
-from hpcenergy.model.profile import ResponseFigures
+from hpcenergy.model.profiles import LoadCurve, ResponseFigures
 
 Domain = Literal["gpu", "cpu", "ram", "combined", "node"]
 #: Every quantity that a sensor can report, with its unit. The names are stored in job files.

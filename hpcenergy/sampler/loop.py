@@ -16,16 +16,15 @@ import sys
 import termios
 import time
 
-from hpcenergy.model import codec, sensor_selection
+from hpcenergy.model import codec, option_values
 from hpcenergy.model.sensor import UNITS, Problem
-from hpcenergy.sampler.gpu_processes import GpuProcesses
-from hpcenergy.sampler.other_work import OtherWork
-from hpcenergy.sampler.rank_tracker import RankTracker
+from hpcenergy.sampler.processes import GpuProcesses, OtherWork
+from hpcenergy.sampler.ranks import RankTracker
 from hpcenergy.sampler.sensor_threads import SensorThreads
 from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
-from hpcenergy.spool.format import SCRIPT_END, Frame, launch_file, row_struct
-from hpcenergy.spool.writer import SpoolWriter
+from hpcenergy.store.spool.format import SCRIPT_END, Frame, launch_file, row_struct
+from hpcenergy.store.spool.writer import SpoolWriter
 from hpcenergy.system.sampler_settings import SamplerSettings
 
 _READING = row_struct(Frame.READINGS)
@@ -54,7 +53,9 @@ class Sampler:
         self._folder = folder
         self._leader = fifo_name == "ask-leader"
         machine = Machine(settings["sysfs"], settings["options"])
-        self._sensors = SensorThreads(machine, sensor_selection.parse(settings.get("sensors")), folder, view)
+        self._sensors = SensorThreads(
+            machine, option_values.parse_sensors(settings.get("sensors")), folder, view
+        )
         self._poll = select.poll()
         self._poll.register(_ASKS, select.POLLIN)
         self._drain_fifo = self._listen_for_full_rings() if self._leader else -1

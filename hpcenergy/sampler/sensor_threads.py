@@ -1,11 +1,12 @@
-"""Probing and reading sensors, each in a thread of its own, so that a call that hangs costs only
-its own readings."""
+"""Probing and reading sensors, each in a thread of its own, so that a call that hangs costs only"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import json
+import mmap
 import os
 import threading
 import time
@@ -14,12 +15,57 @@ from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
 from hpcenergy.model import codec
+from hpcenergy.model.option_values import SensorChoice
 from hpcenergy.model.sensor import Problem
-from hpcenergy.model.sensor_selection import Choice
-from hpcenergy.sampler.crash_log import CrashLog
 from hpcenergy.sensors import registry
 from hpcenergy.sensors.base import Found, Reader, Reading
 from hpcenergy.sensors.machine import Machine
+
+_BYTES = 4096
+#: The likely culprits, since the other sources only read files.
+_VENDOR_LIBRARIES = {"nvml", "amdsmi", "variorum"}
+
+
+class CrashLog:
+    """Counts each source's crashes, in a mapped file that outlives the sampler.
+
+    The file has a count for each source, then a byte for each thread that names the source it is in.
+    """
+
+    def __init__(self, path: str, names: list[str]) -> None:
+        self._names = names
+        self._bytes: mmap.mmap | bytearray = bytearray(_BYTES)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+            stack.callback(os.close, fd)
+            os.posix_fallocate(fd, 0, _BYTES)
+            self._bytes = mmap.mmap(fd, _BYTES)
+        self._slots = itertools.cycle(range(len(names), _BYTES))
+        # Sources are called side by side, so several may be marked. One takes the blame each time.
+        if suspects := sorted(mark - 1 for mark in set(self._bytes[len(names) :]) if mark):
+            self._bytes[min(suspects, key=lambda source: names[source] not in _VENDOR_LIBRARIES)] += 1
+        self._bytes[len(names) :] = bytes(_BYTES - len(names))
+
+    def count(self, name: str) -> int:
+        """Return how many crashes a source has been blamed for."""
+        return self._bytes[self._names.index(name)]
+
+    def forgive(self, name: str) -> None:
+        """Set a source's count back to 0."""
+        self._bytes[self._names.index(name)] = 0
+
+    def new_slot(self) -> int:
+        """Reserve the byte that one thread uses in ``enter`` and ``leave``."""
+        return next(self._slots)
+
+    def enter(self, name: str, slot: int) -> None:
+        """Note that a thread is about to call a source."""
+        self._bytes[slot] = self._names.index(name) + 1
+
+    def leave(self, slot: int) -> None:
+        """Note that the thread's call has returned."""
+        self._bytes[slot] = 0
+
 
 TICK_SECONDS = 1.0
 #: Each visit to NVIDIA's driver is dear, and its buffer holds 2.4 s. So once a job is under way there,
@@ -117,7 +163,7 @@ def _hear(bell: SimpleQueue[None], seconds: float | None) -> bool:
 class SensorThreads:
     """Probes the chosen sources, and collects the readings of those that this sampler gets to read."""
 
-    def __init__(self, machine: Machine, choice: Choice, folder: str, view: str) -> None:
+    def __init__(self, machine: Machine, choice: SensorChoice, folder: str, view: str) -> None:
         names = choice.probed
         self._waits = {registry.LAST_RESORT} - set(choice.required)
         self._folder = folder

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, power_meters
-from hpcenergy.sensors.sysfs import read_int, read_text
+from hpcenergy.sensors.sysfs import FileReader, power_meters, read_int, read_text
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

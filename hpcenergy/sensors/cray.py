@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.sensors.base import Found, Reading
-from hpcenergy.sensors.hwmon import Channel, FileReader, readable
-from hpcenergy.sensors.sysfs import entries, read_int, read_text
+from hpcenergy.sensors.sysfs import Channel, FileReader, entries, read_int, read_text, readable
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

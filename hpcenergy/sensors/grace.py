@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hpcenergy.model.sensor import Problem, Sensor
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, power_meters
-from hpcenergy.sensors.sysfs import entries, read_int, read_text
+from hpcenergy.sensors.sysfs import FileReader, entries, power_meters, read_int, read_text
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, chips, pci_address, readable
-from hpcenergy.sensors.sysfs import entries, read_text
+from hpcenergy.sensors.sysfs import FileReader, chips, entries, pci_address, read_text, readable
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

@@ -4,14 +4,50 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from functools import cached_property
 
 from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.sensor import REST, Domain, Sensor
-from hpcenergy.sensors import cgroup
-from hpcenergy.sensors.cpu import rapl_zones, tdp
-from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text
+from hpcenergy.sensors.cpu import curves
+from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text, zones
 from hpcenergy.system.sampler_settings import MachineOptions
+
+
+def _folders(root: str, procfs: str, controller: str) -> Iterator[str]:
+    """Yield the job's group and those above it.
+
+    Version 1 has a tree for each controller. Version 2 has one tree, listed with no controller.
+    """
+    paths: dict[str, str] = {}
+    for line in read_text(f"{procfs}/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        paths |= dict.fromkeys(controllers.split(","), path)
+    # Below the job, Slurm has narrower groups for a step and a task.
+    levels = paths.get(controller, "").partition("/step_")[0].split("/")
+    for depth in range(len(levels), 0, -1):
+        yield "/".join([root, controller, *levels[:depth]])
+
+
+def job_cpus(root: str, procfs: str) -> list[int]:
+    """List the CPUs in the job's cpuset. The list is empty if there is no cpuset."""
+    for controller, name in (("cpuset", "cpuset.effective_cpus"), ("", "cpuset.cpus.effective")):
+        for folder in _folders(root, procfs, controller):
+            if cpus := cpu_list(read_text(f"{folder}/{name}")):
+                return cpus
+    return []
+
+
+def cpu_quota(root: str, procfs: str) -> float:
+    """Return how many CPUs' worth of time the job may use, as in a container. It may be infinite."""
+    limits = [read_text(f"{folder}/cpu.max").split() for folder in _folders(root, procfs, "")]
+    limits += [
+        [read_text(f"{folder}/cpu.cfs_{name}_us") for name in ("quota", "period")]
+        for folder in _folders(root, procfs, "cpu")
+    ]
+    given = [[int(word) for word in words if word.isdecimal()] for words in limits]
+    return min((pair[0] / pair[1] for pair in given if len(pair) == 2 and all(pair)), default=math.inf)
+
 
 # On Arm, /proc/cpuinfo has no model name, only the core's implementer and part.
 _ARM_CORES = {
@@ -61,7 +97,7 @@ class Machine:
     @cached_property
     def socket_cpus(self) -> dict[int, list[int]]:
         """The online CPUs of each socket. One that only powercap names has none."""
-        sockets: dict[int, list[int]] = {zone.socket: [] for zone in rapl_zones.zones(self.sysfs)}
+        sockets: dict[int, list[int]] = {zone.socket: [] for zone in zones(self.sysfs)}
         packages = sorted(set(self._packages.values()))
         # powercap uses the kernel's numbers. Other sources count from 0, whereas Arm firmware may
         # name a package by its offset in an ACPI table: a Grace has had 36 and 2364.
@@ -74,7 +110,7 @@ class Machine:
     def _packages_per_chip(self, packages: int) -> int:
         """Some Arm firmware shows each group of cores as a package, so that one A64FX looks like six."""
         is_arm = "CPU implementer" in self._cpuinfo and not self.is_grace
-        chip = tdp.look_up(self.cpu_model) if is_arm and packages > 2 else None
+        chip = curves.look_up(self.cpu_model) if is_arm and packages > 2 else None
         if not chip or not chip.cores:
             return 1
         chips = max(round(self.cpus / self.threads_per_core / chip.cores), 1)
@@ -95,7 +131,7 @@ class Machine:
 
     @cached_property
     def _allowed(self) -> set[int]:
-        in_cpuset = self._packages.keys() & cgroup.job_cpus(f"{self.sysfs}/fs/cgroup", self.procfs)
+        in_cpuset = self._packages.keys() & job_cpus(f"{self.sysfs}/fs/cgroup", self.procfs)
         return in_cpuset or set(self._packages)
 
     @property
@@ -109,7 +145,7 @@ class Machine:
         threads = set(self._allowed)
         if len(threads) < self.cpus:
             threads.update(*map(self._siblings, self._allowed))
-        return math.ceil(min(len(threads), cgroup.cpu_quota(f"{self.sysfs}/fs/cgroup", self.procfs)))
+        return math.ceil(min(len(threads), cpu_quota(f"{self.sysfs}/fs/cgroup", self.procfs)))
 
     @property
     def process_folder(self) -> str:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Domain, Problem
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import Channel, FileReader, chips
-from hpcenergy.sensors.sysfs import entries, read_int, read_text
+from hpcenergy.sensors.sysfs import Channel, FileReader, chips, entries, read_int, read_text
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

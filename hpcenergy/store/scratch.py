@@ -12,9 +12,9 @@ from typing import IO, TypeVar
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model import column
-from hpcenergy.model.column import Block, Column
+from hpcenergy.model import stored
 from hpcenergy.model.recording import Rows
+from hpcenergy.model.stored import Block, Column
 
 _T = TypeVar("_T")
 
@@ -38,8 +38,8 @@ class Scratch:
             yield from Column.of(rows).blocks
             return
         offset = self._write(np.ascontiguousarray(rows).view(np.uint8).data)
-        for first in range(0, len(rows), column.BLOCK_ROWS):
-            part = rows[first : first + column.BLOCK_ROWS]
+        for first in range(0, len(rows), stored.BLOCK_ROWS):
+            part = rows[first : first + stored.BLOCK_ROWS]
             yield Block.of(part, partial(self._rows, offset + first * rows.itemsize, part.nbytes, rows.dtype))
 
     def keep(self, data: bytes) -> Callable[[], bytes]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from hpcenergy.model.cpu_profile import CpuCurves
+from hpcenergy.model.profiles import CpuCurves
 
 
 class MachineOptions(TypedDict, total=False):

@@ -1,17 +1,49 @@
-"""The amount of work that a job did, from an expression or from its log."""
+"""The amount of work that a job did, and the users' regular expressions that find it."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import io
 import math
 import operator
 import re
+import signal
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hpcenergy.errors import Error
-from hpcenergy.system import patterns, text_files
+from hpcenergy.system import text_files
+
+
+def compiled(pattern: str, option: str) -> re.Pattern[str]:
+    if found := re.search(r"\[:[a-z]+:\]", pattern):
+        raise Error(f"{option} has {found[0]}, which Python's patterns lack; write \\d, \\s or \\w")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python remarks on what a later version may read differently.
+            return re.compile(pattern, re.MULTILINE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Error(
+            f"{option} is not a regular expression ({error}); put \\ before a ( or [ of the text"
+        ) from None
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float, option: str) -> Iterator[None]:
+    """Stop a search after so much CPU time. This is for the main thread of a process of our own."""
+
+    def stop(*_: object) -> None:
+        raise Error(f"{option} took too long to match; use a simpler pattern")
+
+    signal.signal(signal.SIGVTALRM, stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGVTALRM})
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
 
 _OPERATORS: dict[type[ast.AST], Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -98,7 +130,7 @@ def works_in_line(regex: re.Pattern[str], line: str, where: str) -> list[float]:
 
 def works_in_log(path: str, pattern: str) -> list[float]:
     """Read an amount of work from each match in a log: the product of the numbers that its groups catch."""
-    regex = patterns.compiled(pattern, "--work-pattern")
+    regex = compiled(pattern, "--work-pattern")
     try:
         # Opened once, since it may be a pipe.
         with open(path, "rb") as raw:

@@ -15,6 +15,7 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
     from hpcenergy.model import secrets
     from hpcenergy.wrapper import rewrite, supervise
     from hpcenergy.wrapper.launchers import launch_line
+    from hpcenergy.wrapper.launchers.grammar import NoProgramError
     from hpcenergy.wrapper.shim_words import for_launcher, shim_word
 
     # Open MPI goes by whether it was called with a path.
@@ -34,7 +35,7 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
         # With samplers of its own, as Slurm kills those of a step when that step ends.
         own = [shim_word("run", step), shim_word("step", step), shim_word("fact", f"launcher={kind}")]
         command = rewrite.wrapped(line, [*settings, *own])
-    except launch_line.NoProgramError:
+    except NoProgramError:
         facts = {}
     except Exception as error:
         from hpcenergy.wrapper import allocation, preflight

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.spool import place
-from hpcenergy.spool.folder import RUNNING_RANKS, SpoolFolder
-from hpcenergy.wrapper import rank_identity
+from hpcenergy.store.spool import place
+from hpcenergy.store.spool.folder import RUNNING_RANKS, SpoolFolder
+from hpcenergy.wrapper import ranks as rank_identity
 
 #: How long a merge waits for that of an earlier spool, which may have been killed.
 _MERGE_SECONDS = 60

@@ -13,22 +13,14 @@ from typing import NamedTuple, NoReturn
 
 import hpcenergy
 from hpcenergy.errors import Error
-from hpcenergy.model import secrets, sensor_selection
+from hpcenergy.model import option_values, secrets
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.spool import folder as spool_folder
-from hpcenergy.spool import place
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.spool.format import SCRIPT_END
-from hpcenergy.system import cpu_profiles, gpu_profiles, output_files
-from hpcenergy.wrapper import (
-    allocation,
-    inside_launcher,
-    preflight,
-    rewrite,
-    slurm_energy,
-    supervise,
-    watchers,
-)
+from hpcenergy.store.spool import folder as spool_folder
+from hpcenergy.store.spool import place
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.format import SCRIPT_END
+from hpcenergy.system import output_files, profiles
+from hpcenergy.wrapper import allocation, inside_launcher, preflight, rewrite, slurm_energy, supervise
 from hpcenergy.wrapper.inside_launcher import Member
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
@@ -84,7 +76,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "begin_epoch_ns": time.time_ns(),
         "versions": {"hpcenergy": hpcenergy.__version__, "python": sys.version.split()[0]},
         # Under exec the other ranks are already running, so it is too late to refuse.
-        "profiles": gpu_profiles.FILES.load(skip_damaged=launcher == "exec"),
+        "profiles": profiles.GPU_FILES.load(skip_damaged=launcher == "exec"),
         "label": options.label,
         "work": options.work,
         "work_unit": options.work_unit,
@@ -124,7 +116,7 @@ def _check(command: list[str], options: Options, launcher: str | None) -> launch
     if line:
         line.check_programs()
     _check_output(options.output, options.spool, command)
-    cpu_profiles.FILES.load()  # to refuse a damaged one
+    profiles.CPU_FILES.load()  # to refuse a damaged one
     if options.sensors and preflight.runs_here(command, launcher):
         preflight.check_sensors(options)
     if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
@@ -213,7 +205,7 @@ def record(
     spool, member = prepared.spool, prepared.member
     job, accounting = spool.job(), slurm_energy.Accounting(spool)
     is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
-    asks_slurm = is_under_slurm and sensor_selection.parse(job.get("sensors")).asks_slurm
+    asks_slurm = is_under_slurm and option_values.parse_sensors(job.get("sensors")).asks_slurm
     tap = Tap(spool, options)
 
     def on_start() -> None:
@@ -255,7 +247,7 @@ def record_allocation(
     """Do the same, with a watcher on each of the job's nodes."""
     job = prepared.spool.job()
     # By this name a step's sampler finds the watcher on its node.
-    watching = watchers.Watchers(shim_settings(options, job["run"] + "w", prepared.spool.path))
+    watching = allocation.Watchers(shim_settings(options, job["run"] + "w", prepared.spool.path))
     if watching.trouble:
         warn(f"not every node is watched, so --scope allocation will be incomplete ({watching.trouble})")
     with contextlib.suppress(Error):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hpcenergy.model.factors import Factors
+from hpcenergy.model.option_values import Factors
 
 #: In the order of enum fence_mode in launch/common/rank_file.h.
 FENCE_MODES = ["auto", "always", "never"]

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.wrapper import output_copy
 from hpcenergy.wrapper.options import Options
 from hpcenergy.wrapper.output_copy import PIECE, Feed, ready

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 from hpcenergy.errors import Error
-from hpcenergy.model import sensor_selection
-from hpcenergy.system.own_python import own_environment, python_module
+from hpcenergy.model import option_values
+from hpcenergy.system.installation import own_environment, python_module
 from hpcenergy.wrapper.options import Options
 
 _PATIENCE_SECONDS = 20
@@ -32,7 +32,7 @@ def runs_here(command: list[str], launcher: str | None) -> bool:
 
 def check_sensors(options: Options) -> None:
     """Raise Error if a source that --sensors names cannot be read on this machine."""
-    asked = sensor_selection.parse(options.sensors)
+    asked = option_values.parse_sensors(options.sensors)
     for source in asked.required:
         # In a process of its own, since a vendor's library may crash or hang.
         command = python_module(__name__, source, options.sysfs)

@@ -9,8 +9,8 @@ from functools import partial
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata, PhaseStart
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.system import patterns, work
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.system import work
 from hpcenergy.wrapper.options import Options
 
 STDOUT, LOG = "stdout", "log"
@@ -34,10 +34,10 @@ class PrintedLines:
     def __init__(self, spool: SpoolFolder, options: Options) -> None:
         self._spool, self._options = spool, options
         self._phase_source = LOG if options.phase_log else STDOUT
-        self._phases = {name: patterns.compiled(text, "--phase") for name, text in options.phases.items()}
+        self._phases = {name: work.compiled(text, "--phase") for name, text in options.phases.items()}
         self._work = None
         if options.work_pattern and not options.work_from:
-            self._work = patterns.compiled(options.work_pattern, "--work-pattern")
+            self._work = work.compiled(options.work_pattern, "--work-pattern")
         self._starts: list[PhaseStart] = []
         self._works: list[float] = []
         self._problems: list[str] = []
@@ -97,7 +97,7 @@ class PrintedLines:
         begin = time.monotonic()
         allowed = 10 * _PATIENCE_SECONDS + _MOST_OF_THE_TIME * (begin - self._begin) - self._spent
         try:
-            with patterns.time_limit(min(max(allowed, 0.001), _PATIENCE_SECONDS), option):
+            with work.time_limit(min(max(allowed, 0.001), _PATIENCE_SECONDS), option):
                 search()
         except Error as error:
             self._problems.append(f"{str(error).partition(';')[0]}, so the later output was not searched")
@@ -164,7 +164,7 @@ def note_work_in_log(spool: SpoolFolder) -> None:
             raise Error(f"{log} is older than the job")
         if os.path.exists(log) and not os.path.isfile(log):
             raise Error(f"{log} is not a plain file")
-        with patterns.time_limit(_LOG_SECONDS, "--work-pattern"):
+        with work.time_limit(_LOG_SECONDS, "--work-pattern"):
             works = work.works_in_log(log, job.get("work_pattern") or "")
         found["work"] = work.parse_work(
             sum(works) if job.get("work_sum") else works[-1], f"the work in {log},"

@@ -6,12 +6,12 @@ import os
 import signal
 import subprocess
 
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.system.own_python import own_environment, python_module
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.system.installation import own_environment, python_module
 from hpcenergy.wrapper import allocation, apart
+from hpcenergy.wrapper.allocation import for_our_srun
 from hpcenergy.wrapper.launchers.grammar import Mpirun
-from hpcenergy.wrapper.launchers.recognise import grammar_of
-from hpcenergy.wrapper.watchers import for_our_srun
+from hpcenergy.wrapper.launchers.site_grammars import grammar_of
 
 #: A smaller spool is merged here before a launcher has started twice.
 LEAST_BYTES = 512 << 20

@@ -11,10 +11,10 @@ import os
 import sys
 import zlib
 
-from hpcenergy.spool import place
-from hpcenergy.spool.folder import END_REQUEST, SpoolFolder
-from hpcenergy.system import cpu_profiles
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.store.spool import place
+from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
+from hpcenergy.system import profiles
+from hpcenergy.system.installation import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
 from hpcenergy.wrapper.options import FENCE_MODES, Options, ReplayOptions
 from hpcenergy.wrapper.output_copy import can_stand_in
@@ -32,7 +32,7 @@ def _machine_options(options: Options) -> MachineOptions:
         given["ram_watts"] = options.ram_watts
     if options.tdp_table:
         given["tdp_table"] = options.tdp_table
-    if calibrated := cpu_profiles.curves():
+    if calibrated := profiles.cpu_curves():
         given["cpu_profiles"] = calibrated
     return given
 

@@ -9,10 +9,9 @@ import subprocess
 import threading
 import time
 
-from hpcenergy.model.hostlist import expand_hosts
 from hpcenergy.model.metadata import SlurmAnswer, SlurmCounters
-from hpcenergy.model.slurm_plugins import PLUGINS
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.model.slurm import PLUGINS, expand_hosts
+from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.wrapper import caller_state
 
 _CONFIG = ["scontrol", "show", "config"]

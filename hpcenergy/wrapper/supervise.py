@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from hpcenergy.errors import Error
 from hpcenergy.system import limits
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.system.installation import native_path
 from hpcenergy.wrapper import caller_state
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}

@@ -27,7 +27,7 @@ enum {
     MAX_CLAIMS = 1024,
 };
 
-/* These five are stored: keep them in step with hpcenergy/spool/format.py. */
+/* These five are stored: keep them in step with hpcenergy/store/spool/format.py. */
 enum kind { REGION, SECTION, PARALLEL_FOR, PARALLEL_REDUCE, PARALLEL_SCAN, DEEP_COPY, SPACING, MPI_CALL, GPU_TEXT = 253, COUNTS, NOTE };
 enum edge { BEGIN, END, FORCED_END, PAUSE, RESUME };
 enum fencing { CANNOT_FENCE, CAN_FENCE, FENCED };

@@ -1,5 +1,5 @@
 /* The CPU kernels of hpcenergy roofline. Each call runs on one thread, over that thread's own memory.
- * hpcenergy/experiments/roofline/arithmetic.py explains the arithmetic. */
+ * hpcenergy/roofline/plan.py explains the arithmetic. */
 #include <stddef.h>
 #include <stdint.h>
 #include <time.h>

@@ -97,7 +97,7 @@ static dev_t device_above(const char *path, int levels)
     return stat(folder, &status) == 0 ? status.st_dev : 0;
 }
 
-/* The places are those of hpcenergy/spool/place.py. */
+/* The places are those of hpcenergy/store/spool/place.py. */
 static bool can_write_spool(const struct settings *settings)
 {
     if (access(settings->spool, W_OK | X_OK) == 0)

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import hpcenergy
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.system.installation import native_path
 from support.jobs import INCLUDE, PROGRAMS, Shell, assert_adds_up, calls, codes, need, need_program, regions
 
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror", INCLUDE]

@@ -16,9 +16,9 @@ import h5py
 import pytest
 
 import hpcenergy
-from hpcenergy.sampler.rank_reader import is_due
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.store.spool_reader import SpoolReader
+from hpcenergy.sampler.ranks import is_due
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.reader import SpoolReader
 from support.hardware import FakeGpu, FakeNvml
 from support.jobs import HPCENERGY, Shell, assert_adds_up, calls, codes, need_program, regions, wait_until
 

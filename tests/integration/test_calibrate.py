@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from hpcenergy.errors import Error
-from hpcenergy.experiments.calibration.gpu_load import KERNEL
+from hpcenergy.experiments.calibration.gpu import KERNEL
 from hpcenergy.model.sensor import Sensor
 from hpcenergy.store.job_file.reader import JobFile
-from hpcenergy.system import gpu_profiles
+from hpcenergy.system import profiles
 from support.calibration_runs import simulated_readings
 from support.hardware import FakeGpu, FakeNvml
 from support.jobs import ROOT
@@ -48,7 +48,7 @@ def equip(shell, *gpus, cupy=CUPY):
 
 def described(model, calibrated=None, source="nvml", domain="gpu"):
     sensor = Sensor("GPU-0", domain, source, [], model)
-    gpu_profiles.apply(sensor, calibrated)
+    profiles.apply_to_gpu(sensor, calibrated)
     return sensor
 
 
@@ -101,7 +101,7 @@ def test_a_calibration_is_printed_keeps_the_older_one_and_reaches_later_jobs(she
     equip(shell, FakeGpu())
     shell.hpcenergy("run", "--", "true")
     job = JobFile(str(shell.folder / "job.h5"))
-    assert job.metadata["profiles"] == {H100: gpu_profiles.FILES.read(str(older))}
+    assert job.metadata["profiles"] == {H100: profiles.GPU_FILES.read(str(older))}
     (sensor,) = (r.sensor for r in next(job.nodes()).sensors if r.sensor.source == "nvml")
     assert sensor.details["profile"] == "calibrated"
     assert sensor.details["response"]["power"]["delay_ms"] == pytest.approx(9, abs=0.4)
@@ -130,20 +130,20 @@ def test_a_damaged_profile_stops_a_launch_but_not_a_running_rank(shell, folder):
 def test_a_profile_with_a_bad_field_is_named_and_never_applied(folder, change, said):
     (folder / "bad.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | change))
     with pytest.raises(Error, match=f"bad.json .*{said}"):
-        gpu_profiles.FILES.load()
-    assert described(H100, gpu_profiles.FILES.load(skip_damaged=True)).details["profile"] == "default"
+        profiles.GPU_FILES.load()
+    assert described(H100, profiles.GPU_FILES.load(skip_damaged=True)).details["profile"] == "default"
 
 
 def test_a_users_profile_outranks_the_installations(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     (site := tmp_path / "etc/hpcenergy/profiles").mkdir(parents=True)
     shutil.copy(VERSION_1, site)
-    gpu_profiles.FILES.save(gpu_profiles.FILES.load()[H100] | {"uuid": "GPU-mine"})
-    assert gpu_profiles.FILES.load()[H100]["uuid"] == "GPU-mine"
+    profiles.GPU_FILES.save(profiles.GPU_FILES.load()[H100] | {"uuid": "GPU-mine"})
+    assert profiles.GPU_FILES.load()[H100]["uuid"] == "GPU-mine"
 
 
 def test_a_version_1_profile_describes_its_model():
-    profile = gpu_profiles.FILES.read(str(VERSION_1))
+    profile = profiles.GPU_FILES.read(str(VERSION_1))
     sensor, measured = described(H100, {H100: profile}), profile["quantities"]
     assert sensor.details["response"]["power"].items() <= measured["power"].items()
     assert sensor.details["idle_watts"] == profile["idle_watts"]

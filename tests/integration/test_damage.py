@@ -16,11 +16,11 @@ import hpcenergy
 from hpcenergy.api.merge import write_job
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import RegionTree
-from hpcenergy.spool.format import FRAME, MAGIC, VERSION, Frame
-from hpcenergy.store import spool_parser
 from hpcenergy.store.job_file import layout
 from hpcenergy.store.scratch import Scratch
-from hpcenergy.store.spool_reader import assemble
+from hpcenergy.store.spool import parser
+from hpcenergy.store.spool.format import FRAME, MAGIC, VERSION, Frame
+from hpcenergy.store.spool.reader import assemble
 from support.cuda import FakeCuda
 from support.hardware import FakeGpu
 from support.jobs import Shell, assert_adds_up, calls
@@ -70,7 +70,7 @@ class Original:
     def assert_holds_all_before(self, cut, file):
         records = [json.loads(text) for text in self.payloads(Frame.RECORD, cut)]
         assert file.records == [one for one in records if one["type"] != "other_work"], cut
-        for kind, dtype in spool_parser.DTYPES.items():
+        for kind, dtype in parser.DTYPES.items():
             data = b"".join(self.payloads(kind, cut))
             rows = np.frombuffer(data[: len(data) - len(data) % dtype.itemsize], dtype)
             if kind == Frame.CLOCK:
@@ -115,7 +115,7 @@ def flipped(data, position, mask):
 
 
 def parse(data, name):
-    return spool_parser.parse(io.BytesIO(data), name, Scratch())
+    return parser.parse(io.BytesIO(data), name, Scratch())
 
 
 def rows_of(file, frame):

@@ -11,7 +11,7 @@ import pytest
 
 import hpcenergy
 from hpcenergy.cli import main
-from hpcenergy.spool.format import Frame
+from hpcenergy.store.spool.format import Frame
 from support.jobs import ROOT
 from support.spools import file_of, frames_of
 from support.synthetic import Recording, counter, cpu, gpu, steady

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.store.job_file.reader import JobFile
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.system.installation import native_path
 from support.jobs import BIN, PROGRAMS, assert_adds_up, codes, need, need_program
 
 STEP = {"step": 2, "step/MPI_Sendrecv": 2, "step/MPI_Barrier": 2, "MPI_Finalize": 2}

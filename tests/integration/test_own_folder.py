@@ -8,8 +8,8 @@ import signal
 
 import pytest
 
-from hpcenergy.spool import place
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool import place
+from hpcenergy.store.spool.folder import SpoolFolder
 from support.jobs import HPCENERGY, Shell, calls, need_program, regions, wait_until
 from support.processes import Job, Mounts, kill
 from support.scripts import WORK, add_gpus, assert_drew, write_script

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import hpcenergy
-from hpcenergy.spool import folder as spool_folder
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.spool.format import FRAME, MAGIC, Frame
+from hpcenergy.store.spool import folder as spool_folder
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.format import FRAME, MAGIC, Frame
 from support.hardware import FakeNvml
 from support.jobs import HPCENERGY, PROGRAMS, assert_adds_up, calls, codes, regions, wait_until
 from support.processes import HEARTBEAT, Job, Process, kill

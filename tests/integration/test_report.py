@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from hpcenergy.analysis.downsample.call_bars import MOST_BARS, call_bars
-from hpcenergy.analysis.downsample.power_bands import STEPS
-from hpcenergy.api.job_timeline import job_timeline
+from hpcenergy.analysis.downsample import MOST_BARS, STEPS, call_bars
 from hpcenergy.api.open import StoredJob
+from hpcenergy.api.series import job_timeline
 from hpcenergy.cli.main import run
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page

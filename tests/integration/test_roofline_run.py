@@ -10,9 +10,9 @@ import pytest
 
 from hpcenergy.cli import main
 from hpcenergy.errors import Error
-from hpcenergy.experiments.roofline import arithmetic, gpu, host, plan
-from hpcenergy.experiments.roofline.cpu import Cpu
-from hpcenergy.experiments.roofline.ranks import RankGroup, share_cpus, share_gpus
+from hpcenergy.roofline import gpu, plan
+from hpcenergy.roofline.cpu import Cpu, free_bytes
+from hpcenergy.roofline.sweep import RankGroup, share_cpus, share_gpus
 from support.jobs import BIN, ROOT, calls, need, need_program
 
 BRIEF = ("--seconds", "0.002", "--precision", "fp32")
@@ -45,19 +45,19 @@ def test_every_instruction_set_of_this_cpu_agrees_with_numpy(cpu, precision, dat
     cpu.release()
 
 
-@pytest.mark.parametrize("precision", arithmetic.TYPES)
+@pytest.mark.parametrize("precision", plan.TYPES)
 def test_the_check_catches_a_missing_round_at_every_intensity(precision):
-    before = np.random.default_rng(0).random((64, 2), arithmetic.TYPES[precision]) - 0.5
+    before = np.random.default_rng(0).random((64, 2), plan.TYPES[precision]) - 0.5
     for point in plan.roof():
-        rounds, after = arithmetic.rounds_for(point.intensity, precision), before.copy()
+        rounds, after = plan.rounds_for(point.intensity, precision), before.copy()
         for _ in range(rounds):
             one_short = after.copy()
-            after[:, 0] += arithmetic.SHEAR * after[:, 1]
-            after[:, 1] -= arithmetic.SHEAR * after[:, 0]
-        arithmetic.check(before, after, rounds, "random")
+            after[:, 0] += plan.SHEAR * after[:, 1]
+            after[:, 1] -= plan.SHEAR * after[:, 0]
+        plan.check(before, after, rounds, "random")
         for wrong in (one_short, before, after * np.nan):
             with pytest.raises(Error, match="differs from NumPy"):
-                arithmetic.check(before, wrong, rounds, "random")
+                plan.check(before, wrong, rounds, "random")
 
 
 @pytest.mark.parametrize("ridge", [0.01, 3, 11, 80, 1e4])
@@ -88,7 +88,7 @@ def test_free_memory_respects_the_cgroup_of_the_job(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host.free_bytes(tmp_path) == 2500
+    assert free_bytes(tmp_path) == 2500
 
 
 def test_ranks_without_mpi4py_say_how_to_get_it(monkeypatch):
@@ -148,7 +148,7 @@ def test_a_wrong_point_or_a_missing_kind_of_memory_costs_only_itself(shell):
     assert shell.hpcenergy("roofline", "map.h5").stdout == result.stdout
 
 
-@pytest.mark.parametrize("precision", arithmetic.TYPES)
+@pytest.mark.parametrize("precision", plan.TYPES)
 def test_a_real_gpu_agrees_with_numpy(precision):
     try:
         device = gpu.Gpu(gpu.find()[0], 0, 1 << 30)

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from hpcenergy.spool.folder import SpoolFolder
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.system.installation import native_path
 from support.jobs import BIN, HPCENERGY, Shell, calls, need, need_program
 
 # Starts two ranks on one node, whatever size it tells them. OPTIONS are all the words that it may be given.

@@ -7,7 +7,7 @@ import sys
 import h5py
 import pytest
 
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.wrapper import shared_merge
 from support.jobs import HPCENERGY, Shell, codes, need_program
 from support.spools import wide_spool

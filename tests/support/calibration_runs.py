@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpcenergy.experiments.calibration.run import STAGES
+from hpcenergy.experiments.calibration.gpu import STAGES
 
 STEP = 1e-4
 

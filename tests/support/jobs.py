@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.cli import main
-from hpcenergy.spool import place
+from hpcenergy.store.spool import place
 from support.shapes import RESULTS, assert_is
 
 ROOT = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from hpcenergy.model import column, stored
-from hpcenergy.store import spool_parser
+from hpcenergy.model import stored
+from hpcenergy.store.spool import parser
 
 
 @contextlib.contextmanager
@@ -13,9 +13,9 @@ def long_from(rows):
     """Every limit of the store shrinks in proportion."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stored, "MOST_ROWS", rows)
-        patch.setattr(column, "BLOCK_ROWS", max(rows // 32, 4))
-        patch.setattr(column, "PIECE_ROWS", max(rows // 32, 4) * 4)
-        patch.setattr(spool_parser, "SEGMENT_BYTES", rows * 8)
+        patch.setattr(stored, "BLOCK_ROWS", max(rows // 32, 4))
+        patch.setattr(stored, "PIECE_ROWS", max(rows // 32, 4) * 4)
+        patch.setattr(parser, "SEGMENT_BYTES", rows * 8)
         yield
 
 

@@ -1,6 +1,6 @@
 """Made-up recordings of a loop whose kernels were replayed, with times in seconds."""
 
-from hpcenergy.model.replay import Replay, Stretch
+from hpcenergy.model.recording import Replay, Stretch
 from support.synthetic import ns
 from support.traced_jobs import Job, Work, launches, loop
 

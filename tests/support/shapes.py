@@ -4,13 +4,12 @@ import functools
 import types
 import typing
 
-from hpcenergy.model.cpu_profile import CpuProfile
-from hpcenergy.model.profile import Profile
+from hpcenergy.model.profiles import CpuProfile, Profile
 from hpcenergy.model.results.comparison import Comparison
 from hpcenergy.model.results.doctor import DoctorReport
-from hpcenergy.model.results.roofline import Rooflines
 from hpcenergy.model.results.scaling import Scaling
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.roofline.result import Rooflines
 
 #: What each command prints as JSON.
 RESULTS = {

@@ -3,8 +3,8 @@
 import json
 import shutil
 
-from hpcenergy.spool.format import FRAME, MAGIC, Frame
-from hpcenergy.spool.writer import frame_bytes, record_bytes
+from hpcenergy.store.spool.format import FRAME, MAGIC, Frame
+from hpcenergy.store.spool.writer import frame_bytes, record_bytes
 from support.jobs import ROOT
 
 #: Two ranks on a GPU of 200 W, with 12 steps each.

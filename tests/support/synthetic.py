@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.summary.build import Summarizer
+from hpcenergy.analysis.summary.replays import read_replays
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import Gpu, Sensor
 from support.shapes import RESULTS, assert_is

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from hpcenergy.analysis.node.replays import read_replays
 from hpcenergy.analysis.summary.build import Summarizer
+from hpcenergy.analysis.summary.replays import read_replays
 from hpcenergy.model.recording import (
     EVENT,
     GPU_CALL,

@@ -1,4 +1,8 @@
-"""Groups of repeats against the first: what ``hpcenergy compare`` prints."""
+"""Groups of repeats against the first: what ``hpcenergy compare`` prints.
+
+A call is what compares: runs that --replay-exit ended make different numbers of them. One run of each version
+is enough for a verdict, as its figure already rests on many calls and has its own range.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,10 @@ from statistics import median
 
 import numpy as np
 
-from hpcenergy.analysis.comparison import comparability, repeats, run_warnings, statistics
-from hpcenergy.analysis.comparison.grouping import best_trade_offs
-from hpcenergy.analysis.comparison.kernels import kernel_medians
-from hpcenergy.analysis.comparison.regression import check
-from hpcenergy.analysis.comparison.repeats import Cost, RunSummary
+from hpcenergy.analysis.comparison import comparability, repeats, statistics
+from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, best_trade_offs
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
+from hpcenergy.analysis.figures import joint_marks
 from hpcenergy.analysis.summary.efficiency import whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
@@ -25,13 +27,103 @@ from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.comparison import (
     Change,
     Changes,
+    Check,
     Comparison,
+    Group,
+    GroupCheck,
     GroupTable,
+    KernelMedians,
     Medians,
+    Outcome,
     Quantity,
     Rates,
 )
-from hpcenergy.model.results.summary import RegionEntry
+from hpcenergy.model.results.figure import Figure
+from hpcenergy.model.results.summary import KernelEntry, RegionEntry
+
+
+def _repeats(figures: Sequence[Figure | None]) -> Repeats | None:
+    known = [one for one in figures if one and one["value"] > 0]
+    if not known:
+        return None
+    values, *bounds = np.array([(one["value"], one["low"], one["high"]) for one in known]).T
+    return Repeats(values, np.median(bounds / values, axis=1), marks=joint_marks(known))
+
+
+def kernel_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[KernelMedians]]:
+    """List the same kernels for each group, ranked by the most energy that they took in any run."""
+    found: dict[str, list[list[KernelEntry]]] = {}
+    entries = [
+        (n, entry) for n, runs in enumerate(groups) for run in runs for entry in run.summary["kernels"]
+    ]
+    for number, entry in sorted(entries, key=lambda pair: -(pair[1]["share"] or 0)):
+        if entry["calls"]:
+            found.setdefault(entry["name"], [[] for _ in groups])[number].append(entry)
+
+    tables: list[list[KernelMedians]] = [[] for _ in groups]
+    for name, by_group in found.items():
+        per_call = [_repeats([entry["joules_per_call"] for entry in own]) for own in by_group]
+        for number, (own, runs) in enumerate(zip(by_group, per_call, strict=True)):
+            tables[number].append(
+                KernelMedians(
+                    name=name,
+                    runs=len(own),
+                    calls=float(np.median([entry["calls"] or 0 for entry in own])) if own else None,
+                    joules_per_call=statistics.with_quartiles(runs),
+                    change=statistics.change(runs, per_call[0], MIN_RUNS) if number else None,
+                )
+            )
+    return tables
+
+
+#: With these warnings, a change in energy need not be the program's.
+_UNLIKE = {
+    "different_work": "the runs differ in work",
+    "different_hardware": "the runs differ in hardware",
+    "different_parts": "the runs count different parts",
+    "different_scope": "the runs differ in scope",
+    "different_basis": "the runs differ in how their energy is known",
+}
+_NO_VERDICT = {
+    "too_few_runs": f"it takes {MIN_RUNS} sound runs in each group",
+    "unresolved": "the region's energy is unresolved",
+    "flawed": "a group has only failed, incomplete or perturbed runs",
+}
+#: From best to worst.
+_OUTCOMES: list[Outcome] = ["pass", "undecided", "regression"]
+
+
+def _judge(group: Group, limit: float) -> tuple[Outcome, str]:
+    """Judge a group's change in energy, with and without its outliers, and give the reason."""
+    changes = []
+    for table in filter(None, (group, group["without_outliers"])):
+        change = table["change"]["joules"] if table["change"] else None
+        if change is None:
+            return "undecided", "its energy or the first group's is unknown"
+        if change["verdict"] in _NO_VERDICT:
+            return "undecided", _NO_VERDICT[change["verdict"]]
+        changes.append(change)
+    told = ", and without outliers ".join(
+        f"{one['value']:+.1%} ({one['low']:+.1%} to {one['high']:+.1%})" for one in changes
+    )
+    told = ("energy" if changes[0]["basis"] == "measured" else "estimated energy") + f" changed by {told}"
+    if all(change["low"] > limit for change in changes):
+        return "regression", told
+    if all(change["high"] <= limit for change in changes):
+        return "pass", told
+    return "undecided", f"{told}, which may lie on either side of the limit; add runs"
+
+
+def check(result: Comparison, percent: float) -> Check:
+    """Tell whether energy rose by more than this. Only a range that is wholly within the limit passes."""
+    unlike = [_UNLIKE[warning["code"]] for warning in result["warnings"] if warning["code"] in _UNLIKE]
+    groups = []
+    for group in result["groups"][1:]:
+        outcome: Outcome
+        outcome, reason = ("undecided", unlike[0]) if unlike else _judge(group, percent / 100)
+        groups.append(GroupCheck(name=group["name"], outcome=outcome, reason=reason))
+    worst = max((one["outcome"] for one in groups), key=_OUTCOMES.index)
+    return Check(limit_percent=percent, outcome=worst, groups=groups)
 
 
 def _quantities(costs: Sequence[Cost]) -> dict[Quantity, Repeats | None]:
@@ -220,11 +312,11 @@ def compare(
                 **table,
                 "best_trade_off": best[number],
                 "without_outliers": without[number],
-                "warnings": run_warnings.codes(used[number]),
+                "warnings": comparability.codes(used[number]),
             }
             for number, table in enumerate(tables)
         ],
-        warnings=[*run_warnings.messages(given, every), *warnings.as_json()],
+        warnings=[*comparability.messages(given, every), *warnings.as_json()],
         check=None,
     )
     return result if fail_above is None else {**result, "check": check(result, fail_above)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcenergy.analysis.comparison import comparability, grouping, repeats, run_warnings, statistics
+from hpcenergy.analysis.comparison import comparability, repeats, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import figure, inverse, scaled
@@ -71,7 +71,7 @@ def _has_work(points: Sequence[_Point]) -> bool:
 def _points(runs: Sequence[RunSummary], region: str | None, by: Sequence[str]) -> list[_Point]:
     found: dict[tuple[str | None, tuple[tuple[str, str], ...], int, int], list[RunSummary]] = {}
     for run in runs:
-        job, tags = run.summary["job"], tuple(grouping.tags_of(run, by).items())
+        job, tags = run.summary["job"], tuple(repeats.tags_of(run, by).items())
         found.setdefault((job["label"] or None, tags, job["gpus"], job["ranks"]), []).append(run)
     points, errors = [], []
     for (label, pairs, *size), group in found.items():
@@ -97,7 +97,7 @@ def _points(runs: Sequence[RunSummary], region: str | None, by: Sequence[str]) -
         points,
         key=lambda one: (
             labels.index(one.label),
-            grouping.tag_order(one.tags),
+            repeats.tag_order(one.tags),
             not one.gpus,
             one.gpus,
             one.ranks,
@@ -164,7 +164,7 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
         "runs": len(point.costs),
         "files": [run.name for run in point.runs],
         "flaw": point.flaw,
-        "warnings": run_warnings.codes(point.runs),
+        "warnings": comparability.codes(point.runs),
         "mode": point.mode,
         "baseline": {"gpus": base.gpus, "ranks": base.ranks},
         "work": float(np.median([work_of(run) or 0 for run in point.runs])) if has_work else None,
@@ -200,7 +200,7 @@ def _set_against_each_other(points: Sequence[_Point], rows: list[Point]) -> None
     ]
     costs = [(float(np.median(t.values)), float(np.median(e.values))) if t and e else None for t, e in prices]
     for number, (point, row, is_best) in enumerate(
-        zip(points, rows, grouping.best_trade_offs(costs), strict=True)
+        zip(points, rows, repeats.best_trade_offs(costs), strict=True)
     ):
         row["best_trade_off"] = is_best
         if not point.flaw and (first := firsts.setdefault((point.gpus, point.ranks), number)) != number:
@@ -244,7 +244,7 @@ def scaling(
     # A GPU and a core are no common measure, so a label's CPU-only rows have a baseline of their own.
     every_series: dict[tuple[str, bool], list[_Point]] = {}
     for point in points:
-        every_series.setdefault((grouping.name_of(point.label, point.tags), bool(point.gpus)), []).append(
+        every_series.setdefault((repeats.name_of(point.label, point.tags), bool(point.gpus)), []).append(
             point
         )
         comparability.check_repeats(warnings, point.runs)
@@ -271,5 +271,5 @@ def scaling(
         "points": rows,
         "fastest": _leader(points, energy=False),
         "most_frugal": _leader(points, energy=True),
-        "warnings": [*run_warnings.messages(runs, used), *warnings.as_json()],
+        "warnings": [*comparability.messages(runs, used), *warnings.as_json()],
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis.kernels.pieces import common, lie_in, union, without
+from hpcenergy.analysis.intervals import common, lie_in, union, without
 from hpcenergy.model.recording import Floats, GpuTrack, Rank, Rows
 
 #: A queue of work from before a window has surely ended so long after it opens.

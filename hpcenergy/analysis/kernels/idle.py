@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.intervals import without
 from hpcenergy.analysis.kernels.device import Device, Time
-from hpcenergy.analysis.kernels.pieces import without
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.regions.attribute import DOWN, INCLUSIVE, RESOLVED, UP, Attribution
 from hpcenergy.model.recording import Floats, Mask

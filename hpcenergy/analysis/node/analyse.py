@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.findings.gpu_activity import summarize_activity
-from hpcenergy.analysis.node.completeness import check_node
 from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.gpu_activity import summarize_activity
 from hpcenergy.analysis.node.measured import MeasuredNode
-from hpcenergy.analysis.node.phases import phase_totals
 from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.node.setup import setup_of
-from hpcenergy.analysis.node.slurm_check import check_against_slurm
-from hpcenergy.analysis.node.steps import step_totals
 from hpcenergy.analysis.node.stretches import RankCutter
-from hpcenergy.analysis.replay.pauses import without_pauses
+from hpcenergy.analysis.replay import without_pauses
+from hpcenergy.analysis.summary.completeness import check_node
+from hpcenergy.analysis.summary.footprint import setup_of
+from hpcenergy.analysis.summary.phases import phase_totals
+from hpcenergy.analysis.summary.slurm_energy import check_against_slurm
+from hpcenergy.analysis.summary.steps import step_totals
 from hpcenergy.model import roles
 from hpcenergy.model.recording import Node, Rank
 from hpcenergy.model.results.summary import SensorEntry

@@ -8,22 +8,89 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.node import sensor_warnings
 from hpcenergy.analysis.node.lives import held_spans, lives, running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.power import cross_check, gpu_use, job_share, select_sensors, slurm_counters
 from hpcenergy.analysis.power import curve as curves
+from hpcenergy.analysis.power import gpu_use, job_share, slurm_counters
 from hpcenergy.analysis.power.curve import AGREEMENT, HIGH, LOW, VALUE, Curve
-from hpcenergy.analysis.power.gpu_use import Use
-from hpcenergy.analysis.power.match_accelerators import match_accelerators
-from hpcenergy.analysis.power.select_sensors import Meter
+from hpcenergy.analysis.power.gpu_identity import match_accelerators
+from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
+from hpcenergy.analysis.power.meters import Meter, build_meters, by_preference, reconcile, select_disjoint
 from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model import roles
+from hpcenergy.model.option_values import SLURM
 from hpcenergy.model.recording import Floats, Node, Rank
 from hpcenergy.model.results.figure import Basis, EnergyDomain
 from hpcenergy.model.sensor import REST, Part, SensorKey, job_key
-from hpcenergy.model.sensor_selection import SLURM
+
+_NAMES = {"cpu": "CPU package", "ram": "RAM", "gpu": "GPU"}
+_POLLED = {"power_instant": "polled", "power_average": "polled from a moving average"}
+#: A source that hangs or crashes cannot say which domain is missing, so these are known by name.
+_GPU_SOURCES = {"nvml", "amdsmi", "amdgpu", "intel"}
+
+
+def explain(
+    node: Node,
+    chosen: list[Meter],
+    wanted: set[Part],
+    uses: dict[str, Use],
+    settings: AnalysisSettings,
+    warnings: Warnings,
+) -> None:
+    """Warn of wanted parts that no chosen meter covers, and of anything less than a plain measurement."""
+    for part in sorted(wanted.difference(*(meter.parts for meter in chosen))):
+        message = f"A {_NAMES[part.kind]} could not be measured, and is missing from the total"
+        warnings.add("unmeasured", message, part.name if part.kind == "gpu" else node.host)
+    if wanted and not uses and _may_hide_gpus(node, settings):
+        message = "No GPU could be read, so any that the job used are missing from the total"
+        warnings.add("unmeasured", message, node.host, "If it used none, give --gpus none.")
+    for meter in chosen:
+        _explain_meter(meter, warnings)
+    estimated = {meter.sensor.domain for meter in chosen if meter.sensor.model}
+    measured = {part.kind for meter in chosen for part in meter.parts} - estimated
+    for problem in node.problems:
+        # A refusal by one source is of no interest if another got through.
+        is_moot = problem.fix and problem.domain in measured
+        # Many servers have an ACPI meter that does not work, and scope job has no use for it.
+        if not (is_moot or (problem.source == "acpi" and settings.scope == "job")):
+            advice = problem.fix and f"An administrator can run: {problem.fix}"
+            warnings.add("sensor_problem", f"{problem.source}: {problem.reason}", node.host, advice)
+    for index in sorted({rank.input_index for rank in node.ranks}):
+        _explain_absent_sources(node, index, settings, warnings)
+    for gpu, use in uses.items():
+        if use.evidence is UseEvidence.IN_DOUBT:
+            message = "Nothing shows whether the job used a GPU, so it is counted"
+            warnings.add("gpu_in_doubt", message, gpu, "--gpus chooses which ones count.")
+
+
+def _may_hide_gpus(node: Node, settings: AnalysisSettings) -> bool:
+    """Tell whether a source of GPUs failed, in a job whose GPUs would count."""
+    failed = any(problem.domain == "gpu" or problem.source in _GPU_SOURCES for problem in node.problems)
+    return failed and any(settings.inputs[rank.input_index].gpus != ["none"] for rank in node.ranks)
+
+
+def _explain_absent_sources(node: Node, index: int, settings: AnalysisSettings, warnings: Warnings) -> None:
+    choice = settings.inputs[index].sensors
+    present = {
+        (record.sensor.domain, record.sensor.source) for record in node.sensors if index in record.inputs
+    }
+    for source in choice.required:
+        chosen_for = {(domain, name) for domain, name in choice.for_domain.items() if name == source}
+        if source not in {name for _, name in present} or chosen_for - present:
+            warnings.add("sensor_absent", f"--sensors asked for {source}, which was not there", node.host)
+
+
+def _explain_meter(meter: Meter, warnings: Warnings) -> None:
+    sensor = meter.sensor
+    if sensor.model:
+        warnings.add("estimated", f"{_NAMES[sensor.domain]} is estimated: {sensor.model['method']}")
+    elif sensor.source == "nvml" and meter.curve.quantity in _POLLED:
+        message = f"GPU power was {_POLLED[meter.curve.quantity]}, as there was no sample buffer"
+        warnings.add("polled_power", message, meter.id)
+    elif sensor.domain == "cpu" and any(part.kind == "ram" for part in meter.parts):
+        warnings.add("includes_ram", "One sensor covers a CPU package and its RAM, and counts as CPU package")
+
 
 #: How long a rank may have run on after the last reading that was written.
 TICK_SECONDS = 1.5
@@ -135,9 +202,7 @@ def measure(energy: NodeEnergy, settings: AnalysisSettings) -> None:
     wanted = _wanted_parts(energy, settings)
     parts = _choose_meters(energy, settings, wanted)
     whole = _whole_node(energy, settings, parts) if settings.scope != "job" else None
-    sensor_warnings.explain(
-        energy.node, parts, set() if whole else wanted, energy.uses, settings, energy.warnings
-    )
+    explain(energy.node, parts, set() if whole else wanted, energy.uses, settings, energy.warnings)
     if whole:
         _count_with_node_meter(energy, settings, whole, parts)
     else:
@@ -158,15 +223,13 @@ def _wanted_parts(energy: NodeEnergy, settings: AnalysisSettings) -> set[Part]:
 
 def _choose_meters(energy: NodeEnergy, settings: AnalysisSettings, wanted: set[Part]) -> list[Meter]:
     """Fill in the node's meters, and return the best of them that cover ``wanted`` without overlap."""
-    energy.meters = select_sensors.build_meters(
-        energy.node, energy.origin_ns, energy.spans[-1][1], energy.warnings
-    )
-    energy.preferred = select_sensors.by_preference(energy.meters, _chosen_sources(energy, settings))
+    energy.meters = build_meters(energy.node, energy.origin_ns, energy.spans[-1][1], energy.warnings)
+    energy.preferred = by_preference(energy.meters, _chosen_sources(energy, settings))
 
     def choose(candidates: list[Meter], parts: set[Part], warnings: Warnings) -> list[Meter]:
         return [
-            cross_check.reconcile(meter, candidates, energy.seconds(_held(energy, settings, meter)), warnings)
-            for meter in select_sensors.select_disjoint(candidates, parts)
+            reconcile(meter, candidates, energy.seconds(_held(energy, settings, meter)), warnings)
+            for meter in select_disjoint(candidates, parts)
         ]
 
     chosen = choose(

@@ -8,20 +8,17 @@ import numpy as np
 
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.analysis.kernels.attribute import TracedGpu, attribute_kernels
+from hpcenergy.analysis.intervals import Pieces, union
+from hpcenergy.analysis.kernels.attribute import KernelTotals, Sum, TracedGpu, attribute_kernels
 from hpcenergy.analysis.kernels.coverage import Source, find_coverage, sources_on
-from hpcenergy.analysis.kernels.device import Calls, Device, Time
-from hpcenergy.analysis.kernels.host import Host
-from hpcenergy.analysis.kernels.pieces import Pieces, union
-from hpcenergy.analysis.kernels.prediction import Prediction
-from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
+from hpcenergy.analysis.kernels.device import Calls, Device, Host, Time
+from hpcenergy.analysis.kernels.replayed import Prediction
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power.curve import Curve
 from hpcenergy.analysis.regions.attribute import Attribution
-from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.analysis.replay.powers import KernelPowers
+from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
+from hpcenergy.analysis.replay import KernelPowers
 from hpcenergy.model.recording import Floats, Mask, Rank
 
 #: With more of its time untraced, a GPU's time for a region would be only a part of the region's.

@@ -11,8 +11,8 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.analysis.spans import Spans
 from hpcenergy.model import roles
-from hpcenergy.model.hostlist import expand_hosts
 from hpcenergy.model.recording import Node, Rank
+from hpcenergy.model.slurm import expand_hosts
 
 
 def running_spans(ranks: Iterable[Rank]) -> Spans:

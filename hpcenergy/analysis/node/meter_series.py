@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis.figures import joint_basis
 from hpcenergy.analysis.node.energy import NodeEnergy
-from hpcenergy.analysis.power.select_sensors import Meter
+from hpcenergy.analysis.power.meters import Meter
 from hpcenergy.model.recording import Floats, Ints, Mask
 from hpcenergy.model.results.figure import Basis
 

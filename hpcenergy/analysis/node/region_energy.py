@@ -5,17 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.analysis.findings.gpu_activity import START_UP
+from hpcenergy.analysis.fit.attribute import attribute_short_regions
 from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.gpu_activity import START_UP
 from hpcenergy.analysis.node.kernel_energy import trace_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
-from hpcenergy.analysis.regions import rank_totals
 from hpcenergy.analysis.regions.attribute import Attribution, Sharers, attribute
-from hpcenergy.analysis.regions.short.attribute import attribute_short_regions
 from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.regions.totals import add_shares, add_waiting_energy, add_waits, totals_for
 from hpcenergy.model.recording import ROOT, Floats, Mask, Rank
 from hpcenergy.model.results.figure import EnergyDomain
 
@@ -28,7 +28,7 @@ class Division:
 
     def __init__(self, whole: NodeEnergy, settings: AnalysisSettings) -> None:
         self._settings = settings
-        self.totals = rank_totals.totals_for(whole.node.host, whole.node.ranks, whole.lives)
+        self.totals = totals_for(whole.node.host, whole.node.ranks, whole.lives)
         living = {id(one): one for one, life in zip(self.totals, whole.lives, strict=True) if life}
         self.sums = NodeResult(ranks=list(living.values()))
         self._steady_from_ns = whole.origin_ns + int((whole.spans[-1][1] - whole.origin_ns) * START_UP)
@@ -48,7 +48,7 @@ class Division:
         self._entered[position] = entered | before
         self.sums.times.add_rank(timeline, entered & ~before, whole, own)
         steady = _own_seconds_after(self._steady_from_ns, timeline, rank)
-        rank_totals.add_waits(totals, timeline, steady)
+        add_waits(totals, timeline, steady)
         self._steady[position] = self._steady.get(position, 0) + steady
         self._seconds[id(totals)] = self._seconds.get(id(totals), 0) + whole
 
@@ -57,7 +57,7 @@ class Division:
         for (_, sharers), shared in _by_sharing(whole).items():
             if sharers:
                 ranks = [self.totals[position] for position in sharers for _ in whole.lives[position]]
-                rank_totals.add_shares(ranks, _lifetimes(whole, sharers), shared)
+                add_shares(ranks, _lifetimes(whole, sharers), shared)
         if self._seconds:
             inclusive = self._settings.regions.with_descendants(np.array(list(self._steady.values())))
             self.sums.times.add_spread(np.array(list(self._seconds.values())), inclusive)
@@ -141,7 +141,7 @@ class _Stretch:
             members = sorted({*self._with_events} & {*sharers}) if curve.samples or traced else []
             timelines = [self._timeline(position) for position in members]
             if traced:
-                rank_totals.add_waiting_energy([self._totals[n] for n in members], timelines, traced)
+                add_waiting_energy([self._totals[n] for n in members], timelines, traced)
             elif fitted := timelines and attribute_short_regions(curve, timelines, lifetimes):
                 self._add(domain, members, fitted)
             else:
@@ -150,7 +150,7 @@ class _Stretch:
 
     def _add(self, domain: EnergyDomain, positions: list[int], attribution: Attribution) -> None:
         ranks, timelines = [self._totals[n] for n in positions], [self._timeline(n) for n in positions]
-        rank_totals.add_waiting_energy(ranks, timelines, attribution)
+        add_waiting_energy(ranks, timelines, attribution)
         self._result.domain(domain).regions.add(attribution)
 
 

@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hpcenergy.analysis import spans
-from hpcenergy.analysis.findings.gpu_activity import Activity
-from hpcenergy.analysis.kernels.totals import KernelTotals
-from hpcenergy.analysis.node.completeness import Completeness
-from hpcenergy.analysis.node.phases import PhaseTotals
-from hpcenergy.analysis.node.setup import Setup
-from hpcenergy.analysis.node.steps import StepTotals
+from hpcenergy.analysis.kernels.attribute import KernelTotals
+from hpcenergy.analysis.node.gpu_activity import Activity
 from hpcenergy.analysis.power.slurm_counters import Seen
 from hpcenergy.analysis.regions.attribute import Attribution
-from hpcenergy.analysis.regions.rank_totals import RankTotals
-from hpcenergy.analysis.regions.times import RegionTimes
+from hpcenergy.analysis.regions.totals import RankTotals, RegionTimes
 from hpcenergy.analysis.spans import Spans
+from hpcenergy.analysis.summary.completeness import Completeness
+from hpcenergy.analysis.summary.footprint import Setup
+from hpcenergy.analysis.summary.phases import PhaseTotals
+from hpcenergy.analysis.summary.steps import StepTotals
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.figure import Basis, EnergyDomain

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hpcenergy.analysis.power.slurm_counters import Counters, SlurmAndOwn
-from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.analysis.replay.powers import Replays
+from hpcenergy.analysis.regions.timeline import TreeIndex
+from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.spans import Spans
-from hpcenergy.model import sensor_selection
-from hpcenergy.model.gpu_selection import parse_gpus
+from hpcenergy.model import option_values
 from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.option_values import parse_gpus
 from hpcenergy.model.recording import RegionTree
 from hpcenergy.model.results.summary import Scope
 from hpcenergy.model.sensor import SensorKey
@@ -24,7 +24,7 @@ class InputSettings:
     metadata: JobMetadata
     #: The entries of --gpus, or None to go by the evidence.
     gpus: list[str] | None
-    sensors: sensor_selection.Choice
+    sensors: option_values.SensorChoice
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class AnalysisSettings:
         """Make the settings for a job of these files. ``gpus`` outranks what each was recorded with."""
         inputs = [
             InputSettings(
-                one, parse_gpus(gpus or one.get("gpus")), sensor_selection.parse(one.get("sensors"))
+                one, parse_gpus(gpus or one.get("gpus")), option_values.parse_sensors(one.get("sensors"))
             )
             for one in metadata
         ]

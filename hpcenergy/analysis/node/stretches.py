@@ -13,10 +13,60 @@ import numpy as np
 
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.arrays import running_sum
-from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.model import column, stored
-from hpcenergy.model.recording import EVENT, ROOT, TOTAL_COUNTS, Edge, Floats, Ints, Node, Rank, Rows
-from hpcenergy.model.stored import StoredNode, StoredRank, trace_of, with_rows
+from hpcenergy.analysis.power.integrate import POWER_QUANTITIES
+from hpcenergy.analysis.regions.timeline import TreeIndex
+from hpcenergy.model import roles, stored
+from hpcenergy.model.recording import EVENT, ROOT, TOTAL_COUNTS, Edge, Floats, Ints, Node, Rank, Rows, Trace
+from hpcenergy.model.stored import READING, Column, StoredNode, StoredRank, joined, trace_of, with_rows
+
+MOST_READINGS = 20_000
+#: Only the stretches have these.
+_OF_ENERGY = {*POWER_QUANTITIES, "energy", "load"}
+#: A reading of these is what was counted since the one before.
+_SUMS = {"pcie_tx", "pcie_rx"}
+
+
+def outline(node: StoredNode) -> Node:
+    begins_ns = np.array([one.rank.begin_ns for one in node.ranks], np.int64)
+    sensors = [
+        replace(
+            one.record,
+            traces={
+                quantity: _thinned(readings, begins_ns, quantity in _SUMS)
+                for quantity, readings in one.traces.items()
+                if quantity not in _OF_ENERGY
+            },
+        )
+        for one in node.sensors
+    ]
+    return replace(node.node, ranks=list(map(_rank, node.ranks)), sensors=sensors)
+
+
+def _rank(one: StoredRank) -> Rank:
+    """Keep the first of each kind of row. Only a rank that stands back while others work needs them all."""
+    if roles.is_script(one.rank) or roles.is_parent(one.rank):
+        return one.whole()
+    return replace(
+        one.rank, events=one.events.head(), totals=one.totals.head(), gpu_calls=one.gpu_calls.head()
+    )
+
+
+def _thinned(readings: Column, begins_ns: Ints, is_sum: bool) -> Trace:
+    """Keep evenly spaced readings, and those after each rank's start that show whether it used the GPU."""
+    step, pieces = max(len(readings) // MOST_READINGS, 1), []
+    for rows in readings.pieces():
+        kept = [np.arange(len(rows) - 1, -1, -step)]
+        for marked, count in ((np.isfinite(rows["value"]), 2), (rows["value"] > 0, 1)):
+            places = np.flatnonzero(marked)
+            firsts = np.searchsorted(rows["time_ns"][places], begins_ns, "right")
+            chosen = (firsts[:, None] + np.arange(count)).ravel()
+            kept.append(places[chosen[chosen < len(places)]])
+        places = np.unique(np.concatenate(kept))
+        pieces.append(rows[places])
+        if is_sum:
+            pieces[-1]["value"] = np.diff(np.nancumsum(rows["value"])[places], prepend=0)
+    return trace_of(joined(pieces, READING))
+
 
 #: The slowest counter is read every 30 s. Across a longer gap, so many readings still come along.
 _MARGIN_NS, _MARGIN_READINGS = 35 * 10**9, 4
@@ -31,7 +81,7 @@ def cuts(node: StoredNode, window: tuple[int, int] | None = None) -> list[tuple[
     )
     blocks = np.array([block[:3] for one in node.columns() for block in one.blocks], np.int64).reshape(-1, 3)
     # Within a block, rows are taken to come evenly.
-    parts = -(-blocks[:, 0] // column.BLOCK_ROWS)
+    parts = -(-blocks[:, 0] // stored.BLOCK_ROWS)
     rows, earliest, latest = blocks.repeat(parts, axis=0).T
     place = (np.arange(len(rows)) - (np.cumsum(parts) - parts).repeat(parts) + 0.5) / parts.repeat(parts)
     times = earliest + ((latest - earliest) * place).astype(np.int64)
@@ -104,7 +154,7 @@ class RankCutter:
         before["time_ns"] = begin_ns
         # What goes on in the next stretch was not left unclosed.
         leaving = [(end_ns, ROOT, lane, Edge.RESUME, 0) for lane in self._open if end_ns != _NEVER_NS]
-        return column.joined([before, events, np.array(leaving, EVENT)], EVENT)
+        return stored.joined([before, events, np.array(leaving, EVENT)], EVENT)
 
     def _totals(self, begin_ns: int, end_ns: int) -> Rows:
         """Take the bins that reach into a stretch. One that is cut is shared by its paused time."""

@@ -4,13 +4,98 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from hpcenergy.analysis.arrays import running_sum, sums_by, union
-from hpcenergy.analysis.power.response import Samples
 from hpcenergy.model.recording import Floats, Mask
 from hpcenergy.model.results.figure import Basis
+from hpcenergy.model.sensor import Sensor
+
+#: A response that is given with no range is taken to be as good as a calibrated one.
+_DELAY_ERROR_MS = 0.4
+_TAU_ERROR_MS = 1.0
+
+
+@dataclass(frozen=True)
+class Response:
+    """A sensor's delay and time constant, in seconds. The errors are 95% half-widths."""
+
+    delay: float
+    tau: float
+    delay_error: float
+    tau_error: float
+
+    @classmethod
+    def of(cls, sensor: Sensor, quantity: str) -> Response | None:
+        """Return the response that a sensor's record gives for one quantity, if any."""
+        given = sensor.details.get("response", {}).get(quantity)
+        if not given:
+            return None
+        errors = given.get("delay_error_ms", _DELAY_ERROR_MS), given.get("tau_error_ms", _TAU_ERROR_MS)
+        return cls(
+            given["delay_ms"] / 1e3, max(given["tau_ms"], 1e-3) / 1e3, errors[0] / 1e3, errors[1] / 1e3
+        )
+
+    def remembered(self, seconds: Floats) -> Floats:
+        """Return the part of a reading that is still there after so long."""
+        return np.exp(-seconds / self.tau)
+
+
+class Samples(NamedTuple):
+    """Readings whose response is known."""
+
+    seconds: Floats
+    watts: Floats
+    response: Response
+
+
+def fresh_samples(seconds: Floats, watts: Floats, response: Response, period: float) -> Samples:
+    """Drop the repeats of a sensor that is polled faster than it changes.
+
+    Each change came at some time since the poll before, which adds to the delay's error.
+    """
+    spacing = float(np.median(np.diff(seconds[:1000]))) if len(seconds) > 1 else period
+    if spacing > period / 1.5:
+        return Samples(seconds, watts, response)
+    changes = np.flatnonzero(np.diff(watts, prepend=np.nan))
+    late = replace(response, delay_error=response.delay_error + spacing / 2)
+    return Samples(seconds[changes] - spacing / 2, watts[changes], late)
+
+
+#: Even a laptop's idle memory draws more.
+LEAST_WATTS = 0.05
+
+#: Two to three times the most that any such part is rated for.
+_MOST_WATTS = {"cpu": 1500.0, "ram": 1000.0, "gpu": 3000.0, "accel": 3000.0}
+#: A node's meter may not know which GPUs are inside it.
+MOST_NODE_WATTS = 30_000.0
+
+
+def most_watts(sensor: Sensor) -> float:
+    """Return a power that the hardware cannot reach even for a moment."""
+    if sensor.domain != "node" and (limit := sensor.limit_watts):
+        # Short kernels overshoot a limit. A low one may be a cap, which can be lifted while the job runs.
+        return max(2 * limit, min(8 * limit, 1500.0))
+    of_parts = sum(_MOST_WATTS.get(part.kind, MOST_NODE_WATTS) for part in sensor.parts)
+    return MOST_NODE_WATTS if sensor.domain == "node" or not of_parts else min(of_parts, MOST_NODE_WATTS)
+
+
+def impossible_powers(sensor: Sensor, watts: Floats) -> Mask:
+    """Mark the readings that the hardware cannot give. A read that failed is not marked."""
+    return (watts < LEAST_WATTS) | (watts > most_watts(sensor))
+
+
+def impossible_steps(sensor: Sensor, seconds: Floats, joules: Floats) -> Mask:
+    """Mark the steps of an unwrapped counter that go back, or further than the hardware can."""
+    # A counter that stalled may catch up, so a step has had all the time since the last one that moved.
+    lengths = np.diff(seconds)
+    moved_at = np.where(joules <= LEAST_WATTS * lengths, -np.inf, seconds[1:])
+    since = np.maximum.accumulate(np.append(seconds[:1], moved_at))[:-1]
+    age = sensor.details.get("counter_refresh_seconds", sensor.period_seconds.get("energy", 1.0))
+    return (joules < 0) | (joules > most_watts(sensor) * (seconds[1:] - since + max(age, 0.1)))
+
 
 VALUE, LOW, HIGH = range(3)
 #: Two meters of one part may sit on either side of a regulator, and each has its tolerance.

@@ -9,10 +9,43 @@ from enum import Enum
 
 import numpy as np
 
-from hpcenergy.analysis.power import process_lists, visible_devices
+from hpcenergy.analysis.power import gpu_identity
 from hpcenergy.model import roles
 from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import is_uuid
+
+#: Sources that may list a process on every GPU, whichever it uses (ROCm issue 2292).
+_LISTS_EVERYWHERE = {"amdsmi"}
+#: How often a GPU must have been seen at rest for that to mean much.
+_LOOKS_AT_REST = 2
+
+
+def _utilization(record: SensorRecord, rank: Rank) -> list[float]:
+    if "utilization" not in record.traces:
+        return []
+    time_ns, values = record.traces["utilization"]
+    return list(values[(time_ns > rank.begin_ns) & (time_ns < rank.end_ns) & np.isfinite(values)])
+
+
+def false_sightings(node: Node, choices: Sequence[set[str]]) -> set[tuple[str, int]]:
+    """Find where a rank is listed on a card that it did not use, as pairs of sensor ID and position.
+
+    ``choices`` has the GPUs that each rank's variables or its Kokkos chose. A listed card is ruled out if
+    another listed one was chosen and it was not, or if another was busy and it stayed at rest.
+    """
+    records = [record for record in node.sensors if record.sensor.source in _LISTS_EVERYWHERE]
+    found = set()
+    for position in {user for record in records for user in record.users if user >= 0}:
+        listed = [record for record in records if position in record.users]
+        chosen = [record for record in listed if choices[position] & set(record.sensor.gpus)] or listed
+        looks = {record.sensor.id: _utilization(record, node.ranks[position]) for record in chosen}
+        any_busy = any(map(any, looks.values()))
+        used = {
+            name for name, seen in looks.items() if any(seen) or len(seen) < _LOOKS_AT_REST or not any_busy
+        }
+        found |= {(record.sensor.id, position) for record in listed if record.sensor.id not in used}
+    return found
+
 
 #: How often the process list must have been read during a rank's life for absence to mean much.
 _LOOKS = 2
@@ -59,20 +92,20 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
     if rank.gpus is None or not any_listed:
         return _Choice(set(all_gpus))
     # Of a runtime that a later release knows, any GPU may have been used.
-    choice = _Choice({gpu.id for gpu in rank.gpus if gpu.runtime not in visible_devices.VARIABLES})
+    choice = _Choice({gpu.id for gpu in rank.gpus if gpu.runtime not in gpu_identity.VARIABLES})
     # Two sources may list the same GPU.
     names = [gpu.id for gpu in rank.gpus]
     gpus = [gpu for number, gpu in enumerate(rank.gpus) if gpu.id not in names[:number]]
-    for runtime in {gpu.runtime for gpu in gpus} & visible_devices.VARIABLES.keys():
+    for runtime in {gpu.runtime for gpu in gpus} & gpu_identity.VARIABLES.keys():
         # What the program's own processes saw outranks what the shim saw before a binding script.
         settings = {
             name: rank.notes.get(name) or [rank.facts[name]]
-            for name in visible_devices.VARIABLES[runtime]
+            for name in gpu_identity.VARIABLES[runtime]
             if name in rank.notes or name in rank.facts
         }
         choice.explicit |= bool(settings)
         for values in itertools.product(*settings.values()):
-            ids = visible_devices.selected(gpus, runtime, dict(zip(settings, values, strict=True)))
+            ids = gpu_identity.selected(gpus, runtime, dict(zip(settings, values, strict=True)))
             # With a worker for each GPU, frameworks give each the GPU of its number.
             if (
                 rank.facts.get("local_workers") == str(len(ids))
@@ -80,9 +113,7 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
             ):
                 ids, choice.explicit = ids[int(local) :][:1] or ids, True
             choice.allowed.update(ids)
-            ordinals = [
-                f"{visible_devices.KOKKOS_NAMES.get(runtime)}:{ordinal}" for ordinal in range(len(ids))
-            ]
+            ordinals = [f"{gpu_identity.KOKKOS_NAMES.get(runtime)}:{ordinal}" for ordinal in range(len(ids))]
             choice.taken.update(
                 i for i, o in zip(ids, ordinals, strict=True) if o in rank.notes.get("kokkos_device", [])
             )
@@ -125,7 +156,7 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
 
     any_listed = any(rank.gpus for rank in node.ranks)
     choices = [_choice(rank, list(records), any_listed) for rank in node.ranks]
-    false = process_lists.false_sightings(node, [choice.taken or choice.allowed for choice in choices])
+    false = false_sightings(node, [choice.taken or choice.allowed for choice in choices])
     users = {
         gpu: {u for r in found for u in _users(r, gpu, choices) if (r.sensor.id, u) not in false}
         for gpu, found in records.items()

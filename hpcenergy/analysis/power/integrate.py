@@ -7,9 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hpcenergy.analysis.arrays import running_sum, sums_by, union
-from hpcenergy.analysis.power.curve import HIGH, LOW, Curve, patch
-from hpcenergy.analysis.power.physical_limits import LEAST_WATTS, impossible_powers, impossible_steps
-from hpcenergy.analysis.power.response import Response, Samples, fresh_samples
+from hpcenergy.analysis.power.curve import (
+    HIGH,
+    LEAST_WATTS,
+    LOW,
+    Curve,
+    Response,
+    Samples,
+    fresh_samples,
+    impossible_powers,
+    impossible_steps,
+    patch,
+)
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Mask, SensorRecord
 from hpcenergy.model.sensor import PowerModel, Sensor

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from hpcenergy.analysis.power.gpu_use import Use
-from hpcenergy.analysis.power.select_sensors import Meter
+from hpcenergy.analysis.power.meters import Meter
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Node
 

@@ -16,16 +16,14 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power.curve import GUESSED, VALUE, Curve
-from hpcenergy.analysis.power.physical_limits import MOST_NODE_WATTS
-from hpcenergy.analysis.power.select_sensors import Meter
-from hpcenergy.model.hostlist import expand_hosts
+from hpcenergy.analysis.power.curve import GUESSED, MOST_NODE_WATTS, VALUE, Curve
+from hpcenergy.analysis.power.meters import Meter
 from hpcenergy.model.metadata import JobMetadata, SlurmCounters
+from hpcenergy.model.option_values import SLURM
 from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.figure import Basis
 from hpcenergy.model.sensor import REST, Sensor
-from hpcenergy.model.sensor_selection import SLURM
-from hpcenergy.model.slurm_plugins import PLUGINS
+from hpcenergy.model.slurm import PLUGINS, expand_hosts
 
 #: A stretch counts if the job held its nodes for this much of it. The last question comes after the end.
 _MOSTLY_HELD = 0.8

@@ -8,8 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.power.curve import Curve
-from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.tree import TreeIndex
+from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Mask
 
 EXCLUSIVE, INCLUSIVE = range(2)

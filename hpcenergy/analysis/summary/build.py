@@ -8,30 +8,36 @@ from dataclasses import replace
 
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import figure
-from hpcenergy.analysis.findings import gpu_findings, idle_between_kernels, rank_findings
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power.slurm_counters import SlurmAndOwn
-from hpcenergy.analysis.regions.times import TimeTable
-from hpcenergy.analysis.regions.tree import TreeIndex
-from hpcenergy.analysis.replay.powers import Replays
-from hpcenergy.analysis.summary import breakdowns, completeness, footprint, phases, recording_warnings
+from hpcenergy.analysis.regions.timeline import TreeIndex
+from hpcenergy.analysis.regions.totals import TimeTable
+from hpcenergy.analysis.replay import Replays
+from hpcenergy.analysis.summary import advice, completeness, footprint, phases
+from hpcenergy.analysis.summary import findings as idle_between_kernels
 from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary import replays as replay_table
-from hpcenergy.analysis.summary.ranks import program_entries, rank_entries
-from hpcenergy.analysis.summary.regions import region_entries
-from hpcenergy.analysis.summary.resolution_advice import Recorded, advise
+from hpcenergy.analysis.summary.advice import Recorded, advise
+from hpcenergy.analysis.summary.findings import about_gpus, imbalance, separate_worlds, waiting
+from hpcenergy.analysis.summary.regions import (
+    RegionFigures,
+    job_energy,
+    job_share,
+    program_entries,
+    rank_entries,
+    region_entries,
+)
 from hpcenergy.analysis.summary.skew import without_skew
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries
 from hpcenergy.analysis.warnings import Warnings
-from hpcenergy.model.factors import Factors
 from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.option_values import Factors
 from hpcenergy.model.recording import ROOT, Node, RegionTree
 from hpcenergy.model.results import SCHEMA
-from hpcenergy.model.results.footprint import SetupFacts
-from hpcenergy.model.results.summary import Finding, JobFacts, Scope, Summary
+from hpcenergy.model.results.summary import Finding, JobFacts, Scope, SetupFacts, Summary
 from hpcenergy.model.sensor import is_uuid
 from hpcenergy.model.stored import StoredNode
 
@@ -88,12 +94,12 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     job = _job_facts(totals, settings, warnings)
     steps = step_entries(totals, metadata, only_counted=settings.window is not None)
     times = totals.times.table(len(regions))
-    figures = breakdowns.RegionFigures(totals, settings.regions)
+    figures = RegionFigures(totals, settings.regions)
     entries = region_entries(regions, settings.regions, times, figures, totals)
     kernels = kernel_table.kernel_entries(totals.kernels, regions, times)
     kernel_table.check_tracing(totals, regions, times, warnings)
-    recording_warnings.check_options(totals, settings, warnings)
-    recording_warnings.check_regions(totals, settings, regions, times, warnings)
+    advice.check_options(totals, settings, warnings)
+    advice.check_regions(totals, settings, regions, times, warnings)
     replay = replay_table.replay_facts(totals, settings.replays)
     replay_table.check_replays(
         totals, settings.replays, replay, any(one.get("replay") for one in metadata), warnings
@@ -111,7 +117,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     entries, outside = phases.with_phases(entries, figures.exclusive(ROOT), totals)
     phases.check_phases(totals, metadata, warnings)
     energy, is_partial = (
-        breakdowns.job_energy(totals),
+        job_energy(totals),
         any(one["code"] == "unmeasured" for one in warnings.as_json()),
     )
     factors = next(filter(None, (one.get("factors") for one in metadata)), Factors())
@@ -135,7 +141,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         above_idle=footprint.above_idle(totals),
         energy=energy,
         outside_regions=outside,
-        job_share=breakdowns.job_share(totals),
+        job_share=job_share(totals),
         efficiency=None,
         slurm=slurm_job(steps, metadata),
         slurm_energy=slurm_energy(settings.slurm_counters, totals.slurm, warnings),
@@ -149,7 +155,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         replay=replay,
         findings=[
             *_findings(totals, job, len(metadata), times, regions),
-            *([] if job["perturbed"] else idle_between_kernels.find(kernels, totals.kernels)),
+            *([] if job["perturbed"] else idle_between_kernels.idle_between_kernels(kernels, totals.kernels)),
         ],
         warnings=[
             one for one in warnings.as_json() if not (settings.is_running and one["code"] in _OF_AN_END)
@@ -162,7 +168,7 @@ def _past_budget(
 ) -> set[tuple[str, ...]]:
     if not totals.completeness.counts["over_budget"]:
         return set()
-    numbers = (2 * recording_warnings.overflowed_calls(totals, settings, times) > times.calls).nonzero()[0]
+    numbers = (2 * advice.overflowed_calls(totals, settings, times) > times.calls).nonzero()[0]
     return {tuple(regions.path(int(number))) for number in numbers}
 
 
@@ -214,13 +220,13 @@ def _findings(
     totals: NodeResult, job: JobFacts, files: int, times: TimeTable, regions: RegionTree
 ) -> list[Finding]:
     reported = totals.completeness
-    findings = list(rank_findings.separate_worlds(reported.separate_worlds))
+    findings = list(separate_worlds(reported.separate_worlds))
     # The pauses of a perturbed run leave the GPU under-used, and the ranks out of step.
     if not job["perturbed"]:
-        findings += gpu_findings.find(list(totals.gpu_activity.values()))
+        findings += about_gpus(list(totals.gpu_activity.values()))
         # Ranks of different steps or worlds have no common load to balance.
         numbers = [number for one in reported.launches.values() for number in one.numbers]
         is_one_launch = files == 1 and len(numbers) == len(totals.ranks)
         if is_one_launch and len(set(numbers)) == len(numbers) and not reported.separate_worlds:
-            findings += rank_findings.imbalance(totals.ranks, times, regions, job["seconds"])
-    return [*findings, *rank_findings.waiting(totals.ranks, breakdowns.job_energy(totals)["total"])]
+            findings += imbalance(totals.ranks, times, regions, job["seconds"])
+    return [*findings, *waiting(totals.ranks, job_energy(totals)["total"])]

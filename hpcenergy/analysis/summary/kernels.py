@@ -8,13 +8,12 @@ from typing import Literal
 import numpy as np
 
 from hpcenergy.analysis.figures import figure, scaled
+from hpcenergy.analysis.kernels.attribute import KernelTotals, Sum
 from hpcenergy.analysis.kernels.device import Time
-from hpcenergy.analysis.kernels.names import kernel_name
-from hpcenergy.analysis.kernels.totals import KernelTotals, Sum
-from hpcenergy.analysis.names import display_names
+from hpcenergy.analysis.names import display_names, kernel_name
 from hpcenergy.analysis.node.result import NodeResult
-from hpcenergy.analysis.regions.times import TimeTable
-from hpcenergy.analysis.summary.breakdowns import MARKED, resolution_index
+from hpcenergy.analysis.regions.totals import TimeTable
+from hpcenergy.analysis.summary.regions import MARKED, resolution_index
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.metadata import JobMetadata

@@ -1,22 +1,119 @@
-"""Phases as entries in the summary's list of regions."""
+"""The energy of each phase, which is a span of the whole job's time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import breakdown, figure, scaled
-from hpcenergy.analysis.node.phases import PhaseTotals
-from hpcenergy.analysis.node.result import NodeResult
+from hpcenergy.analysis.node.energy import NodeEnergy
+from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.power.curve import VALUE
 from hpcenergy.analysis.regions.attribute import RESOLVED
+from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
+from hpcenergy.model import roles
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import PHASE_KIND, Floats
-from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown, BreakdownKey, Figure
+from hpcenergy.model.recording import PHASE_KIND, Floats, Node, Rank
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown, BreakdownKey, EnergyDomain, Figure
 from hpcenergy.model.results.summary import RegionEntry
+
+if TYPE_CHECKING:
+    from hpcenergy.analysis.node.result import NodeResult
+
+MPI_PHASE = "MPI_Init to MPI_Finalize"
+_NEVER_NS = 2**62
+
+
+class _Stay(NamedTuple):
+    """One time in a phase. Either edge may really have been as early as its ``earliest``."""
+
+    name: str
+    begin_ns: int
+    end_ns: int
+    earliest_begin_ns: int
+    earliest_end_ns: int
+
+
+@dataclass
+class PhaseTotals:
+    #: When the job was in it, when it surely was, and when it may have been.
+    spans: Spans = field(default_factory=list)
+    surely: Spans = field(default_factory=list)
+    perhaps: Spans = field(default_factory=list)
+    #: What tells its stays apart, the same on every node.
+    stays: set[object] = field(default_factory=set)
+    #: For each domain: the curves' value, low and high, and how far the edges may move them down and up.
+    joules: dict[EnergyDomain, Floats] = field(default_factory=dict)
+
+    def merge(self, other: PhaseTotals) -> None:
+        for name in ("spans", "surely", "perhaps"):
+            setattr(self, name, spans.union(getattr(self, name) + getattr(other, name)))
+        self.stays |= other.stays
+        for domain, joules in other.joules.items():
+            self.joules[domain] = self.joules.get(domain, 0) + joules
+
+
+def _noted_ns(ranks: list[Rank], key: str) -> list[int]:
+    return [
+        int(text) for rank in ranks for text in rank.notes.get(key, []) if text.isdecimal() and len(text) < 20
+    ]
+
+
+def _stays(node: Node, settings: AnalysisSettings) -> Iterator[tuple[object, _Stay]]:
+    for index in sorted({rank.input_index for rank in node.ranks}):
+        job = settings.inputs[index].metadata
+        starts, last_ns = job.get("phase_starts", []), job.get("end_epoch_ns", _NEVER_NS)
+        ends = [*((one["time_ns"], one["earliest_ns"]) for one in starts[1:]), (last_ns, last_ns)]
+        for number, (one, end) in enumerate(zip(starts, ends, strict=False)):
+            yield (index, number), _Stay(one["name"], one["time_ns"], end[0], one["earliest_ns"], end[1])
+    launches: dict[roles.Launch, list[Rank]] = {}
+    for rank in (rank for rank in node.ranks if rank.notes.keys() & {roles.MPI_BEGIN, roles.MPI_FIRST_CALL}):
+        launches.setdefault(roles.launch_of(rank), []).append(rank)
+    for launch, ranks in launches.items():
+        begun = _noted_ns(ranks, roles.MPI_BEGIN)
+        if first_ns := min(begun + _noted_ns(ranks, roles.MPI_FIRST_CALL), default=0):
+            end_ns = max(_noted_ns(ranks, roles.MPI_END) or [rank.end_ns for rank in ranks])
+            earliest_ns = first_ns if first_ns in begun else min(rank.begin_ns for rank in ranks)
+            yield launch, _Stay(MPI_PHASE, first_ns, end_ns, earliest_ns, end_ns)
+
+
+def phase_edges_ns(node: Node, settings: AnalysisSettings) -> list[int]:
+    return [edge for _, stay in _stays(node, settings) for edge in stay[1:]]
+
+
+def _within(during: Spans, held: Spans) -> Spans:
+    return [piece for span in held for piece in spans.common(during, *span)]
+
+
+def phase_totals(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str, PhaseTotals]:
+    by_name: dict[str, dict[object, _Stay]] = {}
+    for key, stay in _stays(energy.node, settings):
+        if settings.window is None or spans.common([settings.window], stay.begin_ns, stay.end_ns):
+            by_name.setdefault(stay.name, {})[key] = stay
+    found = {}
+    for name, stays in by_name.items():
+        times = [
+            _within(spans.union(span for span in edges if span[0] < span[1]), energy.spans)
+            for edges in zip(
+                *(((b, e), (b, early_e), (early_b, e)) for _, b, e, early_b, early_e in stays.values()),
+                strict=True,
+            )
+        ]
+        totals = found[name] = PhaseTotals(times[0], times[1], times[2], set(stays))
+        for one in energy.contributions:
+            usual, least, most = (one.curve.during(energy.seconds(_within(own, one.spans))) for own in times)
+            seen = one.curve.seen_watts[1] - one.curve.seen_watts[0]
+            lag = min(len(times[0]) * one.curve.period / 2, spans.seconds(times[0])) * seen
+            moved = np.array([usual[VALUE] - least[VALUE], most[VALUE] - usual[VALUE]]) + lag
+            totals.joules[one.domain] = totals.joules.get(one.domain, 0) + np.append(usual, moved)
+    return found
+
 
 #: Edges that are unsure by more than this part of a phase's time get a warning.
 _BLURRED = 0.05

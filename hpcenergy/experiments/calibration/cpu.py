@@ -10,15 +10,15 @@ from collections.abc import Callable
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
-from hpcenergy.model.cpu_profile import CpuMeasurement, CpuProfile, LoadCurve
+from hpcenergy.model.option_values import SOURCES
+from hpcenergy.model.profiles import CpuMeasurement, CpuProfile, LoadCurve
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import RegionEntry
-from hpcenergy.model.sensor_selection import SOURCES
 from hpcenergy.sensors import registry
-from hpcenergy.sensors.cpu.load import busy_fraction, read_ticks
+from hpcenergy.sensors.cpu.estimate import busy_fraction, read_ticks
 from hpcenergy.sensors.machine import Machine
-from hpcenergy.system import cpu_profiles
-from hpcenergy.system.own_python import python_module
+from hpcenergy.system import profiles
+from hpcenergy.system.installation import python_module
 from hpcenergy.wrapper.options import Options
 
 #: The sources that read a package by itself.
@@ -117,8 +117,8 @@ def measure(sysfs: str, force: bool, say: Callable[[str], None], speed: float = 
     measurements, troubles = _record(machine, counts, speed)
     ram = [(one["busy_threads"], one["ram_watts"]) for one in measurements if one["ram_watts"]]
     return {
-        "format": cpu_profiles.FORMAT,
-        "format_version": cpu_profiles.FORMAT_VERSION,
+        "format": profiles.FORMAT,
+        "format_version": profiles.FORMAT_VERSION,
         "model": machine.cpu_model,
         "threads": threads,
         "ram_gib": round(machine.socket_gib, 1),

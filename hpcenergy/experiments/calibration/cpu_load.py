@@ -12,8 +12,7 @@ from collections.abc import Callable
 
 import hpcenergy
 from hpcenergy.errors import Error
-from hpcenergy.experiments.roofline import host
-from hpcenergy.experiments.roofline.cpu import Cpu, bind
+from hpcenergy.roofline.cpu import Cpu, bind, free_bytes
 
 #: A package may draw more than its limit for a moment, and takes time to fall asleep.
 _SETTLE_SECONDS = 1.0
@@ -53,7 +52,7 @@ def main(sockets: list[list[int]], counts: list[int], speed: float) -> None:
     _measure("idle 0", time.sleep, speed)
     for count in counts:
         cpus = [cpu for socket in sockets for cpu in socket[:count]]
-        device = Cpu(cpus, host.free_bytes() // 2)
+        device = Cpu(cpus, free_bytes() // 2)
         device.allocate("fp64", "device", "random")
         _measure(f"waiting {count}", functools.partial(_wait, cpus), speed)
         _measure(f"memory {count}", device.run_reference, speed)

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypedDict
 
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets
-from hpcenergy.model.tags import parse_pairs
-from hpcenergy.spool import place
+from hpcenergy.model.option_values import parse_pairs
+from hpcenergy.store.spool import place
 from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.options import Options

@@ -7,7 +7,7 @@ from typing import TypedDict
 from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.results.figure import Basis, Message
 from hpcenergy.model.sensor import Domain
-from hpcenergy.model.slurm_plugins import Covers
+from hpcenergy.model.slurm import Covers
 
 
 class SensorCheck(TypedDict):

@@ -15,11 +15,11 @@ from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import meter_series
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.analysis.wording import plural
-from hpcenergy.api.export import ExportData
+from hpcenergy.api.series import ExportData
 from hpcenergy.model.recording import KOKKOS_WORK_KINDS, ROOT, Rank
 from hpcenergy.model.sensor import UNITS
 from hpcenergy.model.stored import StoredNode
-from hpcenergy.render.export.gpu_calls import STATE_NAMES, TRACED, CallNames, TracedTime, trace_states
+from hpcenergy.render.export.calls import STATE_NAMES, TRACED, CallNames, TracedTime, trace_states
 from hpcenergy.render.text.json_csv import spreadsheet_text
 
 _SENSOR = ["node", "sensor", "domain", "source"]

@@ -10,20 +10,19 @@ from dataclasses import replace
 import numpy as np
 
 from hpcenergy.analysis.arrays import rows
-from hpcenergy.analysis.downsample.longest_calls import longest_calls
+from hpcenergy.analysis.downsample import longest_calls
 from hpcenergy.analysis.names import demangled, short_name
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
-from hpcenergy.analysis.regions.slices import Slice, slices
+from hpcenergy.analysis.regions.calls import Slice, slices
 from hpcenergy.analysis.wording import plural
-from hpcenergy.api.export import ExportData
+from hpcenergy.api.series import ExportData
 from hpcenergy.model import roles
 from hpcenergy.model.recording import Edge, Floats, Ints, Mask, Rank, Rows
 from hpcenergy.model.sensor import UNITS, is_uuid
 from hpcenergy.model.stored import StoredRank
-from hpcenergy.render.export.gpu_calls import STATE_NAMES, CallNames, TracedTime, trace_states
-from hpcenergy.render.export.names import numbered
+from hpcenergy.render.export.calls import STATE_NAMES, CallNames, TracedTime, numbered, trace_states
 from hpcenergy.render.text.cells import printable
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU package", "ram": "RAM", "combined": "CPU and GPU", "node": "Node"}

@@ -13,19 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from hpcenergy.analysis.arrays import rows
-from hpcenergy.analysis.downsample.launches import launched_kernels, untimed_kernels, without_regions
+from hpcenergy.analysis.downsample import launched_kernels, untimed_kernels, without_regions
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.power.gpu_use import Use
-from hpcenergy.analysis.regions.slices import slices
-from hpcenergy.api.export import ExportData
+from hpcenergy.analysis.regions.calls import slices
+from hpcenergy.api.series import ExportData
 from hpcenergy.errors import Error
 from hpcenergy.model import roles
 from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
-from hpcenergy.render.export.names import numbered
+from hpcenergy.render.export.calls import numbered
 from hpcenergy.render.text.json_csv import spreadsheet_text
 from hpcenergy.store.importers import trace_v1_metadata
-from hpcenergy.store.importers.nesting import KERNELS
+from hpcenergy.store.importers.process import KERNELS
 from hpcenergy.store.importers.trace_v1 import EVENTS, METADATA, POWER
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU_PKG", "ram": "CPU_DRAM", "node": "NODE", "combined": "GPU"}

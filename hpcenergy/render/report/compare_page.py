@@ -8,11 +8,10 @@ from typing import Any
 
 import altair as alt
 
-from hpcenergy.analysis.amounts import number
 from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.names import short_name
-from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.analysis.wording import number, plural, some_of
 from hpcenergy.model.results.comparison import (
     JUDGED,
     Change,
@@ -22,9 +21,9 @@ from hpcenergy.model.results.comparison import (
     Quantity,
     RegionMedians,
 )
-from hpcenergy.render.report import style
+from hpcenergy.render.report import plots
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, messages, ranged
-from hpcenergy.render.report.trade_off_plot import Cost, trade_offs
+from hpcenergy.render.report.plots import Cost, trade_offs
 from hpcenergy.render.text.cells import marks_of, shorten
 from hpcenergy.render.text.compare_table import (
     SCALES,
@@ -62,12 +61,12 @@ def _verdict(change: Change | None) -> str:
 
 
 def _panel_width(labels: list[str]) -> int:
-    return style.width_beside(labels) // len(_NAMES) - 16
+    return plots.width_beside(labels) // len(_NAMES) - 16
 
 
 def _row_axis(is_first: bool) -> Any:
     y = alt.Y("name:N").title(None).sort(field="order", op="min")
-    return y.axis(labels=is_first, ticks=False, domain=False, grid=True, labelPadding=8, labelColor=style.INK)
+    return y.axis(labels=is_first, ticks=False, domain=False, grid=True, labelPadding=8, labelColor=plots.INK)
 
 
 def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str | None) -> list[Plot]:
@@ -78,7 +77,7 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
         figures = [group[key] for group in groups]
         if not any(figures):
             continue
-        largest = style.largest(figures)
+        largest = plots.largest(figures)
         unit, size = SCALES[key](largest)
         medians: Records = []
         each: Records = []
@@ -86,9 +85,9 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             if not figure:
                 continue
             place = {"name": group["name"], "order": order}
-            medians.append(place | style.bounds(figure, size) | {"median": ranged(figure, size)})
+            medians.append(place | plots.bounds(figure, size) | {"median": ranged(figure, size)})
             medians[-1] |= {
-                "doubt": style.doubt(figure),
+                "doubt": plots.doubt(figure),
                 "q1": figure["quartiles"][0] / size,
                 "q3": figure["quartiles"][1] / size,
             }
@@ -97,7 +96,7 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             for cost in costs if key == "seconds" else repeats.metered(costs):
                 joules = value_of(cost.energy["total"]) or 0
                 value = cost.seconds if key == "seconds" else joules / (cost.seconds if key == "watts" else 1)
-                values.append((style.rounded(value / size), PurePath(cost.run.name).name))
+                values.append((plots.rounded(value / size), PurePath(cost.run.name).name))
             values.sort()
             each += [
                 place
@@ -106,36 +105,36 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
                 for value, file in [*values[: -1 : len(values) // _MOST_RUNS + 1], *values[-1:]]
             ]
         data |= {f"median_{key}": medians, f"each_{key}": each}
-        x_title = style.qualified(f"{title} ({unit})", figures)
+        x_title = plots.qualified(f"{title} ({unit})", figures)
         x, y = alt.X("value:Q").title(x_title).scale(zero=False, padding=10), _row_axis(not panels)
         kinds = ["run", "outlier"][: 1 + any(group["outliers"] for group in groups)]
         ticks = (
-            style.source(f"each_{key}")
+            plots.source(f"each_{key}")
             .mark_tick(size=16, opacity=0.7)
             .encode(
                 x=x.axis(tickCount=4, grid=False),
                 y=y,
                 color=alt.Color("kind:N").scale(
                     domain=[_SPREAD, _ERROR, *kinds],
-                    range=[style.STRONG[0], style.STRONG[4], "#9aa5b1", style.STRONG[1]],
+                    range=[plots.STRONG[0], plots.STRONG[4], "#9aa5b1", plots.STRONG[1]],
                 ),
                 tooltip=["file:N", "value:Q"],
             )
         )
-        base = style.source(f"median_{key}").encode(y=y, color=alt.value(style.STRONG[0]))
+        base = plots.source(f"median_{key}").encode(y=y, color=alt.value(plots.STRONG[0]))
         spread = base.mark_rule(strokeWidth=7, opacity=0.5).encode(
             x=alt.X("q1:Q").title(x_title), x2="q3:Q", color=alt.datum(_SPREAD)
         )
         rule = base.mark_rule(strokeWidth=1.5, yOffset=12).encode(
             x=alt.X("low:Q").title(x_title), x2="high:Q", color=alt.datum(_ERROR)
         )
-        dots = style.dots(base.encode(x=x, tooltip=["name:N", "median:N"]))
+        dots = plots.dots(base.encode(x=x, tooltip=["name:N", "median:N"]))
         panels.append(alt.layer(ticks, spread, rule, *dots, width=width, height=34 * len(groups)))
     note = (
         "Points are medians. Ticks and the thick bar show how runs differ. The thin line below them adds "
-        f"the error of sensors and models. An axis may not start at 0. {style.HOLLOW}"
+        f"the error of sensors and models. An axis may not start at 0. {plots.HOLLOW}"
     )
-    return [Plot("runs", "Runs", style.side_by_side(panels).resolve_scale(y="shared"), data, note)]
+    return [Plot("runs", "Runs", plots.side_by_side(panels).resolve_scale(y="shared"), data, note)]
 
 
 def _path(region: RegionMedians, room: int) -> str:
@@ -144,7 +143,7 @@ def _path(region: RegionMedians, room: int) -> str:
 
 def _drawn_range(change: Change) -> dict[str, float]:
     """Return a change's bounds in percent. Without a verdict it has no interval, which would read as one."""
-    bounds = style.bounds(change, 0.01)
+    bounds = plots.bounds(change, 0.01)
     return bounds if change["verdict"] in JUDGED else dict.fromkeys(bounds, bounds["value"])
 
 
@@ -162,7 +161,7 @@ def _changes(groups: list[Group]) -> list[Plot]:
             for _, one in largest_regions(groups[0], group, _MOST_REGIONS)[0]
         ]
     known = [(name, changes) for name, changes in entries if changes and any(changes.values())]
-    names = style.distinct(name for name, _ in known)
+    names = plots.distinct(name for name, _ in known)
     panels: list[Any] = []
     data: dict[str, Records] = {}
     for key, title in _NAMES.items():
@@ -176,27 +175,27 @@ def _changes(groups: list[Group]) -> list[Plot]:
                 if change["verdict"] in ("lower", "higher")
                 else "no clear change"
             }
-            | {"doubt": style.doubt(change)}
+            | {"doubt": plots.doubt(change)}
             | _drawn_range(change)
             for order, (name, change) in enumerate(zip(names, changes, strict=True))
             if change
         ]
         colour = alt.Color("verdict:N").scale(
-            domain=["lower", "higher", "no clear change"], range=[*style.STRONG[:2], style.STRONG[-1]]
+            domain=["lower", "higher", "no clear change"], range=[*plots.STRONG[:2], plots.STRONG[-1]]
         )
-        x_title = style.qualified(f"{title} (%)", changes)
-        base = style.source(f"change_{key}").encode(y=_row_axis(not panels), color=colour)
+        x_title = plots.qualified(f"{title} (%)", changes)
+        base = plots.source(f"change_{key}").encode(y=_row_axis(not panels), color=colour)
         x = alt.X("value:Q").title(x_title).scale(padding=10).axis(tickCount=4, grid=False)
         layers = [
-            style.source("zero").mark_rule(color=style.MUTED).encode(x=alt.datum(0)),
+            plots.source("zero").mark_rule(color=plots.MUTED).encode(x=alt.datum(0)),
             base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q").title(x_title), x2="high:Q"),
-            *style.dots(base.encode(x=x, tooltip=["name:N", "change:N"])),
+            *plots.dots(base.encode(x=x, tooltip=["name:N", "change:N"])),
         ]
         panels.append(alt.layer(*layers, width=_panel_width(names), height=22 * len(known)))
     if not panels:
         return []
-    note = f"Changes of the medians against {groups[0]['name']}, with 95% intervals. {style.HOLLOW}"
-    chart = style.side_by_side(panels).resolve_scale(y="shared")
+    note = f"Changes of the medians against {groups[0]['name']}, with 95% intervals. {plots.HOLLOW}"
+    chart = plots.side_by_side(panels).resolve_scale(y="shared")
     return [Plot("change", "Change, in all and by region", chart, data | {"zero": [{}]}, note)]
 
 
@@ -258,7 +257,7 @@ def _kernels(base: Group, group: Group) -> list[Table]:
 def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Page:
     """Build the page of a comparison, given each of its groups' runs."""
     shown = result["groups"][:_MOST_GROUPS]
-    labels = style.distinct((group["name"] for group in shown), 28)
+    labels = plots.distinct((group["name"] for group in shown), 28)
     groups: list[Group] = [{**group, "name": label} for group, label in zip(shown, labels, strict=True)]
     base, *others = groups
     facts = [f"region {shorten(result['region'], 120)}"] if result["region"] else []

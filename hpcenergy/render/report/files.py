@@ -17,10 +17,10 @@ import vl_convert
 from hpcenergy import __version__
 from hpcenergy.errors import Error
 from hpcenergy.render.report.page import Messages, Page, Plot, Section, Table
-from hpcenergy.render.report.style import CONFIG, WIDTH, view_of
+from hpcenergy.render.report.plots import CONFIG, WIDTH, view_of
 from hpcenergy.render.text.cells import MARKS, printable
 from hpcenergy.system import limits
-from hpcenergy.system.own_python import own_environment
+from hpcenergy.system.installation import own_environment
 
 _HERE = Path(__file__).parent
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal
 
-from hpcenergy.analysis import amounts
-from hpcenergy.analysis.amounts import number
-from hpcenergy.analysis.wording import plural, some_of
-from hpcenergy.api.job_timeline import JobTimeline
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.wording import number, plural, some_of
+from hpcenergy.api.series import JobTimeline
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Figure, Rate
-from hpcenergy.model.results.summary import Summary
-from hpcenergy.render.report import style
-from hpcenergy.render.report.consumer_plot import top_consumers
-from hpcenergy.render.report.flame_plot import flame
-from hpcenergy.render.report.kernel_section import kernels
+from hpcenergy.model.results.summary import KernelEntry, Summary
+from hpcenergy.render.report import plots
+from hpcenergy.render.report.job_plots import flame, rank_spread, top_consumers
 from hpcenergy.render.report.page import (
     Headline,
     Page,
@@ -25,11 +23,17 @@ from hpcenergy.render.report.page import (
     in_fitting_unit,
     messages,
 )
-from hpcenergy.render.report.rank_plot import ranks
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer, notes, units
 from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.grids import Grid
+from hpcenergy.render.text.kernel_table import (
+    capped_mark,
+    is_extrapolated,
+    power_sentences,
+    rejection_sentences,
+    timing_sentence,
+)
 from hpcenergy.render.text.known_by import HEADING, known_by, meanings
 from hpcenergy.render.text.region_table import (
     View,
@@ -42,6 +46,67 @@ from hpcenergy.render.text.region_table import (
 )
 from hpcenergy.render.text.step_table import step_grid
 
+MOST_KERNELS = 30
+#: PyTorch's longest names have about 5,000 characters.
+_LONGEST_NAME = 10_000
+
+
+def _sum_of(rest: list[KernelEntry]) -> KernelEntry:
+    """Make one row of several kernels."""
+    calls = [one["calls"] for one in rest if one["calls"] is not None]
+    shares = [one["share"] for one in rest if one["share"] is not None]
+    return KernelEntry(
+        name=(name := f"({plural(len(rest), 'smaller kernel')})"),
+        display_name=name,
+        kind="kernel",
+        region=[],
+        calls=sum(calls) if len(calls) == len(rest) else None,
+        calls_estimated=any(one["calls_estimated"] for one in rest),
+        seconds=add_figures([one["seconds"] for one in rest]) or rest[0]["seconds"],
+        share=sum(shares) if len(shares) == len(rest) else None,
+        watts=None,
+        joules=add_figures([one["joules"] for one in rest]),
+        joules_per_call=None,
+        power_capped=False,
+    )
+
+
+def _row(entry: KernelEntry, summary: Summary) -> list[str]:
+    watts = entry["watts"]
+    return [
+        shorten(entry["display_name"], 120) + capped_mark(entry),
+        units.percent(entry["share"]),
+        in_fitting_unit(entry["joules"]),
+        "~" * is_extrapolated(entry) + wording.duration(entry["seconds"]["value"]),
+        "" if entry["calls"] is None else f"{'~' if entry['calls_estimated'] else ''}{entry['calls']:,}",
+        f"{units.power(watts)}\n{units.between(watts, ('W', 1))}".strip() if watts else "",
+        in_fitting_unit(entry["joules_per_call"]) if entry["calls"] and entry["joules_per_call"] else "",
+        known_by(entry["joules"], summary["energy"]["gpu"]),
+    ]
+
+
+def _kernel_section(summary: Summary) -> list[Section]:
+    """List the largest kernels, and all time in which none is known to have run. One row sums the rest."""
+    entries = summary["kernels"]
+    if not entries:
+        return []
+    work = [n for n, entry in enumerate(entries) if entry["kind"] in ("kernel", "copy")]
+    summed = set(work[MOST_KERNELS:] if len(work) > MOST_KERNELS + 1 else [])
+    shown = [entry for n, entry in enumerate(entries) if n not in summed]
+    if summed:
+        shown.append(_sum_of([entries[n] for n in sorted(summed)]))
+    rows = [_row(entry, summary) for entry in shown]
+    names = (shorten(entry["name"], _LONGEST_NAME) for entry in shown)
+    details = {n: name for n, name in enumerate(names) if name != rows[n][0]}
+    notes = [timing_sentence(summary["job"]), "Calls, time and energy are sums over ranks and GPUs."]
+    notes.append("Share is of the GPUs' energy. A range stands below its figure.")
+    notes += [*meanings(row[-1] for row in rows), *power_sentences(summary), *rejection_sentences(summary)]
+    notes += ["Click a name to see it in full."] if details else []
+    notes += ["hpcenergy summarize --all lists every kernel."] if summed else []
+    header = ["Kernel", "Share", "Energy", "Time", "Calls", "Power", "Per call", HEADING]
+    return [Table("GPU kernels", header, rows, " ".join(notes), details=details)]
+
+
 _MOST_ROWS = 300
 
 
@@ -50,8 +115,8 @@ def _colours(summary: Summary) -> dict[str, str]:
     weights: Counter[str] = Counter()
     for region in summary["regions"]:
         weights[region["display_name"]] += region_weight(region)  # type: ignore[assignment]
-    heaviest = (style.region_label(name) for name, _ in weights.most_common(len(style.PALE)))
-    return dict(zip(heaviest, style.PALE, strict=False))
+    heaviest = (plots.region_label(name) for name, _ in weights.most_common(len(plots.PALE)))
+    return dict(zip(heaviest, plots.PALE, strict=False))
 
 
 def _facts(summary: Summary) -> list[str]:
@@ -65,9 +130,9 @@ def _facts(summary: Summary) -> list[str]:
 
 def _headlines(summary: Summary) -> list[Headline]:
     total, seconds = summary["energy"]["total"], summary["job"]["seconds"]
-    unit, size = amounts.joule_unit(total["value"] if total else 0)
-    time_unit, per = amounts.time_unit(seconds)
-    watt_unit, watts = amounts.watt_unit(total["value"] / seconds if total and seconds else 0)
+    unit, size = wording.joule_unit(total["value"] if total else 0)
+    time_unit, per = wording.time_unit(seconds)
+    watt_unit, watts = wording.watt_unit(total["value"] / seconds if total and seconds else 0)
     found = [
         headline("Energy", total, unit, size),
         Headline("Time", f"{number(seconds / per)} {time_unit}"),
@@ -133,7 +198,7 @@ def _regions(summary: Summary) -> list[Section]:
         )
         row[2] = in_fitting_unit(energy["total"])
         if has_ranks and not group[1:]:
-            row[3] += f"\n{amounts.duration(one['seconds_min'])} to {amounts.duration(one['seconds_max'])}"
+            row[3] += f"\n{wording.duration(one['seconds_min'])} to {wording.duration(one['seconds_max'])}"
         if not group[1:] and name != one["path"][-1]:
             details[len(rows)] = shorten(one["path"][-1], 10_000)
         rows.append([*row[:3], "" if group[1:] else units.energy(one["self_energy"]["total"]), *row[3:]])
@@ -170,9 +235,9 @@ def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
             *timeline(summary, job_timeline, names, colours),
             *_tables("Steps", step_grid(summary, _MOST_ROWS)),
             *_tables("Phases", phase_grid(summary, View())),
-            *kernels(summary),
+            *_kernel_section(summary),
             *flame(summary, names, colours),
-            *ranks(summary),
+            *rank_spread(summary),
             *_domains(summary),
             *_regions(summary),
             *messages("Notes", [*advice, *details]),

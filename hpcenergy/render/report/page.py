@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure, Message, Rate
 from hpcenergy.render.text import units
@@ -104,7 +104,7 @@ def in_fitting_unit(figure: Figure | None) -> str:
     """Write an energy, with its range on a second line."""
     if figure is None:
         return "-"
-    scale = amounts.joule_unit(figure["value"])
+    scale = wording.joule_unit(figure["value"])
     return f"{units.energy(figure)}\n{units.between(figure, scale)}".strip()
 
 

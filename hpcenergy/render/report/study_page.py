@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import altair as alt
 
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import DOMAINS, Figure, Rate
 from hpcenergy.model.results.scaling import Point, Scaling
-from hpcenergy.render.report import style
+from hpcenergy.render.report import plots
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
-from hpcenergy.render.report.trade_off_plot import Cost, trade_offs
+from hpcenergy.render.report.plots import Cost, trade_offs
 from hpcenergy.render.text import units
 from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.cells import shorten
@@ -43,13 +43,13 @@ class _Quantity(NamedTuple):
 def _quantities(points: list[Point]) -> dict[str, _Quantity]:
     seconds, joules = [one["seconds"] for one in points], [one["energy"]["total"] for one in points]
     found = {
-        "time": _Quantity("Time", *amounts.time_unit(style.largest(seconds)), seconds),
+        "time": _Quantity("Time", *wording.time_unit(plots.largest(seconds)), seconds),
         "speedup": _Quantity("Speedup", "", 1, [one["speedup"] for one in points]),
         "parallel": _Quantity(
             "Parallel efficiency", "%", 0.01, [one["parallel_efficiency"] for one in points]
         ),
         "watts": _Quantity("Power", "W", 1, [one["watts"]["total"] for one in points]),
-        "joules": _Quantity("Energy", *amounts.joule_unit(style.largest(joules)), joules),
+        "joules": _Quantity("Energy", *wording.joule_unit(plots.largest(joules)), joules),
         "delay": _Quantity("Energy x time", "J s", 1, [one["energy_delay"] for one in points]),
     }
     # Rates in different units have no common axis.
@@ -58,7 +58,7 @@ def _quantities(points: list[Point]) -> dict[str, _Quantity]:
             ("Performance", "per_second", "s", [one["per_second"] for one in points]),
             ("Efficiency", "per_kilojoule", "kJ", [one["per_kilojoule"] for one in points]),
         ):
-            scale = units.rate_unit(next(iter(named)), "s" if below == "s" else "kJ", style.largest(figures))
+            scale = units.rate_unit(next(iter(named)), "s" if below == "s" else "kJ", plots.largest(figures))
             found[key] = _Quantity(name, *scale, figures)
     return {key: quantity for key, quantity in found.items() if any(quantity.figures)}
 
@@ -81,7 +81,7 @@ def _places(points: list[Point]) -> tuple[str, Records]:
         ", ".join(filter(None, [shorten(label, 28), ("GPU" if has_gpus else no_gpus) if is_mixed else ""]))
         for label, has_gpus in keys
     )
-    series = dict(zip(keys, style.distinct((name or "no label" for name in names), 40), strict=True))
+    series = dict(zip(keys, plots.distinct((name or "no label" for name in names), 40), strict=True))
     by_gpus = len({(series_of(point), point["gpus"] or -point["ranks"]) for point in points}) == len(points)
     title = "GPUs, or ranks if CPU only" if is_mixed else "GPUs"
     return title if by_gpus and any(point["gpus"] for point in points) else "Ranks", [
@@ -102,7 +102,7 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
     x = alt.X("size:Q").title(x_title).scale(type="log", base=2, nice=False, padding=18)
     x = x.axis(values=sizes, format="d", grid=False, labelFlush=False, labelOverlap="greedy")
     series = list(dict.fromkeys(place["series"] for place in places))
-    colour = alt.Color("series:N").scale(domain=series, range=style.STRONG)
+    colour = alt.Color("series:N").scale(domain=series, range=plots.STRONG)
     if len(series) == 1:
         colour = colour.legend(None)
     else:
@@ -111,55 +111,55 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
     for number, quantity in enumerate(quantities):
         data[key := f"{name}{number}"] = [
             place
-            | style.bounds(figure, quantity.size)
+            | plots.bounds(figure, quantity.size)
             | {
                 "name": _name(point, 40),
                 "figure": ranged(figure, quantity.size),
-                "doubt": style.doubt(figure),
+                "doubt": plots.doubt(figure),
             }
             for point, place, figure in zip(points, places, quantity.figures, strict=True)
             if figure and not point["flaw"] and not (is_partial(point) and "basis" in figure)
         ]
-        y_title = style.qualified(quantity.title, quantity.figures)
-        base = style.source(key).encode(x=x, color=colour)
+        y_title = plots.qualified(quantity.title, quantity.figures)
+        base = plots.source(key).encode(x=x, color=colour)
         y = alt.Y("value:Q").title(y_title).axis(tickCount=5, minExtent=44)
         layers = [
             base.mark_line(strokeWidth=1.5).encode(y=y),
             base.mark_rule().encode(y=alt.Y("low:Q").title(y_title), y2="high:Q"),
-            *style.dots(base.encode(y=y, tooltip=["name:N", "figure:N"])),
+            *plots.dots(base.encode(y=y, tooltip=["name:N", "figure:N"])),
         ]
-        panels.append(alt.layer(*layers, width=style.panel_width(2), height=200))
-    note = f"Points are medians, and lines through them ranges. {style.HOLLOW}"
-    return [Plot(name, title, style.side_by_side(panels), data, note)]
+        panels.append(alt.layer(*layers, width=plots.panel_width(2), height=200))
+    note = f"Points are medians, and lines through them ranges. {plots.HOLLOW}"
+    return [Plot(name, title, plots.side_by_side(panels), data, note)]
 
 
 def _power(points: list[Point]) -> list[Plot]:
     points = [point for point in points if point["watts"]["total"] and not remark(point)]
-    names = style.distinct((_name(point, 20) for point in points), 48)
+    names = plots.distinct((_name(point, 20) for point in points), 48)
     labels = {
-        domain: style.qualified(DOMAIN_NAMES[domain], figures)
+        domain: plots.qualified(DOMAIN_NAMES[domain], figures)
         for domain in DOMAINS
         if any(figures := [point["watts"][domain] for point in points])
     }
     rows = [
-        {"name": name, "domain": labels[domain], "order": order, "watts": style.rounded(figure["value"])}
-        | {"figure": f"{ranged(figure)} W", "doubt": style.doubt(figure)}
+        {"name": name, "domain": labels[domain], "order": order, "watts": plots.rounded(figure["value"])}
+        | {"figure": f"{ranged(figure)} W", "doubt": plots.doubt(figure)}
         for name, point in zip(names, points, strict=True)
         for order, domain in enumerate(labels)
         if (figure := point["watts"][domain])
     ]
-    colours = [style.DOMAIN_COLOURS[domain] for domain in labels]
+    colours = [plots.DOMAIN_COLOURS[domain] for domain in labels]
     chart = (
-        style.source("parts")
+        plots.source("parts")
         .mark_bar(stroke="white", fillOpacity=alt.expr("datum.doubt ? 0.5 : 1"))
         .encode(
             x=alt.X("watts:Q").title("Mean power (W)").axis(tickCount=8),
-            y=alt.Y("name:N").title(None).sort(None).axis(ticks=False, labelPadding=6, labelColor=style.INK),
+            y=alt.Y("name:N").title(None).sort(None).axis(ticks=False, labelPadding=6, labelColor=plots.INK),
             color=alt.Color("domain:N").scale(domain=list(labels.values()), range=colours),
             order="order:Q",
             tooltip=["name:N", "domain:N", "figure:N"],
         )
-        .properties(width=style.width_beside(names), height=20 * len(points))
+        .properties(width=plots.width_beside(names), height=20 * len(points))
     )
     note = "A pale part is estimated or unresolved."
     return [Plot("power", "Power by part", chart, {"parts": rows}, note)] if rows else []

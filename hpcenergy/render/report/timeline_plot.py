@@ -8,17 +8,15 @@ from typing import Any
 import altair as alt
 import numpy as np
 
-from hpcenergy.analysis import amounts
-from hpcenergy.analysis.amounts import number
-from hpcenergy.analysis.downsample.call_bars import CallBars
-from hpcenergy.analysis.downsample.power_bands import Power
-from hpcenergy.analysis.wording import plural
-from hpcenergy.api.job_timeline import JobTimeline
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.downsample import CallBars, Power
+from hpcenergy.analysis.wording import number, plural
+from hpcenergy.api.series import JobTimeline
 from hpcenergy.model.recording import CATCH_ALL
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.render.report import style
+from hpcenergy.render.report import plots
 from hpcenergy.render.report.page import Plot, Records
-from hpcenergy.render.report.style import rounded, source
+from hpcenergy.render.report.plots import rounded, source
 from hpcenergy.render.text.answer import DOMAIN_NAMES
 
 _MOST_NAMES = 1000
@@ -26,7 +24,7 @@ _ROW_HEIGHT = 20
 
 
 def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dict[str, Records]]:
-    labels = {d: style.qualified(DOMAIN_NAMES[d], [summary["energy"][d]]) for d in power.domains}
+    labels = {d: plots.qualified(DOMAIN_NAMES[d], [summary["energy"][d]]) for d in power.domains}
     times = np.round(power.edges / per, 9).tolist()
     data: dict[str, Records] = {"power": [], "gaps": []}
     for domain, series in power.domains.items():
@@ -45,14 +43,14 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
         data["gaps"].append({"time": times[begin], "end": times[end], "what": "gap in readings, filled in"})
 
     order = list(labels.values())
-    colours = [style.DOMAIN_COLOURS[domain] for domain in labels]
-    dashes = [[5, 3] if style.is_estimated(summary["energy"][domain]) else [1, 0] for domain in labels]
+    colours = [plots.DOMAIN_COLOURS[domain] for domain in labels]
+    dashes = [[5, 3] if plots.is_estimated(summary["energy"][domain]) else [1, 0] for domain in labels]
     colour = alt.Color("domain:N").scale(domain=order, range=colours)
     colour = colour.legend(symbolType="stroke", symbolSize=400, symbolStrokeWidth=2, symbolOpacity=1)
     base = source("power").encode(x=x, color=colour)
     # With headroom, or a steady line at the top would be clipped.
     top = 1.05 * max(1, *(row["most"] or 0 for row in data["power"]))
-    unit, size = amounts.watt_unit(top)
+    unit, size = wording.watt_unit(top)
     y = alt.Y("least:Q").title(f"Power ({unit})").scale(domain=[0, top])
     y = y.axis(tickCount=6, minExtent=44, labelExpr=f"format(datum.value / {size}, '~g')")
     band = base.mark_area(opacity=0.22, interpolate="step-after", clip=True).encode(y=y, y2="most:Q")
@@ -62,9 +60,9 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
     )
     layers = [band, line]
     if data["gaps"]:
-        fill = alt.Fill("what:N").scale(range=[style.FAINT])
+        fill = alt.Fill("what:N").scale(range=[plots.FAINT])
         layers.insert(0, source("gaps").mark_rect(clip=True).encode(x=x, x2="end:Q", fill=fill))
-    return alt.layer(*layers, width=style.WIDTH, height=230), data
+    return alt.layer(*layers, width=plots.WIDTH, height=230), data
 
 
 def _regions(
@@ -74,14 +72,14 @@ def _regions(
     for bar in call_bars.bars:
         spent[bar.region] += round((bar.end - bar.begin) * 1e9)
     named = {region for region, _ in spent.most_common(_MOST_NAMES)}
-    names = {region: style.region_label(names_of[region]) for region in named} | {-1: CATCH_ALL}
+    names = {region: plots.region_label(names_of[region]) for region in named} | {-1: CATCH_ALL}
     data: dict[str, Records] = {
         "names": [
             {
                 "id": region,
                 "region": name,
-                "key": name if name in colours else style.OTHERS,
-                "colour": colours.get(name, style.FAINT),
+                "key": name if name in colours else plots.OTHERS,
+                "colour": colours.get(name, plots.FAINT),
             }
             for region, name in names.items()
         ],
@@ -110,9 +108,9 @@ def _regions(
             tooltip=["region:N", "calls:Q", alt.Tooltip("seconds:Q", format=".4~g")],
         )
     )
-    labels = style.bar_labels(base, "time", "end", style.view_of("timeline"))
+    labels = plots.bar_labels(base, "time", "end", plots.view_of("timeline"))
     height = _ROW_HEIGHT * (max(bar.row for bar in call_bars.bars) + 1)
-    return alt.layer(bars, labels.encode(text="region:N"), width=style.WIDTH, height=height), data
+    return alt.layer(bars, labels.encode(text="region:N"), width=plots.WIDTH, height=height), data
 
 
 def _above_the_line(summary: Summary, power: Power) -> list[str]:
@@ -139,19 +137,19 @@ def timeline(
 ) -> list[Plot]:
     """Draw power against time, above one rank's calls."""
     power, call_bars = job_timeline.power, job_timeline.bars
-    unit, per = amounts.time_unit(power.edges[-1])
-    x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=alt.expr(style.view_of("timeline")), nice=False)
+    unit, per = wording.time_unit(power.edges[-1])
+    x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=alt.expr(plots.view_of("timeline")), nice=False)
     x = x.axis(tickCount=10)
     parts, notes = [], ["Drag a box to zoom."]
     if window := summary["window"]:
         notes.append(
-            f"Time counts from the window's start, {amounts.duration(window['begin_seconds'])} into the job."
+            f"Time counts from the window's start, {wording.duration(window['begin_seconds'])} into the job."
         )
     has_bars = bool(call_bars and call_bars.bars)
     if power.domains:
         parts.append(_power(power, summary, x.title(None) if has_bars else x, per))
         notes.append(
-            f"A line is the counted sensors' mean in steps of {amounts.duration(power.edges[1])}. "
+            f"A line is the counted sensors' mean in steps of {wording.duration(power.edges[1])}. "
             "Its band runs from the lowest to the highest power within a step"
             + (", each summed over nodes." if summary["job"]["nodes"] > 1 else ".")
         )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hpcenergy.analysis import amounts
-from hpcenergy.analysis.amounts import number
-from hpcenergy.analysis.wording import all_of, plural
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.wording import all_of, number, plural
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import DOMAINS, Figure
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.model.slurm_plugins import COVERS_WORDS
+from hpcenergy.model.slurm import COVERS_WORDS
 from hpcenergy.render.text import units
 from hpcenergy.render.text.cells import shorten
 from hpcenergy.render.text.known_by import estimated_share, known_by
@@ -45,11 +44,11 @@ def state_facts(summary: Summary) -> list[str]:
 
 def energy_sentence(summary: Summary) -> str:
     job, total, footprint = summary["job"], summary["energy"]["total"], summary["footprint"]
-    when = amounts.duration(job["seconds"])
+    when = wording.duration(job["seconds"])
     if window := summary["window"]:
         when += (
-            f", from {amounts.duration(window['begin_seconds'])} to "
-            f"{amounts.duration(window['end_seconds'])} of the job"
+            f", from {wording.duration(window['begin_seconds'])} to "
+            f"{wording.duration(window['end_seconds'])} of the job"
         )
     if not (total and footprint):
         return f"The energy is unknown, as no sensor gave a reading. The job ran for {when}."
@@ -60,7 +59,7 @@ def energy_sentence(summary: Summary) -> str:
         text += f" It now draws {units.power(job['present_watts'])}."
     if total["basis"] != "measured":
         part = "All" if total["basis"] == "estimated" else f"{share:.0%}" if 0.005 < share < 0.995 else "Some"
-        ends = units.between(total, amounts.joule_unit(total["value"]))
+        ends = units.between(total, wording.joule_unit(total["value"]))
         text += f" {part} of it is estimated" + (f", and the range is {ends}." if ends else ".")
     return text
 
@@ -76,8 +75,8 @@ def efficiency_sentence(summary: Summary) -> str:
     doubts = [ends, "unresolved" * (thrift.get("resolution") == "unresolved")]
     remark = f" ({', '.join(filter(None, doubts))})" if any(doubts) else ""
     return (
-        f"Efficiency{of}: {amounts.amount(speed['value'], per_second)}, "
-        f"{amounts.amount(thrift['value'], per_energy)}{remark}."
+        f"Efficiency{of}: {wording.amount(speed['value'], per_second)}, "
+        f"{wording.amount(thrift['value'], per_energy)}{remark}."
     )
 
 
@@ -158,7 +157,7 @@ def footprint_sentences(summary: Summary, always: bool) -> list[str]:
         )
     if grams := one["co2e_grams"]:
         scale = ("t", 1e6) if grams["value"] >= 1e6 else ("kg", 1e3) if grams["value"] >= 1e3 else ("g", 1.0)
-        parts.append(f"{amounts.amount(grams['value'], scale)} CO2e at {one['carbon']:g} g/kWh")
+        parts.append(f"{wording.amount(grams['value'], scale)} CO2e at {one['carbon']:g} g/kWh")
     if one["cost"]:
         parts.append(f"a cost of {number(one['cost']['value'])} at {one['price']:g} per kWh")
     text = f"Footprint: {'; '.join(parts)}."

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.amounts import number
-from hpcenergy.analysis.calibration.profile import NAMES
-from hpcenergy.model.cpu_profile import CpuProfile, LoadCurve
-from hpcenergy.model.profile import Profile
+from hpcenergy.analysis.calibration import NAMES
+from hpcenergy.analysis.wording import number
+from hpcenergy.model.profiles import CpuProfile, LoadCurve, Profile
 from hpcenergy.render.text.cells import columns, paragraph
 
 

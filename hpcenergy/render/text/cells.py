@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from hpcenergy.analysis.amounts import number
+from hpcenergy.analysis.wording import number
 from hpcenergy.model.results.figure import Figure, Marks, Rate
 
 LOG_WIDTH = 80

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from hpcenergy.analysis import amounts
-from hpcenergy.analysis.amounts import number
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.names import display_names
-from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.analysis.wording import number, plural, some_of
 from hpcenergy.model.results.comparison import (
     JUDGED,
     QUANTITIES,
@@ -108,7 +107,7 @@ def change_in(medians: Medians, name: Quantity) -> Change | None:
     return medians["change"][name] if medians["change"] else None
 
 
-SCALES = {"seconds": amounts.time_unit, "joules": amounts.joule_unit, "watts": amounts.watt_unit}
+SCALES = {"seconds": wording.time_unit, "joules": wording.joule_unit, "watts": wording.watt_unit}
 _NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
 
 
@@ -117,7 +116,7 @@ def amount(figure: Median | None, name: Quantity = "joules") -> str:
 
 
 def _job_rows(table: GroupTable, for_paper: bool) -> Rows:
-    def row(title: str, one: Median | None, scale: amounts.Scale, change: Change | None) -> list[str]:
+    def row(title: str, one: Median | None, scale: wording.Scale, change: Change | None) -> list[str]:
         quartiles = (
             " to ".join(number(end / scale[1]) for end in one["quartiles"])
             if one and table["runs"] > 1

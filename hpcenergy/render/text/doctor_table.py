@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.amounts import number
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.wording import number, plural
 from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck, SlurmCheck
-from hpcenergy.model.slurm_plugins import COVERS_WORDS
+from hpcenergy.model.slurm import COVERS_WORDS
 from hpcenergy.render.text.answer import DOMAIN_NAMES
 from hpcenergy.render.text.cells import columns, paragraph, shorten
 from hpcenergy.render.text.notes import warning_lines

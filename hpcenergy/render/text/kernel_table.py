@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.summary.efficiency import matches
 from hpcenergy.analysis.wording import plural
@@ -117,7 +117,7 @@ def _row(name: str, entries: list[KernelEntry], summary: Summary) -> list[str]:
         units.percent(sum(shares) if shares else None),
         units.energy(joules),
         "~" * any(map(is_extrapolated, entries))
-        + amounts.duration(sum(entry["seconds"]["value"] for entry in entries)),
+        + wording.duration(sum(entry["seconds"]["value"] for entry in entries)),
         "~" * any(entry["calls_estimated"] for entry in entries) + f"{sum(calls):,}" if calls else "",
         units.power(one["watts"]) if one else "",
         units.energy(one["joules_per_call"]) if one and calls else "",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hpcenergy
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.wording import all_of, plural
 from hpcenergy.model.results.summary import SensorEntry, Summary
 from hpcenergy.render.text import answer
@@ -55,7 +55,7 @@ def _sensor(one: SensorEntry) -> str:
     part, source = _PARTS[one["domain"]], _SOURCES.get(one["source"], one["source"])
     if not (reading := _READINGS.get(one["quantity"])):
         return f"{part} energy was taken from {source}."
-    period = amounts.amount(period := one["period_seconds"], amounts.time_unit(period), 2)
+    period = wording.amount(period := one["period_seconds"], wording.time_unit(period), 2)
     return f"{part} energy was integrated from {source} ({reading}, with a resolution of {period})."
 
 
@@ -77,7 +77,7 @@ def methods(summary: Summary) -> str:
         f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."
     )
     if window := summary["window"]:
-        edges = (amounts.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
+        edges = (wording.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
         sentences.append("Only the time from {} to {} after the job's start is used.".format(*edges))
     if (efficiency := summary["efficiency"]) and efficiency["region"]:
         sentences.append(f"Efficiency is that of the part of the run named {efficiency['region']}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hpcenergy.analysis.comparison.run_warnings import is_of_an_uncounted_meter
+from hpcenergy.analysis.comparison.comparability import is_of_an_uncounted_meter
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import Summary

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.figures import add_figures, scaled
 from hpcenergy.analysis.summary.efficiency import matches
 from hpcenergy.analysis.wording import plural
@@ -144,7 +144,7 @@ def region_row(
         units.percent(total["value"] / whole["value"] if total and whole and whole["value"] else None),
         units.energy(total),
         *[kwh(total)] * view.for_paper,
-        "" if seconds is None else amounts.duration(seconds),
+        "" if seconds is None else wording.duration(seconds),
         "" if calls is None else f"{calls:,}",
         units.power(energy["gpu" if gpu else "total"], seconds) if seconds else "",
         "time share"
@@ -154,7 +154,7 @@ def region_row(
 
 
 def kwh(figure: Figure | None) -> str:
-    return amounts.amount(scaled(figure, 1 / 3.6e6)["value"], ("", 1)).strip() if figure else "-"
+    return wording.amount(scaled(figure, 1 / 3.6e6)["value"], ("", 1)).strip() if figure else "-"
 
 
 def _grid(title: str, rows: list[list[str]], summary: Summary, view: View) -> list[Grid]:

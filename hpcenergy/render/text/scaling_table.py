@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
-from hpcenergy.analysis import amounts
-from hpcenergy.analysis.comparison.grouping import name_of
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.comparison.repeats import name_of
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.results.comparison import Change
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, EnergyDomain, Figure, Rate
@@ -109,11 +109,11 @@ def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns]:
     keys += [["GPUs", *(str(one["gpus"]) for one in points)]] if any(one["gpus"] for one in points) else []
     if any(one["ranks"] != one["gpus"] or not one["gpus"] for one in points):
         keys.append(["Ranks", *(str(one["ranks"]) for one in points)])
-    time = amounts.time_unit(max(min(point["seconds"]["value"] for point in points), 1))
+    time = wording.time_unit(max(min(point["seconds"]["value"] for point in points), 1))
     energy = (
         ("kWh", 3.6e6)
         if for_paper
-        else amounts.joule_unit(min(filter(None, map(value_of, totals)), default=0))
+        else wording.joule_unit(min(filter(None, map(value_of, totals)), default=0))
     )
     figures = [
         ["Runs", *(str(point["runs"]) for point in points)],

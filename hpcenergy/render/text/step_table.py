@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure
@@ -27,7 +27,7 @@ def step_grid(summary: Summary, most: int | None) -> list[Grid]:
 
     def row(name: str, joules: Figure | None, seconds: float | None, *size: int) -> list[str]:
         share = units.percent(joules["value"] / whole if joules and whole else None)
-        time = "" if seconds is None else amounts.duration(seconds)
+        time = "" if seconds is None else wording.duration(seconds)
         power = units.power(joules, seconds) if size and seconds else ""
         return [
             name,

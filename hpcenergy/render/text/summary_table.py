@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural, sensor_label
 from hpcenergy.model.results.figure import DOMAINS, BreakdownKey, Figure
@@ -55,7 +55,7 @@ def _parts(summary: Summary, view: View, with_idle: bool = True) -> list[Grid]:
                     *[units.energy(above[key]) if key in above else ""] * bool(above),
                     *([units.energy(share[key])] if share else []),
                     known_by(figure),
-                    units.between(figure, amounts.joule_unit(figure["value"])),
+                    units.between(figure, wording.joule_unit(figure["value"])),
                 ]
             )
     return [Grid(rows, 1, 2, ["Above idle", "Share"])]
@@ -71,7 +71,7 @@ def _sensors(entries: list[SensorEntry]) -> list[Grid]:
     for (name, source, counted), group in groups.items():
         joules = add_figures(group) or group[0]
         label = name if len(entries) <= _MOST_SENSORS else f"{len(group)} x {DOMAIN_NAMES.get(name, name)}"
-        ends = units.between(joules, amounts.joule_unit(joules["value"]))
+        ends = units.between(joules, wording.joule_unit(joules["value"]))
         rows.append([label, source, units.energy(joules), ends, "yes" if counted else "not counted"])
     return [Grid(rows, 2, 2)] if entries else []
 
@@ -102,7 +102,7 @@ def _programs(summary: Summary) -> list[Grid]:
         joules, seconds = one["joules"], one["seconds"]
         cells = [
             units.energy(joules),
-            amounts.duration(seconds),
+            wording.duration(seconds),
             units.power(joules, seconds),
             known_by(joules),
         ]

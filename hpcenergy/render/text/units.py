@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
-from hpcenergy.analysis import amounts
-from hpcenergy.analysis.amounts import PREFIXES, Scale, amount, number, prefixed, watt_unit
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.wording import PREFIXES, Scale, amount, number, prefixed, watt_unit
 from hpcenergy.model.results.figure import Figure, Rate
 from hpcenergy.render.text.cells import marks_of, shorten
 
@@ -13,7 +13,7 @@ _SIMULATED_NS = {"fs": 1e-6, "ps": 1e-3, "ns": 1.0, "us": 1e3, "µs": 1e3}
 
 
 def energy(figure: Figure | None) -> str:
-    return amounts.energy(figure["value"]) if figure else "-"
+    return wording.energy(figure["value"]) if figure else "-"
 
 
 def power(figure: Figure | None, seconds: float = 1.0) -> str:

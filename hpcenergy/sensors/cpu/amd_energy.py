@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, chips, readable
-from hpcenergy.sensors.sysfs import entries, read_text
+from hpcenergy.sensors.sysfs import FileReader, chips, entries, read_text, readable
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

@@ -6,15 +6,56 @@ import math
 import time
 from typing import TYPE_CHECKING
 
-from hpcenergy.model.cpu_profile import CpuCurves, LoadCurve
+from hpcenergy.model.profiles import CpuCurves, LoadCurve
 from hpcenergy.model.sensor import Domain, PowerModel, Sensor
 from hpcenergy.sensors.base import Found, Reading
-from hpcenergy.sensors.cpu import curves, tdp
+from hpcenergy.sensors.cpu import curves
 from hpcenergy.sensors.cpu.curves import Curve, Range
-from hpcenergy.sensors.cpu.load import Ticks, busy_fraction, read_ticks
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine
+
+
+#: For each CPU, the ticks that it was busy and all its ticks.
+Ticks = dict[int, tuple[int, int]]
+
+# With fewer, whether one tick happened to land decides the answer.
+_FEWEST_TICKS = 2
+
+
+def read_ticks(procfs: str) -> Ticks:
+    """Read every CPU's tick counts. The result is empty if they cannot be read."""
+    ticks = {}
+    try:
+        with open(f"{procfs}/stat", "rb") as file:
+            for line in file:
+                if not line.startswith(b"cpu"):
+                    break
+                name, *counts = line.split()
+                if name != b"cpu":
+                    # Guest time, which follows, is already part of user time.
+                    user, nice, system, idle, iowait, irq, softirq, steal = map(int, counts[:8])
+                    busy = user + nice + system + irq + softirq
+                    ticks[int(name[3:])] = busy, busy + idle + iowait + steal
+    except (OSError, ValueError):
+        return {}
+    return ticks
+
+
+def busy_fraction(before: Ticks, after: Ticks, cpus: list[int]) -> float:
+    """Compute the load on these CPUs, or on all if none of them is listed.
+
+    It is NaN if too few ticks passed.
+    """
+    both = before.keys() & after.keys()
+    chosen = both.intersection(cpus) or both
+    busy = sum(after[cpu][0] - before[cpu][0] for cpu in chosen)
+    total = sum(after[cpu][1] - before[cpu][1] for cpu in chosen)
+    if not chosen or total < _FEWEST_TICKS * len(chosen):
+        return math.nan
+    # The kernel's iowait count can go backwards.
+    return min(max(busy / total, 0.0), 1.0)
+
 
 SOURCE = "estimate"
 INTERVAL_SECONDS = 1.0
@@ -134,7 +175,7 @@ def _rating(machine: Machine, threads: int) -> tuple[Range, str]:
         (name for name in table if name.lower() in machine.cpu_model.lower()), key=len, default=""
     ):
         return _EXACT.scaled(table[name]), f"{table[name]:g} W TDP (site's settings)"
-    chip = tdp.look_up(machine.cpu_model)
+    chip = curves.look_up(machine.cpu_model)
     if machine.virtual:
         return _virtual_rating(chip, threads, machine.threads_per_core)
     cores = max(threads // machine.threads_per_core, 1)
@@ -148,7 +189,7 @@ def _rating(machine: Machine, threads: int) -> tuple[Range, str]:
     return _ROUGH.scaled(part), f"~{part:.0f} W TDP ({chip.name})"
 
 
-def _virtual_rating(chip: tdp.Chip | None, vcpus: int, threads_per_core: int) -> tuple[Range, str]:
+def _virtual_rating(chip: curves.Chip | None, vcpus: int, threads_per_core: int) -> tuple[Range, str]:
     """Estimate a virtual machine's share of a package's TDP, with a phrase that says how."""
     if chip is None or not chip.threads:
         return _WATTS_PER_VCPU.scaled(vcpus), f"~{_WATTS_PER_VCPU.value} W x {_count(vcpus, 'vCPU')} (guess)"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.hwmon import FileReader, chips, readable
+from hpcenergy.sensors.sysfs import FileReader, chips, readable
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

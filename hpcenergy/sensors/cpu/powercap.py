@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Problem, Sensor
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.cpu.rapl_zones import Zone, zones
-from hpcenergy.sensors.hwmon import FileReader, readable
-from hpcenergy.sensors.sysfs import read_int
+from hpcenergy.sensors.sysfs import FileReader, Zone, read_int, readable, zones
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine

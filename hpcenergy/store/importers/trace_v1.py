@@ -1,4 +1,4 @@
-"""Trace format v1 of energy-dashboard-for-kokkos: a folder, or one rank_N folder a rank."""
+"""The two layouts of the Kokkos energy tools: trace format v1, and the connector's files."""
 
 from __future__ import annotations
 
@@ -13,8 +13,16 @@ from hpcenergy.errors import Error
 from hpcenergy.model.recording import Trace
 from hpcenergy.store.importers import trace_v1_metadata
 from hpcenergy.store.importers.csv_table import Table, read_text
-from hpcenergy.store.importers.nesting import NO_PARENT, Call, read_calls
-from hpcenergy.store.importers.process import DOMAINS, Process, in_order, read_power
+from hpcenergy.store.importers.process import (
+    DOMAINS,
+    NO_PARENT,
+    Call,
+    Process,
+    in_order,
+    parents_by_containment,
+    read_calls,
+    read_power,
+)
 
 POWER, EVENTS, METADATA = "power_samples.csv", "events.csv", "metadata.json"
 
@@ -97,3 +105,49 @@ def read(folders: dict[Path, list[Path]]) -> list[Process]:
         rank = rank_of(folder) or 0
         processes.append(Process(files[POWER], devices, calls, parents, rank, host, program, extra, ids))
     return sorted(processes, key=lambda process: process.rank)
+
+
+_FILE = re.compile(r"([^.].*)-nvml-(\w+)\.csv", re.IGNORECASE)
+_START, _END = "start_time_epoch_ns", "end_time_epoch_ns"
+#: What is left of an epoch time's resolution in a spreadsheet's 15 digits.
+_SPREADSHEET_NS = 10_000
+
+
+def prefix_of(file_name: str) -> str | None:
+    """Return the PREFIX in the name of one of the connector's files, or None for any other name."""
+    match = _FILE.fullmatch(file_name)
+    return match[1] if match else None
+
+
+def runs_among(files: list[Path]) -> dict[str, dict[str, Path]]:
+    """Group the connector's files by their prefix, and then by what they hold."""
+    runs: dict[str, dict[str, Path]] = {}
+    for file in files:
+        if match := _FILE.fullmatch(file.name):
+            runs.setdefault(match[1], {})[match[2].lower()] = file
+    return runs
+
+
+def _connector_calls(path: Path) -> list[Call]:
+    table = Table(path, ["name", "type", _START, _END], free_text="name")
+    calls = read_calls(table, "type", _START, _END)
+    # Round times may be true ones. Only a duration that they do not give shows that digits were lost.
+    if "duration_ns" in table and not any(t % _SPREADSHEET_NS for call in calls for t in call[2:]):
+        for row, (call, cell) in enumerate(zip(calls, table.texts("duration_ns"), strict=True)):
+            if cell.isdecimal() and 0 < abs(int(cell) - (call.end_ns - call.start_ns)) <= _SPREADSHEET_NS:
+                cause = "the times were rounded to 15 digits, as spreadsheets do; use the original file"
+                raise table.error(row, cause)
+    return calls
+
+
+def read_connector(prefix: Path, files: dict[str, Path]) -> list[Process]:
+    """Read one run's files, which always describe one process and one GPU."""
+    if "power" not in files:
+        raise Error(f"{prefix}-nvml-power.csv is missing, so there is no energy to import")
+    table = Table(files["power"], ["time_epoch_ns", "power_w"])
+    power = in_order(table.times("time_epoch_ns"), read_power(table, "power_w"))
+    rows = (
+        call for part in ("kernels", "regions") if part in files for call in _connector_calls(files[part])
+    )
+    calls = list(dict.fromkeys(rows))
+    return [Process(table.path, {("gpu", 0): {"power": power}}, calls, parents_by_containment(calls))]

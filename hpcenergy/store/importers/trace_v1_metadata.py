@@ -26,8 +26,7 @@ from hpcenergy.model.recording import (
     Trace,
 )
 from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
-from hpcenergy.store.importers.nesting import NO_PARENT
-from hpcenergy.store.importers.process import DOMAINS, SOURCE, Process
+from hpcenergy.store.importers.process import DOMAINS, NO_PARENT, SOURCE, Process
 
 KEY, VERSION = "hpcenergy", 1
 JOB_KEYS: dict[str, type | tuple[type, ...]] = {

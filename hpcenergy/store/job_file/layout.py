@@ -1,11 +1,32 @@
-"""What the writer and the reader of job files agree on. docs/file-format.md is the description."""
+"""The datasets and rows of a job file. docs/file-format.md describes them.
 
+The rows of a job file's tables, to and from the model's classes.
+
+The keys here are part of the file format. Decoding passes over keys and columns that it does not know.
+"""
+
+from __future__ import annotations
+
+import json
 import zlib
 from typing import Any
 
 import numpy as np
 
-from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Floats
+from hpcenergy.model import codec, secrets
+from hpcenergy.model.recording import (
+    DECLARED,
+    EVENT,
+    GPU_CALL,
+    TOTAL,
+    Floats,
+    GpuTrack,
+    Node,
+    Rank,
+    Replay,
+    SensorRecord,
+    Stretch,
+)
 
 FORMAT = "hpcenergy"
 VERSION = 1
@@ -35,3 +56,109 @@ def checksum(values: Floats, of_earlier: int = 0) -> int:
 def summary_mark(analysis: str, job: bytes, summary: bytes) -> str:
     """Name the code that made a stored summary, and the texts as they were then."""
     return f"{analysis} {zlib.crc32(summary, zlib.crc32(job)):08x}"
+
+
+NODE_COLUMNS = ["host", "complete", "details"]
+SENSOR_COLUMNS = ["node", "id", "domain", "source", "details"]
+RANK_COLUMNS = [
+    *("node", "rank", "begin_ns", "end_ns", "exited", "work"),
+    *("first_event", "event_count", "first_total", "total_count", "details"),
+]
+GPU_TRACE_COLUMNS = ["rank", "first_call", "call_count", "tracks"]
+_REPLAY_KEYS = ["gpu", "symbol", "label", "blocks", "call_ns", "begin_ns", "end_ns", "outcome"]
+
+Row = tuple[int | float | str, ...]
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def encode_node(node: Node) -> Row:
+    problems = [codec.encode_problem(problem) for problem in node.problems]
+    details = {"machine": node.machine, "problems": problems, "clock_offset_ns": node.clock_offset_ns}
+    return node.host, int(node.complete), as_json(details)
+
+
+def decode_node(row: Any) -> Node:
+    """Return a node with no ranks or sensors yet."""
+    details = json.loads(row["details"])
+    return Node(
+        row["host"].decode(),
+        machine=details["machine"],
+        problems=[codec.decode_problem(problem) for problem in details["problems"]],
+        complete=bool(row["complete"]),
+        clock_offset_ns=details["clock_offset_ns"],
+    )
+
+
+def encode_rank(rank: Rank, node: int, events: tuple[int, int], totals: tuple[int, int]) -> Row:
+    """Encode a rank, given the first row and the count of its events and of its totals."""
+    details = {
+        "facts": rank.facts,
+        "notes": rank.notes,
+        "gpus": None if rank.gpus is None else [codec.encode_gpu(gpu) for gpu in rank.gpus],
+        "counts": rank.counts,
+        "declared": rank.declared.tolist(),
+        **({"replays": [_encode_replay(replay) for replay in rank.replays]} if rank.replays else {}),
+    }
+    life = rank.begin_ns, rank.end_ns, int(rank.exited), float(rank.work)
+    return node, rank.number, *life, *events, *totals, as_json(details)
+
+
+def decode_rank(row: Any) -> Rank:
+    """Return a rank with no events or totals yet."""
+    details = json.loads(row["details"])
+    return Rank(
+        number=int(row["rank"]),
+        begin_ns=int(row["begin_ns"]),
+        end_ns=int(row["end_ns"]),
+        exited=bool(row["exited"]),
+        work=float(row["work"]),
+        facts=secrets.mask_facts(details["facts"]),
+        notes=details["notes"],
+        gpus=details["gpus"] and [codec.decode_gpu(gpu) for gpu in details["gpus"]],
+        counts=details["counts"],
+        declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
+        replays=[_decode_replay(stored) for stored in details.get("replays", [])],
+    )
+
+
+def _encode_replay(replay: Replay) -> codec.Stored:
+    return {key: getattr(replay, key) for key in _REPLAY_KEYS} | {"stretches": replay.stretches}
+
+
+def _decode_replay(stored: codec.Stored) -> Replay:
+    stretches = [Stretch(*numbers[:4]) for numbers in stored["stretches"]]
+    return Replay(**{key: stored[key] for key in _REPLAY_KEYS}, stretches=stretches)
+
+
+def encode_gpu_trace(rank: Rank, row: int, calls: tuple[int, int]) -> Row:
+    """Encode a rank's tracks, given its row in /ranks, and the first row and the count of its GPU calls."""
+    tracks = [
+        {"gpu": track.gpu, "life": track.life, "windows": track.windows, "lost": track.lost}
+        for track in rank.gpu_tracks
+    ]
+    return row, *calls, as_json(tracks)
+
+
+def decode_gpu_tracks(row: Any) -> list[GpuTrack]:
+    def spans(pairs: list[list[int]]) -> list[tuple[int, int]]:
+        return [(begin_ns, end_ns) for begin_ns, end_ns in pairs]
+
+    return [
+        GpuTrack(track["gpu"], spans([track["life"]])[0], spans(track["windows"]), spans(track["lost"]))
+        for track in json.loads(row["tracks"])
+    ]
+
+
+def encode_sensor(record: SensorRecord, node: int) -> Row:
+    details = codec.encode_sensor(record.sensor)
+    columns = [details.pop(key) for key in SENSOR_COLUMNS[1:-1]]
+    return node, *columns, as_json({**details, "users": record.users})
+
+
+def decode_sensor(row: Any) -> SensorRecord:
+    """Return a sensor's record with no traces yet."""
+    details = json.loads(row["details"]) | {key: row[key].decode() for key in SENSOR_COLUMNS[1:-1]}
+    return SensorRecord(codec.decode_sensor(details), users=details["users"])

@@ -17,17 +17,23 @@ import h5py
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model import column, secrets, stored
-from hpcenergy.model.column import Block, Column
+from hpcenergy.model import secrets, stored
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Rank, RegionTree, Rows, Trace
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.model.stored import READING, StoredNode, StoredRank, StoredSensor
-from hpcenergy.store.checks import DAMAGE, check_facts, check_times
-from hpcenergy.store.columns import known_columns
+from hpcenergy.model.stored import (
+    BLOCK_ROWS,
+    PIECE_ROWS,
+    READING,
+    Block,
+    Column,
+    StoredNode,
+    StoredRank,
+    StoredSensor,
+)
+from hpcenergy.store.checks import DAMAGE, check_facts, check_times, fits, known_columns
 from hpcenergy.store.combine import Recording
-from hpcenergy.store.job_file import codec, layout
-from hpcenergy.store.shapes import fits
+from hpcenergy.store.job_file import layout
 
 #: No filter that we use packs more bytes into one.
 _MOST_PACKING = 1100
@@ -194,23 +200,23 @@ class JobFile(Recording):
         return sum(map(int, counts))
 
     def _node(self, data: _Datasets, host: str) -> StoredNode:
-        index, node = self._index, StoredNode(codec.decode_node(self._index.nodes[host]))
+        index, node = self._index, StoredNode(layout.decode_node(self._index.nodes[host]))
         column_of = partial(self._column, self._row_count(host) > stored.MOST_ROWS)
         for number, row in index.ranks[host]:
-            node.ranks.append(one := StoredRank(codec.decode_rank(row)))
+            node.ranks.append(one := StoredRank(layout.decode_rank(row)))
             places = {
                 "events": (row["first_event"], row["event_count"]),
                 "totals": (row["first_total"], row["total_count"]),
             }
             if (traced := index.gpu_traces.get(number)) is not None:
                 places["gpu_calls"] = traced["first_call"], traced["call_count"]
-                one.rank.gpu_tracks = codec.decode_gpu_tracks(traced)
+                one.rank.gpu_tracks = layout.decode_gpu_tracks(traced)
             check = partial(_check_rows, one.rank, len(index.regions))
             for name, (first, count) in places.items():
                 read = partial(data.known_rows, name)
                 setattr(one, name, column_of(layout.ROW_TYPES[name], read, int(first), int(count), check))
         for number, row in index.sensors[host]:
-            node.sensors.append(sensor := StoredSensor(codec.decode_sensor(row)))
+            node.sensors.append(sensor := StoredSensor(layout.decode_sensor(row)))
             for quantity, (first, count, checksum) in index.samples.get(number, {}).items():
                 sums = _Checksum()
                 sensor.traces[quantity] = column_of(
@@ -239,12 +245,12 @@ class JobFile(Recording):
         if count < 0:
             raise IndexError("rows")
         blocks = []
-        for begin, size in _ranges(first, count, column.PIECE_ROWS if is_long else 1 << 62):
+        for begin, size in _ranges(first, count, PIECE_ROWS if is_long else 1 << 62):
             check(rows := read(begin, size))
             # A block that a file system lost reads 0, and passes HDF5's checksum.
             if not rows["time_ns"].all():
                 raise ValueError("a time of zero")
-            for at, length in _ranges(begin, size, column.BLOCK_ROWS) if is_long else ():
+            for at, length in _ranges(begin, size, BLOCK_ROWS) if is_long else ():
                 blocks.append(Block.of(rows[at - begin :][:length], partial(read_again, at, length)))
             blocks += [] if is_long else [Block.of(rows)]
         return Column(dtype, blocks)
@@ -291,9 +297,7 @@ class _Datasets(dict[str, h5py.Dataset]):
         count = len(dataset) if count is None else count
         if not 0 <= first <= first + count <= len(dataset):
             raise IndexError("rows")
-        if count > column.BLOCK_ROWS and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(
-            name
-        ):
+        if count > BLOCK_ROWS and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(name):
             raise IndexError("rows")
         return dataset[first : first + count]
 

@@ -1,5 +1,7 @@
 """How srun and mpirun read their options, and what every launcher's grammar must say."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
@@ -8,7 +10,82 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from hpcenergy.errors import Error
 from hpcenergy.wrapper.launchers import option_tables as tables
+
+_EXEC = "hpcenergy --spool DIR exec --"
+_MERGE = "then: hpcenergy merge DIR"
+
+
+class NoProgramError(Error):
+    """A launcher's line that starts nothing, such as one that asks for its version."""
+
+
+def exec_form(launcher: str) -> str:
+    """Write the line with which a launcher starts hpcenergy once per rank."""
+    return f"{launcher} ... {_EXEC} PROGRAM, {_MERGE}"
+
+
+def no_program(launcher: str) -> Error:
+    """Refuse a line that starts nothing."""
+    return NoProgramError(f"this line starts no program; use: hpcenergy {launcher} OPTIONS PROGRAM ARGS")
+
+
+def in_container(launcher: str, cause: str) -> Error:
+    """Refuse a line whose ranks start in a container, which would have to hold the shim and our Python."""
+    return Error(
+        f"{cause} starts the ranks in a container, where this hpcenergy is not installed; install it in "
+        f"the image, choose a shared DIR that the container mounts, and use: {exec_form(launcher)}"
+    )
+
+
+def programs_in_file(grammar: Grammar, option: str) -> Error:
+    """Refuse a line whose programs are listed in a file."""
+    # Otherwise it would ship the hpcenergy command without the files that this needs.
+    added = f" and with {grammar.no_shipping}" if grammar.no_shipping else ""
+    return Error(
+        f"cannot wrap {grammar.name} {option}; in its file, put '{_EXEC}' before each program, "
+        f"run {grammar.name} without hpcenergy in front{added}, {_MERGE}"
+    )
+
+
+def ambiguous(option: str, word: str, *, attach: bool) -> Error:
+    """Refuse a line in which an unknown option hides where the program begins."""
+    return Error(
+        f"cannot tell whether {word!r} is the program or a value of the unknown option {option}; "
+        "put -- before the program" + (f", and attach any value: {option}=VALUE" if attach else "")
+    )
+
+
+class Segment:
+    """One program, with the launcher's options for it."""
+
+    def __init__(self) -> None:
+        self.words: list[str] = []  # those before the program, as the launcher will get them
+        self.options: list[Option] = []
+        self.command: list[str] = []
+        self.dashes = False
+        # (unknown option, a word after it that is either its value or the program)
+        self.doubts: list[tuple[str, str]] = []
+        # Where the ranks may start. Launchers differ on whether an earlier segment's folder carries over.
+        self.folders: list[str] = []
+        self.path: list[str] = []  # from mpirun's -path
+
+    def values(self, *names: str) -> list[str]:
+        """List the first value of each of these options."""
+        return [option.values[0] for option in self.options if option.name in names and option.values]
+
+
+class Segments(list[Segment]):
+    """All the segments of a line."""
+
+    def has(self, *names: str) -> bool:
+        """Tell whether any segment has one of these options."""
+        return any(option.name in names for segment in self for option in segment.options)
+
+    def values(self, *names: str) -> list[str]:
+        """List the first value of each of these options, in all segments."""
+        return [value for segment in self for value in segment.values(*names)]
 
 
 class Option(NamedTuple):

@@ -6,8 +6,7 @@ import shutil
 from typing import Literal
 
 from hpcenergy.errors import Error
-from hpcenergy.wrapper.launchers.grammar import Grammar
-from hpcenergy.wrapper.launchers.segments import Segment, Segments
+from hpcenergy.wrapper.launchers.grammar import Grammar, Segment, Segments
 
 # With these, the ranks' files or PATH come from somewhere that cannot be read beforehand.
 _STAGES_FILES = ("preload-files", "set-cwd-to-session-dir", "task-prolog", "uenv", "view")

@@ -59,7 +59,7 @@ static uint64_t hash(const void *data, size_t length)
 
 static float distance(float first, float second) { return first > second ? first - second : second - first; }
 
-/* Keep these in step with hpcenergy/analysis/replay/matching.py. */
+/* Keep these in step with hpcenergy/analysis/replay.py. */
 static bool is_same_grid(const struct work *work, uint64_t name, uint32_t blocks)
 {
     return work->name == name && distance((float)blocks, (float)work->blocks) <= 0.12f * (float)work->blocks;

@@ -17,7 +17,7 @@ import typer
 
 import hpcenergy
 from hpcenergy.cli import main
-from hpcenergy.system.native_paths import native_path
+from hpcenergy.system.installation import native_path
 from support.jobs import ROOT, need_program
 from support.shapes import RESULTS, key_paths
 

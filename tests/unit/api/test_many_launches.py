@@ -3,9 +3,9 @@
 import runpy
 import sys
 
-from hpcenergy.api.crew import Crew
 from hpcenergy.api.merge import merge_spool
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.api.pool import Pool
+from hpcenergy.store.spool.folder import SpoolFolder
 from support.jobs import ROOT, calls
 
 
@@ -21,7 +21,7 @@ def lines_to_merge(folder, steps):
     sys.settrace(trace)
     try:
         merged = merge_spool(
-            SpoolFolder(f"{folder}/{steps}"), f"{folder}/{steps}.h5", keep=False, crew=Crew()
+            SpoolFolder(f"{folder}/{steps}"), f"{folder}/{steps}.h5", keep=False, crew=Pool()
         )
     finally:
         sys.settrace(None)

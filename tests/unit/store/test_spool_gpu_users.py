@@ -1,4 +1,4 @@
-from hpcenergy.store.spool_gpu_users import sightings
+from hpcenergy.store.spool.reader import sightings
 
 
 def lives(*seen):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hpcenergy.errors import Error
-from hpcenergy.system import gpu_profiles
+from hpcenergy.system import profiles
 from support.jobs import ROOT
 
 EXAMPLE = json.loads((ROOT / "tests/data/profile-v1.json").read_text())
@@ -44,33 +44,33 @@ def write(path, model):
 def test_a_profile_is_read_whatever_dots_its_name_has(folder, name):
     write(folder / "site.json", "Small GPU")
     write(folder / name, "Big GPU")
-    assert {"Small GPU", "Big GPU"} <= gpu_profiles.FILES.load().keys()
+    assert {"Small GPU", "Big GPU"} <= profiles.GPU_FILES.load().keys()
 
 
 def test_what_save_set_aside_stays_unread_after_the_newest_is_deleted(folder):
     for date in ("first", "second", "third"):
-        newest, _ = gpu_profiles.FILES.save(profile("Big GPU", date=date))
+        newest, _ = profiles.GPU_FILES.save(profile("Big GPU", date=date))
     assert {path.name for path in folder.iterdir()} == {"big-gpu.json", "big-gpu.1.json", "big-gpu.2.json"}
-    assert gpu_profiles.FILES.load()["Big GPU"]["date"] == "third"
+    assert profiles.GPU_FILES.load()["Big GPU"]["date"] == "third"
     Path(newest).unlink()
-    assert "Big GPU" not in gpu_profiles.FILES.load()
+    assert "Big GPU" not in profiles.GPU_FILES.load()
 
 
 def test_a_profile_that_a_killed_save_left_half_renamed_stays_unread(folder):
     write(folder / "big-gpu.0123456789ab.json", "Big GPU")
-    assert "Big GPU" not in gpu_profiles.FILES.load()
+    assert "Big GPU" not in profiles.GPU_FILES.load()
 
 
 def test_a_file_that_a_save_renames_during_the_listing_stops_no_launch(folder, monkeypatch):
     monkeypatch.setattr("glob.glob", lambda _: [str(folder / "big-gpu.0123456789ab.json")])
-    assert gpu_profiles.FILES.load() == {}
+    assert profiles.GPU_FILES.load() == {}
 
 
 def test_a_damaged_profile_that_save_replaced_stops_no_launch(folder):
     (folder / "big-gpu.json").write_text("{")
-    gpu_profiles.FILES.save(profile("Big GPU"))
+    profiles.GPU_FILES.save(profile("Big GPU"))
     assert (folder / "big-gpu.1.json").read_text() == "{"
-    assert "Big GPU" in gpu_profiles.FILES.load()
+    assert "Big GPU" in profiles.GPU_FILES.load()
 
 
 @pytest.mark.parametrize("name", ["rtx.4090.json", "site.a100.json"])
@@ -78,4 +78,4 @@ def test_any_other_damaged_profile_is_named(folder, name):
     write(folder / "site.json", "Small GPU")
     (folder / name).write_text("{")
     with pytest.raises(Error, match=f"{name} is not valid JSON"):
-        gpu_profiles.FILES.load()
+        profiles.GPU_FILES.load()

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from hpcenergy.spool.folder import SpoolFolder
+from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.wrapper.options import Options
 from hpcenergy.wrapper.printed_lines import STDOUT, PrintedLines
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from hpcenergy.analysis.calibration.profile import fresh_values, update_period
+from hpcenergy.analysis.calibration import fresh_values, update_period
 from hpcenergy.errors import Error
-from hpcenergy.experiments.calibration.run import profile_of
+from hpcenergy.experiments.calibration.gpu import profile_of
 from support.calibration_runs import simulated_readings
 
 

@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from hpcenergy.analysis.comparison.compare import compare
-from hpcenergy.analysis.comparison.regression import check
+from hpcenergy.analysis.comparison.compare import check, compare
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.render.text import compare_table
 from hpcenergy.render.text.grids import as_markdown

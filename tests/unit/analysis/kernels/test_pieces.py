@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcenergy.analysis.kernels.pieces import Pieces, common, in_turns, union, without
+from hpcenergy.analysis.intervals import Pieces, common, in_turns, union, without
 
 MOMENTS = np.arange(60) + 0.5
 ROWS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=25).map(

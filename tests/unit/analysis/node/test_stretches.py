@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import hpcenergy
-from hpcenergy.analysis.node import outline
+from hpcenergy.analysis.node import stretches
 from hpcenergy.analysis.node.stretches import cuts
-from hpcenergy.api.job_timeline import job_timeline
 from hpcenergy.api.open import StoredJob
+from hpcenergy.api.series import job_timeline
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import EVENT, TOTAL, Edge
 from hpcenergy.store.job_file.reader import JobFile
@@ -116,7 +116,7 @@ def test_thinned_telemetry_still_shows_that_a_brief_rank_left_a_gpu_alone(tmp_pa
         gpu(power=steady(300, 400)),
         gpu("GPU-b", (), power=steady(60, 400), utilization=idle, processes=idle),
     ]
-    monkeypatch.setattr(outline, "MOST_READINGS", 10)
+    monkeypatch.setattr(stretches, "MOST_READINGS", 10)
     cut, _ = both(recording.node(ranks, cards).write(tmp_path / "job.h5"), 9000)
     assert cut["energy"]["gpu"]["value"] == pytest.approx(300 * 400)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hpcenergy.model.sensor_selection import SOURCES
+from hpcenergy.model.option_values import SOURCES
 from support.jobs import codes
 from support.synthetic import counter, covers, joules, one_rank, sensor, steady
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcenergy.analysis.power.visible_devices import selected
+from hpcenergy.analysis.power.gpu_identity import selected
 from hpcenergy.model.sensor import Gpu
 
 NVIDIA = [

@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from hpcenergy.analysis.roofline import fit as roofline_fit
-from hpcenergy.api import roofline as api
 from hpcenergy.cli import main
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import DECLARED
-from hpcenergy.render.report.roofline_surface import surface
 from hpcenergy.render.text.json_csv import as_json
-from hpcenergy.render.text.roofline_table import text
+from hpcenergy.roofline import fit as roofline_fit
+from hpcenergy.roofline import read as api
+from hpcenergy.roofline.page import surface
+from hpcenergy.roofline.table import text
 from support import synthetic
 from support.shapes import RESULTS, assert_is
 from support.synthetic import Recording

@@ -2,11 +2,10 @@
 
 import pytest
 
-from hpcenergy.analysis.downsample.call_bars import call_bars
-from hpcenergy.api.job_timeline import job_timeline
+from hpcenergy.analysis.downsample import call_bars
 from hpcenergy.api.open import StoredJob
-from hpcenergy.render.report.job_page import job_page
-from hpcenergy.render.report.kernel_section import MOST_KERNELS, kernels
+from hpcenergy.api.series import job_timeline
+from hpcenergy.render.report.job_page import MOST_KERNELS, _kernel_section, job_page
 from support.jobs import amount
 from support.synthetic import EPOCH_NS, gpu, one_rank, steady
 from support.traced_jobs import call, kokkos_in_a_window, traced, track
@@ -25,7 +24,7 @@ def column(table, name):
 def test_rows_keep_their_rank_and_add_up_with_the_small_kernels_in_one(stored):
     calls = [call(f"k{n}", n / 5, n / 5 + 0.2 - n / 1e6) for n in range(MOST_KERNELS + 10)]
     summary = stored(traced(calls)).summary()
-    (table,) = kernels(summary)
+    (table,) = _kernel_section(summary)
     names = [row[0] for row in table.rows]
     assert names[0] == "(before and after the kernels)"
     assert names[1:-2] == [entry["name"] for entry in summary["kernels"][1 : MOST_KERNELS + 1]]
@@ -38,7 +37,7 @@ def test_rows_keep_their_rank_and_add_up_with_the_small_kernels_in_one(stored):
 
 def test_extrapolated_figures_are_marked_and_the_traced_share_is_given(stored):
     summary = stored(kokkos_in_a_window()).summary()
-    (table,) = kernels(summary)
+    (table,) = _kernel_section(summary)
     _, _, energy, seconds, calls, *_ = next(row for row in table.rows if row[0] == "flux")
     assert (calls, seconds[0]) == ("10", "~")
     assert " to " in energy.splitlines()[1]
@@ -47,19 +46,19 @@ def test_extrapolated_figures_are_marked_and_the_traced_share_is_given(stored):
 
 def test_extrapolated_calls_are_marked_also_in_the_sum_of_small_kernels(stored):
     calls = [call(f"k{n % 40}", n / 200, (n + 1) / 200) for n in range(400)]
-    (table,) = kernels(stored(traced(calls, track([(0, 2)]))).summary())
+    (table,) = _kernel_section(stored(traced(calls, track([(0, 2)]))).summary())
     assert [row[4] for row in table.rows if row[4]] == [*["~50"] * MOST_KERNELS, "~500"]
 
 
 def test_without_power_readings_energy_is_unknown_and_not_zero():
     job = traced([call(f"k{n}", n / 5, n / 5 + 0.1) for n in range(MOST_KERNELS + 2)])
     job.nodes[0].sensors.clear()
-    (table,) = kernels(job.summary())
+    (table,) = _kernel_section(job.summary())
     assert {cell for row in table.rows for cell in (*row[1:3], *row[5:]) if cell} == {"-"}
 
 
 def test_a_job_without_traced_kernels_has_no_table():
-    assert kernels(one_rank(10, gpu(power=steady(300, 10))).summary()) == []
+    assert _kernel_section(one_rank(10, gpu(power=steady(300, 10))).summary()) == []
 
 
 def test_the_timeline_has_no_bars_for_the_launches_of_traced_kokkos_kernels(stored):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import hpcenergy
-from hpcenergy.analysis import amounts
+from hpcenergy.analysis import wording
 from hpcenergy.analysis.names import display_names
 from hpcenergy.render.text import summary_table, units
 from hpcenergy.render.text.grids import Grid, as_latex, as_markdown
@@ -120,7 +120,7 @@ def test_names_stay_text_in_markdown_and_latex():
     ],
 )
 def test_rates_read_as_their_fields_publish_them(unit, per, rate, text):
-    assert amounts.amount(rate, units.rate_unit(unit, per, rate)) == text
+    assert wording.amount(rate, units.rate_unit(unit, per, rate)) == text
 
 
 def test_names_that_differ_only_in_the_middle_stay_apart():
@@ -143,4 +143,4 @@ def test_latex_does_not_join_a_names_hyphens_or_quotes():
 
 
 def test_next_to_no_energy_has_no_exponent():
-    assert [amounts.energy(joules) for joules in (1.7e-16, 2.4e-4, 0)] == ["<1 nJ", "240 uJ", "0 J"]
+    assert [wording.energy(joules) for joules in (1.7e-16, 2.4e-4, 0)] == ["<1 nJ", "240 uJ", "0 J"]

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from hpcenergy.model.sensor import Gpu
-from hpcenergy.sensors.amd import amdgpu, amdsmi
+from hpcenergy.sensors import amdgpu, amdsmi
 from hpcenergy.sensors.base import PID, Found
 from hpcenergy.sensors.machine import Machine
 from support.amd import Die, FakeAmdSmi, add_amdgpu, mi250x, mi300a

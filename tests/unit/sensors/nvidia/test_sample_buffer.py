@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from hpcenergy.sensors.nvidia.sample_buffer import SampleBuffer
+from hpcenergy.sensors.nvidia.power import SampleBuffer
 
 MS = 10**6
 

@@ -12,8 +12,8 @@ from numpy.lib import recfunctions
 import hpcenergy
 from hpcenergy.model import codec
 from hpcenergy.model.sensor import Sensor
-from hpcenergy.spool.format import FRAME, MAGIC, Frame
-from hpcenergy.spool.writer import frame_bytes, record_bytes
+from hpcenergy.store.spool.format import FRAME, MAGIC, Frame
+from hpcenergy.store.spool.writer import frame_bytes, record_bytes
 from support.jobs import ROOT
 
 DATA = ROOT / "tests/data"

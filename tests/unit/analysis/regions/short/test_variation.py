@@ -78,7 +78,7 @@ def test_kernels_far_under_a_millisecond_in_random_order_are_resolved():
 
 
 def test_long_regions_that_are_unresolved_do_not_share_their_energy_by_time(monkeypatch):
-    monkeypatch.setattr("hpcenergy.analysis.regions.short.attribute.RESOLVED", 0.001)
+    monkeypatch.setattr("hpcenergy.analysis.fit.attribute.RESOLVED", 0.001)
     calls = [(n % 2, 1 + 0.45 * n, 1.3 + 0.45 * n) for n in range(4)]
     summary, truth = simulate(np.random.default_rng(0), [calls], lambda kernel, _: [500, 150][kernel])
     joules = {region["path"][-1]: region["energy"]["gpu"]["value"] for region in summary["regions"]}

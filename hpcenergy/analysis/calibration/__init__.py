@@ -1,1 +1,0 @@
-"""A GPU sensor's response, from a known load."""

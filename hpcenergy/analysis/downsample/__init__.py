@@ -1,1 +1,0 @@
-"""A job's power and calls, in few enough pieces to draw."""

@@ -1,1 +1,0 @@
-"""What may have wasted energy."""

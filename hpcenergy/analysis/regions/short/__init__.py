@@ -1,1 +1,0 @@
-"""Regions that are shorter than the sensor can see."""

@@ -1,0 +1,166 @@
+"""Calls, time and energy, summed for each region and for each rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcenergy.analysis import spans
+from hpcenergy.analysis.arrays import padded_sum, running_sum
+from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
+from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, UP, Attribution
+from hpcenergy.analysis.regions.timeline import Timeline
+from hpcenergy.analysis.spans import Spans
+from hpcenergy.model import roles
+from hpcenergy.model.recording import Floats, Mask, Rank
+from hpcenergy.model.results.figure import Basis
+
+
+class TimeTable(NamedTuple):
+    """Columns with an entry for each region. All but the last four are sums over ranks."""
+
+    #: How many ranks entered it.
+    ranks: Floats
+    calls: Floats
+    seconds: Floats
+    own_seconds: Floats
+    #: Counts of calls.
+    fenced: Floats
+    unfenced: Floats
+    unclosed: Floats
+    binned_calls: Floats
+    #: Seconds after the job's start-up.
+    steady_seconds: Floats
+    #: The least and the most seconds of any rank that entered it, and the most after the start-up.
+    least: Floats
+    most: Floats
+    steady_most: Floats
+
+
+class RegionTimes:
+    """A ``TimeTable`` in the making, which grows with the region tree."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((8, 1))
+        self._steady_seconds = np.zeros(1)
+        #: Rows of the least, the most and the steady most. The least is negated, so that all are maxima.
+        self._extremes = np.zeros((3, 0))
+
+    def add_rank(self, timeline: Timeline, entered: Mask, seconds: Floats, own_seconds: Floats) -> None:
+        """Add a rank's calls, the regions that it newly entered, and its inclusive and own time in each."""
+        counts = timeline.fenced, timeline.unfenced, timeline.unclosed, timeline.binned_calls
+        rows = np.array([entered, timeline.calls, seconds, own_seconds, *counts])
+        self._sums = padded_sum(self._sums, rows)
+
+    def add_spread(self, seconds: Floats, steady_seconds: Floats) -> None:
+        """Note how a node's ranks differ. Both are (ranks, regions), with 0 for a region never entered."""
+        least = np.where(seconds > 0, seconds, np.inf).min(axis=0)
+        self._widen(np.array([-least, seconds.max(axis=0), steady_seconds.max(axis=0)]))
+        self._steady_seconds = padded_sum(self._steady_seconds, steady_seconds.sum(axis=0))
+
+    def merge(self, other: RegionTimes) -> None:
+        self._sums = padded_sum(self._sums, other._sums)
+        self._steady_seconds = padded_sum(self._steady_seconds, other._steady_seconds)
+        self._widen(other._extremes)
+
+    def table(self, size: int) -> TimeTable:
+        """Return the table for a tree of this many regions."""
+        least, most, steady_most = _padded(self._extremes, size)
+        sums = padded_sum(np.zeros((8, size)), self._sums)
+        steady_seconds = padded_sum(np.zeros(size), self._steady_seconds)
+        return TimeTable._make([*sums, steady_seconds, -least, most, steady_most])
+
+    def _widen(self, extremes: Floats) -> None:
+        size = max(self._extremes.shape[1], extremes.shape[1])
+        self._extremes = np.maximum(_padded(self._extremes, size), _padded(extremes, size))
+
+
+def _padded(extremes: Floats, size: int) -> Floats:
+    """Add columns for regions that no rank has entered yet."""
+    more = size - extremes.shape[1]
+    return np.append(extremes, np.tile([[-np.inf], [0], [0]], more), axis=1) if more else extremes
+
+
+@dataclass
+class RankTotals:
+    """One rank on one node. Joules are arrays of value, low and high."""
+
+    number: int
+    host: str
+    program: str
+    seconds: float = 0.0
+    joules: Floats = field(default_factory=lambda: np.zeros(3))
+    bases: set[Basis] = field(default_factory=set)
+    #: None unless the interposer was at work in this rank.
+    mpi_seconds: float | None = None
+    mpi_joules: Floats = field(default_factory=lambda: np.zeros(3))
+    #: The part of its waiting that came after the job's start-up.
+    steady_mpi_seconds: float = 0.0
+
+
+def totals_for(host: str, ranks: list[Rank], lives: list[Spans]) -> list[RankTotals]:
+    """Start the totals of each of a node's ranks. The same rank of several job steps gets the same object.
+
+    In a script that takes the same program too, and the script itself has no number.
+    """
+    found: dict[object, RankTotals] = {}
+    by_position = []
+    for position, (rank, life) in enumerate(zip(ranks, lives, strict=True)):
+        number, program = -1 if roles.is_parent(rank) else rank.number, rank.facts.get("program", "")
+        is_apart = "step" in rank.facts or roles.role(rank)
+        key = (number, program if is_apart else None) if number >= 0 else position
+        totals = found.setdefault(key, RankTotals(number, host, program))
+        totals.seconds += spans.seconds(life)
+        if "mpi_size" in rank.notes:
+            totals.mpi_seconds = 0.0
+        by_position.append(totals)
+    return by_position
+
+
+def add_waits(totals: RankTotals, timeline: Timeline, steady_seconds: Floats) -> None:
+    """Add a rank's time in MPI. ``steady_seconds`` is each region's own time after the start-up."""
+    mpi = timeline.tree.mpi_regions
+    if timeline.calls[mpi].any():
+        # Several threads may wait at once.
+        seconds = min(timeline.own_seconds[mpi].sum(), timeline.end - timeline.begin)
+        totals.mpi_seconds = (totals.mpi_seconds or 0.0) + float(seconds)
+        totals.steady_mpi_seconds += float(min(steady_seconds[mpi].sum(), seconds))
+
+
+def add_waiting_energy(ranks: list[RankTotals], timelines: list[Timeline], together: Attribution) -> None:
+    """Divide the energy that some ranks spent in each MPI call among them, by their time in it."""
+    mpi = timelines[0].tree.mpi_regions
+    if not len(mpi):
+        return
+    joules = together.joules[:, mpi]
+    joules[LOW] -= together.lag_uncertainty[EXCLUSIVE, DOWN, mpi]
+    joules[HIGH] += together.lag_uncertainty[EXCLUSIVE, UP, mpi]
+    seconds = np.array([timeline.own_seconds[mpi] for timeline in timelines])
+    fractions = seconds / np.maximum(seconds.sum(axis=0), 1e-12)
+    for totals, share in zip(ranks, fractions @ joules.clip(min=0).T, strict=True):
+        totals.mpi_joules += share
+
+
+def equal_shares(lifetimes: Floats, curves: list[Curve]) -> Floats:
+    """Divide curves equally among the ``lifetimes`` (n, 2) that hold each moment, as (n, 3) joules."""
+    if not len(lifetimes):
+        return np.zeros((0, 3))
+    order = np.argsort(lifetimes.ravel(), kind="stable")
+    knots = lifetimes.ravel()[order]
+    alive = np.cumsum(1 - 2 * (order % 2))[:-1]
+    joules = np.zeros((3, len(knots)))
+    for curve in curves:
+        joules += curve.at(knots)
+    accrued = np.empty_like(joules)
+    accrued[:, order] = running_sum((joules[:, 1:] - joules[:, :-1]) / np.maximum(alive, 1))
+    return (accrued[:, 1::2] - accrued[:, ::2]).T
+
+
+def add_shares(ranks: list[RankTotals], lifetimes: Floats, curves: list[Curve]) -> None:
+    """Give ranks their equal shares of some curves. Each row of ``lifetimes`` has an entry in ``ranks``."""
+    bases = {basis for curve in curves for basis in curve.bases}
+    for totals, share in zip(ranks, equal_shares(lifetimes, curves), strict=True):
+        totals.joules += share
+        totals.bases |= bases

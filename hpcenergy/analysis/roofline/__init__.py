@@ -1,1 +1,0 @@
-"""A machine's rooflines, from a recorded sweep."""

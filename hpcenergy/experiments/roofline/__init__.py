@@ -1,1 +1,0 @@
-"""Measuring what a machine does for a joule, from pure streaming to pure compute."""

@@ -1,0 +1,107 @@
+"""What the exports of calls share: their names, and when GPU calls were traced."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from hpcenergy.analysis.names import kernel_name, short_name
+from hpcenergy.model.recording import GPU_COPY_KIND, GpuTrack, Rank, RegionTree
+from hpcenergy.render.text.cells import shorten
+
+
+def numbered(names: Iterable[str]) -> list[int]:
+    """Count, for each name, how many equal ones came before it."""
+    seen: Counter[str] = Counter()
+    numbers = []
+    for name in names:
+        numbers.append(seen[name])
+        seen[name] += 1
+    return numbers
+
+
+#: A C++ kernel's name can have thousands of characters, which is too many to repeat for each call.
+_LONGEST_NAME = 100
+#: A process that exits closes its last window, and marks its end within this time.
+_EXIT_NS = 10_000_000
+
+TRACED, UNTRACED, LOST = "traced", "untraced", "lost"
+STATE_NAMES = {TRACED: "traced", UNTRACED: "not traced", LOST: "trace lost"}
+
+
+class CallName(NamedTuple):
+    #: No other kernel of the job has the same.
+    short: str
+    full: str
+    #: "kernel" or "copy".
+    kind: str
+
+
+class CallNames:
+    """Names a job's GPU calls. ``of`` takes a call's region and name."""
+
+    def __init__(self, regions: RegionTree) -> None:
+        self._regions = regions
+        self._short: dict[str, str] = {}
+        self._taken: set[str] = set()
+        self._numbers: Counter[str] = Counter()
+        self.of = functools.cache(self._of)
+
+    def _of(self, region: int, name: int) -> CallName:
+        full = kernel_name(self._regions, region, name)
+        if full not in self._short:
+            short = stem = full if len(full) <= _LONGEST_NAME else shorten(short_name(full), _LONGEST_NAME)
+            while short in self._taken:
+                self._numbers[stem] += 1
+                short = f"{stem} #{self._numbers[stem] + 1}"
+            self._short[full] = short
+            self._taken.add(short)
+        return CallName(
+            self._short[full], full, "copy" if self._regions.kinds[name] == GPU_COPY_KIND else "kernel"
+        )
+
+
+def trace_states(track: GpuTrack) -> Iterator[tuple[str, int, int]]:
+    """Divide a track's life into stretches, each with its state, begin and end. A loss overrides a window."""
+    life = track.life
+    if track.windows and 0 < life[1] - track.windows[-1][1] < _EXIT_NS:
+        life = life[0], track.windows[-1][1]
+    changes = sorted(
+        (time_ns, state, step)
+        for state, spans in ((UNTRACED, [life]), (TRACED, track.windows), (LOST, track.lost))
+        for span in spans
+        for time_ns, step in zip(span, (1, -1), strict=True)
+    )
+    depths: Counter[str] = Counter()
+    current, begin_ns = None, 0
+    for time_ns, group in itertools.groupby(changes, lambda change: change[0]):
+        for _, changed, step in group:
+            depths[changed] += step
+        state = next((state for state in (LOST, TRACED, UNTRACED) if depths[state] > 0), None)
+        if state != current:
+            if current:
+                yield current, begin_ns, time_ns
+            current, begin_ns = state, time_ns
+
+
+class TracedTime:
+    """Sums how long ranks were traced, to tell the user if calls are missing."""
+
+    def __init__(self) -> None:
+        self._ns: Counter[str] = Counter()
+
+    def add(self, rank: Rank) -> None:
+        for track in rank.gpu_tracks:
+            for state, begin_ns, end_ns in trace_states(track):
+                self._ns[state] += end_ns - begin_ns
+
+    def notes(self, where: str) -> list[str]:
+        """Say for how much of the time calls are missing, if any. ``where`` says what marks that time."""
+        if not (missing_ns := self._ns[UNTRACED] + self._ns[LOST]):
+            return []
+        percent = 100 * missing_ns / self._ns.total()
+        share = "under 1%" if percent < 1 else "over 99%" if percent > 99 else f"{percent:.0f}%"
+        return [f"GPU calls were not traced for {share} of the time; {where}"]

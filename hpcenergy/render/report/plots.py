@@ -1,0 +1,184 @@
+"""What plots share: their look, their units, and the plot of energy against time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import altair as alt
+
+from hpcenergy.analysis import wording
+from hpcenergy.model.results.figure import Figure, Marks, Rate
+from hpcenergy.render.report.page import Plot, ranged
+from hpcenergy.render.text.answer import DOMAIN_NAMES
+from hpcenergy.render.text.cells import shorten, shorten_apart, width
+
+WIDTH = 800
+#: Between two panels, with the second one's axis.
+_GAP = 70
+_LABEL_LIMIT = 210
+_OBJECT_MEMBER = re.compile(
+    r"__\w+__|constructor|hasOwnProperty|isPrototypeOf|propertyIsEnumerable|to(Locale)?String|valueOf"
+)
+INK, MUTED, FAINT = "#1f2933", "#616e7c", "#dfe3e8"
+
+#: Okabe and Ito's colours, which most colour-blind readers can tell apart.
+STRONG = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b8794"]
+#: Light enough to carry dark text.
+PALE = ["#9ecae9", "#ffbf86", "#a1d99b", "#d4b9e8", "#f7a8a8", "#f1dc7e", "#8fd8cf", "#d7b5a6", "#f5bfe0"]
+DOMAIN_COLOURS = dict(zip(DOMAIN_NAMES, STRONG, strict=False))
+#: In a legend, the regions with no colour of their own.
+OTHERS = "(others)"
+HOLLOW = "A hollow point is estimated or unresolved."
+
+CONFIG = {
+    "font": "Helvetica, Arial, Liberation Sans, DejaVu Sans, sans-serif",
+    "background": "white",
+    "view": {"stroke": None},
+    "axis": {
+        "labelColor": MUTED,
+        "labelFontSize": 11,
+        "titleColor": INK,
+        "titleFontSize": 12,
+        "titleFontWeight": "normal",
+        "gridColor": "#eef0f3",
+        "domainColor": "#9aa5b1",
+        "tickColor": "#9aa5b1",
+        "labelLimit": _LABEL_LIMIT,
+    },
+    "legend": {"orient": "top", "title": None, "labelFontSize": 12, "labelLimit": 280, "offset": 8},
+    "title": {"anchor": "start", "color": INK, "fontSize": 14, "offset": 10},
+    "text": {"color": INK, "fontSize": 11},
+}
+
+
+def source(name: str) -> Any:
+    """Start a chart of one entry of ``Plot.data``. Altair would validate each row of data given to it."""
+    return alt.Chart(alt.NamedData(name=name))
+
+
+def view_of(plot: str) -> str:
+    """Name the signal that holds the part of a plot's x axis that is in view. plots.js sets it."""
+    return f"{plot}_view"
+
+
+def bar_labels(base: Any, begin: str, end: str, view: str) -> Any:
+    """Place text in the part of each bar that is in view."""
+    left, right = f"max(datum.{begin}, {view}[0])", f"min(datum.{end}, {view}[1])"
+    return (
+        base.transform_calculate(room=f"({right} - {left}) / span({view}) * plot_width - 6", left=left)
+        .transform_filter("datum.room > 22")
+        .mark_text(align="left", dx=4, clip=True, aria=False, limit=alt.expr("datum.room"))
+        .encode(x="left:Q")
+    )
+
+
+def _label(name: str, room: int) -> str:
+    """Shorten a name for a chart. Vega would lose a group named like a member of a JavaScript object."""
+    label = shorten(name, room)
+    return f"{label} " if _OBJECT_MEMBER.fullmatch(label) else label
+
+
+def region_label(name: str) -> str:
+    return _label(name, 60)
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+def is_estimated(figure: Marks | None) -> bool:
+    return figure is not None and figure.get("basis", "measured") != "measured"
+
+
+def doubt(figure: Marks) -> bool:
+    return is_estimated(figure) or figure.get("resolution") == "unresolved"
+
+
+def largest(figures: Iterable[Figure | Rate | None]) -> float:
+    return max((float(figure["value"]) for figure in figures if figure), default=0.0)
+
+
+def qualified(title: str, figures: Sequence[Marks | None]) -> str:
+    """Add to the title of an axis or a series whether any of its figures is in doubt."""
+    is_unresolved = any(figure and figure.get("resolution") == "unresolved" for figure in figures)
+    if any(map(is_estimated, figures)):
+        return f"{title} ~ estimated" + " or unresolved" * is_unresolved
+    return f"{title} ? unresolved" if is_unresolved else title
+
+
+def dots(base: Any) -> list[Any]:
+    """Draw points, which are hollow where a row's ``doubt`` is true."""
+    hole = base.mark_circle(size=26, opacity=alt.expr("datum.doubt ? 1 : 0"), aria=False)
+    return [base.mark_circle(size=80, opacity=1), hole.encode(color=alt.value("white"))]
+
+
+def panel_width(panels: int) -> int:
+    return (WIDTH + _GAP) // panels - _GAP
+
+
+def width_beside(labels: Iterable[str]) -> int:
+    """Return the width that an axis with these labels leaves for plots."""
+    return WIDTH + 50 - min(7 * max(map(width, labels), default=0), _LABEL_LIMIT)
+
+
+def side_by_side(panels: Sequence[Any]) -> Any:
+    return alt.hconcat(*panels, spacing=18)
+
+
+def bounds(figure: Figure | Rate, divisor: float = 1.0) -> dict[str, float]:
+    """Return a figure's value, low and high for a chart. A bound that is null is drawn at the value."""
+    high = figure["value"] if figure["high"] is None else figure["high"]
+    ends = {"value": figure["value"], "low": figure["low"], "high": high}
+    return {key: rounded(amount / divisor) for key, amount in ends.items()}
+
+
+def distinct(names: Iterable[str], room: int = 32) -> list[str]:
+    """Make short labels. Equal ones get a number, or they would share a place on an axis."""
+    seen: dict[str, int] = {}
+    labels = []
+    for name in shorten_apart(list(names), room):
+        label = _label(name, room)
+        seen[label] = seen.get(label, 0) + 1
+        labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
+    return labels
+
+
+_KINDS = ["best trade-off", "beaten in both time and energy"]
+_MOST_LABELS = 16
+
+
+class Cost(NamedTuple):
+    name: str
+    seconds: Figure
+    joules: Figure
+    is_best: bool
+
+
+def trade_offs(costs: Sequence[Cost]) -> list[Plot]:
+    if not any(one.is_best for one in costs):
+        return []
+    time_unit, per = wording.time_unit(largest(one.seconds for one in costs))
+    unit, size = wording.joule_unit(largest(one.joules for one in costs))
+    rows = [
+        bounds(one.joules, size)
+        | {"time": rounded(one.seconds["value"] / per), "kind": _KINDS[not one.is_best]}
+        | {"name": name, "label": name * (one.is_best or len(costs) <= _MOST_LABELS)}
+        | {"energy": f"{ranged(one.joules, size)} {unit}", "doubt": doubt(one.joules)}
+        for one, name in zip(costs, distinct((one.name for one in costs), 40), strict=True)
+    ]
+    title = qualified(f"Energy ({unit})", [one.joules for one in costs])
+    x = alt.X("time:Q").title(f"Time ({time_unit})").scale(zero=False, padding=60).axis(tickCount=8)
+    y = alt.Y("value:Q").title(title).scale(zero=False, padding=20).axis(tickCount=6, minExtent=44)
+    colour = alt.Color("kind:N").scale(domain=_KINDS, range=[STRONG[0], STRONG[-1]])
+    base = source("trade_offs").encode(x=x, color=colour)
+    layers = [
+        base.transform_filter(f"datum.kind == '{_KINDS[0]}'").mark_line(strokeWidth=1).encode(y=y),
+        base.mark_rule(opacity=0.5).encode(y=alt.Y("low:Q").title(title), y2="high:Q"),
+        *dots(base.encode(y=y, tooltip=["name:N", "time:Q", "energy:N"])),
+        base.mark_text(align="left", dx=8, dy=-8).encode(y=y, text="label:N", color=alt.value(INK)),
+    ]
+    note = f"Points are medians, and upright lines their ranges. An axis may not start at 0. {HOLLOW}"
+    chart = alt.layer(*layers, width=WIDTH, height=260)
+    return [Plot("trade-off", "Energy against time", chart, {"trade_offs": rows}, note)]

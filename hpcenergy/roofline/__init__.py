@@ -1,0 +1,1 @@
+"""Rooflines in time and in energy: measuring them, fitting them, and showing them."""

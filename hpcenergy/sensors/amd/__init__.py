@@ -1,1 +1,0 @@
-"""AMD GPUs, through amdsmi or the kernel's files."""

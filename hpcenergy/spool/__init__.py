@@ -1,1 +1,0 @@
-"""The spool's format and folder, with the standard library only."""

@@ -1,0 +1,1 @@
+"""The spool: its format, its folder, and writing and reading it."""

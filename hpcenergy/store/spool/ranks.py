@@ -1,0 +1,262 @@
+"""A node's ranks, from the records and rows that its samplers wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hpcenergy.model import roles, secrets
+from hpcenergy.model.recording import (
+    DECLARED,
+    EVENT,
+    GPU_CALL,
+    GPU_COPY_KIND,
+    GPU_KERNEL_KIND,
+    KOKKOS_WORK_KINDS,
+    OUTCOMES,
+    ROOT,
+    TOTAL_COUNTS,
+    Floats,
+    GpuTrack,
+    Ints,
+    Rank,
+    RegionTree,
+    Replay,
+    Rows,
+    Stretch,
+)
+from hpcenergy.model.stored import Column, StoredRank, with_rows
+from hpcenergy.store.scratch import Scratch
+from hpcenergy.store.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame, GpuRow
+from hpcenergy.store.spool.parser import DTYPES, SpoolFile
+from hpcenergy.store.spool.workers import LANE_TOTAL, Claim, Family, has_threads, nest_helper_threads
+
+_EDGES = GpuRow.WINDOW_OPENS, GpuRow.WINDOW_CLOSES, GpuRow.PROCESS_ENDS
+
+
+def add_gpu_rows(
+    rank: Rank, rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree, offset_ns: int
+) -> list[int]:
+    """Fill in a rank's GPU calls, tracks and replays, and return each track's pid.
+
+    ``texts`` has the label of each of the rank's paths. A mark's track has the text "PID-TIME", and a
+    call's has "PID-TIME GPU".
+    """
+    rows["time_ns"] += offset_ns
+    rows["end_ns"] = np.minimum(rows["end_ns"], rank.end_ns - offset_ns) + offset_ns
+    rows = rows[rows["time_ns"] <= rows["end_ns"]]
+    is_call = rows["kind"] <= GpuRow.COPY
+    marks, rows = rows[~is_call], rows[is_call]
+    rank.replays = _replays(marks[marks["kind"] >= GpuRow.PAUSE], texts, region_of_path, regions)
+    rows = rows[np.argsort(rows["time_ns"], kind="stable")]
+
+    calls = rank.gpu_calls = np.empty(len(rows), GPU_CALL)
+    for column in ("time_ns", "end_ns", "launch", "stream", "starts_call", "blocks"):
+        calls[column] = rows[column]
+    calls["region"] = region_of_path[rows["path"]]
+    for row_kind, kind in ((GpuRow.KERNEL, GPU_KERNEL_KIND), (GpuRow.COPY, GPU_COPY_KIND)):
+        chosen = rows["kind"] == row_kind
+        numbers, which = np.unique(rows["name"][chosen], return_inverse=True)
+        names = [regions.add(ROOT, texts.get(number, "(unnamed)"), kind) for number in numbers.tolist()]
+        calls["name"][chosen] = np.array(names, np.uint32)[which]
+
+    numbers, calls["track"] = np.unique(rows["track"], return_inverse=True)
+    for position, number in enumerate(numbers.tolist()):
+        process, _, gpu = texts.get(number, "").partition(" ")
+        its_marks = marks[[texts.get(track) == process for track in marks["track"].tolist()]]
+        rank.gpu_tracks.append(_track(gpu, its_marks, calls[calls["track"] == position], rank.end_ns))
+    pids = (texts.get(number, "").partition("-")[0] for number in numbers.tolist())
+    return [int(pid) if pid.isdecimal() else 0 for pid in pids]
+
+
+def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree) -> list[Replay]:
+    replays: list[Replay] = []
+    for row in rows:
+        begin_ns, end_ns, call_ns = (int(row[key]) for key in ("time_ns", "end_ns", "call_ns"))
+        if row["kind"] == GpuRow.PAUSE:
+            region = region_of_path[row["path"]]
+            replay = Replay(
+                gpu=texts.get(row["track"], "").partition(" ")[2],
+                symbol=texts.get(row["name"], ""),
+                label=regions.names[region] if regions.kinds[region] in KOKKOS_WORK_KINDS else "",
+                blocks=int(row["blocks"]),
+                call_ns=call_ns,
+                begin_ns=begin_ns,
+                end_ns=end_ns,
+                outcome=OUTCOMES[row["starts_call"]],
+            )
+            replays.append(replay)
+        elif replays and replays[-1].begin_ns <= begin_ns <= replays[-1].end_ns:
+            replays[-1].stretches.append(Stretch(begin_ns, end_ns, int(row["launch"]), call_ns))
+    return replays
+
+
+def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrack:
+    def of(kind: GpuRow) -> list[tuple[int, int]]:
+        return sorted(marks[marks["kind"] == kind][["time_ns", "end_ns"]].tolist())
+
+    opens, closes, ends = ([time_ns for time_ns, _ in of(kind)] for kind in _EDGES)
+    lost, end_ns = of(GpuRow.LOST), ends[0] if ends else rank_end_ns
+    end_ns = max([end_ns, *closes])
+    windows = []
+    for open_ns, next_ns in zip(opens, [*opens[1:], end_ns], strict=False):
+        close_ns = next((time_ns for time_ns in closes if open_ns <= time_ns <= next_ns), None)
+        if close_ns is None:
+            # The process was killed, or the mark was lost. So were the records that CUPTI still held.
+            close_ns = int(calls["end_ns"][calls["time_ns"] < next_ns].max(initial=open_ns))
+            lost.append((close_ns, max(next_ns, close_ns)))
+        windows.append((open_ns, close_ns))
+    return GpuTrack(gpu, (min([*opens, int(calls["time_ns"][0])]), end_ns), windows, lost)
+
+
+@dataclass
+class RankParts:
+    """A rank's rows, from its sampler and from any that replaced that one."""
+
+    facts: dict[str, str]
+    #: The last sign of life of those samplers.
+    last_ns: int = 0
+    paths: dict[int, tuple[int, int, str]] = field(default_factory=dict)
+    lanes: dict[int, int] = field(default_factory=dict)
+    claims: list[list[int]] = field(default_factory=list)
+    counts: dict[int, list[float]] = field(default_factory=dict)
+    rows: dict[Frame, Column] = field(
+        default_factory=lambda: {one: Column(DTYPES[one]) for one in (Frame.EVENTS, Frame.TOTALS, Frame.GPU)}
+    )
+    statuses: list[Any] = field(default_factory=list)
+
+
+def gather_ranks(files: list[SpoolFile]) -> dict[str, RankParts]:
+    ranks: dict[str, RankParts] = {}
+    for file in files:
+        numbered = {
+            record["rank"]: ranks.setdefault(record["name"], RankParts(secrets.mask_facts(record["facts"])))
+            for record in file.of_type("rank")
+        }
+        for record in file.of_type("paths"):
+            numbered[record["rank"]].paths.update((row[0], tuple(row[1:4])) for row in record["paths"])
+            numbered[record["rank"]].lanes.update((row[0], row[4]) for row in record["paths"] if row[4:])
+        for record in file.of_type("claims"):
+            numbered[record["rank"]].claims += record["claims"]
+        last_ns = file.last_ns
+        for number, parts in numbered.items():
+            parts.last_ns = max(parts.last_ns, last_ns)
+            parts.counts |= file.counts.get(number, {})
+            parts.rows = {frame: rows + file.column(frame, number) for frame, rows in parts.rows.items()}
+            parts.statuses += [file.statuses[number]] if number in file.statuses else []
+    return ranks
+
+
+def _rank(name: str, parts: RankParts, offset_ns: int) -> Rank:
+    """Make a rank with its life and its counts."""
+    begin_ns, last_ns = int(name.rpartition("-")[2]), parts.last_ns
+    rank = Rank(int(parts.facts.pop("rank", -1)), begin_ns, last_ns, exited=False, facts=parts.facts)
+    if parts.statuses:
+        status = parts.statuses[-1]
+        rank.begin_ns, rank.exited, rank.work = (
+            int(status["begin_ns"]),
+            bool(status["exited"]),
+            float(status["work"]),
+        )
+        rank.counts = {key: int(status[key]) for key in STATUS_COUNTS + STATUS_FLAGS if status[key]}
+        # A sampler that took over notices an earlier death only then.
+        rank.end_ns = min(
+            (int(status["end_ns"]) for status in parts.statuses if status["end_ns"]), default=last_ns
+        )
+    if not any(status["end_ns"] for status in parts.statuses):
+        rank.counts["unseen_end"] = 1
+    rank.end_ns = max(rank.begin_ns, rank.end_ns) + offset_ns
+    rank.begin_ns += offset_ns
+    return rank
+
+
+def _add_paths(rank: Rank, parts: RankParts, regions: RegionTree) -> Ints:
+    """Give a rank its notes and what it declared, and return the region of each of its paths."""
+    # One more stands for any that a cut has left with no record.
+    region_of_path = np.full(min(max(parts.paths, default=0) + 2, 1 << 16), ROOT, np.uint32)
+    for number, (parent, kind, label) in sorted(parts.paths.items()):
+        if kind == NOTE_KIND:
+            key, _, value = label.partition("=")
+            rank.notes[key] = list(dict.fromkeys([*rank.notes.get(key, []), value]))
+        elif kind < len(KINDS):
+            above = region_of_path[parent] if 0 <= parent < number else ROOT
+            region_of_path[number] = regions.add(int(above), label, KINDS[kind])
+    declared: dict[int, Floats] = {}
+    for number in parts.counts.keys() & parts.paths.keys():
+        region = int(region_of_path[parts.paths[number][0]])
+        declared[region] = declared.get(region, 0) + np.array(parts.counts[number])
+    rank.declared = np.array([(region, *declared[region]) for region in sorted(declared)], DECLARED)
+    return region_of_path
+
+
+def family_of(name: str, parts: RankParts, offset_ns: int, regions: RegionTree, scratch: Scratch) -> Family:
+    """Make a rank with all that its processes reported."""
+    rank, texts = _rank(name, parts, offset_ns), {number: path[2] for number, path in parts.paths.items()}
+    claims = sorted(
+        Claim(time_ns + offset_ns, pid, lane, texts.get(identity, ""), bool(is_main))
+        for time_ns, pid, lane, identity, is_main in parts.claims
+    )
+    region_of_path = _add_paths(rank, parts, regions)
+    for key in rank.notes.keys() & {roles.MPI_BEGIN, roles.MPI_FIRST_CALL, roles.MPI_END}:
+        rank.notes[key] = [str(int(text) + offset_ns) for text in rank.notes[key] if text.isdecimal()]
+    if rank.number < 0 and rank.notes.get("mpi4py_rank", [""])[0].isdigit():
+        rank.number = int(rank.notes["mpi4py_rank"][0])
+    if roles.role(rank):  # Its number is of another world than the launch's.
+        rank.number = -1
+        rank.facts.pop("size", None)
+    events = parts.rows[Frame.EVENTS].mapped(partial(_events, region_of_path, offset_ns), offset_ns)
+    totals = scratch.column(LANE_TOTAL, _totals(parts, region_of_path, offset_ns))
+    track_pids = []
+    if len(rows := parts.rows[Frame.GPU].whole().copy()):
+        padded = np.append(region_of_path, np.zeros((1 << 16) - len(region_of_path), np.uint32))
+        track_pids = add_gpu_rows(rank, rows, texts, padded, regions, offset_ns)
+    # Totals do not say when a call was made.
+    if len(events) and not len(totals) and has_threads(claims):
+        rank.events = events.whole()
+        if nest_helper_threads(rank, claims, regions):
+            events = scratch.column(EVENT, [rank.events])
+    stored = StoredRank(with_rows(rank), events, totals, scratch.column(GPU_CALL, [rank.gpu_calls]))
+    return Family(stored, claims, track_pids)
+
+
+def _events(region_of_path: Ints, offset_ns: int, rows: Rows) -> Rows:
+    events = np.empty(len(rows), EVENT)
+    np.add(rows["time_ns"], offset_ns, out=events["time_ns"])
+    events["region"] = region_of_path.take(rows["path"], mode="clip")
+    for column in ("lane", "edge", "fencing"):
+        events[column] = rows[column]
+    return events
+
+
+def _totals(parts: RankParts, region_of_path: Ints, offset_ns: int) -> Iterator[Rows]:
+    """Turn the spool's running totals, which a new sampler can repeat safely, into each bin's rise."""
+    if not len(running := parts.rows[Frame.TOTALS]):
+        return
+    lane_of_path = np.zeros(1 << 16, np.uint16)
+    lane_of_path[list(parts.lanes)] = list(parts.lanes.values())
+    final, reached = np.zeros((2, 1 << 16, len(TOTAL_COUNTS)), np.int64)
+    for rows in running.pieces():
+        paths, places = np.unique(rows["path"][::-1], return_index=True)
+        final[paths] = _counts(rows[::-1][places])
+    for rows in running.pieces():
+        order = np.argsort(np.ascontiguousarray(rows["path"]), kind="stable")
+        paths, counts = rows["path"][order], _counts(rows)[order]
+        firsts = np.flatnonzero(np.append(True, paths[1:] != paths[:-1]))
+        for path, own in zip(paths[firsts], np.split(counts, firsts[1:]), strict=True):
+            # A look at a moving lane can be a little off, but the last is exact and none is above it.
+            levels = np.maximum.accumulate(np.vstack([reached[path], np.minimum(own, final[path])]))
+            own[:], reached[path] = levels[1:] - levels[:-1], levels[-1]
+        totals = np.empty(len(rows), LANE_TOTAL)
+        totals["time_ns"], totals["lane"] = rows["time_ns"] + offset_ns, lane_of_path[rows["path"]]
+        totals["region"] = region_of_path.take(rows["path"], mode="clip")
+        for number, column in enumerate(TOTAL_COUNTS):
+            totals[column][order] = counts[:, number]
+        yield totals.take(np.argsort(totals["time_ns"], kind="stable"))
+
+
+def _counts(rows: Rows) -> Ints:
+    return np.stack([rows[column] for column in TOTAL_COUNTS], axis=1)
