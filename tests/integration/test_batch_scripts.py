@@ -50,9 +50,9 @@ EOF""",
     srun --exact -N1 -n1 -w $node --gres=gpu:1 solve &
 done; wait""",
     "servers that are left running": """for node in $(scontrol show hostnames); do
-    env -u SLURM_GPUS_PER_NODE srun --overlap --gres=none -N1 -n1 -w $node sleep 100 2>/dev/null &
+    srun -N1 -n1 -w $node bash -c "solve; touch $SCRATCH/$node; exec sleep 100" 2>/dev/null &
 done
-srun --overlap solve""",
+until [ $(ls $SCRATCH | wc -l) = 2 ]; do sleep 0.1; done""",
     "all children killed at exit": "trap 'kill 0' EXIT\nsleep 100 &\nsrun solve",
     "a checkpoint before the time limit": """#SBATCH --signal=B:USR1@60
 trap 'echo saved >checkpoint' USR1

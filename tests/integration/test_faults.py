@@ -44,8 +44,12 @@ def assert_the_rest_is_recorded(job):
     return summary
 
 
+def spools(job):
+    return [*job.shell.spools(), job.folder / "run.spool"]
+
+
 def wait_for_spool_text(job, text):
-    wait_until(lambda: any(text in path.read_bytes() for path in job.shell.spools()[0].glob("*.rec")))
+    wait_until(lambda: any(text in path.read_bytes() for one in spools(job) for path in one.glob("*.rec")))
 
 
 @pytest.mark.parametrize(("outcome", "why"), [(HANG, "hung"), (SEGFAULT, "crashed")])
