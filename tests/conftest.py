@@ -15,6 +15,7 @@ MPIRUNS = {
 
 def pytest_addoption(parser):
     parser.addoption("--write-surface", action="store_true", help="Add what is new to public-surface.txt.")
+    parser.addoption("--write-golden", action="store_true", help="Pin the numbers that have moved.")
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ class StoredJob:
 
     def __init__(self, paths: Sequence[AnyPath], crew: Pool | None = None, may_fork: bool = False) -> None:
         """Open them. An analysis is shared with the ``crew``, or else with children if it ``may_fork``."""
-        self._crew = crew or (None if may_fork else Pool())
+        self._workers = crew or (None if may_fork else Pool())
         opened = [_open(os.fspath(path)) for path in paths]
         self._inputs = _in_fixed_order([recording for recording, _ in opened])
         self.metadata = [recording.metadata for recording in self._inputs]
@@ -288,6 +288,6 @@ class StoredJob:
             self.metadata, self.recording.regions, scope, gpus, replays, slurm_nodes, span, self._is_running
         )
         most = len(batches_of(self.recording))
-        with contextlib.nullcontext(self._crew) if self._crew else of_children(most) as crew:
+        with contextlib.nullcontext(self._workers) if self._workers else of_children(most) as crew:
             go_through(self.recording, summarizer, crew)
         return summarizer.result()

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcenergy.api.pool import Pool
 from hpcenergy.cli.console import say
-from hpcenergy.cli.ranks import launchers_crew
+from hpcenergy.cli.ranks import launchers_pool
 from hpcenergy.cli.supervised_job import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.printed_lines import note_work_in_log
+
+if TYPE_CHECKING:
+    from hpcenergy.api.pool import Pool
 
 
 def merge(
@@ -30,7 +32,7 @@ def merge(
 
     Under srun or mpirun, the ranks share the work.
     """
-    with launchers_crew(spool, only_once=True) as crew:
+    with launchers_pool(spool, only_once=True) as crew:
         _merge(spool, output, keep_spool, quiet, crew)
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from hpcenergy.api import pool
-from hpcenergy.api.pool import Pool
 from hpcenergy.cli.console import say
 from hpcenergy.wrapper import ranks as rank_identity
 from hpcenergy.wrapper.ranks import Answer, file_barrier
 
+if TYPE_CHECKING:
+    from hpcenergy.api.pool import Pool
+
 
 @contextlib.contextmanager
-def launchers_crew(path: str, only_once: bool) -> Iterator[Pool | None]:
+def launchers_pool(path: str, only_once: bool) -> Iterator[Pool | None]:
     """Give the crew of the launch that started us, if all its ranks run this command on this ``path``.
 
     Work that is ``only_once`` must not repeat.
@@ -25,6 +27,8 @@ def launchers_crew(path: str, only_once: bool) -> Iterator[Pool | None]:
     if not (may_share or only_once) or not rank_identity.is_launched_directly():
         yield None
         return
+    from hpcenergy.api import pool
+
     place = rank_identity.place()
     answer = file_barrier(place, path) if place.size > 1 else Answer.work_alone
     if answer is Answer.all_came and may_share and (world := pool.mpi_world()):

@@ -9,7 +9,7 @@ import typer
 
 from hpcenergy.cli import reading
 from hpcenergy.cli.console import say
-from hpcenergy.cli.ranks import launchers_crew
+from hpcenergy.cli.ranks import launchers_pool
 from hpcenergy.cli.reading import Format, Scope
 
 
@@ -74,7 +74,7 @@ def summarize(
     from hpcenergy.render.text.methods import methods as methods_of
     from hpcenergy.render.text.region_table import View
 
-    with launchers_crew(files[0], only_once=False) as crew:
+    with launchers_pool(files[0], only_once=False) as crew:
         summary = StoredJob(files, crew, may_fork=True).summary(kernel_power, **reading.options_in(context))
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")

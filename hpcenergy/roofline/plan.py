@@ -1,7 +1,5 @@
 """What to measure, and the arithmetic that every kernel does.
 
-The arithmetic that every kernel does, and its check.
-
 A kernel reads pairs of numbers, turns each pair for some rounds, and writes it back in place:
 
     x += SHEAR * y

@@ -16,16 +16,16 @@ NODES = 11
 #: The command, with batches of two or three of these small nodes, and chunks that each has several of.
 SMALL = """
 import os, sys
-from hpcenergy.api import batches
+from hpcenergy.api import pool
 from hpcenergy.cli import main
 from hpcenergy.store.job_file import layout
 from hpcenergy.wrapper import shared_merge
-batches.BATCH_BYTES, shared_merge.LEAST_BYTES = 20_000, 0
+pool.BATCH_BYTES, shared_merge.LEAST_BYTES = 20_000, 0
 layout.CHUNK_ROWS, layout.FILTERS["chunks"] = 64, (64,)
-def read(*given, real=batches._read):
+def read(*given, real=pool._read):
     open(f"read-by-{os.getpid()}", "w").close()
     return real(*given)
-batches._read = read
+pool._read = read
 main.main()
 """
 
@@ -102,8 +102,8 @@ def test_without_mpi4py_rank_0_merges_alone(shell, alone, spool, hydra):
 #: The command, which waits only briefly for other ranks.
 IMPATIENT = """
 from hpcenergy.cli import main
-from hpcenergy.wrapper import roll_call
-roll_call.PATIENCE_SECONDS = 1
+from hpcenergy.wrapper import ranks
+ranks.PATIENCE_SECONDS = 1
 main.main()
 """
 

@@ -22,8 +22,6 @@ from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Rank, RegionTree, Rows, Trace
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.stored import (
-    BLOCK_ROWS,
-    PIECE_ROWS,
     READING,
     Block,
     Column,
@@ -245,12 +243,12 @@ class JobFile(Recording):
         if count < 0:
             raise IndexError("rows")
         blocks = []
-        for begin, size in _ranges(first, count, PIECE_ROWS if is_long else 1 << 62):
+        for begin, size in _ranges(first, count, stored.PIECE_ROWS if is_long else 1 << 62):
             check(rows := read(begin, size))
             # A block that a file system lost reads 0, and passes HDF5's checksum.
             if not rows["time_ns"].all():
                 raise ValueError("a time of zero")
-            for at, length in _ranges(begin, size, BLOCK_ROWS) if is_long else ():
+            for at, length in _ranges(begin, size, stored.BLOCK_ROWS) if is_long else ():
                 blocks.append(Block.of(rows[at - begin :][:length], partial(read_again, at, length)))
             blocks += [] if is_long else [Block.of(rows)]
         return Column(dtype, blocks)
@@ -297,7 +295,9 @@ class _Datasets(dict[str, h5py.Dataset]):
         count = len(dataset) if count is None else count
         if not 0 <= first <= first + count <= len(dataset):
             raise IndexError("rows")
-        if count > BLOCK_ROWS and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(name):
+        if count > stored.BLOCK_ROWS and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(
+            name
+        ):
             raise IndexError("rows")
         return dataset[first : first + count]
 

@@ -22,11 +22,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpcenergy
+from hpcenergy.model import stored as stored_rows
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Edge, Fencing, RegionTree
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import UNITS
-from hpcenergy.model.stored import PIECE_ROWS, Column, StoredNode
+from hpcenergy.model.stored import Column, StoredNode
 from hpcenergy.store.job_file import layout
 from hpcenergy.store.scratch import Scratch
 
@@ -120,7 +121,7 @@ class Packer:
         waiting = self._waiting.setdefault(dataset, bytearray())
         waiting += np.ascontiguousarray(rows).view(np.uint8).data
         self._next[dataset] += len(rows)
-        if len(waiting) >= PIECE_ROWS * rows.itemsize:
+        if len(waiting) >= stored_rows.PIECE_ROWS * rows.itemsize:
             self._pack(dataset, is_last=False)
 
     def _pack(self, dataset: str, is_last: bool) -> None:

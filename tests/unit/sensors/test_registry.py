@@ -18,7 +18,7 @@ def test_an_unexpected_exception_becomes_a_one_line_problem(monkeypatch):
 def test_without_a_driver_nvml_is_silent_and_pynvml_is_never_imported():
     program = """
 import ctypes, sys
-from hpcenergy.model.sensor_selection import SOURCES
+from hpcenergy.model.option_values import SOURCES
 from hpcenergy.sensors import base, machine, registry
 def absent(name):
     raise OSError(name)
