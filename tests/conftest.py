@@ -14,7 +14,7 @@ MPIRUNS = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--write-surface", action="store_true", help="Add what is new to public-surface.txt.")
+    parser.addoption("--write-surface", action="store_true", help="At a release, list what the docs promise.")
     parser.addoption("--write-golden", action="store_true", help="Pin the numbers that have moved.")
 
 

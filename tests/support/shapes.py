@@ -55,14 +55,3 @@ def assert_is(value, kind):
     """Return the value, once it is seen to be of this type."""
     assert list(mismatches(value, kind)) == []
     return value
-
-
-def key_paths(kind, path):
-    """Yield the path of every key that a result of this type can have."""
-    if typing.is_typeddict(kind):
-        for key, inner in _hints(kind).items():
-            yield f"{path} {key}"
-            yield from key_paths(inner, f"{path} {key}")
-    else:
-        for inner in typing.get_args(kind):
-            yield from key_paths(inner, path)

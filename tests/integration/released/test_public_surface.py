@@ -1,12 +1,16 @@
-"""What scripts may rely on. tests/data/public-surface.txt lists it, and lines are only ever added.
+"""What the user docs of the last release promise is still there, unless CHANGELOG.md says that it is removed.
 
-After adding to the surface on purpose, write the list again: python -m pytest --write-surface -k surface
+Adding a name needs no change here. To remove one, write a line in CHANGELOG.md that has the word "removed"
+and the name in backticks. At a release, write the list again: python -m pytest --write-surface -k surface
+
+Each part of the surface yields pairs of an owner and a name, such as ("option study", "--ranks").
 """
 
 import contextlib
 import csv
 import inspect
 import io
+import itertools
 import re
 import subprocess
 import typing
@@ -19,10 +23,22 @@ import hpcenergy
 from hpcenergy.cli import main
 from hpcenergy.system.installation import native_path
 from support.jobs import ROOT, need_program
-from support.shapes import RESULTS, key_paths
+from support.shapes import RESULTS
 
 DATA = ROOT / "tests/data"
 LIST = DATA / "public-surface.txt"
+USER_DOCS = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.stem != "architecture")]
+#: The docs define these once for all the keys that hold one. They are known by some of their own keys.
+SHAPES = {"figure": {"value", "low", "high"}, "breakdown": {"total", "gpu", "cpu", "ram"}}
+
+
+def code_words(text):
+    """Return the names that a Markdown text shows as code."""
+    code = re.findall(r"```.*?```|`[^`\n]+`|^    [^\n]*", text, re.DOTALL | re.MULTILINE)
+    return set(re.findall(r"[\w-]+", " ".join(code)))
+
+
+SHOWN = code_words("\n".join(page.read_text() for page in USER_DOCS))
 
 
 def choices(annotation):
@@ -34,29 +50,38 @@ def choices(annotation):
 def command_line():
     group = typer.main.get_group(main.app)
     for name, command in [("hpcenergy", group), *group.commands.items()]:
-        yield f"command {name}"
+        yield "command", name
         for option in command.params:
             if option.param_type_name == "option" and not option.hidden:
                 for word in [*option.opts, *option.secondary_opts]:
-                    yield f"option {name} {word}"
+                    yield f"option {name}", word
                 for choice in choices(typing.get_type_hints(command.callback)[option.name]):
-                    yield f"option {name} {option.opts[-1]} {choice}"
+                    yield f"option {name} {option.opts[-1]}", choice
                 if option.envvar:
-                    yield f"variable {option.envvar}"
+                    yield "variable", option.envvar
 
 
 def other_variables():
-    """Those that the manual names, and the code really reads or sets."""
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     sources = [*ROOT.glob("hpcenergy/**/*.py"), *ROOT.glob("launch/**/*.[ch]")]
     code = "".join(source.read_text() for source in sources)
-    return {f"variable {name}" for name in re.findall(r"HPCENERGY_\w+", manual) if f'"{name}"' in code}
+    return {("variable", name) for name in re.findall(r'"(HPCENERGY_\w+)"', code)}
 
 
-def json_keys():
+def json_keys(kind, owner):
     """The types stand for the results, since other tests hold each result to its type."""
-    for command, kind in RESULTS.items():
-        yield from key_paths(kind, f"json {command}")
+    if not typing.is_typeddict(kind):
+        for inner in typing.get_args(kind):
+            yield from json_keys(inner, owner)
+        return
+    hints = typing.get_type_hints(kind)
+    for shape, keys in SHAPES.items():
+        if keys <= hints.keys():
+            parent, _, key = owner.rpartition(" ")
+            yield parent, f"{key}={shape}"
+            owner = f"json {shape}"
+    for key, inner in hints.items():
+        yield owner, key
+        yield from json_keys(inner, f"{owner} {key}")
 
 
 def printed(*words):
@@ -82,47 +107,97 @@ def csv_columns(folder):
     tables["export csv gpu_calls.csv"] = (folder / "traced/gpu_calls.csv").read_text()
     for name, text in tables.items():
         for place, column in enumerate(next(csv.reader(io.StringIO(text))), 1):
-            yield f"csv {name} {place} {column}"
+            yield f"csv {name}", f"{column}={place}"
 
 
 def python_names():
-    def described(name, thing):
-        yield f"python {name}"
+    def described(owner, name, thing):
+        yield owner, name
         if inspect.isfunction(thing) or thing is hpcenergy.region:
             for parameter in inspect.signature(thing).parameters.values():
-                yield f"python {name} {parameter.replace(annotation=parameter.empty)}"
+                yield f"{owner} {name}", str(parameter.replace(annotation=parameter.empty))
 
     for name in hpcenergy.__all__:
-        yield from described(name, getattr(hpcenergy, name))
+        yield from described("python", name, getattr(hpcenergy, name))
     job = hpcenergy.load(DATA / "job-v1.h5")
     for name, member in vars(type(job)).items():
         if not name.startswith("_"):
-            yield from described(f"load().{name}", member)
-    yield from (f"python load().calls() {column}" for column in job.calls())
-    yield from (f"python load().traces() {field}" for field in next(iter(job.traces().values()))._fields)
+            yield from described("python load()", name, member)
+    yield from (("python load() calls()", column) for column in job.calls())
+    yield from (("python load() traces()", field) for field in next(iter(job.traces().values()))._fields)
 
 
 def c_symbols():
     """A program that was built with an older header still looks up the hook's functions by name."""
     include = ROOT / "launch/include"
     header = (include / "hpcenergy.h").read_text()
-    for declaration in re.findall(
-        r"^static __inline__ (\w+ hpcenergy_\w*[a-z]\(.*?\))", header, re.MULTILINE
-    ):
-        yield f"c {declaration}"
+    declared = re.findall(r"^static __inline__ (\w+) (hpcenergy_\w*[a-z])(\(.*?\))", header, re.MULTILINE)
+    for result, name, parameters in declared:
+        yield "c", f"{name}={result}{parameters}"
     [public] = re.findall(r"public :: (.*)", (include / "hpcenergy.f90").read_text())
-    yield from (f"fortran {name}" for name in public.split(", "))
+    yield from (("fortran", name) for name in public.split(", "))
     command = [need_program("nm"), "-D", "--defined-only", native_path("libhpcenergy.so")]
     exported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     called = {f"hpcenergy_hook_{name}" for name in re.findall(r'HPCENERGY_CALL_\("(\w+)"', header)}
-    yield from (f"symbol {name}" for name in exported if name in called)
+    yield from (("symbol", name) for name in exported if name in called)
 
 
-def test_the_public_surface_is_the_listed_one(tmp_path, request):
-    parts = command_line(), other_variables(), json_keys(), csv_columns(tmp_path), python_names(), c_symbols()
-    surface, listed = {line for part in parts for line in part}, set(LIST.read_text().splitlines())
-    assert sorted(listed - surface) == [], "a release had these, so they must stay"
+def bare(name):
+    """Return a name without its default, place or type."""
+    return name.partition("=")[0].lstrip("*")
+
+
+def is_promised(owner, name):
+    """Keys and variables count if the docs show them. The docs promise all of the other kinds."""
+    return bare(name) in SHOWN or not owner.startswith(("json", "variable"))
+
+
+def read_list():
+    lines = (line.split(": ") for line in LIST.read_text().splitlines())
+    return {(owner, name) for owner, names in lines for name in names.split(" | ")}
+
+
+def write_list(promises):
+    typed = {(owner, bare(name)) for owner, name in promises if name != bare(name)}
+    owners = itertools.groupby(sorted(promises - typed), key=lambda pair: pair[0])
+    LIST.write_text("".join(f"{owner}: {' | '.join(name for _, name in pairs)}\n" for owner, pairs in owners))
+
+
+def broken_promises(promised, surface, changelog):
+    """List what is gone, unless the changelog's newest section names it, or what held it, as removed."""
+    newest = changelog.split("\n## ")[1]
+    removed = code_words("\n".join(re.findall(r"(?im)^.*\bremoved\b.*$", newest)))
+    gone = promised - surface
+    excused = {(owner, bare(name)) for owner, name in gone if bare(name) in removed}
+    with_them = {name for owner, name in excused if owner == "command"}
+    return sorted(
+        (owner, name)
+        for owner, name in gone
+        if (owner, bare(name)) not in excused
+        and not any(f"{owner} ".startswith(f"{parent} {key} ") for parent, key in excused)
+        and not with_them.intersection(owner.split()[1:2])
+    )
+
+
+def test_all_that_the_docs_promised_is_still_there(tmp_path, request):
+    options = set(command_line())
+    keys = (pair for command, kind in RESULTS.items() for pair in json_keys(kind, f"json {command}"))
+    surface = {*options, *other_variables(), *keys, *csv_columns(tmp_path), *python_names(), *c_symbols()}
     if request.config.getoption("--write-surface"):
-        LIST.write_text("".join(f"{line}\n" for line in sorted(surface)))
-    else:
-        assert sorted(surface - listed) == [], "these are new; if that is meant, add --write-surface"
+        write_list(options | {pair for pair in surface if is_promised(*pair)})
+    assert broken_promises(read_list(), surface, (ROOT / "CHANGELOG.md").read_text()) == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "broken"),
+    [
+        ("- The key `slurm` is removed.", []),
+        ("- The key `job_id` is removed.", [("json summarize", "slurm")]),
+        ("- `slurm` is faster.", [("json summarize", "slurm"), ("json summarize slurm", "job_id")]),
+        ("## 0.1\n- Removed `slurm`.", [("json summarize", "slurm"), ("json summarize slurm", "job_id")]),
+    ],
+)
+def test_a_name_may_go_only_if_the_changelog_says_so(entry, broken):
+    promised = {("json summarize", "slurm"), ("json summarize slurm", "job_id"), ("json summarize", "job")}
+    surface = {("json summarize", "job"), ("json summarize", "a_new_key")}
+    assert broken_promises(promised, surface, f"# Changelog\n\n## Unreleased\n\n{entry}\n") == broken
