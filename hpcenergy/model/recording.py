@@ -92,7 +92,42 @@ GPU_CALL = np.dtype(
         *(("track", "<u2"), ("stream", "<u2"), ("starts_call", "u1"), ("blocks", "<u4")),
     ]
 )
-#: The kinds of those regions. They are children of the root, and no rank enters them.
+
+
+class Track(NamedTuple):
+    """A kind of row that each rank has. The store reads, joins and writes whatever is in ``TRACKS``."""
+
+    #: Of its field in ``Rank``, and of its dataset in a job file.
+    name: str
+    #: It has a ``time_ns``. If it has a ``lane``, a row goes to the worker that held that lane.
+    dtype: np.dtype[np.void]
+    #: The name of the spool's ``Frame``, whose columns have the same names, but ``path`` for ``region``.
+    frame: str
+    #: The columns of ``table`` that hold a rank's first row and its count of rows.
+    index_columns: tuple[str, str]
+    table: str = "ranks"
+    region_columns: tuple[str, ...] = ("region",)
+    time_columns: tuple[str, ...] = ("time_ns",)
+
+    def empty(self) -> Rows:
+        return np.empty(0, self.dtype)
+
+
+TRACKS = (
+    EVENTS := Track("events", EVENT, "EVENTS", ("first_event", "event_count")),
+    TOTALS := Track("totals", TOTAL, "TOTALS", ("first_total", "total_count")),
+    GPU_CALLS := Track(
+        "gpu_calls",
+        GPU_CALL,
+        "GPU",
+        ("first_call", "call_count"),
+        table="gpu_traces",
+        region_columns=("region", "name"),
+        time_columns=("time_ns", "end_ns"),
+    ),
+)
+
+#: The kinds of the regions that name GPU calls. They are children of the root, and no rank enters them.
 GPU_KERNEL_KIND, GPU_COPY_KIND = "gpu_kernel", "gpu_copy"
 #: The kinds of region that stand for one Kokkos kernel or copy.
 KOKKOS_WORK_KINDS = ("parallel_for", "parallel_reduce", "parallel_scan", "deep_copy")
@@ -200,11 +235,11 @@ class Rank:
     gpus: list[Gpu] | None = None
     counts: dict[str, int] = field(default_factory=dict)
     #: In time order within each lane.
-    events: Rows = field(default_factory=lambda: np.empty(0, EVENT))
-    totals: Rows = field(default_factory=lambda: np.empty(0, TOTAL))
+    events: Rows = field(default_factory=EVENTS.empty)
+    totals: Rows = field(default_factory=TOTALS.empty)
     declared: Rows = field(default_factory=lambda: np.empty(0, DECLARED))
     #: In order of their start.
-    gpu_calls: Rows = field(default_factory=lambda: np.empty(0, GPU_CALL))
+    gpu_calls: Rows = field(default_factory=GPU_CALLS.empty)
     gpu_tracks: list[GpuTrack] = field(default_factory=list)
     #: In time order.
     replays: list[Replay] = field(default_factory=list)

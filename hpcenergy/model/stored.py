@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcenergy.model.recording import EVENT, GPU_CALL, TOTAL, Ints, Node, Rank, Rows, SensorRecord, Trace
+from hpcenergy.model.recording import TRACKS, Ints, Node, Rank, Rows, SensorRecord, Trace
 
 #: The most rows in a block that stays on disk, and about as many as are worked on at once.
 BLOCK_ROWS, PIECE_ROWS = 1 << 13, 1 << 18
@@ -146,29 +146,37 @@ def trace_of(rows: Rows) -> Trace:
 class StoredRank:
     #: All but its rows.
     rank: Rank
-    events: Column = field(default_factory=lambda: Column(EVENT))
-    totals: Column = field(default_factory=lambda: Column(TOTAL))
-    gpu_calls: Column = field(default_factory=lambda: Column(GPU_CALL))
+    #: By the name of each of ``TRACKS``.
+    columns: dict[str, Column]
 
     @classmethod
     def of(cls, rank: Rank) -> StoredRank:
-        return cls(with_rows(rank), *map(Column.of, (rank.events, rank.totals, rank.gpu_calls)))
+        return cls(with_rows(rank), {track.name: Column.of(getattr(rank, track.name)) for track in TRACKS})
+
+    @property
+    def events(self) -> Column:
+        return self.columns["events"]
+
+    @property
+    def totals(self) -> Column:
+        return self.columns["totals"]
+
+    @property
+    def gpu_calls(self) -> Column:
+        return self.columns["gpu_calls"]
 
     def whole(self) -> Rank:
-        return replace(self.with_events(), totals=self.totals.whole(), gpu_calls=self.gpu_calls.whole())
+        return with_rows(self.rank, **{name: column.whole() for name, column in self.columns.items()})
 
     def with_events(self) -> Rank:
-        return replace(self.rank, events=self.events.whole())
+        return with_rows(self.rank, events=self.events.whole())
 
 
-def with_rows(rank: Rank, events: Rows | None = None, totals: Rows | None = None) -> Rank:
-    """Copy a rank, with only these rows."""
-    return replace(
-        rank,
-        events=np.empty(0, EVENT) if events is None else events,
-        totals=np.empty(0, TOTAL) if totals is None else totals,
-        gpu_calls=np.empty(0, GPU_CALL),
-    )
+def with_rows(rank: Rank, *in_order: Rows, **by_name: Rows) -> Rank:
+    """Copy a rank, with only these rows. Those without a name are in the order of ``TRACKS``."""
+    rows: dict[str, Any] = {track.name: track.empty() for track in TRACKS}
+    rows.update(zip(list(rows), in_order, strict=False), **by_name)
+    return replace(rank, **rows)
 
 
 @dataclass
@@ -202,7 +210,7 @@ class StoredNode:
 
     def columns(self) -> Iterator[Column]:
         for one in self.ranks:
-            yield from (one.events, one.totals, one.gpu_calls)
+            yield from one.columns.values()
         for sensor in self.sensors:
             yield from sensor.traces.values()
 

@@ -18,6 +18,8 @@ from hpcenergy.system.installation import native_path
 
 _STATUS = row_struct(Frame.STATUS)
 _TOTAL_BYTES = row_struct(Frame.TOTALS).size
+#: For each of a rank's rings, the frame of its rows and the function of launch/drain.c that takes them out.
+_RINGS = {Frame.EVENTS: "events", Frame.GPU: "gpu_rows"}
 _PATHS_PER_RECORD = 1000
 #: One ring's worth, so that a rank that fills its ring as fast as we drain it cannot hold us.
 _BUFFERS_PER_TURN = 8
@@ -53,8 +55,7 @@ def _library() -> ctypes.PyDLL:
         ("open_window", None, c_void_p),
         ("path", c_int, c_void_p, c_int, POINTER(_Path)),
         ("claim", c_int, c_void_p, c_void_p),
-        ("events", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
-        ("gpu_rows", c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t),
+        *((name, c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t) for name in _RINGS.values()),
         ("totals", c_size_t, c_void_p, c_int64, c_int, c_uint16, c_void_p, c_size_t),
         ("counts", None, c_void_p, c_size_t, c_void_p),
         ("forget", None, c_void_p),
@@ -127,8 +128,8 @@ class RankReader:
         """
         last = self.end_ns != 0
         self._send_paths(spool, last)
-        self._send_ring(spool, last, Frame.EVENTS, self._drain.drain_events)
-        self._send_ring(spool, last, Frame.GPU, self._drain.drain_gpu_rows)
+        for frame, name in _RINGS.items():
+            self._send_ring(spool, last, frame, getattr(self._drain, f"drain_{name}"))
 
     def _send_ring(self, spool: SpoolWriter, last: bool, frame: Frame, drain: Callable[..., int]) -> None:
         row_bytes = row_struct(frame).size

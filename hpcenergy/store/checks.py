@@ -75,7 +75,7 @@ def check_facts(node: StoredNode, regions: RegionTree) -> None:
     if any(user >= len(ranks) for record in records for user in record.users):
         raise IndexError("a rank")
     for one in node.ranks:
-        rank, blocks = one.rank, one.events.blocks + one.gpu_calls.blocks
+        rank, blocks = one.rank, [block for column in one.columns.values() for block in column.blocks]
         if rank.declared["region"].max(initial=0) >= len(regions):
             raise IndexError("a region")
         ends = [rank.begin_ns, rank.end_ns, *(end for track in rank.gpu_tracks for end in track.life)]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import Ints, Node, RegionTree, Rows, SensorRecord
+from hpcenergy.model.recording import TRACKS, Ints, Node, RegionTree, Rows, SensorRecord
 from hpcenergy.model.slurm import host_order
 from hpcenergy.model.stored import READING, Column, StoredNode, StoredSensor
 
@@ -133,9 +133,9 @@ class Combined(Recording):
         return join(host, nodes)
 
 
-def _renumbered(numbers: Ints, rows: Rows) -> Rows:
+def _renumbered(numbers: Ints, columns: Sequence[str], rows: Rows) -> Rows:
     rows = rows.copy()
-    for column in {"region", "name"}.intersection(rows.dtype.names or ()):
+    for column in columns:
         rows[column] = numbers[rows[column]]
     return rows
 
@@ -143,10 +143,11 @@ def _renumbered(numbers: Ints, rows: Rows) -> Rows:
 def renumber(node: StoredNode, numbers: Ints) -> None:
     """Move a node to another tree, in which its regions have these numbers."""
     if numbers.tolist() != list(range(len(numbers))):
-        change = partial(_renumbered, numbers)
         for one in node.ranks:
-            one.events, one.totals = one.events.mapped(change), one.totals.mapped(change)
-            one.gpu_calls, one.rank.declared = one.gpu_calls.mapped(change), change(one.rank.declared)
+            one.rank.declared = _renumbered(numbers, ["region"], one.rank.declared)
+            for track in TRACKS:
+                change = partial(_renumbered, numbers, track.region_columns)
+                one.columns[track.name] = one.columns[track.name].mapped(change)
 
 
 def join(host: str, nodes: list[StoredNode], restarted: bool = False) -> StoredNode:

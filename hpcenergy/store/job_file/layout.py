@@ -1,8 +1,6 @@
-"""The datasets and rows of a job file. docs/file-format.md describes them.
+"""The datasets of a job file, and the rows of its tables to and from the model's classes.
 
-The rows of a job file's tables, to and from the model's classes.
-
-The keys here are part of the file format. Decoding passes over keys and columns that it does not know.
+docs/file-format.md describes them. Decoding passes over keys and columns that it does not know.
 """
 
 from __future__ import annotations
@@ -16,9 +14,7 @@ import numpy as np
 from hpcenergy.model import codec, secrets
 from hpcenergy.model.recording import (
     DECLARED,
-    EVENT,
-    GPU_CALL,
-    TOTAL,
+    TRACKS,
     Floats,
     GpuTrack,
     Node,
@@ -37,7 +33,7 @@ NAME_BYTES = 256
 #: How the large datasets are stored. Every build of HDF5 has these filters.
 CHUNK_ROWS = 1 << 13
 FILTERS = {"chunks": (CHUNK_ROWS,), "shuffle": True, "compression": 1, "fletcher32": True}
-ROW_TYPES = {"events": EVENT, "totals": TOTAL, "gpu_calls": GPU_CALL}
+ROW_TYPES = {track.name: track.dtype for track in TRACKS}
 
 
 def sample_datasets(quantity: str) -> tuple[str, str]:
@@ -58,13 +54,19 @@ def summary_mark(analysis: str, job: bytes, summary: bytes) -> str:
     return f"{analysis} {zlib.crc32(summary, zlib.crc32(job)):08x}"
 
 
-NODE_COLUMNS = ["host", "complete", "details"]
-SENSOR_COLUMNS = ["node", "id", "domain", "source", "details"]
-RANK_COLUMNS = [
-    *("node", "rank", "begin_ns", "end_ns", "exited", "work"),
-    *("first_event", "event_count", "first_total", "total_count", "details"),
-]
-GPU_TRACE_COLUMNS = ["rank", "first_call", "call_count", "tracks"]
+def _index_columns(table: str) -> list[str]:
+    return [column for track in TRACKS if track.table == table for column in track.index_columns]
+
+
+#: The columns of each table but a quantity's index.
+TABLES = {
+    "nodes": ["host", "complete", "details"],
+    "sensors": ["node", "id", "domain", "source", "details"],
+    "ranks": ["node", "rank", "begin_ns", "end_ns", "exited", "work", *_index_columns("ranks"), "details"],
+    "gpu_traces": ["rank", *_index_columns("gpu_traces"), "tracks"],
+    "regions": ["parent", "kind", "name"],
+}
+SAMPLE_INDEX = ["sensor", "first", "count", "crc32"]
 _REPLAY_KEYS = ["gpu", "symbol", "label", "blocks", "call_ns", "begin_ns", "end_ns", "outcome"]
 
 Row = tuple[int | float | str, ...]
@@ -92,8 +94,8 @@ def decode_node(row: Any) -> Node:
     )
 
 
-def encode_rank(rank: Rank, node: int, events: tuple[int, int], totals: tuple[int, int]) -> Row:
-    """Encode a rank, given the first row and the count of its events and of its totals."""
+def encode_rank(rank: Rank, node: int, index: list[int]) -> Row:
+    """Encode a rank, given the first row and the count of each track that this table indexes."""
     details = {
         "facts": rank.facts,
         "notes": rank.notes,
@@ -103,11 +105,11 @@ def encode_rank(rank: Rank, node: int, events: tuple[int, int], totals: tuple[in
         **({"replays": [_encode_replay(replay) for replay in rank.replays]} if rank.replays else {}),
     }
     life = rank.begin_ns, rank.end_ns, int(rank.exited), float(rank.work)
-    return node, rank.number, *life, *events, *totals, as_json(details)
+    return node, rank.number, *life, *index, as_json(details)
 
 
 def decode_rank(row: Any) -> Rank:
-    """Return a rank with no events or totals yet."""
+    """Return a rank with no rows yet."""
     details = json.loads(row["details"])
     return Rank(
         number=int(row["rank"]),
@@ -133,13 +135,13 @@ def _decode_replay(stored: codec.Stored) -> Replay:
     return Replay(**{key: stored[key] for key in _REPLAY_KEYS}, stretches=stretches)
 
 
-def encode_gpu_trace(rank: Rank, row: int, calls: tuple[int, int]) -> Row:
-    """Encode a rank's tracks, given its row in /ranks, and the first row and the count of its GPU calls."""
+def encode_gpu_trace(rank: Rank, row: int, index: list[int]) -> Row:
+    """Encode a rank's ``gpu_tracks``, given its row in /ranks, and an index as for ``encode_rank``."""
     tracks = [
         {"gpu": track.gpu, "life": track.life, "windows": track.windows, "lost": track.lost}
         for track in rank.gpu_tracks
     ]
-    return row, *calls, as_json(tracks)
+    return row, *index, as_json(tracks)
 
 
 def decode_gpu_tracks(row: Any) -> list[GpuTrack]:
@@ -154,11 +156,11 @@ def decode_gpu_tracks(row: Any) -> list[GpuTrack]:
 
 def encode_sensor(record: SensorRecord, node: int) -> Row:
     details = codec.encode_sensor(record.sensor)
-    columns = [details.pop(key) for key in SENSOR_COLUMNS[1:-1]]
+    columns = [details.pop(key) for key in TABLES["sensors"][1:-1]]
     return node, *columns, as_json({**details, "users": record.users})
 
 
 def decode_sensor(row: Any) -> SensorRecord:
     """Return a sensor's record with no traces yet."""
-    details = json.loads(row["details"]) | {key: row[key].decode() for key in SENSOR_COLUMNS[1:-1]}
+    details = json.loads(row["details"]) | {key: row[key].decode() for key in TABLES["sensors"][1:-1]}
     return SensorRecord(codec.decode_sensor(details), users=details["users"])

@@ -9,7 +9,7 @@ import os
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -19,16 +19,9 @@ import numpy as np
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets, stored
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import Rank, RegionTree, Rows, Trace
+from hpcenergy.model.recording import TRACKS, Rank, RegionTree, Rows, Trace, Track
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.model.stored import (
-    READING,
-    Block,
-    Column,
-    StoredNode,
-    StoredRank,
-    StoredSensor,
-)
+from hpcenergy.model.stored import READING, Block, Column, StoredNode, StoredRank, StoredSensor
 from hpcenergy.store.checks import DAMAGE, check_facts, check_times, fits, known_columns
 from hpcenergy.store.combine import Recording
 from hpcenergy.store.job_file import layout
@@ -40,28 +33,40 @@ _CACHE_BYTES = 5 << 18
 
 
 @dataclass
-class _Index:
-    regions: RegionTree
-    nodes: dict[str, np.void]
-    ranks: dict[str, list[tuple[int, np.void]]]
-    sensors: dict[str, list[tuple[int, np.void]]]
-    samples: dict[int, dict[str, tuple[int, int, int]]] = field(default_factory=dict)
-    gpu_traces: dict[int, np.void] = field(default_factory=dict)
+class _NodeIndex:
+    """A node's rows of the small tables."""
+
+    row: np.void
+    #: Each rank's rows, by their table.
+    ranks: list[dict[str, np.void]] = field(default_factory=list)
+    #: Each sensor's row, and for each quantity its first reading, their count and their checksum.
+    sensors: list[tuple[np.void, dict[str, list[int]]]] = field(default_factory=list)
+
+    def row_count(self) -> int:
+        count = sum(_place(track, rows)[1] for rows in self.ranks for track in TRACKS)
+        return count + sum(place[1] for _, places in self.sensors for place in places.values())
+
+
+def _place(track: Track, rows: dict[str, np.void]) -> tuple[int, int]:
+    """Return a rank's first row of a track, and its count. A file may be older than the track."""
+    row, (first, count) = rows.get(track.table), track.index_columns
+    if row is None or {first, count}.isdisjoint(row.dtype.names or ()):
+        return 0, 0
+    return int(row[first]), int(row[count])
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_ino, status.st_size
 
 
-def _check_rows(rank: Rank, regions: int, rows: Rows) -> None:
+def _check_rows(track: Track, rank: Rank, regions: int, rows: Rows) -> None:
     """Refuse a row that refers to something that is not there."""
-    columns = rows.dtype.names or ()
-    if any(rows[name].max() >= regions for name in ("region", "name") if name in columns):
+    if any(rows[column].max() >= regions for column in track.region_columns):
         raise IndexError("a region")
-    if "track" in columns:
-        check_times([rank.begin_ns, int(rows["end_ns"].min()), int(rows["end_ns"].max())])
-        if rows["track"].max() >= len(rank.gpu_tracks):
-            raise IndexError("a track")
+    for column in track.time_columns[1:]:  # check_facts has the range of the first.
+        check_times([rank.begin_ns, int(rows[column].min()), int(rows[column].max())])
+    if "track" in (rows.dtype.names or ()) and rows["track"].max() >= len(rank.gpu_tracks):
+        raise IndexError("a GPU track")
 
 
 class JobFile(Recording):
@@ -115,63 +120,49 @@ class JobFile(Recording):
             return json.loads(text) if is_current else None
 
     @cached_property
-    def _index(self) -> _Index:
+    def regions(self) -> RegionTree:  # type: ignore[override]
         with self._open() as file:
-            data, regions, long_names = _Datasets(file), RegionTree(), json.loads(file["long_names"][0])
-            rows = data.rows("regions")[["parent", "kind", "name"]].tolist()
+            regions, long_names = RegionTree(), json.loads(file["long_names"][0])
+            rows = _Datasets(file).rows("regions")[layout.TABLES["regions"]].tolist()
             for number, (parent, kind, name) in enumerate(rows[1:], 1):
                 if not 0 <= parent < len(regions):
                     raise IndexError("a parent")
                 regions.add(parent, long_names.get(str(number)) or name.decode(), kind.decode())
-            nodes = {row["host"].decode(): row for row in data.rows("nodes")}
-            hosts = list(nodes)
-            index = _Index(regions, nodes, {host: [] for host in hosts}, {host: [] for host in hosts})
-            for number, row in enumerate(data.rows("ranks")):
-                index.ranks[hosts[row["node"]]].append((number, row))
-            if "gpu_traces" in file:
-                index.gpu_traces = {int(row["rank"]): row for row in data.rows("gpu_traces")}
-            for number, row in enumerate(data.rows("sensors")):
-                index.sensors[hosts[row["node"]]].append((number, row))
-            for quantity in file["samples"]:
-                rows = data.rows(f"samples/{quantity}/index")[["sensor", "first", "count", "crc32"]].tolist()
-                for sensor, first, count, checksum in rows:
-                    index.samples.setdefault(sensor, {})[quantity] = first, count, checksum
-        return index
+        return regions
 
     @cached_property
-    def regions(self) -> RegionTree:  # type: ignore[override]
-        return self._index.regions
+    def _index(self) -> dict[str, _NodeIndex]:
+        with self._open() as file:
+            data = _Datasets(file)
+            nodes = [_NodeIndex(row) for row in data.rows("nodes")]
+            ranks = [{"ranks": row} for row in data.rows("ranks")]
+            for rows in ranks:
+                nodes[rows["ranks"]["node"]].ranks.append(rows)
+            for row in data.rows("gpu_traces") if "gpu_traces" in file else ():
+                ranks[row["rank"]]["gpu_traces"] = row
+            places: list[dict[str, list[int]]] = []
+            for row in data.rows("sensors"):
+                places.append({})
+                nodes[row["node"]].sensors.append((row, places[-1]))
+            for quantity in file["samples"]:
+                for sensor, *place in data.rows(f"samples/{quantity}/index")[layout.SAMPLE_INDEX].tolist():
+                    places[sensor][quantity] = place
+            return {node.row["host"].decode(): node for node in nodes}
 
     @cached_property
     def hosts(self) -> list[str]:  # type: ignore[override]
-        return list(self._index.nodes)
+        return list(self._index)
 
     def size_bytes(self) -> int:
         return os.path.getsize(self._absolute)
 
     def node_bytes(self, host: str) -> int:
         with _refusing_damage(self.path):
-            return self._row_count(host) * READING.itemsize
+            return self._index[host].row_count() * READING.itemsize
 
     def part(self, hosts: list[str]) -> JobFile:
-        index, part = self._index, super().part(hosts)
-        ranks, sensors = ({host: rows[host] for host in hosts} for rows in (index.ranks, index.sensors))
-        part.regions, part._index = (
-            index.regions,
-            replace(
-                index,
-                nodes={host: index.nodes[host] for host in hosts},
-                ranks=ranks,
-                sensors=sensors,
-                samples={n: index.samples.get(n, {}) for rows in sensors.values() for n, _ in rows},
-                gpu_traces={
-                    n: index.gpu_traces[n]
-                    for rows in ranks.values()
-                    for n, _ in rows
-                    if n in index.gpu_traces
-                },
-            ),
-        )
+        part = super().part(hosts)
+        part.regions, part._index = self.regions, {host: self._index[host] for host in hosts}
         return part
 
     def stored(self, host: str) -> StoredNode:
@@ -187,42 +178,30 @@ class JobFile(Recording):
             weakref.finalize(data, stack.pop_all().close)
         for host in hosts:
             with _refusing_damage(self.path):
-                node = [self._node(data, host)]
+                node = [self._node(data, self._index[host])]
             yield node.pop()  # so that it is gone before the next is read
 
-    def _row_count(self, host: str) -> int:
-        index = self._index
-        counts = [row[key] for _, row in index.ranks[host] for key in ("event_count", "total_count")]
-        counts += [index.gpu_traces[n]["call_count"] for n, _ in index.ranks[host] if n in index.gpu_traces]
-        counts += [rows[1] for n, _ in index.sensors[host] for rows in index.samples.get(n, {}).values()]
-        return sum(map(int, counts))
-
-    def _node(self, data: _Datasets, host: str) -> StoredNode:
-        index, node = self._index, StoredNode(layout.decode_node(self._index.nodes[host]))
-        column_of = partial(self._column, self._row_count(host) > stored.MOST_ROWS)
-        for number, row in index.ranks[host]:
-            node.ranks.append(one := StoredRank(layout.decode_rank(row)))
-            places = {
-                "events": (row["first_event"], row["event_count"]),
-                "totals": (row["first_total"], row["total_count"]),
-            }
-            if (traced := index.gpu_traces.get(number)) is not None:
-                places["gpu_calls"] = traced["first_call"], traced["call_count"]
-                one.rank.gpu_tracks = layout.decode_gpu_tracks(traced)
-            check = partial(_check_rows, one.rank, len(index.regions))
-            for name, (first, count) in places.items():
-                read = partial(data.known_rows, name)
-                setattr(one, name, column_of(layout.ROW_TYPES[name], read, int(first), int(count), check))
-        for number, row in index.sensors[host]:
+    def _node(self, data: _Datasets, index: _NodeIndex) -> StoredNode:
+        node = StoredNode(layout.decode_node(index.row))
+        column_of = partial(self._column, index.row_count() > stored.MOST_ROWS)
+        for rows in index.ranks:
+            node.ranks.append(one := StoredRank(layout.decode_rank(rows["ranks"]), {}))
+            if "gpu_traces" in rows:
+                one.rank.gpu_tracks = layout.decode_gpu_tracks(rows["gpu_traces"])
+            for track in TRACKS:
+                read = partial(data.known_rows, track)
+                check = partial(_check_rows, track, one.rank, len(self.regions))
+                one.columns[track.name] = column_of(track.dtype, read, *_place(track, rows), check)
+        for row, places in index.sensors:
             node.sensors.append(sensor := StoredSensor(layout.decode_sensor(row)))
-            for quantity, (first, count, checksum) in index.samples.get(number, {}).items():
+            for quantity, (first, count, checksum) in places.items():
                 sums = _Checksum()
                 sensor.traces[quantity] = column_of(
                     READING, partial(data.readings, quantity), first, count, sums.add
                 )
                 if sums.value != checksum:
                     raise ValueError("wrong checksum")
-        check_facts(node, index.regions)
+        check_facts(node, self.regions)
         return node
 
     def _column(
@@ -301,8 +280,8 @@ class _Datasets(dict[str, h5py.Dataset]):
             raise IndexError("rows")
         return dataset[first : first + count]
 
-    def known_rows(self, name: str, first: int, count: int) -> Rows:
-        return known_columns(self.rows(name, first, count), layout.ROW_TYPES[name])
+    def known_rows(self, track: Track, first: int, count: int) -> Rows:
+        return known_columns(self.rows(track.name, first, count), track.dtype)
 
     def readings(self, quantity: str, first: int, count: int) -> Rows:
         return stored.readings(

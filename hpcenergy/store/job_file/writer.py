@@ -1,7 +1,5 @@
 """Writing a job file: nodes become rows and compressed chunks, and those go into the file.
 
-Turning nodes into the rows and compressed chunks of a job file, which any process can do.
-
 Each dataset has all nodes' rows one after another. Once a process knows where its own begin, it compresses
 the chunks that lie wholly within them. Rows at either end share a chunk with others', and go as they are.
 """
@@ -24,7 +22,7 @@ from numpy.typing import NDArray
 import hpcenergy
 from hpcenergy.model import stored as stored_rows
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import Edge, Fencing, RegionTree
+from hpcenergy.model.recording import TRACKS, Edge, Fencing, RegionTree
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import UNITS
 from hpcenergy.model.stored import Column, StoredNode
@@ -58,7 +56,7 @@ def sizes(nodes: Iterable[StoredNode]) -> Counter[str]:
     for node in nodes:
         rows.update(nodes=1, ranks=len(node.ranks), sensors=len(node.sensors))
         for one in node.ranks:
-            rows.update(events=len(one.events), totals=len(one.totals), gpu_calls=len(one.gpu_calls))
+            rows.update({name: len(column) for name, column in one.columns.items()})
         for sensor in node.sensors:
             for quantity, column in sensor.traces.items():
                 rows.update(dict.fromkeys(layout.sample_datasets(quantity), len(column)))
@@ -77,11 +75,12 @@ class Packer:
     def add(self, node: StoredNode) -> None:
         number = self._row("nodes", layout.encode_node(node.node))
         for one in node.ranks:
-            events, totals = self._column("events", one.events), self._column("totals", one.totals)
-            row = self._row("ranks", layout.encode_rank(one.rank, number, events, totals))
-            calls = self._column("gpu_calls", one.gpu_calls)
+            index: dict[str, list[int]] = {}
+            for track in TRACKS:
+                index.setdefault(track.table, []).extend(self._column(track.name, one.columns[track.name]))
+            row = self._row("ranks", layout.encode_rank(one.rank, number, index["ranks"]))
             if one.rank.gpu_tracks:
-                self._row("gpu_traces", layout.encode_gpu_trace(one.rank, row, calls))
+                self._row("gpu_traces", layout.encode_gpu_trace(one.rank, row, index["gpu_traces"]))
         for sensor in node.sensors:
             row = self._row("sensors", layout.encode_sensor(sensor.record, number))
             for quantity, column in sensor.traces.items():
@@ -148,8 +147,6 @@ def _chunks(rows: NDArray[Any]) -> list[tuple[int, bytes]]:
 
 
 _EPOCH = "ns since 1970-01-01 UTC"
-_TABLES = {"nodes": layout.NODE_COLUMNS, "sensors": layout.SENSOR_COLUMNS, "ranks": layout.RANK_COLUMNS}
-_INDEX_COLUMNS = ["sensor", "first", "count", "crc32"]
 _MOST_KEPT_BYTES = 64 << 20
 
 
@@ -179,6 +176,13 @@ def _text(*values: str) -> NDArray[Any]:
     """Make an array of fixed-length text, because HDF5 keeps variable-length text outside its checksums."""
     encoded = [value.encode(errors="backslashreplace") for value in values]
     return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
+
+
+def _table(headings: list[str], rows: list[layout.Row]) -> NDArray[Any]:
+    values = list(zip(*rows, strict=True)) or [()] * len(headings)
+    columns = [_text(*one) if one and isinstance(one[0], str) else np.array(one) for one in values]
+    dtype = [(heading, column.dtype) for heading, column in zip(headings, columns, strict=True)]
+    return np.rec.fromarrays(columns, dtype)
 
 
 class _Dataset:
@@ -223,15 +227,15 @@ def _attributes(dataset: str) -> dict[str, str]:
 class JobWriter:
     def __init__(self, file: h5py.File) -> None:
         self._file, self._rows = file, Counter[str]()
-        self._tables: dict[str, list[layout.Row]] = {name: [] for name in _TABLES}
-        self._datasets = {name: _Dataset(file, name) for name in ("events", "totals")}
+        self._tables: dict[str, list[layout.Row]] = {"nodes": [], "sensors": [], "ranks": []}
+        self._datasets: dict[str, _Dataset] = {}
 
     def reserve(self, sizes: Counter[str]) -> Counter[str]:
         """Make room for the next nodes' rows, and return where they begin."""
         firsts = self._rows.copy()
         self._rows.update(sizes)
         for name in sizes:
-            if name not in _TABLES and (sizes[name] or name != "gpu_calls"):
+            if name not in layout.TABLES and (sizes[name] or name not in layout.ROW_TYPES):
                 self._dataset(name).resize(self._rows[name])
         return firsts
 
@@ -258,21 +262,16 @@ class JobWriter:
 
     def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
         """Write all that describes the whole job, after the last node."""
-        if "gpu_traces" in self._tables:
-            self._dataset("gpu_calls")
+        for track in TRACKS:
+            if track.table in self._tables:
+                self._dataset(track.name)
         for dataset in self._datasets.values():
             dataset.flush()
         self._file.require_group("samples")
-        columns = _TABLES | {"gpu_traces": layout.GPU_TRACE_COLUMNS}
-        for name, rows in self._tables.items():
-            self._table(name, columns.get(name, _INDEX_COLUMNS), rows)
-
         short = [name.encode()[: layout.NAME_BYTES].decode(errors="ignore") for name in regions.names]
-        self._table(
-            "regions",
-            ["parent", "kind", "name"],
-            list(zip(regions.parents, regions.kinds, short, strict=True)),
-        )
+        self._tables["regions"] = list(zip(regions.parents, regions.kinds, short, strict=True))
+        for name, rows in self._tables.items():
+            self._whole(name, _table(layout.TABLES.get(name, layout.SAMPLE_INDEX), rows))
         self._whole(
             "long_names",
             _text(layout.as_json({n: name for n, name in enumerate(regions.names) if name != short[n]})),
@@ -284,18 +283,6 @@ class JobWriter:
         self._file.attrs["format"] = _text(layout.FORMAT).reshape(())
         self._file.attrs["format_version"] = layout.VERSION
         self._file.attrs["written_by"] = _text(f"hpcenergy {hpcenergy.__version__}").reshape(())
-
-    def _table(self, name: str, fields: list[str], rows: list[tuple[Any, ...]]) -> None:
-        values = list(zip(*rows, strict=True)) or [()] * len(fields)
-        columns = [
-            _text(*column) if column and isinstance(column[0], str) else np.array(column) for column in values
-        ]
-        table = np.empty(
-            len(rows), [(heading, column.dtype) for heading, column in zip(fields, columns, strict=True)]
-        )
-        for heading, column in zip(fields, columns, strict=True):
-            table[heading] = column
-        self._whole(name, table)
 
     def _whole(self, name: str, data: NDArray[Any]) -> h5py.Dataset:
         filters = {"compression": 1, "fletcher32": True} if len(data) else {}

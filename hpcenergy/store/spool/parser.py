@@ -35,8 +35,6 @@ _OLDER_DTYPES = DTYPES | {
 SEGMENT_BYTES = 32 << 20
 #: A record of all of a rank's labels, with every byte escaped, is shorter than this.
 _LONGEST_FRAME_BYTES = 128 << 20
-#: Whose each row is.
-_OWNERS = {Frame.READINGS: "series", Frame.EVENTS: "rank", Frame.TOTALS: "rank", Frame.GPU: "rank"}
 
 _Payloads = dict[int, list[memoryview]]
 
@@ -140,7 +138,7 @@ def _add(file: SpoolFile, payloads: _Payloads, dtypes: dict[Frame, np.dtype[Any]
         elif frame == Frame.STATUS:
             file.statuses |= {number: own[-1].copy() for number, own in split(rows, "rank").items()}
         else:
-            for number, own in split(rows, _OWNERS[frame]).items():
+            for number, own in split(rows, "series" if frame == Frame.READINGS else "rank").items():
                 file.columns.setdefault((frame, number), Column(own.dtype)).blocks += scratch.blocks(own)
 
 

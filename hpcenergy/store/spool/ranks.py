@@ -12,14 +12,16 @@ import numpy as np
 from hpcenergy.model import roles, secrets
 from hpcenergy.model.recording import (
     DECLARED,
-    EVENT,
-    GPU_CALL,
+    EVENTS,
+    GPU_CALLS,
     GPU_COPY_KIND,
     GPU_KERNEL_KIND,
     KOKKOS_WORK_KINDS,
     OUTCOMES,
     ROOT,
     TOTAL_COUNTS,
+    TOTALS,
+    TRACKS,
     Floats,
     GpuTrack,
     Ints,
@@ -28,6 +30,7 @@ from hpcenergy.model.recording import (
     Replay,
     Rows,
     Stretch,
+    Track,
 )
 from hpcenergy.model.stored import Column, StoredRank, with_rows
 from hpcenergy.store.scratch import Scratch
@@ -38,7 +41,21 @@ from hpcenergy.store.spool.workers import LANE_TOTAL, Claim, Family, has_threads
 _EDGES = GpuRow.WINDOW_OPENS, GpuRow.WINDOW_CLOSES, GpuRow.PROCESS_ENDS
 
 
-def add_gpu_rows(
+def _converted(track: Track, region_of_path: Ints, offset_ns: int, rows: Rows) -> Rows:
+    """Turn rows of the spool into a track's, with regions for paths and with times since 1970."""
+    converted = np.empty(len(rows), track.dtype)
+    for column in track.dtype.names or ():
+        source = rows["path" if column == "region" else column]
+        if column in track.time_columns:
+            np.add(source, offset_ns, out=converted[column])
+        elif column in track.region_columns:
+            converted[column] = region_of_path.take(source, mode="clip")
+        else:
+            converted[column] = source
+    return converted
+
+
+def _add_gpu_rows(
     rank: Rank, rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree, offset_ns: int
 ) -> list[int]:
     """Fill in a rank's GPU calls, tracks and replays, and return each track's pid.
@@ -54,10 +71,7 @@ def add_gpu_rows(
     rank.replays = _replays(marks[marks["kind"] >= GpuRow.PAUSE], texts, region_of_path, regions)
     rows = rows[np.argsort(rows["time_ns"], kind="stable")]
 
-    calls = rank.gpu_calls = np.empty(len(rows), GPU_CALL)
-    for column in ("time_ns", "end_ns", "launch", "stream", "starts_call", "blocks"):
-        calls[column] = rows[column]
-    calls["region"] = region_of_path[rows["path"]]
+    calls = rank.gpu_calls = _converted(GPU_CALLS, region_of_path, 0, rows)
     for row_kind, kind in ((GpuRow.KERNEL, GPU_KERNEL_KIND), (GpuRow.COPY, GPU_COPY_KIND)):
         chosen = rows["kind"] == row_kind
         numbers, which = np.unique(rows["name"][chosen], return_inverse=True)
@@ -78,7 +92,7 @@ def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: R
     for row in rows:
         begin_ns, end_ns, call_ns = (int(row[key]) for key in ("time_ns", "end_ns", "call_ns"))
         if row["kind"] == GpuRow.PAUSE:
-            region = region_of_path[row["path"]]
+            region = region_of_path.take(row["path"], mode="clip")
             replay = Replay(
                 gpu=texts.get(row["track"], "").partition(" ")[2],
                 symbol=texts.get(row["name"], ""),
@@ -124,8 +138,8 @@ class RankParts:
     lanes: dict[int, int] = field(default_factory=dict)
     claims: list[list[int]] = field(default_factory=list)
     counts: dict[int, list[float]] = field(default_factory=dict)
-    rows: dict[Frame, Column] = field(
-        default_factory=lambda: {one: Column(DTYPES[one]) for one in (Frame.EVENTS, Frame.TOTALS, Frame.GPU)}
+    rows: dict[Track, Column] = field(
+        default_factory=lambda: {track: Column(DTYPES[Frame[track.frame]]) for track in TRACKS}
     )
     statuses: list[Any] = field(default_factory=list)
 
@@ -146,7 +160,8 @@ def gather_ranks(files: list[SpoolFile]) -> dict[str, RankParts]:
         for number, parts in numbered.items():
             parts.last_ns = max(parts.last_ns, last_ns)
             parts.counts |= file.counts.get(number, {})
-            parts.rows = {frame: rows + file.column(frame, number) for frame, rows in parts.rows.items()}
+            for track in TRACKS:
+                parts.rows[track] += file.column(Frame[track.frame], number)
             parts.statuses += [file.statuses[number]] if number in file.statuses else []
     return ranks
 
@@ -208,36 +223,30 @@ def family_of(name: str, parts: RankParts, offset_ns: int, regions: RegionTree, 
     if roles.role(rank):  # Its number is of another world than the launch's.
         rank.number = -1
         rank.facts.pop("size", None)
-    events = parts.rows[Frame.EVENTS].mapped(partial(_events, region_of_path, offset_ns), offset_ns)
-    totals = scratch.column(LANE_TOTAL, _totals(parts, region_of_path, offset_ns))
-    track_pids = []
-    if len(rows := parts.rows[Frame.GPU].whole().copy()):
-        padded = np.append(region_of_path, np.zeros((1 << 16) - len(region_of_path), np.uint32))
-        track_pids = add_gpu_rows(rank, rows, texts, padded, regions, offset_ns)
+    running, gpu_rows = parts.rows.pop(TOTALS), parts.rows.pop(GPU_CALLS).whole().copy()
+    columns = {
+        track.name: rows.mapped(partial(_converted, track, region_of_path, offset_ns), offset_ns)
+        for track, rows in parts.rows.items()
+    }
+    columns[TOTALS.name] = scratch.column(
+        LANE_TOTAL, _totals(running, parts.lanes, region_of_path, offset_ns)
+    )
+    pids = _add_gpu_rows(rank, gpu_rows, texts, region_of_path, regions, offset_ns) if len(gpu_rows) else []
     # Totals do not say when a call was made.
-    if len(events) and not len(totals) and has_threads(claims):
-        rank.events = events.whole()
+    if len(columns[EVENTS.name]) and not len(running) and has_threads(claims):
+        rank.events = columns[EVENTS.name].whole()
         if nest_helper_threads(rank, claims, regions):
-            events = scratch.column(EVENT, [rank.events])
-    stored = StoredRank(with_rows(rank), events, totals, scratch.column(GPU_CALL, [rank.gpu_calls]))
-    return Family(stored, claims, track_pids)
+            columns[EVENTS.name] = scratch.column(EVENTS.dtype, [rank.events])
+    columns[GPU_CALLS.name] = scratch.column(GPU_CALLS.dtype, [rank.gpu_calls])
+    return Family(StoredRank(with_rows(rank), columns), claims, pids)
 
 
-def _events(region_of_path: Ints, offset_ns: int, rows: Rows) -> Rows:
-    events = np.empty(len(rows), EVENT)
-    np.add(rows["time_ns"], offset_ns, out=events["time_ns"])
-    events["region"] = region_of_path.take(rows["path"], mode="clip")
-    for column in ("lane", "edge", "fencing"):
-        events[column] = rows[column]
-    return events
-
-
-def _totals(parts: RankParts, region_of_path: Ints, offset_ns: int) -> Iterator[Rows]:
+def _totals(running: Column, lanes: dict[int, int], region_of_path: Ints, offset_ns: int) -> Iterator[Rows]:
     """Turn the spool's running totals, which a new sampler can repeat safely, into each bin's rise."""
-    if not len(running := parts.rows[Frame.TOTALS]):
+    if not len(running):
         return
     lane_of_path = np.zeros(1 << 16, np.uint16)
-    lane_of_path[list(parts.lanes)] = list(parts.lanes.values())
+    lane_of_path[list(lanes)] = list(lanes.values())
     final, reached = np.zeros((2, 1 << 16, len(TOTAL_COUNTS)), np.int64)
     for rows in running.pieces():
         paths, places = np.unique(rows["path"][::-1], return_index=True)

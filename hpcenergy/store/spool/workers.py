@@ -1,7 +1,6 @@
 """Telling a rank's threads and processes apart: helper threads, and workers with GPUs of their own.
 
-Putting a helper thread's ranges inside the region in which its main thread waits for them.
-
+A helper thread's ranges go inside the region in which its main thread waits for them.
 The main thread is taken to wait if it has no event for the whole of such a range, as during PyTorch's
 backward pass. A thread whose region has a name that the main thread uses too is its peer, and is left alone.
 """
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.model import roles
-from hpcenergy.model.recording import GPU_CALL, ROOT, TOTAL, Edge, Ints, Rank, RegionTree, Rows
+from hpcenergy.model.recording import ROOT, TOTAL, TOTALS, Edge, Ints, Mask, Rank, RegionTree, Rows
 from hpcenergy.model.stored import Column, StoredRank
 from hpcenergy.store.checks import known_columns
 from hpcenergy.store.scratch import Scratch
@@ -153,17 +152,25 @@ class Family:
     listed: list[Process] = field(default_factory=list)
 
     def owners(self, rows: Rows) -> Ints:
-        """Return the pid of each event or total. It is 0 if unknown, or if the row only marks a time."""
+        """Return the pid of each row. It is 0 if unknown, or if the row only marks a time."""
+        if "track" in (columns := rows.dtype.names or ()):
+            return np.array(self.track_pids).take(rows["track"])
+        if "lane" not in columns:
+            return np.zeros(len(rows), np.intp)
         pids = np.array([*(one.pid for one in self.claims), 0])
         found = pids[claims_at(self.claims, rows["lane"], rows["time_ns"])]
-        return np.asarray(found * (rows["region"] != ROOT) if rows.dtype == LANE_TOTAL else found)
+        return np.where(_only_marks_a_time(rows), 0, found)
+
+
+def _only_marks_a_time(rows: Rows) -> Mask:
+    return np.asarray(rows["region"] == ROOT if rows.dtype == LANE_TOTAL else False)
 
 
 def divide(family: Family, scratch: Scratch) -> tuple[list[StoredRank], dict[int, int]]:
     """Return the rank and then those that are split off, and the position of each pid that has left it."""
     divided, positions = _divide(family, scratch)
     for one in divided:
-        one.totals = one.totals.mapped(partial(known_columns, dtype=TOTAL))
+        one.columns[TOTALS.name] = one.totals.mapped(partial(known_columns, dtype=TOTAL))
     return divided, positions
 
 
@@ -191,25 +198,19 @@ def _divide(family: Family, scratch: Scratch) -> tuple[list[StoredRank], dict[in
         *(_split_off(rank, part, n < len(workers), at_once) for n, part in enumerate(parts)),
     ]
 
-    def shared_out(column: Column) -> list[Column]:
-        columns = [Column(column.dtype) for _ in ranks]
-        for rows in column.pieces():
-            owners, is_everyones = (
-                places(family.owners(rows)),
-                (rows["region"] == ROOT) & (column is stored.totals),
-            )
-            for position, own in enumerate(columns):
-                own.blocks += scratch.blocks(rows[(owners == position) | is_everyones])
-        return columns
-
-    divided = list(map(StoredRank, ranks, shared_out(stored.events), shared_out(stored.totals)))
-    calls, of_tracks = stored.gpu_calls.whole(), places(np.array(family.track_pids))
+    divided = [StoredRank(one, {}) for one in ranks]
+    of_tracks = places(np.array(family.track_pids))
     for position, own in enumerate(divided):
-        tracks = np.flatnonzero(of_tracks == position)
-        own.rank.gpu_tracks = [rank.gpu_tracks[track] for track in tracks]
-        its_calls = calls[np.isin(calls["track"], tracks)]
-        its_calls["track"] = np.searchsorted(tracks, its_calls["track"])
-        own.gpu_calls = scratch.column(GPU_CALL, [its_calls])
+        own.rank.gpu_tracks = [rank.gpu_tracks[track] for track in np.flatnonzero(of_tracks == position)]
+        own.columns = {name: Column(column.dtype) for name, column in stored.columns.items()}
+    for name, column in stored.columns.items():
+        for rows in column.pieces():
+            owners = places(family.owners(rows))
+            for position, own in enumerate(divided):
+                its_rows = rows[(owners == position) | _only_marks_a_time(rows)]
+                if "track" in (rows.dtype.names or ()):
+                    its_rows["track"] = np.flatnonzero(of_tracks == position).searchsorted(its_rows["track"])
+                own.columns[name].blocks += scratch.blocks(its_rows)
     if workers:
         ranks[0].facts = rank.facts | {"workers": str(at_once)}
         staying = [unit for unit in units if unit.holds_gpu and positions.keys().isdisjoint(unit.pids)]
