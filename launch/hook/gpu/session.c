@@ -169,9 +169,11 @@ static void give_up(const char *status)
 static bool go_on(void)
 {
     pthread_mutex_lock(&lock);
-    if (is_over)
-        pthread_mutex_unlock(&lock);
-    return !is_over;
+    /* Read once, since take_over() sets it without the lock. */
+    if (!is_over)
+        return true;
+    pthread_mutex_unlock(&lock);
+    return false;
 }
 
 /* A CUPTI that is older than the program's CUDA may start, and then report no launch. Any records that it
