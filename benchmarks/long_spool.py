@@ -9,12 +9,12 @@ import sys
 import numpy as np
 from synthetic_spool import QUANTITIES, START_NS, named, node_records, rows, sensors
 
+from hpcenergy.model.options import DEFAULT_MAX_EVENTS
 from hpcenergy.model.recording import Edge, Fencing
 from hpcenergy.sampler.ranks import is_due
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.store.spool.format import MAGIC, SUFFIX, VERSION, Frame
 from hpcenergy.store.spool.writer import frame_bytes, record_bytes
-from hpcenergy.wrapper.options import DEFAULT_MAX_EVENTS
 
 RANKS, GPUS, REGIONS, CALLS = 128, 4, 200, 1000
 _AT_ONCE = 600

@@ -136,7 +136,7 @@ EXPORT void drain_open_window(struct reader *reader)
             age_ns += age_ns / 4;
         file->next_window_ns = reader->begin_ns + age_ns;
     } else if (time_ns >= file->next_window_ns) {
-        uint64_t head = file->head, share = head < file->event_budget ? (file->event_budget - head) / WINDOW_PARTS : 0;
+        uint64_t head = file->head, share = head < file->options.max_events ? (file->options.max_events - head) / WINDOW_PARTS : 0;
         file->next_window_ns = 0;
         if (share >= LEAST_WINDOW_EVENTS)
             PUBLISH(file->events_allowed, head + share);

@@ -26,7 +26,6 @@ from hpcenergy.cli import (
     summarize,
     template,
 )
-from hpcenergy.cli import record as running
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
 from hpcenergy.system import limits, site_config
@@ -49,8 +48,8 @@ app = typer.Typer(
 app.callback(invoke_without_command=True, subcommand_metavar="LAUNCHER ARGS... | COMMAND ARGS...")(
     record.options
 )
-app.command("run")(running.run)
-app.command("exec")(running.exec_)
+app.command("run")(record.run)
+app.command("exec")(record.exec_)
 app.command("merge")(merge.merge)
 app.command("import")(import_.import_)
 app.command("summarize")(summarize.summarize)
@@ -138,9 +137,7 @@ def run(words: Sequence[str]) -> int:
         ours, command, job = _split(list(words) or ["--help"], valued, set(group.commands))
         config = site_config.SiteConfig()
         if command in record.RECORDING_COMMANDS:
-            config = site_config.load(
-                {name[2:] for name in valued} - {"help", "version"}, record.COMMAND_LINE_ONLY
-            )
+            config = site_config.load()
         else:
             limits.lift()  # No job inherits them from here.
         request = record.Request(job, config.tdp)

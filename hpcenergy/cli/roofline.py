@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -10,11 +9,12 @@ import typer
 
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
+from hpcenergy.cli.record import typed
 from hpcenergy.cli.supervised_job import merge_and_tell
 from hpcenergy.errors import Error
+from hpcenergy.model.options import Options
 from hpcenergy.system import output_files
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
-from hpcenergy.wrapper.options import Options
 from hpcenergy.wrapper.ranks import place as rank_place
 
 if TYPE_CHECKING:
@@ -50,11 +50,6 @@ class Memory(str, Enum):
 class Data(str, Enum):
     random = "random"
     zeros = "zeros"
-
-
-def _given(context: typer.Context) -> set[str]:
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
@@ -122,7 +117,7 @@ def roofline(
     from hpcenergy.roofline.plan import Plan
 
     words = words or []
-    before = _given(cast(typer.Context, context.parent))
+    before = set(typed(cast(typer.Context, context.parent)))
     for name in sorted(before & _NOT_BEFORE.keys()):
         raise Error(_NOT_BEFORE[name])
     if words and not launcher_kind(words[0]):
@@ -130,7 +125,7 @@ def roofline(
             raise Error(
                 f"{words[0]} is not a known launcher; give one file, or after -- a launcher such as srun"
             )
-        for name in sorted(before | _given(context).intersection(_FOR_MEASURING)):
+        for name in sorted(before | set(typed(context)).intersection(_FOR_MEASURING)):
             raise Error(f"--{name.replace('_', '-')} is for measuring; drop it to show {words[0]}")
         _show(words[0], place, format)
         return
@@ -145,7 +140,7 @@ def roofline(
         raise Error("--memory chooses the GPU's memory; drop it, or --on cpu")
     if not words and rank_place().size > 1:
         raise Error("roofline starts its own ranks; write: hpcenergy roofline -- srun -n 4")
-    options = replace(context.obj.options, output=output_files.expand(output))
+    options = context.obj.options._replace(output=output_files.expand(output))
     plan = Plan(
         on=on.value,
         precisions=tuple(dict.fromkeys(each.value for each in precision or Precision)),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from hpcenergy.cli.console import say
+from hpcenergy.cli.record import source_of
 from hpcenergy.errors import Error
 from hpcenergy.wrapper import supervise
 
@@ -28,17 +29,12 @@ _NOT_FOR_STUDIES = {
 }
 
 
-def _source(context: typer.Context, name: str) -> str:
-    source = context.get_parameter_source(name)
-    return source.name if source else ""
-
-
 def _given_options(context: typer.Context, but: set[str]) -> list[str]:
     """Return words that give these options again. Variables become options: sbatch may not export them."""
     words = []
     for option in context.command.params:
         name = option.name or ""
-        if name in but or _source(context, name) not in ("COMMANDLINE", "ENVIRONMENT"):
+        if name in but or source_of(context, name) not in ("COMMANDLINE", "ENVIRONMENT"):
             continue
         long, value = max(option.opts, key=len), context.params[name]
         if isinstance(value, bool):
@@ -140,7 +136,7 @@ def study(
 
     recording = cast(typer.Context, context.parent)
     for name, message in _NOT_FOR_STUDIES.items():
-        if _source(recording, name) == "COMMANDLINE":
+        if source_of(recording, name) == "COMMANDLINE":
             raise Error(message)
     if not output:
         raise Error("-o is empty; name a folder for the study")

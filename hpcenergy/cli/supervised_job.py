@@ -5,16 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 import shlex
-from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
+from hpcenergy.model.options import DEFAULT_OUTPUT, Options
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
 from hpcenergy.wrapper import allocation, apart, inside_launcher, launch, sbatch, shared_merge, supervise
-from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 from hpcenergy.wrapper.printed_lines import note_work_in_log
 
 if TYPE_CHECKING:
@@ -78,20 +77,17 @@ def run_batch_script(words: list[str]) -> NoReturn:
     """Record a script that ``hpcenergy sbatch`` submitted. It has been queued, so it runs in any case."""
     try:
         shown, options = sbatch.stored_settings(words)
-        own = "job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
-        output = output_files.expand(own if options.output == DEFAULT_OUTPUT else options.output)
-        logs = (
-            log and os.path.abspath(output_files.expand(log))
-            for log in (options.phase_log, options.work_from)
-        )
-        options = replace(options, phase_log=next(logs), work_from=next(logs))
-        options = replace(options, output=output, spool=options.spool and output_files.expand(options.spool))
-        output_files.make_folder_of(output)
+        if options.output == DEFAULT_OUTPUT:
+            options = options._replace(
+                output="job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
+            )
+        options = launch.with_codes_expanded(options)
+        output_files.make_folder_of(options.output)
         try:
             allocation.check_can_watch()
-            options = replace(options, allocation=True)
+            options = options._replace(allocation=True)
         except Error as error:
-            options = replace(options, allocation=False)
+            options = options._replace(allocation=False)
             say(f"only the script and its steps are recorded: {str(error).partition(';')[0]}")
         prepared = launch.prepare(sbatch.bare_command(words), options, shown)
     except Exception as error:

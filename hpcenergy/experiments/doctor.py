@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-from dataclasses import replace
 from importlib import metadata
 
 import h5py
@@ -14,6 +13,7 @@ from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
 from hpcenergy.model import option_values
+from hpcenergy.model.options import Options
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.doctor import (
@@ -30,7 +30,6 @@ from hpcenergy.model.sensor import Domain
 from hpcenergy.model.slurm import PLUGINS
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system.installation import python_module
-from hpcenergy.wrapper.options import Options
 from hpcenergy.wrapper.ranks import place
 from hpcenergy.wrapper.slurm_energy import Asker
 
@@ -75,7 +74,7 @@ def versions() -> dict[str, str | None]:
 
 
 def examine(launcher: list[str], options: Options) -> DoctorReport:
-    options = replace(options, gpus="all", kernels=True, spaced=False, fence="auto")
+    options = options._replace(gpus="all", kernels=True, spaced=False, fence="auto")
     workload = python_module("hpcenergy.experiments.doctor_workload")
     with recorded(launcher, workload, options) as (spool, status):
         if not spool.hosts:

@@ -6,13 +6,12 @@ import contextlib
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 
 from hpcenergy.errors import Error
+from hpcenergy.model.options import Options
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system.installation import own_environment
 from hpcenergy.wrapper import launch
-from hpcenergy.wrapper.options import Options
 
 
 @contextlib.contextmanager
@@ -28,7 +27,7 @@ def recorded(launcher: list[str], program: list[str], options: Options) -> Itera
             f"cannot write here: {error.strerror}; change to a folder that every node can write to"
         ) from None
     with folder as path:
-        options = replace(options, output=f"{path}/job.h5", spool=options.spool or f"{path}/spool")
+        options = options._replace(output=f"{path}/job.h5", spool=options.spool or f"{path}/spool")
         prepared = launch.prepare([*launcher, *program], options)
         status = subprocess.run(
             prepared.command, stdin=subprocess.DEVNULL, env=own_environment(), check=False

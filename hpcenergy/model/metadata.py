@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from hpcenergy.model.option_values import Factors
+from hpcenergy.model.options import StoredOptions
 from hpcenergy.model.profiles import Profile
 
 
@@ -52,7 +52,7 @@ class PhaseStart(TypedDict):
     earliest_ns: int
 
 
-class JobMetadata(TypedDict, total=False):
+class JobMetadata(StoredOptions, total=False):
     """A job file's ``/job``, and the JSON files of a spool. It never holds the environment."""
 
     #: Tells this run from every other, so that a copy of a file is not counted twice.
@@ -85,53 +85,6 @@ class JobMetadata(TypedDict, total=False):
     profiles: dict[str, Profile]
     #: Whether it came from another tool's trace.
     imported: bool
-
-    #: The value of --label.
-    label: str | None
-    #: The value of --work.
-    work: float | None
-    #: The value of --work-unit.
-    work_unit: str | None
-    #: The value of --gpus.
-    gpus: str | None
-    #: The value of --sensors.
-    sensors: str | None
-    #: Whether --kernels or --all-kernels was given.
-    kernels: bool
-    #: Whether --all-kernels was given.
-    all_kernels: bool
-    #: Whether --replay was given.
-    replay: bool
-    #: Whether --spaced was given.
-    spaced: bool
-    #: Whether --mpi was given.
-    mpi: bool
-    #: Whether --roctx was given.
-    roctx: bool
-    #: Whether --sync was given.
-    sync: bool
-    #: The value of --fence.
-    fence: str
-    #: The value of --max-events.
-    max_events: int
-    #: Whether --old-kokkos was given.
-    old_kokkos: bool
-    #: The values of --tag.
-    tags: dict[str, str]
-    #: The tags that a study set, in which its runs are meant to differ.
-    swept: list[str]
-    #: The values of --pue, --carbon and --price.
-    factors: Factors
-    #: The patterns of --phase, by name.
-    phases: dict[str, str]
-    #: The value of --phase-log.
-    phase_log: str | None
-    #: The value of --work-from.
-    work_from: str | None
-    #: The value of --work-pattern.
-    work_pattern: str | None
-    #: Whether --work-matches was sum.
-    work_sum: bool
 
     #: In time order. A phase lasts until the next starts.
     phase_starts: list[PhaseStart]

@@ -8,11 +8,11 @@ import subprocess
 import time
 
 from hpcenergy.errors import Error
+from hpcenergy.model.options import Options
 from hpcenergy.roofline.gpu import NO_CUPY
 from hpcenergy.roofline.plan import Plan
 from hpcenergy.system.installation import own_environment, python_module
 from hpcenergy.wrapper import launch
-from hpcenergy.wrapper.options import Options
 
 
 def prepare(launcher: list[str], plan: Plan, options: Options) -> launch.Prepared:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from hpcenergy.errors import Error
+from hpcenergy.model.options import DECLARED, FLAGS
 
 
 @dataclass
@@ -57,29 +57,27 @@ def factors() -> dict[str, object]:
     return found
 
 
-def load(options: set[str], command_line_only: Container[str] = ()) -> SiteConfig:
-    """Read the settings files, of which later ones outrank earlier ones.
-
-    ``options`` are the names that [defaults] may hold, but for those that are ``command_line_only``.
-    """
+def load() -> SiteConfig:
+    """Read the settings files, of which later ones outrank earlier ones."""
     config = SiteConfig(files=_files())
     for path in config.files:
         for section, table in _read(path).items():
             if section not in ("defaults", "tdp") or not isinstance(table, dict):
                 raise Error(f"{path} has {section!r} at its top; put settings under [defaults] or [tdp]")
             for key, value in table.items():
+                option = DECLARED.get(FLAGS.get(key.replace("_", "-"), ""))
                 if section == "tdp":
                     if type(value) not in (int, float) or not 0 < value < 1e5:
                         raise Error(
                             f'{path}: the TDP of {key!r} is not a power; write it like "EPYC 7A53" = 280'
                         )
                     config.tdp[key] = value
-                elif key.replace("_", "-") in command_line_only:
+                elif option and option.command_line_only:
                     raise Error(f"{path}: {key!r} can be given only on the command line; remove it there")
-                elif key.replace("_", "-") not in options or isinstance(value, dict | list):
+                elif not option or isinstance(value, dict | list):
                     raise Error(
                         f"{path}: {key!r} is not a recording option with one value; see hpcenergy --help"
                     )
                 else:
-                    config.defaults[key.replace("-", "_")] = [value] if key in ("tag", "phase") else value
+                    config.defaults[key.replace("-", "_")] = [value] if option.pair else value
     return config

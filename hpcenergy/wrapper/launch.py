@@ -9,12 +9,13 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model import option_values, secrets
 from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.options import DEFAULT_OUTPUT, Options, StoredOptions
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool import place
 from hpcenergy.store.spool.folder import SpoolFolder
@@ -23,7 +24,6 @@ from hpcenergy.system import output_files, profiles
 from hpcenergy.wrapper import allocation, inside_launcher, preflight, rewrite, slurm_energy, supervise
 from hpcenergy.wrapper.inside_launcher import Member
 from hpcenergy.wrapper.launchers import launch_line
-from hpcenergy.wrapper.options import DEFAULT_OUTPUT, Options
 from hpcenergy.wrapper.output_tap import Tap
 from hpcenergy.wrapper.shim_command import shim_settings
 from hpcenergy.wrapper.shim_words import for_launcher, shim_word
@@ -77,31 +77,20 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "versions": {"hpcenergy": hpcenergy.__version__, "python": sys.version.split()[0]},
         # Under exec the other ranks are already running, so it is too late to refuse.
         "profiles": profiles.GPU_FILES.load(skip_damaged=launcher == "exec"),
-        "label": options.label,
-        "work": options.work,
-        "work_unit": options.work_unit,
-        "gpus": options.gpus,
-        "sensors": options.sensors,
-        "kernels": options.kernels,
-        "all_kernels": options.all_kernels,
-        "replay": options.replay is not None,
-        "spaced": options.spaced,
-        "mpi": options.mpi,
-        "roctx": options.roctx,
-        "sync": options.sync,
-        "fence": options.fence,
-        "max_events": options.max_events,
-        "old_kokkos": options.old_kokkos,
-        "tags": options.tags,
-        "swept": options.swept,
-        "factors": options.factors,
-        "phases": options.phases,
-        "phase_log": options.phase_log,
-        "work_from": options.work_from,
-        "work_pattern": options.work_pattern,
-        "work_sum": options.work_sum,
     }
-    return secrets.mask_job(job)
+    stored = {name: getattr(options, name) for name in StoredOptions.__annotations__}
+    return secrets.mask_job(job | cast(JobMetadata, stored))
+
+
+def with_codes_expanded(options: Options) -> Options:
+    """Expand Slurm's codes in each option that names a file, and give each log its full path."""
+    expand = output_files.expand
+    return options._replace(
+        output=expand(options.output),
+        spool=options.spool and expand(options.spool),
+        phase_log=options.phase_log and os.path.abspath(expand(options.phase_log)),
+        work_from=options.work_from and os.path.abspath(expand(options.work_from)),
+    )
 
 
 def own_output(output: str) -> str:

@@ -17,9 +17,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from hpcenergy.model.options import Options
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.wrapper import output_copy
-from hpcenergy.wrapper.options import Options
 from hpcenergy.wrapper.output_copy import PIECE, Feed, ready
 from hpcenergy.wrapper.printed_lines import LOG, STDOUT, PrintedLines, note_unwatched
 

@@ -9,8 +9,8 @@ import sys
 
 from hpcenergy.errors import Error
 from hpcenergy.model import option_values
+from hpcenergy.model.options import Options
 from hpcenergy.system.installation import own_environment, python_module
-from hpcenergy.wrapper.options import Options
 
 _PATIENCE_SECONDS = 20
 _HOST_OPTIONS = {"h", "host", "hosts", "hostfile", "machinefile", "f"}

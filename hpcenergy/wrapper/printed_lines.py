@@ -9,9 +9,9 @@ from functools import partial
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata, PhaseStart
+from hpcenergy.model.options import Options
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import work
-from hpcenergy.wrapper.options import Options
 
 STDOUT, LOG = "stdout", "log"
 MOST_STARTS = 10_000

@@ -8,7 +8,6 @@ Then it becomes hpcenergy if that can start, and otherwise the script's interpre
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -19,12 +18,12 @@ import sys
 import sysconfig
 import tempfile
 from dataclasses import dataclass, field
-from typing import IO, NamedTuple
+from typing import IO
 
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets
+from hpcenergy.model.options import Options
 from hpcenergy.wrapper import caller_state, supervise
-from hpcenergy.wrapper.options import Options, ReplayOptions
 from hpcenergy.wrapper.shim_command import library
 
 #: The first word that a script gives hpcenergy. launch/command.c and cli/start.py know it too.
@@ -50,14 +49,6 @@ _OUR_LINE = (
     'printf "hpcenergy: this job is not recorded, since %s is gone or cannot start\\n" {command} >&2; '
     'exec "$@"'
 )
-
-
-class Started(NamedTuple):
-    """A script that Slurm has started."""
-
-    #: The script's name when it was submitted, and its arguments.
-    shown: list[str]
-    options: Options
 
 
 def _command() -> str:
@@ -97,12 +88,7 @@ def with_our_lines(script: bytes, name: str, options: Options) -> bytes:
     if not header or script[len(header) :].lstrip().startswith(b"#"):
         script = header = script + b"\n"
     label = options.label and secrets.mask_text(options.label)
-    stored = {
-        "name": name,
-        **dataclasses.asdict(options),
-        "label": label,
-        "tags": secrets.mask_tags(options.tags),
-    }
+    stored = options._replace(label=label, tags=secrets.mask_tags(options.tags))._asdict()
     libraries = os.environ.get("LD_LIBRARY_PATH", "").replace("\n", "")
     line = _OUR_LINE.format(
         number=header.count(b"\n") + 2,
@@ -110,7 +96,7 @@ def with_our_lines(script: bytes, name: str, options: Options) -> bytes:
         libraries=shlex.quote(libraries) if libraries else "",
         command=shlex.quote(_command()),
         job=JOB,
-        options=shlex.quote(json.dumps({**stored, "words": len(interpreter) + 1})),
+        options=shlex.quote(json.dumps({"name": name, **stored, "words": len(interpreter) + 1})),
     )
     return (
         os.fsencode(f"#!{_shell(interpreter[0])}\n")
@@ -126,8 +112,8 @@ def bare_command(words: list[str]) -> list[str]:
     return words[3:] if words[0] == JOB else [*words[0].removeprefix(MARK).split(maxsplit=1), *words[1:]]
 
 
-def stored_settings(words: list[str]) -> Started:
-    """Read what was stored when the script was submitted."""
+def stored_settings(words: list[str]) -> tuple[list[str], Options]:
+    """Return the script's name when it was submitted and its arguments, and the options that it was given."""
     if words[0] == JOB:
         fields = json.loads(words[2])
         arguments = words[3 + fields["words"] :]
@@ -135,10 +121,15 @@ def stored_settings(words: list[str]) -> Started:
         with open(words[1], "rb") as file:
             fields = json.loads(file.read().rpartition(_OPTIONS_LINE)[2].partition(b"\n")[0])
         arguments = words[2:]
-    name, replay = fields.pop("name"), fields.pop("replay")
-    # hpcenergy may have been upgraded while the job was queued.
-    known = {field.name: fields[field.name] for field in dataclasses.fields(Options) if field.name in fields}
-    return Started([name, *arguments], Options(**known, replay=replay and ReplayOptions(**replay)))
+    # hpcenergy may have been upgraded while the job was queued. An earlier release grouped some options.
+    fields |= fields.get("factors", {})
+    if isinstance(replay := fields.get("replay"), dict):
+        fields["replay_exit"] = replay.get("ends_program", False)
+        fields["replay_after"] = replay.get("after_seconds")
+        fields["replay_skip"] = replay.get("skips")
+    fields["replay"] = bool(replay)
+    known = {name: fields[name] for name in Options._fields if name in fields}
+    return [fields["name"], *arguments], Options(**known)
 
 
 #: The options of sbatch 22.05 to 25.11 that never take the next word. All others do.

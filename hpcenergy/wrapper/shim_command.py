@@ -10,13 +10,14 @@ import json
 import os
 import sys
 import zlib
+from collections.abc import Iterator
 
+from hpcenergy.model.options import DECLARED, FLAGS, Options
 from hpcenergy.store.spool import place
 from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system import profiles
 from hpcenergy.system.installation import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
-from hpcenergy.wrapper.options import FENCE_MODES, Options, ReplayOptions
 from hpcenergy.wrapper.output_copy import can_stand_in
 from hpcenergy.wrapper.shim_words import shim_word
 
@@ -78,14 +79,14 @@ def library(name: str) -> tuple[str, bool]:
     return (path, False) if _SEPARATORS & set(way) else (way, True)
 
 
-def _replay_settings(replay: ReplayOptions, spool: str) -> list[tuple[str, object]]:
-    return [
-        ("replay", 1),
-        ("replay-exit", int(replay.ends_program)),
-        ("replay-after-ms", round(replay.after_seconds * 1000)),
-        ("replay-end", SpoolFolder(spool).launch_file(END_REQUEST)),
-        *(("replay-skip", text) for text in replay.skips),
-    ]
+def _declared_settings(options: Options) -> Iterator[tuple[str, object]]:
+    """Yield the options that go to the shim as they are. A list gives a word for each item, and None none."""
+    for flag, name in FLAGS.items():
+        option, value = DECLARED[name], getattr(options, name)
+        if not option.for_shim or value is None:
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            yield flag, option.choices.index(item) if option.choices else item
 
 
 def shim_settings(options: Options, run: str, spool: str, script: str | None = None) -> list[str]:
@@ -103,18 +104,10 @@ def shim_settings(options: Options, run: str, spool: str, script: str | None = N
         ("beside", place.as_beside(spool) or ""),
         ("hook", hook),
         ("follower", os.path.join(_PACKAGE, "wrapper", "follower.py")),
-        ("fence", FENCE_MODES.index(options.fence)),
-        ("max-events", options.max_events),
-        ("kernels", int(options.kernels)),
-        ("trace-gpus", int(options.traces_gpus)),
-        ("all-kernels", int(options.all_kernels)),
-        ("cupti", options.cupti or ""),
-        *(_replay_settings(options.replay, spool) if options.replay else []),
-        *([("whole-lines", 1)] if options.phases and not options.phase_log and can_stand_in() else []),
-        ("spaced", int(options.spaced)),
-        ("preload", int(options.preload and can_preload)),
-        ("old-kokkos", int(options.old_kokkos)),
-        ("sync", int(options.sync)),
+        *_declared_settings(options),
+        ("trace-gpus", options.traces_gpus),
+        ("preload", options.preload and can_preload),
+        ("whole-lines", bool(options.phases and not options.phase_log and can_stand_in())),
         *(
             ("interposer", library(f"libhpcenergy-{name}.so")[0])
             for name, wanted in interposers.items()
@@ -123,4 +116,7 @@ def shim_settings(options: Options, run: str, spool: str, script: str | None = N
         *(("sampler", word) for word in _sampler_words(options, spool, script)),
         *(("sampler-env", entry) for entry in needed),
     ]
+    if options.replay:
+        settings.append(("replay-after-ms", round((options.replay_after or 0) * 1000)))
+        settings.append(("replay-end", SpoolFolder(spool).launch_file(END_REQUEST)))
     return [native_path("hpcenergy-shim"), *(shim_word(name, value) for name, value in settings)]

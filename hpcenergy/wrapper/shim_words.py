@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 def shim_word(name: str, value: object) -> str:
     """Write a setting so that it survives a launcher that hands its words to a shell, quoted or not."""
-    encoded = re.sub(rb"[^\w./=,+-]", lambda match: b"%%%02X" % match[0][0], os.fsencode(str(value)))
+    text = str(int(value) if isinstance(value, bool) else value)
+    encoded = re.sub(rb"[^\w./=,+-]", lambda match: b"%%%02X" % match[0][0], os.fsencode(text))
     return f"--{name}={encoded.decode()}"
 
 
@@ -27,5 +28,5 @@ def for_launcher(
 
     ``launcher`` says whose rank variables count: "srun", "none", or any other word to detect them.
     """
-    own = [("launcher", launcher), ("search-first", int(search_first)), *(("search", one) for one in search)]
+    own = [("launcher", launcher), ("search-first", search_first), *(("search", one) for one in search)]
     return [*settings, *(shim_word(name, value) for name, value in own), "--"]

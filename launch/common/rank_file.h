@@ -111,6 +111,24 @@ struct claim {
     _Atomic uint32_t number;
 };
 
+/* The options that the hook reads. The shim takes each from its word --NAME=VALUE, in which a dash stands for an
+ * underscore. See hpcenergy/model/options.py. */
+#define HOOK_OPTIONS(NUMBER, TEXT) \
+    NUMBER(fence)                  \
+    NUMBER(max_events)             \
+    NUMBER(kernels)                \
+    NUMBER(all_kernels)            \
+    NUMBER(trace_gpus)             \
+    NUMBER(spaced)                 \
+    NUMBER(sync)                   \
+    TEXT(cupti, 4096)
+
+#define NUMBER_FIELD(name) uint64_t name;
+#define TEXT_FIELD(name, bytes) char name[bytes];
+struct hook_options {
+    HOOK_OPTIONS(NUMBER_FIELD, TEXT_FIELD)
+};
+
 /* --replay and its options. */
 struct replay_settings {
     int64_t after_ns;
@@ -122,9 +140,8 @@ struct replay_settings {
 struct rank_file {
     uint64_t magic;
     int32_t pid;
-    uint32_t fence_mode;
-    uint8_t time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, is_launcher;
-    uint64_t pid_namespace, start_ticks, event_budget;
+    uint8_t is_launcher;
+    uint64_t pid_namespace, start_ticks;
     _Atomic int64_t begin_ns, end_ns;
     /* How much of the budget the sampler has released so far, and when it will release more. */
     _Atomic uint64_t events_allowed;
@@ -138,14 +155,14 @@ struct rank_file {
     _Alignas(128) _Atomic uint64_t tail;
     _Atomic uint64_t gpu_head, gpu_tail;
     _Atomic uint32_t has_gpu_ring;
-    char cupti_path[4092]; /* from --cupti */
     struct replay_settings replay;
     _Atomic uint32_t claims_made;
     struct claim claims[MAX_CLAIMS];
+    struct hook_options options;
 
     /* The body takes memory only from the rank's first event on. It starts at 64 KiB, which is a
      * whole number of pages on every architecture. */
-    char padding[65536 - 44448];
+    char padding[65536 - 40360 - sizeof(struct hook_options)];
     struct lane lanes[MAX_LANES];
     _Atomic uint16_t table[2 * MAX_PATHS];
     struct path paths[MAX_PATHS];

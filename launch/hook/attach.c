@@ -71,7 +71,7 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     bool is_tool = count > 0 && wants_cuda_variable(words[0]);
     if (is_tool && getenv(CUDA_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), hook) == 0)
         unsetenv(CUDA_VARIABLE);
-    if ((is_tool || (getenv(CUDA_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), hook) != 0)) && attached() && rank->trace_gpus)
+    if ((is_tool || (getenv(CUDA_VARIABLE) && strcmp(getenv(CUDA_VARIABLE), hook) != 0)) && attached() && rank->options.trace_gpus)
         hpcenergy_hook_note("gpu_trace", "other_tool");
 
     /* A script has started a container. Its runtime may never look at libc's environment, so it starts again. */

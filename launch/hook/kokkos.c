@@ -79,7 +79,7 @@ static void end_work(void)
         end(kernel_fencing());
 }
 
-static bool timing_kernels(void) { return from_kokkos() && thread_lane() && rank->time_kernels; }
+static bool timing_kernels(void) { return from_kokkos() && thread_lane() && rank->options.kernels; }
 
 static void note_device(uint32_t device)
 {
@@ -103,7 +103,7 @@ static void begin_kernel(enum kind kind, const char *label, uint32_t device)
         note_device(device);
     if (type == CUDA && ++cuda_kernels == SURELY_LAUNCHED)
         expect_launches();
-    if (rank->time_kernels)
+    if (rank->options.kernels)
         begin_work(kind, label, on_host);
     if (in_kernel.depth++ == 0 && (in_kernel.on_host = on_host))
         host_kernels++;
@@ -130,9 +130,9 @@ static void end_kernel(void)
         return;
     if (--in_kernel.depth == 0 && in_kernel.on_host)
         host_kernels--;
-    if (rank->time_kernels)
+    if (rank->options.kernels)
         end_work();
-    if (rank->space_kernels)
+    if (rank->options.spaced)
         space_out();
 }
 

@@ -14,8 +14,8 @@
 
 static bool worth_a_fence(struct lane *lane, struct path *path, int64_t time_ns)
 {
-    if (rank->fence_mode != FENCE_AUTO)
-        return rank->fence_mode == FENCE_ALWAYS;
+    if (rank->options.fence != FENCE_AUTO)
+        return rank->options.fence == FENCE_ALWAYS;
     if (path->kind != REGION)
         return true;
     /* A region stays backed off for as long as it is frequent. That leaves the budget to the
@@ -138,7 +138,7 @@ bool region_end(enum fencing fencing)
 /* With --sync, what brings no fence of its own gets ours. */
 static inline enum fencing own_fencing(bool may_sync)
 {
-    return may_sync && (this_thread.lane || attached()) && rank->sync_devices ? CAN_FENCE : CANNOT_FENCE;
+    return may_sync && (this_thread.lane || attached()) && rank->options.sync ? CAN_FENCE : CANNOT_FENCE;
 }
 
 struct lane *span_begin(enum kind kind, const char *label, bool may_sync)
@@ -162,7 +162,7 @@ void span_end(struct lane *lane, bool may_sync)
 /* Where CUPTI times the kernels, a region needs no fence. */
 static inline enum fencing unless_traced(enum fencing fencing)
 {
-    return fencing == CAN_FENCE && RELAXED(gpu_state) != NOT_TRACED && !rank->sync_devices ? CANNOT_FENCE : fencing;
+    return fencing == CAN_FENCE && RELAXED(gpu_state) != NOT_TRACED && !rank->options.sync ? CANNOT_FENCE : fencing;
 }
 
 int hpcenergy_hook_push(const char *label, int fencing)
@@ -182,7 +182,7 @@ int hpcenergy_hook_pop(int fencing)
         return region_end(unless_traced(fencing));
     /* Only a region that began with a fence ends with one. */
     const struct lane *lane = this_thread.lane;
-    bool was_fenced = lane && rank->sync_devices && rank->paths[lane->current % MAX_PATHS].fencing != CANNOT_FENCE;
+    bool was_fenced = lane && rank->options.sync && rank->paths[lane->current % MAX_PATHS].fencing != CANNOT_FENCE;
     if (region_end(was_fenced ? CAN_FENCE : CANNOT_FENCE))
         region_end(fence());
     return false;

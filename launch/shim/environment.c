@@ -31,7 +31,7 @@ void set_hook_variables(const struct settings *settings, const char *rank_file)
     claim_nvtx_variable(hook);
     /* CUDA loads one such library, and a tool that is there already, such as Nsight, keeps its place. */
     bool is_taken = getenv(CUDA_VARIABLE) && *getenv(CUDA_VARIABLE);
-    if (settings->trace_gpus && !is_taken && !wants_cuda_variable(settings->program[0]))
+    if (settings->options.trace_gpus && !is_taken && !wants_cuda_variable(settings->program[0]))
         setenv(CUDA_VARIABLE, hook, 1);
     setenv(HOOK_VARIABLE, hook, 1);
     setenv(RANK_VARIABLE, rank_file, 1);

@@ -66,19 +66,12 @@ static struct rank_file *create_rank_file(const struct settings *settings, int f
     file->pid = getpid();
     file->pid_namespace = pid_namespace();
     file->start_ticks = process_start_ticks(file->pid);
-    file->fence_mode = settings->fence_mode;
-    file->time_kernels = settings->time_kernels;
-    file->space_kernels = settings->space_kernels;
-    file->sync_devices = settings->sync_devices;
-    file->trace_gpus = settings->trace_gpus;
-    file->all_kernels = settings->all_kernels;
+    file->options = settings->options;
     file->is_launcher = has_role(settings, "launcher");
-    snprintf(file->cupti_path, sizeof file->cupti_path, "%s", settings->cupti);
     if (settings->replay)
         set_up_replay(&file->replay, settings, folder, place);
-    file->event_budget = settings->event_budget;
-    uint64_t half = settings->event_budget / 2;
-    file->events_allowed = half / WINDOW_PARTS < LEAST_WINDOW_EVENTS ? settings->event_budget : half;
+    uint64_t half = settings->options.max_events / 2;
+    file->events_allowed = half / WINDOW_PARTS < LEAST_WINDOW_EVENTS ? settings->options.max_events : half;
     file->paths_used = 1;
     file->begin_ns = now_ns();
     describe_role(file->facts, sizeof file->facts / 2, settings);
@@ -203,7 +196,7 @@ static void exec_as_srun_does(char **program)
 int main(int count, char **words)
 {
     static struct settings settings = {.run = "", .spool = "", .beside = "", .hook = "",
-                                       .launcher = "", .cupti = "", .replay_end = ""};
+                                       .launcher = "", .replay_end = ""};
     settings.words = words;
     if (count > 1)
         parse_settings(words + 1, &settings);

@@ -48,6 +48,24 @@ static void parse_file(const char *path, struct settings *settings)
     parse_settings(words, settings);
 }
 
+/* Tells whether a word is --NAME=..., with dashes for the underscores of a field's name. */
+static bool sets_field(const char *word, const char *name)
+{
+    if (strncmp(word, "--", 2) != 0)
+        return false;
+    for (word += 2; *name; word++, name++)
+        if (*word != (*name == '_' ? '-' : *name))
+            return false;
+    return *word == '=';
+}
+
+static void parse_hook_option(const char *word, const char *value, struct hook_options *options)
+{
+#define PARSE_NUMBER(name) if (sets_field(word, #name)) options->name = parse_digits(value);
+#define PARSE_TEXT(name, bytes) if (sets_field(word, #name)) snprintf(options->name, bytes, "%s", value);
+    HOOK_OPTIONS(PARSE_NUMBER, PARSE_TEXT)
+}
+
 void parse_settings(char **words, struct settings *settings)
 {
     for (; *words && strcmp(*words, "--") != 0; words++) {
@@ -67,28 +85,21 @@ void parse_settings(char **words, struct settings *settings)
         else if (IS("fact")) add_word(&settings->facts, value);
         else if (IS("follower")) settings->follower = value;
         else if (IS("follow")) settings->follow = number;
-        else if (IS("sync")) settings->sync_devices = number;
         else if (IS("from")) parse_file(value, settings);
         else if (IS("launcher")) settings->launcher = value;
-        else if (IS("fence")) settings->fence_mode = (uint32_t)number;
-        else if (IS("max-events")) settings->event_budget = number;
-        else if (IS("kernels")) settings->time_kernels = number;
-        else if (IS("trace-gpus")) settings->trace_gpus = number;
-        else if (IS("all-kernels")) settings->all_kernels = number;
-        else if (IS("cupti")) settings->cupti = value;
         else if (IS("replay")) settings->replay = number;
         else if (IS("replay-exit")) settings->replay_exit = number;
         else if (IS("replay-after-ms")) settings->replay_after_ms = number;
         else if (IS("replay-skip")) add_word(&settings->replay_skips, value);
         else if (IS("replay-end")) settings->replay_end = value;
         else if (IS("whole-lines")) settings->whole_lines = number;
-        else if (IS("spaced")) settings->space_kernels = number;
         else if (IS("preload")) settings->preload = number;
         else if (IS("old-kokkos")) settings->old_kokkos = number;
         else if (IS("search-first")) settings->search_first = number;
         else if (IS("search")) add_word(&settings->search, value);
         else if (IS("sampler")) add_word(&settings->sampler, value);
         else if (IS("sampler-env")) add_word(&settings->sampler_environment, value);
+        else parse_hook_option(*words, value, &settings->options);
     }
     settings->program = *words ? words + 1 : words;
 }

@@ -17,10 +17,10 @@ struct words {
 
 /* From the command line, as built by hpcenergy/wrapper/shim_command.py. */
 struct settings {
-    const char *run, *spool, *beside, *hook, *launcher, *name, *cupti, *replay_end, *role, *step, *follower;
-    uint32_t fence_mode;
-    uint64_t event_budget, replay_after_ms;
-    bool time_kernels, space_kernels, sync_devices, trace_gpus, all_kernels, preload, old_kokkos, search_first;
+    const char *run, *spool, *beside, *hook, *launcher, *name, *replay_end, *role, *step, *follower;
+    struct hook_options options;
+    uint64_t replay_after_ms;
+    bool preload, old_kokkos, search_first;
     bool replay, replay_exit, follow, whole_lines;
     struct words sampler, sampler_environment, search, interposers, replay_skips, facts;
     char **words, **program;

@@ -10,7 +10,7 @@ import pytest
 import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.plan import Plan, PlannedRun
-from hpcenergy.wrapper.options import Options
+from hpcenergy.model.options import Options
 from support.jobs import HPCENERGY, wait_until
 
 ONCE = ["--repeats", 1, "--warm-ups", 0, "-o", "out"]

@@ -11,6 +11,7 @@ from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
 from hpcenergy.model.option_values import SOURCES
+from hpcenergy.model.options import Options
 from hpcenergy.model.profiles import CpuMeasurement, CpuProfile, LoadCurve
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import RegionEntry
@@ -19,7 +20,6 @@ from hpcenergy.sensors.cpu.estimate import busy_fraction, read_ticks
 from hpcenergy.sensors.machine import Machine
 from hpcenergy.system import profiles
 from hpcenergy.system.installation import python_module
-from hpcenergy.wrapper.options import Options
 
 #: The sources that read a package by itself.
 _SOURCES = ["rapl", "perf", "amd_energy", "hsmp", "occ"]

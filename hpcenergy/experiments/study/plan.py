@@ -7,16 +7,16 @@ import os
 import random
 import re
 import shlex
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets
 from hpcenergy.model.option_values import parse_pairs
+from hpcenergy.model.options import DECLARED, Options
 from hpcenergy.store.spool import place
 from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper.launchers import launch_line
-from hpcenergy.wrapper.options import Options
 
 RANKS, VARIANT = "{ranks}", "{variant}"
 
@@ -25,70 +25,6 @@ _NAME = re.compile(r"\w[\w.+-]{0,49}")
 _VALUE = re.compile(r"[\w.+:-]{1,30}")
 _MISSPELT = re.compile(r"(?<!\$)\{(rank|variants|RANKS?|VARIANTS?)\}")
 _SETS_NODES = re.compile(r"-[NwF].*|--(nodes|nodelist|nodefile|ntasks-per-node)(=.*)?")
-
-
-class StudyIdentity(TypedDict):
-    """What must be the same for two runs to belong in one table. It is stored as study.json.
-
-    It has every recording option, except those that change no figure or that the study sets for each run.
-    """
-
-    #: The launch line, with its placeholders.
-    command: list[str]
-    #: The rank counts.
-    ranks: list[int]
-    #: The arguments of each variant, by its name.
-    variants: dict[str, list[str]]
-    #: The values of each swept parameter, by its name.
-    sweeps: dict[str, list[str]]
-    #: The values of --tag.
-    tags: dict[str, str]
-    #: The patterns of --phase, by name.
-    phases: dict[str, str]
-    #: The value of --phase-log.
-    phase_log: str | None
-    #: The value of --work-from.
-    work_from: str | None
-    #: The value of --work-pattern.
-    work_pattern: str | None
-    #: Whether --work-matches was sum.
-    work_sum: bool
-    #: The value of --work, with its placeholders.
-    work: str | None
-    #: The value of --label.
-    label: str | None
-    #: The value of --work-unit.
-    work_unit: str | None
-    #: The value of --gpus.
-    gpus: str | None
-    #: The value of --sensors.
-    sensors: str | None
-    #: Whether --kernels was given.
-    kernels: bool
-    #: Whether --all-kernels was given.
-    all_kernels: bool
-    #: Whether --spaced was given.
-    spaced: bool
-    #: Whether --mpi was given.
-    mpi: bool
-    #: Whether --roctx was given.
-    roctx: bool
-    #: Whether --sync was given.
-    sync: bool
-    #: The value of --fence.
-    fence: str
-    #: The value of --max-events.
-    max_events: int
-    #: Whether the hook is preloaded into the ranks.
-    preload: bool
-    #: Whether --old-kokkos was given.
-    old_kokkos: bool
-    #: The TDP of each package, if it was given.
-    tdp_watts: float | None
-    #: The power of a node's memory, if it was given.
-    ram_watts: float | None
-    #: The folder that stands for /sys.
-    sysfs: str
 
 
 class PlannedRun(NamedTuple):
@@ -266,57 +202,30 @@ class Plan:
 
     def recording(self, run: PlannedRun, output: str) -> Options:
         """Make the recording options for a run, with its own label and work."""
-        work = None
-        if self.work is not None:
-            work = parse_work(" ".join(self._with_variant([self.work], run)).replace(RANKS, str(run.ranks)))
-        label = " ".join(filter(None, [self.options.label, run.variant])) or None
-        logs = (
-            log and " ".join(self._with_variant([log], run)).replace(RANKS, str(run.ranks))
-            for log in (self.options.phase_log, self.options.work_from)
-        )
-        options = replace(self.options, phase_log=next(logs), work_from=next(logs), swept=list(self.sweeps))
-        spool = place.visible(output, os.urandom(6).hex())
-        return replace(
-            options, output=output, spool=spool, label=label, work=work, tags=options.tags | dict(run.swept)
-        )
 
-    def identity(self) -> StudyIdentity:
-        """Describe what must be the same for two runs to belong in one table."""
+        def filled(text: str) -> str:
+            return " ".join(self._with_variant([text], run)).replace(RANKS, str(run.ranks))
+
         options = self.options
-        identity: StudyIdentity = {
-            "command": self.command,
-            "ranks": self.ranks,
-            "variants": self.variants,
-            "sweeps": self.sweeps,
-            "tags": options.tags,
-            "phases": options.phases,
-            "phase_log": options.phase_log,
-            "work_from": options.work_from,
-            "work_pattern": options.work_pattern,
-            "work_sum": options.work_sum,
-            "work": self.work,
-            "label": options.label,
-            "work_unit": options.work_unit,
-            "gpus": options.gpus,
-            "sensors": options.sensors,
-            "kernels": options.kernels,
-            "all_kernels": options.all_kernels,
-            "spaced": options.spaced,
-            "mpi": options.mpi,
-            "roctx": options.roctx,
-            "sync": options.sync,
-            "fence": options.fence,
-            "max_events": options.max_events,
-            "preload": options.preload,
-            "old_kokkos": options.old_kokkos,
-            "tdp_watts": options.tdp_watts,
-            "ram_watts": options.ram_watts,
-            "sysfs": options.sysfs,
-        }
-        return masked(identity)
+        return options._replace(
+            output=output,
+            spool=place.visible(output, os.urandom(6).hex()),
+            label=" ".join(filter(None, [options.label, run.variant])) or None,
+            work=None if self.work is None else parse_work(filled(self.work)),
+            phase_log=options.phase_log and filled(options.phase_log),
+            work_from=options.work_from and filled(options.work_from),
+            tags=options.tags | dict(run.swept),
+            swept=list(self.sweeps),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """Describe what must be the same for two runs to belong in one table. It is stored as study.json."""
+        own = {"command": self.command, "ranks": self.ranks, "variants": self.variants, "sweeps": self.sweeps}
+        options = {name: value for name, value in self.options._asdict().items() if DECLARED[name].in_study}
+        return masked(own | options | {"work": self.work})
 
 
-def masked(study: StudyIdentity) -> StudyIdentity:
+def masked(study: dict[str, Any]) -> dict[str, Any]:
     """Mask a study's secrets. So a study also resumes with a new token."""
     label = study["label"]
     return {

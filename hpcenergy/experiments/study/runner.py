@@ -10,7 +10,6 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from hpcenergy.errors import Error
@@ -47,7 +46,7 @@ def rehearse(plan: Plan, here: bool) -> None:
         for number, run in enumerate(plan.configurations()):
             options = plan.recording(run, os.path.join(folder, "job.h5"))
             if number or not here:
-                options = replace(options, sensors=None)
+                options = options._replace(sensors=None)
             launch.prepare(plan.launch_line(run), options)
 
 

@@ -23,8 +23,8 @@
  * which traces a short run whole, and a long one for as long as it has kernels to choose. */
 static double rows_spent(void)
 {
-    double free_budgets = rank->all_kernels || replay_needs_trace() ? ALL_KERNELS_BUDGETS : rank->replay.is_on;
-    return (double)RELAXED(rank->gpu_head) - free_budgets * (double)rank->event_budget;
+    double free_budgets = rank->options.all_kernels || replay_needs_trace() ? ALL_KERNELS_BUDGETS : rank->replay.is_on;
+    return (double)RELAXED(rank->gpu_head) - free_budgets * (double)rank->options.max_events;
 }
 
 bool schedule_is_free(void) { return rows_spent() < 0; }
@@ -32,7 +32,7 @@ bool schedule_is_free(void) { return rows_spent() < 0; }
 /* Less is allowed as the rank's budget of rows is used, so the budget lasts for a job of any length. */
 static double allowed(void)
 {
-    double left = 1 - rows_spent() / (double)(rank->event_budget + 1);
+    double left = 1 - rows_spent() / (double)(rank->options.max_events + 1);
     return left > 0 ? ALLOWED * left * left : 0;
 }
 

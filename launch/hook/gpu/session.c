@@ -328,11 +328,11 @@ static bool try_first_window(void) { return !has_other_tool && open_window(); }
 EXPORT int InitializeInjection(void)
 {
     int program_errno = errno;
-    if (attached() && rank->trace_gpus && !our_pid) {
+    if (attached() && rank->options.trace_gpus && !our_pid) {
         our_pid = getpid();
-        char path[sizeof rank->cupti_path] = "";
-        for (size_t i = 0; i + 1 < sizeof path && rank->cupti_path[i]; i++)
-            path[i] = rank->cupti_path[i];
+        char path[sizeof rank->options.cupti] = "";
+        for (size_t i = 0; i + 1 < sizeof path && rank->options.cupti[i]; i++)
+            path[i] = rank->options.cupti[i];
         const char *failure = is_over ? "other_tool" : find_cupti(path, try_first_window);
         tell(has_other_tool ? "other_tool" : failure ? failure : "cupti");
         is_over = failure != NULL;

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from hpcenergy.model.options import Options
 from hpcenergy.store.spool.folder import SpoolFolder
-from hpcenergy.wrapper.options import Options
 from hpcenergy.wrapper.printed_lines import STDOUT, PrintedLines
 
 

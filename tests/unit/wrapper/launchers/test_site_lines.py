@@ -7,10 +7,10 @@ import pytest
 
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.plan import Plan, PlannedRun
+from hpcenergy.model.options import Options
 from hpcenergy.wrapper import preflight
 from hpcenergy.wrapper.launchers.grammar import NoProgramError
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind, named
-from hpcenergy.wrapper.options import Options
 from support.jobs import ROOT
 
 from .lines import SHIM, executable, parsed, refusal, wrapped
