@@ -43,7 +43,7 @@ def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: 
         if not waiting:
             raise Error(f"{spool} is not a spool; give the folder that a job recorded into")
         folder = waiting[-1]
-        output = output or (None if "shared_output" in folder.job() else spool)
+        output = output or spool
     if folder.is_half_removed():
         folder.remove(folder.files())
         say(f"{folder.path} was merged already, and what was left of it is now removed")

@@ -15,7 +15,7 @@ from hpcenergy.cli.console import say
 from hpcenergy.cli.supervised_job import record_and_merge
 from hpcenergy.errors import Error
 from hpcenergy.model.option_values import parse_pairs
-from hpcenergy.model.options import DECLARED, DEFAULT_OUTPUT, FLAGS, Options
+from hpcenergy.model.options import DECLARED, DEFAULT_OUTPUT, FLAGS, TASK_OUTPUT, Options
 from hpcenergy.system import output_files
 from hpcenergy.system.work import compiled, parse_work
 from hpcenergy.wrapper import allocation, inside_launcher, launch, sbatch, supervise
@@ -113,6 +113,8 @@ def _with_paths(context: typer.Context, command: str, chosen: Options) -> Option
             # The user's own choice, which the job must not take for the default and replace.
             return chosen._replace(output=f"./{chosen.output}")
         return chosen
+    if command == "run" and source == "DEFAULT" and "SLURM_ARRAY_TASK_ID" in os.environ:
+        chosen = chosen._replace(output=TASK_OUTPUT)
     chosen = launch.with_codes_expanded(chosen)
     # A site cannot make a folder for each user beforehand.
     if command == "run" and source in ("DEFAULT_MAP", "ENVIRONMENT"):

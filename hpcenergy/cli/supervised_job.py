@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
-from hpcenergy.model.options import DEFAULT_OUTPUT, Options
+from hpcenergy.model.options import DEFAULT_OUTPUT, TASK_OUTPUT, Options
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
@@ -51,13 +51,10 @@ def merge_and_tell(
     from hpcenergy.api.merge import merge_spool
     from hpcenergy.render.text import summary_table
 
-    job = spool.job()
     merged = merge_spool(
         spool, wanted, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes"), crew
     )
     summary, output, moved_aside = merged.written
-    if "shared_output" in job and os.path.abspath(output) == job["output"]:
-        output_files.share_name(output, job["shared_output"])
     if not merged.is_finished:
         say(f"the job is still recording, so {output} holds its data so far and the spool stays")
     elif merged.damaged_files:
@@ -79,7 +76,7 @@ def run_batch_script(words: list[str]) -> NoReturn:
         shown, options = sbatch.stored_settings(words)
         if options.output == DEFAULT_OUTPUT:
             options = options._replace(
-                output="job-%A_%a.h5" if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
+                output=TASK_OUTPUT if "SLURM_ARRAY_TASK_ID" in os.environ else "job-%j.h5"
             )
         options = launch.with_codes_expanded(options)
         output_files.make_folder_of(options.output)
@@ -97,7 +94,7 @@ def run_batch_script(words: list[str]) -> NoReturn:
 
 
 def record_and_merge(prepared: launch.Prepared, settings: Options) -> NoReturn:
-    output, spool, member = launch.own_output(settings.output), prepared.spool, prepared.member
+    output, spool, member = settings.output, prepared.spool, prepared.member
     if prepared.moved_aside and not settings.quiet:
         say(f"the earlier {output} is now {prepared.moved_aside}")
 

@@ -63,8 +63,6 @@ class JobMetadata(StoredOptions, total=False):
     launcher: str
     #: The full path of the job file that the spool is to become.
     output: str
-    #: A second name for it. The tasks of an array share the default name, and each has its own beside that.
-    shared_output: str
     #: The Slurm job that the wrapper ran in.
     slurm: SlurmIds
     #: The nodes of that allocation, or of another scheduler's, as in "gpu[01-04]".

@@ -16,6 +16,8 @@ from hpcenergy.model.option_values import Factors, checked_factors, parse_gpus, 
 
 DEFAULT_MAX_EVENTS = 2_000_000
 DEFAULT_OUTPUT = "job.h5"
+#: The default for a task of a Slurm array, since all tasks run in one folder.
+TASK_OUTPUT = "job-%A_%a.h5"
 #: What the rank file has room for.
 _MOST_SKIPS, _SKIP_BYTES = 32, 126
 

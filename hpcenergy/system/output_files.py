@@ -143,28 +143,6 @@ def put_job_in_place(draft: str, path: str) -> tuple[str, str | None]:
     return path, put_in_place(draft, path)
 
 
-def free_shared_name(path: str) -> None:
-    """Free a name that an array's tasks share. Only a file that has no other name needs moving aside."""
-    with contextlib.suppress(FileNotFoundError):
-        if not job_file_header(path):
-            return
-        if os.path.islink(path) or os.lstat(path).st_nlink > 1:
-            os.unlink(path)
-        else:
-            move_aside(path)
-
-
-def share_name(path: str, shared: str) -> None:
-    """Give a task's finished file the shared name too, for scripts that go on to read it by that."""
-    with contextlib.suppress(OSError):
-        free_shared_name(shared)
-        with contextlib.suppress(FileExistsError):
-            try:
-                os.link(path, shared)
-            except PermissionError:  # This file system has no hard links.
-                os.symlink(os.path.basename(path), shared)
-
-
 def make_folder_of(path: str) -> None:
     """Make a job file's folder. If that fails, writing the file says why."""
     with contextlib.suppress(OSError):

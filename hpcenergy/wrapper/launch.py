@@ -15,7 +15,7 @@ import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model import option_values, secrets
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.options import DEFAULT_OUTPUT, Options, StoredOptions
+from hpcenergy.model.options import Options, StoredOptions
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool import place
 from hpcenergy.store.spool.folder import SpoolFolder
@@ -93,12 +93,6 @@ def with_codes_expanded(options: Options) -> Options:
     )
 
 
-def own_output(output: str) -> str:
-    """Return the job file's name, which for an array's task is one of its own if the user gave none."""
-    is_shared = output == DEFAULT_OUTPUT and "SLURM_ARRAY_TASK_ID" in os.environ
-    return output_files.expand("job-%A_%a.h5") if is_shared else output
-
-
 def _check(command: list[str], options: Options, launcher: str | None) -> launch_line.LaunchLine | None:
     check_runnable(command, "the launcher" if launcher else "the program")
     line = launch_line.parse(command) if launcher else None
@@ -113,17 +107,13 @@ def _check(command: list[str], options: Options, launcher: str | None) -> launch
     return line
 
 
-def _free_output(output: str, options: Options, member: Member | None) -> str | None:
+def _free_output(output: str, member: Member | None) -> str | None:
     """Move an earlier job file aside now, or after a kill it would pass for this job's."""
     try:
-        if output != options.output:
-            output_files.free_shared_name(options.output)
         header = output_files.job_file_header(output)
-        return (
-            output_files.move_aside(output)
-            if header and not (member and member.launch.encode() in header)
-            else None
-        )
+        if header and not (member and member.launch.encode() in header):
+            return output_files.move_aside(output)
+        return None
     except OSError as error:  # Another user's file in a sticky folder, for one.
         raise Error(f"cannot move {output} aside: {error.strerror}; give -o another name") from None
 
@@ -135,12 +125,10 @@ def prepare(
 
     ``shown`` is the command that the summary gives, if that is another.
     """
-    run, output = os.urandom(6).hex(), own_output(options.output)
+    run = os.urandom(6).hex()
     launcher = launch_line.launcher_kind(command[0]) if command else None
     line, member = _check(command, options, launcher), None if launcher else member
     job = _description(shown or command, options, run, launcher or "none")
-    if output != options.output:
-        job |= {"output": os.path.abspath(output), "shared_output": job["output"]}
     if member:
         spool, is_first = inside_launcher.join(options.output, job, member, options.spool)
         run = spool.job().get("run", run)
@@ -164,7 +152,7 @@ def prepare(
         else:
             names = [shim_word("name", os.path.basename(shown[0]))] if shown else []
             wrapped = for_launcher([*settings, *names], "exec" if member else "none") + command
-        moved_aside = _free_output(output, options, member) if is_first else None
+        moved_aside = _free_output(options.output, member) if is_first else None
     except Error:
         if not member:
             spool.remove([])

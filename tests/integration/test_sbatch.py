@@ -219,30 +219,48 @@ def test_a_requeued_job_keeps_each_attempt_and_tells_them_apart(slurm):
 
 def test_each_task_of_an_array_has_a_file_of_its_own(slurm):
     job = submit(slurm, "--wait", "--array=3,7", "--wrap", f"srun {WORK} none 0 task$SLURM_ARRAY_TASK_ID")
-    for task in "37":
-        summary = slurm.summary(f"job-{job}_{task}.h5")
-        assert (summary["slurm"]["array_job_id"], summary["slurm"]["array_task_id"]) == (job, task)
-        assert calls(summary) == {f"task{task}": 1}
+    for number in "37":
+        summary = slurm.summary(f"job-{job}_{number}.h5")
+        assert (summary["slurm"]["array_job_id"], summary["slurm"]["array_task_id"]) == (job, number)
+        assert calls(summary) == {f"task{number}": 1}
 
 
-def test_tasks_that_share_the_default_output_each_name_and_recover_their_own(shell):
-    def task(number):
-        return {"SLURM_JOB_ID": 40 + number, "SLURM_ARRAY_JOB_ID": 40, "SLURM_ARRAY_TASK_ID": number}
+def task(number):
+    return {"SLURM_JOB_ID": 40 + number, "SLURM_ARRAY_JOB_ID": 40, "SLURM_ARRAY_TASK_ID": number}
 
+
+def labels(shell):
+    return {path.name: shell.summary(path)["job"]["label"] for path in shell.folder.glob("job*")}
+
+
+def test_tasks_with_no_output_each_name_and_recover_their_own(shell):
     for number in (1, 2):
         told = shell.hpcenergy("--label", number, "run", "true", env=task(number)).stderr
         assert f"summarize job-40_{number}.h5" in told
-        assert shell.summary()["job"]["label"] == str(number)
     shell.hpcenergy("--label", 3, "--no-merge", "run", "true", env=task(3))
     with shell.start(
         HPCENERGY, "--label", 4, "run", "sh", "-c", "touch up; cat", env=task(4), stdin=-1
     ) as running:
         wait_until((shell.folder / "up").exists)
         assert shell.summary("job-40_3.h5")["job"]["label"] == "3"
-        shell.hpcenergy("merge", "job.h5")
+        shell.hpcenergy("merge", "job-40_3.h5")
         running.communicate()
-    labels = {path.name: shell.summary(path)["job"]["label"] for path in shell.folder.glob("job*")}
-    assert labels == {"job.h5": "4", **{f"job-40_{number}.h5": str(number) for number in (1, 2, 3, 4)}}
+    assert labels(shell) == {f"job-40_{number}.h5": str(number) for number in (1, 2, 3, 4)}
+
+
+def test_a_task_that_asks_for_the_default_name_gets_it(shell):
+    shell.hpcenergy("-o", "job.h5", "--label", "asked", "run", "true", env=task(1))
+    assert labels(shell) == {"job.h5": "asked"}
+
+
+def test_a_tasks_spool_that_an_earlier_release_left_is_found_by_the_tasks_name(shell):
+    shell.hpcenergy("-o", "job.h5", "--label", "old", "--no-merge", "run", "true", env=task(3))
+    [begun] = shell.folder.glob("job.h5.*.spool/hpcenergy-job.json")
+    names = {"output": str(shell.folder / "job-40_3.h5"), "shared_output": str(shell.folder / "job.h5")}
+    begun.write_text(json.dumps(json.loads(begun.read_text()) | names))
+    assert shell.summary("job-40_3.h5")["job"]["label"] == "old"
+    shell.hpcenergy("merge", "job-40_3.h5")
+    assert labels(shell) == {"job-40_3.h5": "old"}
 
 
 def test_a_heterogeneous_job_is_watched_in_every_component(slurm):

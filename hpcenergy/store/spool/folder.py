@@ -39,19 +39,19 @@ _ABANDONED_SECONDS = 3600
 def waiting_for(output: str) -> list[SpoolFolder]:
     """Find the spools that wait to become this output. The one that is most likely meant comes last.
 
-    That is one of the Slurm job that we are in, or else the newest. An array's running tasks come first.
+    That is one of the Slurm job that we are in, or else the newest.
     """
     folder, name = os.path.split(output)
     paths = place.named_for(output)
-    # An array's task records under the name that all tasks share.
+    # An earlier release named the spool of an array's task for job.h5.
     if re.fullmatch(r"job-\d+_\d+\.h5", name):
         shared = place.named_for(os.path.join(folder, "job.h5"))
         paths += [one for one in shared if os.path.basename(SpoolFolder(one).job().get("output", "")) == name]
 
-    def likelihood(spool: SpoolFolder) -> tuple[bool, bool, int]:
+    def likelihood(spool: SpoolFolder) -> tuple[bool, int]:
         job = spool.job()
         is_ours = "slurm" in job and job["slurm"]["job_id"] == os.environ.get("SLURM_JOB_ID", "")
-        return is_ours, not ("shared_output" in job and spool.is_recording()), job.get("begin_epoch_ns", 0)
+        return is_ours, job.get("begin_epoch_ns", 0)
 
     return sorted(filter(SpoolFolder.exists, map(SpoolFolder, paths)), key=likelihood)
 
