@@ -22,6 +22,6 @@ class Timed(Pool):
             self.shared += time.perf_counter() - begin
 
 
-begin, crew = time.perf_counter(), Timed()
-merge_spool(SpoolFolder(sys.argv[1]), sys.argv[2], keep=True, crew=crew)
-print(seconds := time.perf_counter() - begin, seconds - crew.shared)
+begin, pool = time.perf_counter(), Timed()
+merge_spool(SpoolFolder(sys.argv[1]), sys.argv[2], keep=True, pool=pool)
+print(seconds := time.perf_counter() - begin, seconds - pool.shared)

@@ -21,10 +21,9 @@ from hpcenergy.model import secrets
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, RegionTree
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.model.stored import StoredNode
+from hpcenergy.store.combine import InMemory, Recording
 from hpcenergy.store.job_file.reader import JobFile
-from hpcenergy.store.job_file.writer import Packer, sizes, writing
-from hpcenergy.store.scratch import Scratch
+from hpcenergy.store.job_file.writer import JobWriter, writing
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system import output_files
@@ -56,29 +55,34 @@ def write_job(
     replays: Replays | None = None,
 ) -> Written:
     """Write nodes that are in memory as a job file with its summary. The file appears whole or not at all."""
-    metadata = secrets.mask_job(metadata)
-    summarizer = Summarizer([metadata], regions, replays=replays)
+    recording = InMemory(path, secrets.mask_job(metadata), regions, nodes)
     with output_files.draft_of(path) as draft:
         with writing(draft) as writer:
-            for node in nodes:
-                packer = Packer(writer.reserve(sizes([stored := StoredNode.of(node)])), Scratch())
-                packer.add(stored)
-                packer.finish()
-                for parcel in iter(packer.take, None):
-                    writer.put(parcel)
-                summarizer.add(node)
-            writer.finish(metadata, regions, summary := summarizer.result(), analysis_digest())
-        return Written(
-            with_efficiency(summary, None, None, None), *output_files.put_job_in_place(draft, path)
-        )
+            summary, _ = _write(writer, recording, Pool(), replays=replays)
+        return Written(summary, *output_files.put_job_in_place(draft, path))
+
+
+def _write(
+    writer: JobWriter,
+    recording: Recording,
+    pool: Pool,
+    progress: Progress = iter,
+    replays: Replays | None = None,
+) -> tuple[Summary, list[str]]:
+    """Write a recording with its summary. Return that, and the files that could be read only in part."""
+    replays = replays or read_replays(recording.stored_nodes(), [recording.metadata])
+    summarizer = Summarizer([recording.metadata], recording.regions, replays=replays)
+    damaged_files = go_through(recording, summarizer, pool, writer, progress)
+    writer.finish(recording.metadata, recording.regions, summary := summarizer.result(), analysis_digest())
+    return with_efficiency(summary, None, None, None), damaged_files
 
 
 def merge_spool(
-    spool: SpoolFolder, path: str, keep: bool, progress: Progress = iter, crew: Pool | None = None
+    spool: SpoolFolder, path: str, keep: bool, progress: Progress = iter, pool: Pool | None = None
 ) -> Merged:
     """Write a spool's job file, and then remove the spool if all of it is safely in that file.
 
-    With no ``crew``, a large spool gets one of this process's children.
+    With no ``pool``, a large spool gets one of this process's children.
     """
     is_finished = spool.wait_for_samplers()
     end_is_proved = is_finished and spool.end_is_proved()
@@ -89,21 +93,16 @@ def merge_spool(
             f"the spool {spool.path} holds no recording; no rank started, or no node could write to it"
         )
     with (
-        contextlib.nullcontext(crew) if crew else of_children(len(batches_of(reader))) as crew,
+        contextlib.nullcontext(pool) if pool else of_children(len(batches_of(reader))) as pool,
         _marked_draft(spool, path) as draft,
     ):
-        replays = read_replays(reader.stored_nodes(), [reader.metadata])
-        summarizer = Summarizer([reader.metadata], reader.regions, replays=replays)
         with writing(draft) as writer:
-            damaged_files = go_through(reader, summarizer, crew, writer, progress)
+            summary, damaged_files = _write(writer, reader, pool, progress)
             if is_finished and 0 < len(spool.joined_ranks()) < reader.metadata.get("launch_size", 0):
                 writer.keep_spool(reader.metadata["launch"], spool.rank_files())
-            writer.finish(reader.metadata, reader.regions, summary := summarizer.result(), analysis_digest())
         if replaces:
             os.unlink(path)
-        written = Written(
-            with_efficiency(summary, None, None, None), *output_files.put_job_in_place(draft, path)
-        )
+        written = Written(summary, *output_files.put_job_in_place(draft, path))
     is_finished = is_finished and spool.sizes() == sizes_read
     if is_finished and end_is_proved:
         _clear_drafts(spool, path)

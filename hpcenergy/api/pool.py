@@ -1,6 +1,6 @@
 """Sharing a job's nodes among a pool of processes, which read, analyse and compress them.
 
-Processes that work for this one: the other ranks of an MPI launch, or children of its own.
+Its members are this process, and the other ranks of an MPI launch, or children of its own.
 
 Each member does one task at a time. A task is a function of the member's desk, on which it may leave things
 for the next. Member 0 is this process, which does its task when the answer is asked for.
@@ -89,9 +89,9 @@ def _serve(link: _Link) -> None:
 
 @contextlib.contextmanager
 def of_children(most: int) -> Iterator[Pool]:
-    """Make a crew of at most so many members, and no more than there are CPUs for.
+    """Make a pool of at most so many members, and no more than there are CPUs for.
 
-    The children are plain forks and no pool, since they must also end when this process is killed.
+    The children are plain forks, since they must also end when this process is killed.
     """
     wanted = min(most, len(os.sched_getaffinity(0)), _MOST_LOCAL_MEMBERS) - 1
     if wanted < 1:
@@ -144,21 +144,16 @@ def mpi_world() -> Any:
 
 @contextlib.contextmanager
 def of_ranks(world: Any) -> Iterator[Pool]:
-    """Give rank 0 a crew. The other ranks work for it, and then end with status 0."""
+    """Give rank 0 a pool. The other ranks work for it, and then end with status 0."""
     if world.rank:
         _serve(_MpiLink(world, 0))
         sys.exit(0)
-    crew = Pool([_MpiLink(world, rank) for rank in range(1, world.size)])
+    pool = Pool([_MpiLink(world, rank) for rank in range(1, world.size)])
     try:
-        yield crew
+        yield pool
     finally:
-        crew.dismiss()
+        pool.dismiss()
 
-
-# Sharing a job's nodes among a crew, which reads, analyses and compresses them a batch at a time.
-#
-# This process only numbers the regions, says where each batch's rows go, writes the finished chunks and adds
-# up the results. It does so in the nodes' order, so nothing depends on the size of the crew.
 
 BATCH_BYTES = 48 << 20
 Progress = Callable[[list[str]], Iterable[str]]
@@ -220,26 +215,31 @@ def _take(desk: SimpleNamespace) -> Parcel | None:
 def go_through(
     recording: Recording,
     summarizer: Summarizer,
-    crew: Pool,
+    pool: Pool,
     writer: JobWriter | None = None,
     progress: Progress = iter,
 ) -> list[str]:
-    """Add all nodes to a summarizer of the recording's regions, and to a file. Return the damaged files."""
+    """Add all nodes to a summarizer of the recording's regions, and to a file. Return the damaged files.
+
+    The pool reads, analyses and compresses a batch at a time. This process only numbers the regions, says
+    where each batch's rows go, writes the finished chunks and adds up the results. It does so in the nodes'
+    order, so nothing depends on the size of the pool.
+    """
     waiting, ticks = deque(batches_of(recording)), iter(progress(recording.hosts))
     seen_gpus: set[SensorKey] = set()
     damaged: list[str] = []
 
     def start(member: int) -> bool:
         if has_more := bool(waiting):
-            crew.ask(member, partial(_read, recording.part(waiting.popleft())))
+            pool.ask(member, partial(_read, recording.part(waiting.popleft())))
         return has_more
 
-    members = [member for member in range(crew.size) if start(member)]
+    members = [member for member in range(pool.size) if start(member)]
     next(ticks, None)
     while members:
         held_back = {}
         for member in members:
-            offer: _Offer = crew.answer(member)
+            offer: _Offer = pool.answer(member)
             damaged += offer.damaged_files
             numbers = recording.regions.adopt(offer.regions)
             work = partial(_work, numbers, writer.reserve(offer.sizes) if writer else None)
@@ -247,24 +247,25 @@ def go_through(
             if shared := offer.gpus & seen_gpus:
                 held_back[member] = work, summarizer.settings(), shared
             else:
-                crew.ask(member, partial(work, summarizer.settings()))
+                pool.ask(member, partial(work, summarizer.settings()))
             seen_gpus |= offer.gpus
         busy, members = members, []
         for member in busy:
             if member in held_back:
                 work, settings, shared = held_back[member]
                 counted = {gpu: summarizer.totals.gpu_spans.get(gpu, []) for gpu in shared}
-                crew.ask(member, partial(work, replace(settings, counted_elsewhere=counted)))
-            for result in crew.answer(member):
+                pool.ask(member, partial(work, replace(settings, counted_elsewhere=counted)))
+            for result in pool.answer(member):
                 summarizer.totals.merge(result)
                 next(ticks, None)
-            while writer and (parcel := _next_parcel(crew, member)):
+            while writer and (parcel := _next_parcel(pool, member)):
                 writer.put(parcel)
-            members += [member] * start(member)
+            if start(member):
+                members.append(member)
     return damaged
 
 
-def _next_parcel(crew: Pool, member: int) -> Parcel | None:
-    crew.ask(member, _take)
-    parcel: Parcel | None = crew.answer(member)
+def _next_parcel(pool: Pool, member: int) -> Parcel | None:
+    pool.ask(member, _take)
+    parcel: Parcel | None = pool.answer(member)
     return parcel

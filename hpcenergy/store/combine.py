@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -72,8 +72,8 @@ class Recording(ABC):
     #: Those that could be read only in part, so far.
     damaged_files: Sequence[str] = ()
 
-    @abstractmethod
-    def size_bytes(self) -> int: ...
+    def size_bytes(self) -> int:
+        return sum(map(self.node_bytes, self.hosts))
 
     @abstractmethod
     def node_bytes(self, host: str) -> int:
@@ -99,6 +99,26 @@ class Recording(ABC):
         return part
 
 
+class InMemory(Recording):
+    """Nodes that were made in this process, as by an import. ``path`` is where they are to go."""
+
+    def __init__(self, path: str, metadata: JobMetadata, regions: RegionTree, nodes: Iterable[Node]) -> None:
+        self.path, self.metadata, self.regions = path, metadata, regions
+        self._nodes = {node.host: StoredNode.of(node) for node in nodes}
+        self.hosts = list(self._nodes)
+
+    def node_bytes(self, host: str) -> int:
+        return sum(len(column) * column.dtype.itemsize for column in self._nodes[host].columns())
+
+    def part(self, hosts: list[str]) -> InMemory:
+        part = super().part(hosts)
+        part.regions = self.regions
+        return part
+
+    def stored(self, host: str) -> StoredNode:
+        return self._nodes[host]
+
+
 class Combined(Recording):
     def __init__(self, inputs: Sequence[Recording]) -> None:
         self._inputs, self.path, self.metadata = inputs, inputs[0].path, inputs[0].metadata
@@ -107,9 +127,6 @@ class Combined(Recording):
             for host in recording.hosts:
                 self._holders.setdefault(host, []).append(number)
         self.hosts, self.regions = sorted(self._holders, key=host_order), RegionTree()
-
-    def size_bytes(self) -> int:
-        return sum(one.size_bytes() for one in self._inputs)
 
     def node_bytes(self, host: str) -> int:
         return sum(self._inputs[number].node_bytes(host) for number in self._holders[host])

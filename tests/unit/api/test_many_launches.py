@@ -21,7 +21,7 @@ def lines_to_merge(folder, steps):
     sys.settrace(trace)
     try:
         merged = merge_spool(
-            SpoolFolder(f"{folder}/{steps}"), f"{folder}/{steps}.h5", keep=False, crew=Pool()
+            SpoolFolder(f"{folder}/{steps}"), f"{folder}/{steps}.h5", keep=False, pool=Pool()
         )
     finally:
         sys.settrace(None)
