@@ -1,4 +1,7 @@
-"""Sensors, the parts of a node that they cover, and what they can report."""
+"""Sensors, the parts of a node that they cover, and what they can report.
+
+Spools and job files store the fields of these classes under their names, so none can be renamed.
+"""
 
 from __future__ import annotations
 

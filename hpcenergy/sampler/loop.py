@@ -16,7 +16,7 @@ import sys
 import termios
 import time
 
-from hpcenergy.model import codec, option_values
+from hpcenergy.model import option_values
 from hpcenergy.model.sensor import UNITS, Problem
 from hpcenergy.sampler.processes import GpuProcesses, OtherWork
 from hpcenergy.sampler.ranks import RankTracker
@@ -207,7 +207,7 @@ class Sampler:
         for reader in self._sensors.new_readers():
             for sensor in reader.sensors:
                 first = self._first_series[id(sensor)] = len(self._first_series) * len(UNITS)
-                self._spool.add_record("sensor", first_series=first, sensor=codec.encode_sensor(sensor))
+                self._spool.add_record("sensor", first_series=first, sensor=vars(sensor))
         rows = []
         for sensor, quantity, time_ns, value in self._sensors.take_readings():
             if quantity == PID:
@@ -225,7 +225,7 @@ class Sampler:
             self._sensors.problems.append(Problem("spool", "node", reason))
             self._spool.overflow = None
         while self._sensors.problems:
-            self._spool.add_record("problem", problem=codec.encode_problem(self._sensors.problems.popleft()))
+            self._spool.add_record("problem", problem=self._sensors.problems.popleft()._asdict())
 
     def _write_views(self) -> None:
         """Write each list of visible GPUs that a sampler has left in the node's folder."""

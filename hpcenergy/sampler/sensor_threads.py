@@ -14,7 +14,6 @@ from collections import deque
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
-from hpcenergy.model import codec
 from hpcenergy.model.option_values import SensorChoice
 from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors import registry
@@ -233,7 +232,7 @@ class SensorThreads:
     def _publish_view(self) -> None:
         """Leave the visible GPUs where the leader finds them, so that a sampler with nothing to
         read needs no spool file."""
-        gpus = [codec.encode_gpu(gpu) for name in self._names for gpu in self._found.get(name, Found()).gpus]
+        gpus = [gpu._asdict() for name in self._names for gpu in self._found.get(name, Found()).gpus]
         path, draft = (os.path.join(self._folder, prefix + self._view) for prefix in ("", "draft-"))
         with contextlib.suppress(OSError):
             if not gpus and os.path.getsize(path):

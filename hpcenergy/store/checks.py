@@ -2,54 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
-import types
-import typing
-from typing import Any
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
-from hpcenergy.model.recording import Node, Rank, RegionTree, Rows, SensorRecord
+from hpcenergy.model.recording import EVENTS, Node, Rank, RegionTree, Rows, SensorRecord
 from hpcenergy.model.stored import StoredNode
 
-_hints = functools.cache(typing.get_type_hints)
+#: A JSON object that is on its way to or from a file.
+Stored = dict[str, Any]
+_T = TypeVar("_T")
+
+#: What reading a damaged or edited file can raise.
+DAMAGE = OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, ArithmeticError
+_LONGEST_RANK_NS = 10 * 365 * 86400 * 10**9
+_signature = functools.cache(inspect.signature)
 
 
-@functools.cache
-def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    return typing.get_origin(kind), typing.get_args(kind)
+def from_stored(kind: Callable[..., _T], stored: Mapping[str, Any]) -> _T:
+    """Make an object from the keys that name its fields. A later release may have added others."""
+    return kind(**{key: stored[key] for key in _signature(kind).parameters if key in stored})
 
 
-def fits(value: object, kind: Any) -> bool:
-    """Tell whether a value is of a type. Unknown keys pass, and so does any array."""
-    if kind in (str, bool, types.NoneType):
-        return isinstance(value, kind)
-    if kind is int:
-        return isinstance(value, int) and abs(value) < 2**64
-    if kind is float:
-        return fits(value, int) or (isinstance(value, float) and math.isfinite(value))
-    origin, inner = _parts(kind)
-    if origin in (typing.Union, types.UnionType):
-        return any(fits(value, choice) for choice in inner)
-    if origin is typing.Literal:
-        return value in inner
-    if origin is list:
-        return isinstance(value, list) and all(fits(item, inner[0]) for item in value)
-    if origin is tuple:
-        return isinstance(value, list | tuple) and len(value) == len(inner) and all(map(fits, value, inner))
-    if origin is dict:
-        return isinstance(value, dict) and all(fits(item, inner[1]) for item in value.values())
-    if typing.is_typeddict(kind):
-        return (
-            isinstance(value, dict)
-            and kind.__required_keys__ <= value.keys()
-            and all(fits(value[key], hint) for key, hint in _hints(kind).items() if key in value)
-        )
-    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
-        return all(fits(getattr(value, key), hint) for key, hint in _hints(kind).items())
-    return True
+def check_type(value: object, kind: Any) -> None:
+    """Raise one of ``DAMAGE`` unless a value is of a type. Unknown keys pass, and so does any array."""
+    plain = msgspec.to_builtins(value, enc_hook=lambda array: None)
+    msgspec.convert(plain, kind, dec_hook=lambda *array: EVENTS.empty())
+    # Python's types also allow NaN, infinity, and whole numbers that no array can hold.
+    json.loads(json.dumps(plain, allow_nan=False), parse_int=lambda text: np.uint64(text.lstrip("-")))
 
 
 def known_columns(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
@@ -62,16 +47,10 @@ def known_columns(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
     return known
 
 
-#: What reading a damaged or edited file can raise.
-DAMAGE = OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError, ArithmeticError
-_LONGEST_RANK_NS = 10 * 365 * 86400 * 10**9
-
-
 def check_facts(node: StoredNode, regions: RegionTree) -> None:
     """Check types, times and what refers to what. No row is read for that."""
     ranks, records = [one.rank for one in node.ranks], [one.record for one in node.sensors]
-    if not (fits(node.node, Node) and fits(ranks, list[Rank]) and fits(records, list[SensorRecord])):
-        raise TypeError(node.node.host)
+    check_type((node.node, ranks, records), tuple[Node, list[Rank], list[SensorRecord]])
     if any(user >= len(ranks) for record in records for user in record.users):
         raise IndexError("a rank")
     for one in node.ranks:

@@ -1,6 +1,7 @@
 """The datasets of a job file, and the rows of its tables to and from the model's classes.
 
-docs/file-format.md describes them. Decoding passes over keys and columns that it does not know.
+docs/file-format.md describes them. The fields of Sensor, Gpu, Problem, Replay and GpuTrack are stored under
+their names. Decoding passes over keys and columns that it does not know.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ import json
 import zlib
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from hpcenergy.model import codec, secrets
+from hpcenergy.model import secrets
 from hpcenergy.model.recording import (
     DECLARED,
     TRACKS,
@@ -23,6 +25,8 @@ from hpcenergy.model.recording import (
     SensorRecord,
     Stretch,
 )
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
+from hpcenergy.store.checks import from_stored
 
 FORMAT = "hpcenergy"
 VERSION = 1
@@ -67,7 +71,6 @@ TABLES = {
     "regions": ["parent", "kind", "name"],
 }
 SAMPLE_INDEX = ["sensor", "first", "count", "crc32"]
-_REPLAY_KEYS = ["gpu", "symbol", "label", "blocks", "call_ns", "begin_ns", "end_ns", "outcome"]
 
 Row = tuple[int | float | str, ...]
 
@@ -77,7 +80,7 @@ def as_json(value: object) -> str:
 
 
 def encode_node(node: Node) -> Row:
-    problems = [codec.encode_problem(problem) for problem in node.problems]
+    problems = [problem._asdict() for problem in node.problems]
     details = {"machine": node.machine, "problems": problems, "clock_offset_ns": node.clock_offset_ns}
     return node.host, int(node.complete), as_json(details)
 
@@ -88,7 +91,7 @@ def decode_node(row: Any) -> Node:
     return Node(
         row["host"].decode(),
         machine=details["machine"],
-        problems=[codec.decode_problem(problem) for problem in details["problems"]],
+        problems=[from_stored(Problem, problem) for problem in details["problems"]],
         complete=bool(row["complete"]),
         clock_offset_ns=details["clock_offset_ns"],
     )
@@ -99,10 +102,10 @@ def encode_rank(rank: Rank, node: int, index: list[int]) -> Row:
     details = {
         "facts": rank.facts,
         "notes": rank.notes,
-        "gpus": None if rank.gpus is None else [codec.encode_gpu(gpu) for gpu in rank.gpus],
+        "gpus": None if rank.gpus is None else [gpu._asdict() for gpu in rank.gpus],
         "counts": rank.counts,
         "declared": rank.declared.tolist(),
-        **({"replays": [_encode_replay(replay) for replay in rank.replays]} if rank.replays else {}),
+        **({"replays": list(map(vars, rank.replays))} if rank.replays else {}),
     }
     life = rank.begin_ns, rank.end_ns, int(rank.exited), float(rank.work)
     return node, rank.number, *life, *index, as_json(details)
@@ -119,43 +122,28 @@ def decode_rank(row: Any) -> Rank:
         work=float(row["work"]),
         facts=secrets.mask_facts(details["facts"]),
         notes=details["notes"],
-        gpus=details["gpus"] and [codec.decode_gpu(gpu) for gpu in details["gpus"]],
+        gpus=details["gpus"] and [from_stored(Gpu, gpu) for gpu in details["gpus"]],
         counts=details["counts"],
         declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
         replays=[_decode_replay(stored) for stored in details.get("replays", [])],
     )
 
 
-def _encode_replay(replay: Replay) -> codec.Stored:
-    return {key: getattr(replay, key) for key in _REPLAY_KEYS} | {"stretches": replay.stretches}
-
-
-def _decode_replay(stored: codec.Stored) -> Replay:
-    stretches = [Stretch(*numbers[:4]) for numbers in stored["stretches"]]
-    return Replay(**{key: stored[key] for key in _REPLAY_KEYS}, stretches=stretches)
+def _decode_replay(stored: dict[str, Any]) -> Replay:
+    return from_stored(Replay, stored | {"stretches": [Stretch(*one[:4]) for one in stored["stretches"]]})
 
 
 def encode_gpu_trace(rank: Rank, row: int, index: list[int]) -> Row:
     """Encode a rank's ``gpu_tracks``, given its row in /ranks, and an index as for ``encode_rank``."""
-    tracks = [
-        {"gpu": track.gpu, "life": track.life, "windows": track.windows, "lost": track.lost}
-        for track in rank.gpu_tracks
-    ]
-    return row, *index, as_json(tracks)
+    return row, *index, as_json(list(map(vars, rank.gpu_tracks)))
 
 
 def decode_gpu_tracks(row: Any) -> list[GpuTrack]:
-    def spans(pairs: list[list[int]]) -> list[tuple[int, int]]:
-        return [(begin_ns, end_ns) for begin_ns, end_ns in pairs]
-
-    return [
-        GpuTrack(track["gpu"], spans([track["life"]])[0], spans(track["windows"]), spans(track["lost"]))
-        for track in json.loads(row["tracks"])
-    ]
+    return msgspec.json.decode(bytes(row["tracks"]), type=list[GpuTrack])
 
 
 def encode_sensor(record: SensorRecord, node: int) -> Row:
-    details = codec.encode_sensor(record.sensor)
+    details = vars(record.sensor).copy()
     columns = [details.pop(key) for key in TABLES["sensors"][1:-1]]
     return node, *columns, as_json({**details, "users": record.users})
 
@@ -163,4 +151,4 @@ def encode_sensor(record: SensorRecord, node: int) -> Row:
 def decode_sensor(row: Any) -> SensorRecord:
     """Return a sensor's record with no traces yet."""
     details = json.loads(row["details"]) | {key: row[key].decode() for key in TABLES["sensors"][1:-1]}
-    return SensorRecord(codec.decode_sensor(details), users=details["users"])
+    return SensorRecord(from_stored(Sensor, details), users=details["users"])

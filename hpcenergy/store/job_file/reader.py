@@ -22,7 +22,7 @@ from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import TRACKS, Rank, RegionTree, Rows, Trace, Track
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.stored import READING, Block, Column, StoredNode, StoredRank, StoredSensor
-from hpcenergy.store.checks import DAMAGE, check_facts, check_times, fits, known_columns
+from hpcenergy.store.checks import DAMAGE, check_facts, check_times, check_type, known_columns
 from hpcenergy.store.combine import Recording
 from hpcenergy.store.job_file import layout
 
@@ -83,8 +83,7 @@ class JobFile(Recording):
             if file.attrs["format_version"] > layout.VERSION:
                 raise Error(f"{path} was written by a newer hpcenergy; upgrade to read it")
             self.metadata: JobMetadata = json.loads(file["job"][0])
-            if not fits(self.metadata, JobMetadata):
-                raise TypeError("/job")
+            check_type(self.metadata, JobMetadata)
             self.metadata = secrets.mask_job(self.metadata)
 
     @contextlib.contextmanager

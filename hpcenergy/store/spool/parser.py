@@ -13,10 +13,9 @@ from typing import IO, Any
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model.codec import Stored
 from hpcenergy.model.recording import Rows
 from hpcenergy.model.stored import Column
-from hpcenergy.store.checks import known_columns
+from hpcenergy.store.checks import Stored, known_columns
 from hpcenergy.store.scratch import Scratch
 from hpcenergy.store.spool.format import (
     FRAME,

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model import codec, roles, secrets, stored
-from hpcenergy.model.codec import Stored
+from hpcenergy.model import roles, secrets, stored
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, RegionTree, Rows, SensorRecord
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.model.slurm import host_order
 from hpcenergy.model.stored import READING, StoredNode, StoredSensor
-from hpcenergy.store.checks import DAMAGE, check_facts, fits
+from hpcenergy.store.checks import DAMAGE, Stored, check_facts, check_type, from_stored
 from hpcenergy.store.combine import Recording, join, splice_sensors
 from hpcenergy.store.scratch import Scratch
 from hpcenergy.store.spool import parser
@@ -100,19 +100,18 @@ class SpoolReader(Recording):
 
     def __init__(self, folder: SpoolFolder) -> None:
         self.path, self.metadata, self.regions = folder.path, folder.job(), RegionTree()
-        if not fits(self.metadata, JobMetadata):
+        try:
+            check_type(self.metadata, JobMetadata)
+        except DAMAGE:
             raise Error(
                 f"the .json files in {self.path} were edited or damaged; move them away, and try again"
-            )
+            ) from None
         self.metadata = secrets.mask_job(self.metadata)
         self.damaged_files: list[str] = []
         self.files: dict[str, list[str]] = {}
         for path in folder.files():
             self.files.setdefault(os.path.basename(path).rsplit(".", 3)[0], []).append(path)
         self.hosts = sorted(self.files, key=host_order)
-
-    def size_bytes(self) -> int:
-        return sum(map(self.node_bytes, self.hosts))
 
     def node_bytes(self, host: str) -> int:
         return sum(map(os.path.getsize, self.files[host]))
@@ -201,14 +200,12 @@ def _boot(
             sum(one[key] for one in looks) for key in ("seconds", "busy_seconds", "other_seconds")
         )
         node.machine |= {"busy_cpus": round(busy / seconds, 2), "others_cpus": round(other / seconds, 2)}
-    problems = (
-        codec.decode_problem(record["problem"]) for file in files for record in file.of_type("problem")
-    )
-    node.problems = list(dict.fromkeys(problems))
+    problems = (record["problem"] for file in files for record in file.of_type("problem"))
+    node.problems = list(dict.fromkeys(from_stored(Problem, problem) for problem in problems))
 
     parts = gather_ranks(files)
     views = {
-        record["view"]: [codec.decode_gpu(gpu) for gpu in record["gpus"]]
+        record["view"]: [from_stored(Gpu, gpu) for gpu in record["gpus"]]
         for file in files
         for record in file.of_type("view")
     }
@@ -264,4 +261,4 @@ def _sensors(file: SpoolFile, offset_ns: int) -> Iterator[StoredSensor]:
             for number, quantity in enumerate(file.records[0]["quantities"], declared["first_series"])
             if (column := file.columns.get((Frame.READINGS, number)))
         }
-        yield StoredSensor(SensorRecord(codec.decode_sensor(declared["sensor"])), traces)
+        yield StoredSensor(SensorRecord(from_stored(Sensor, declared["sensor"])), traces)

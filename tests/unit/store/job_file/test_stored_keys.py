@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import fields
+from inspect import signature
 
 import h5py
 import numpy as np
@@ -10,8 +10,8 @@ import pytest
 from numpy.lib import recfunctions
 
 import hpcenergy
-from hpcenergy.model import codec
-from hpcenergy.model.sensor import Sensor
+from hpcenergy.model.recording import GpuTrack, Replay
+from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.store.spool.format import FRAME, MAGIC, Frame
 from hpcenergy.store.spool.writer import frame_bytes, record_bytes
 from support.jobs import ROOT
@@ -74,6 +74,16 @@ def test_a_spool_with_unknown_fields_opens_whole(tmp_path):
     assert hpcenergy.load(path.parent).summary() == hpcenergy.load(DATA / "spool-v1").summary()
 
 
-def test_every_field_of_a_sensor_is_stored():
-    sensor = Sensor(**{field.name: f"some {field.name}" for field in fields(Sensor)})
-    assert codec.decode_sensor(codec.encode_sensor(sensor)) == sensor
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        (Sensor, "id domain source covers name period_seconds average_seconds wrap_joules"),
+        (Sensor, "counts_from_open limit_watts model details"),
+        (Gpu, "id runtime aliases"),
+        (Problem, "source domain reason fix"),
+        (Replay, "gpu symbol label blocks call_ns begin_ns end_ns outcome stretches"),
+        (GpuTrack, "gpu life windows lost"),
+    ],
+)
+def test_no_field_is_renamed_that_stored_files_have_as_a_key(kind, keys):
+    assert set(keys.split()) <= signature(kind).parameters.keys()
