@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from hpcenergy.errors import Error
-from hpcenergy.system import text_files
 
 
 def compiled(pattern: str, option: str) -> re.Pattern[str]:
@@ -130,13 +129,16 @@ def works_in_line(regex: re.Pattern[str], line: str, where: str) -> list[float]:
 
 def works_in_log(path: str, pattern: str) -> list[float]:
     """Read an amount of work from each match in a log: the product of the numbers that its groups catch."""
+    from charset_normalizer.utils import identify_sig_or_bom
+
     regex = compiled(pattern, "--work-pattern")
     try:
         # Opened once, since it may be a pipe.
         with open(path, "rb") as raw:
-            encoding = text_files.encoding_of(raw.peek(4))
-            with io.TextIOWrapper(raw, encoding, errors="replace") as log:
-                lines = enumerate(log, 1)
+            # Only a byte order mark counts: a log that several ranks wrote may hold any bytes.
+            encoding, _ = identify_sig_or_bom(raw.peek(4))
+            with io.TextIOWrapper(raw, encoding or "utf-8", errors="replace") as log:
+                lines = enumerate((line.removeprefix("\ufeff") for line in log), 1)
                 works = [one for n, line in lines for one in works_in_line(regex, line, f"{path}, line {n}")]
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}; check --work-from") from None

@@ -6,6 +6,7 @@ import codecs
 import csv
 import io
 import itertools
+import json
 import math
 import re
 import unicodedata
@@ -18,7 +19,6 @@ import numpy as np
 
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Floats, Ints, Mask
-from hpcenergy.system import text_files
 
 _DELIMITERS = ",;\t|"
 #: How far down the header may be, below titles and comments.
@@ -32,22 +32,23 @@ _YEAR_NS = 365 * 86_400 * 10**9
 
 def read_text(path: Path) -> str:
     """Read a text file in any usual encoding. Raise Error if it is damaged or is not text."""
+    from charset_normalizer import from_bytes
+
     try:
-        data = path.read_bytes()
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise Error(f"{path} is a workbook or is compressed; save it as plain text")
-    encoding = text_files.encoding_of(data, unmarked_utf16=True)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != text_files.UTF8:
-            raise Error(f"{path} is not whole {encoding.upper()} text; copy it again") from None
-        # Spreadsheets on Windows save CSV as Windows-1252, and earlier releases read such files.
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    # All bytes must decode. How the text looks must not count, since names and comments can be anything.
+    choices = [json.detect_encoding(data), "cp1252"]
+    found = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=choices, preemptive_behaviour=False
+    ).best()
+    if found is None:
+        raise Error(f"{path} is damaged or is not text; copy it again, or save it as UTF-8")
     # Files that were joined have a mark at the start of each, and DOS ends a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").rstrip("\x1a")
+    text = str(found).replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise Error(f"{path}, line {line}: it holds zero bytes, so it is damaged or is not text")
@@ -88,7 +89,7 @@ class Table:
     """A CSV file, whose columns are read by name.
 
     ``free_text`` names the column that may hold delimiters without quotes.
-        ``text`` stands in for the file's own.
+    ``text`` stands in for the file's own.
     """
 
     def __init__(

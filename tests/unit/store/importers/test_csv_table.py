@@ -30,9 +30,20 @@ def test_every_usual_encoding_gives_the_same_text(tmp_path, mark, encoding):
     assert read_text(tmp_path / "a.csv") == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "name", ["\u00b5-step", "\u00c4\u00d6\u00dc\u00df", "\u00b0C", "\u00e9", "a::b<c**>[d]"]
+)
+@pytest.mark.parametrize("title", ["", "# ----------------\n", "\n\n,,,,,\n", "\u00b5\u00b0C \u20ac\n"])
+def test_an_odd_name_or_title_does_not_change_how_a_file_is_decoded(tmp_path, encoding, name, title):
+    text = f"{title}id,name,start_ns\n1,{name},1798000000000000000\n"
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.csv") == text
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(TEXT.encode("utf-16")[:-1], "is not whole UTF-16 text"), (bytes(8) + b"name\n", "holds zero bytes")],
+    [(TEXT.encode("utf-16")[:-1], "it is damaged"), (bytes(8) + b"name\n", "holds zero bytes")],
 )
 def test_a_damaged_file_is_not_taken_for_another_encoding(tmp_path, data, cause):
     (tmp_path / "a.csv").write_bytes(data)
