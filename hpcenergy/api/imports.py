@@ -7,7 +7,7 @@ import os
 from hpcenergy.api.merge import Written, write_job
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.store.importers.assemble import ForeignTrace, Response, assemble
+from hpcenergy.store.importers.assemble import ForeignTrace, assemble
 from hpcenergy.store.importers.assemble import find as find_traces
 from hpcenergy.system import output_files
 
@@ -18,7 +18,9 @@ def import_trace(
     trace: ForeignTrace, path: str, response: tuple[float, float] | None, given: JobMetadata
 ) -> Written:
     """Write one run as a job file. ``response`` is its GPU sensor's delay and time constant in ms."""
-    metadata, regions, nodes = assemble(trace, Response(*response) if response else None)
+    metadata, regions, nodes = assemble(
+        trace, {"delay_ms": response[0], "tau_ms": response[1]} if response else None
+    )
     folder = os.path.dirname(path) or "."
     try:
         os.makedirs(folder, exist_ok=True)

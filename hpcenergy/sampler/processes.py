@@ -84,7 +84,7 @@ class GpuProcesses:
 #: The first look is after the program's start, so as not to delay that. The pauses grow up to the longest.
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.5, 60.0
 _KERNEL_THREAD = 0x00200000
-#: Places in ``processes.status``.
+#: Places in what ``status`` returns.
 _FLAGS, _USER_TICKS, _SYSTEM_TICKS, _START = 6, 11, 12, 19
 
 #: A pid and its start, which together are never used twice.

@@ -1,4 +1,4 @@
-"""Probing and reading sensors, each in a thread of its own, so that a call that hangs costs only"""
+"""Probing and reading sensors, each in a thread of its own, so that a hang loses no other's readings."""
 
 from __future__ import annotations
 

@@ -9,15 +9,12 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from hpcenergy.errors import Error
 from hpcenergy.model.profiles import CpuCurves, CpuProfile, Profile, QuantityFigures, ResponseFigures
+from hpcenergy.model.sensor import Sensor
 from hpcenergy.system import output_files, site_config
-
-if TYPE_CHECKING:
-    from hpcenergy.model.sensor import Sensor
-
 
 _Profile = TypeVar("_Profile", bound=Mapping[str, object])
 
@@ -130,19 +127,12 @@ HEADER: Profile = {"format": "hpcenergy-profile", "format_version": 1}
 _RESPONSE = ("delay_ms", "tau_ms", "delay_error_ms", "tau_error_ms")
 
 
-def _shipped(
-    delay_ms: float,
-    tau_ms: float,
-    delay_error_ms: float,
-    tau_error_ms: float,
-    idle_watts: float | None = None,
-) -> Profile:
-    power = QuantityFigures(
-        delay_ms=delay_ms, tau_ms=tau_ms, delay_error_ms=delay_error_ms, tau_error_ms=tau_error_ms
-    )
+def _shipped(*response_ms: float, idle_watts: float | None = None) -> Profile:
+    power = cast(QuantityFigures, dict(zip(_RESPONSE, response_ms, strict=True)))
     return {"idle_watts": idle_watts, "quantities": {"power": power}}
 
 
+#: The figures are in the order of _RESPONSE.
 #: Measured with driver 580.178.04. Other boards of the same chip may well filter differently.
 DEFAULTS = {
     "NVIDIA H100 80GB HBM3": _shipped(3.8, 13.5, 0.4, 1.0, idle_watts=112.0),
@@ -152,12 +142,18 @@ DEFAULTS = {
 PRIOR = _shipped(10.0, 20.0, 10.0, 15.0)
 
 
-def _gpu_fault(profile: object) -> str | None:
-    """Say what is wrong with the parts of a profile that jobs use, or return None."""
-    if not isinstance(profile, dict) or profile.get("format") != HEADER["format"]:
-        return "is not an hpcenergy profile"
-    if profile.get("format_version") != HEADER["format_version"]:
+def _header_fault(profile: object, name: str, version: int, kind: str) -> str | None:
+    if not isinstance(profile, dict) or profile.get("format") != name:
+        return f"is not an hpcenergy {kind}"
+    if profile.get("format_version") != version:
         return f"has format version {profile.get('format_version')!r}, which this hpcenergy cannot read"
+    return None
+
+
+def _gpu_fault(profile: Any) -> str | None:
+    """Say what is wrong with the parts of a profile that jobs use, or return None."""
+    if fault := _header_fault(profile, HEADER["format"], HEADER["format_version"], "profile"):
+        return fault
     if not isinstance(profile.get("model"), str):
         return "names no GPU model"
     if profile.get("idle_watts") is not None and not is_amount(profile["idle_watts"]):
@@ -223,12 +219,10 @@ def _is_curve(curve: object) -> bool:
     return spans_every_load and all(0 < low <= value <= high for low, value, high in zip(*watts, strict=True))
 
 
-def _cpu_fault(profile: object) -> str | None:
+def _cpu_fault(profile: Any) -> str | None:
     """Say what is wrong with the parts of a profile that jobs use, or return None."""
-    if not isinstance(profile, dict) or profile.get("format") != FORMAT:
-        return "is not an hpcenergy CPU profile"
-    if profile.get("format_version") != FORMAT_VERSION:
-        return f"has format version {profile.get('format_version')!r}, which this hpcenergy cannot read"
+    if fault := _header_fault(profile, FORMAT, FORMAT_VERSION, "CPU profile"):
+        return fault
     is_valid = {
         "model": isinstance(profile.get("model"), str),
         "date": isinstance(profile.get("date"), str),

@@ -15,6 +15,7 @@ import numpy as np
 import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.profiles import ResponseFigures
 from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.store.combine import splice_records
@@ -52,6 +53,15 @@ def _is_v1(folder: Path) -> bool:
     return any(entry.name.lower() in (trace_v1.POWER, trace_v1.EVENTS) for entry in _entries(folder))
 
 
+def _connector_run(prefix: Path, files: dict[str, Path], above: list[str]) -> ForeignTrace:
+    read = partial(trace_v1.read_connector, prefix, files)
+    return ForeignTrace("_".join([*above, prefix.name]), prefix, read, "/".join(above))
+
+
+def _log_run(path: Path, above: list[str]) -> ForeignTrace:
+    return ForeignTrace("_".join([*above, path.stem]), path, partial(nvidia_smi.read, path), "/".join(above))
+
+
 def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[ForeignTrace]:
     """Yield the runs in a folder and in the folders below it."""
     # A link such as "latest" must not give a run twice, or lead in a circle.
@@ -72,15 +82,10 @@ def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[Foreign
     if ranks:
         yield ForeignTrace(name, folder, partial(_read_v1, ranks), "/".join(above[:-1]))
     for prefix, files in trace_v1.runs_among(entries).items():
-        path = folder / prefix
-        yield ForeignTrace(
-            "_".join([*above, prefix]), path, partial(trace_v1.read_connector, path, files), "/".join(above)
-        )
+        yield _connector_run(folder / prefix, files, above)
     for path in (one for one in entries if one.suffix in (".csv", ".log", ".txt") and one.is_file()):
         if nvidia_smi.looks_like_one(path, sure=True):
-            yield ForeignTrace(
-                "_".join([*above, path.stem]), path, partial(nvidia_smi.read, path), "/".join(above)
-            )
+            yield _log_run(path, above)
     for one in sorted(set(inner) - set(ranks), key=lambda one: (os.path.islink(one), one)):
         yield from _runs_in(one, [*above, one.name], seen)
 
@@ -106,17 +111,13 @@ def find(trace: str) -> list[ForeignTrace]:
     beside = trace_v1.runs_among(_entries(folder)) if os.path.isdir(folder) else {}
     for name in (path.name, prefix):
         if name in beside:
-            return [
-                ForeignTrace(
-                    name, folder / name, partial(trace_v1.read_connector, folder / name, beside[name])
-                )
-            ]
+            return [_connector_run(folder / name, beside[name], [])]
     if is_folder:
         raise Error(
             f"{trace} holds no trace: no file in or below it is a log of nvidia-smi, or is named {_EXPECTED}"
         )
     if os.path.isfile(path) and nvidia_smi.looks_like_one(path):
-        return [ForeignTrace(path.stem, path, partial(nvidia_smi.read, path))]
+        return [_log_run(path, [])]
     if os.path.exists(path):
         read_text(path)  # It says so if the file is no text.
         raise Error(
@@ -130,21 +131,6 @@ def find(trace: str) -> list[ForeignTrace]:
 _LEVELS_TO_TELL = 10
 #: No sensor is read this often, so such times are in another unit.
 _ABSURD_SPACING_SECONDS = 1e-6
-
-
-class Response(NamedTuple):
-    """How a sensor follows a step in power: after a delay, with this time constant."""
-
-    delay_ms: float
-    tau_ms: float
-
-
-class Imported(NamedTuple):
-    """A trace in the form that a job file stores."""
-
-    job: JobMetadata
-    regions: RegionTree
-    nodes: list[Node]
 
 
 def update_period(trace: Trace) -> float | None:
@@ -201,7 +187,7 @@ def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
 
 
 def _node(
-    host: str, processes: list[Process], regions: RegionTree, response: Response | None, size: int
+    host: str, processes: list[Process], regions: RegionTree, response: ResponseFigures | None, size: int
 ) -> Node:
     """Make a node from the processes of one host."""
     ranks = [_rank(process, regions) for process in processes]
@@ -219,7 +205,7 @@ def _node(
         if sensor.domain == "node":
             sensor.covers = [*parts, REST]
         if sensor.domain == "gpu" and response:
-            sensor.details["response"] = {"power": {"delay_ms": response.delay_ms, "tau_ms": response.tau_ms}}
+            sensor.details["response"] = {"power": response}
     node = Node(host, records, ranks)
     if len(processes) > 1 and not processes[0].host:
         reason = "ranks with no hostname in metadata.json are taken to share one host and its devices"
@@ -245,7 +231,9 @@ def _identity(regions: RegionTree, nodes: list[Node]) -> str:
     return digest.hexdigest()[:12]
 
 
-def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
+def assemble(
+    run: ForeignTrace, response: ResponseFigures | None = None
+) -> tuple[JobMetadata, RegionTree, list[Node]]:
     """Read a trace, and build its job's metadata, regions and nodes."""
     processes = run.read()
     hosts: dict[str, list[Process]] = {}
@@ -271,7 +259,8 @@ def assemble(run: ForeignTrace, response: Response | None = None) -> Imported:
         "begin_epoch_ns": min(rank.begin_ns for node in nodes for rank in node.ranks),
         "versions": {"hpcenergy": hpcenergy.__version__},
     }
-    job |= {"label": run.group} if run.group else {}
+    if run.group:
+        job["label"] = run.group
     if is_export:
         job |= trace_v1_metadata.job(processes[0])
-    return Imported(job, regions, nodes)
+    return job, regions, nodes

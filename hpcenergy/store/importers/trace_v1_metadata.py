@@ -26,19 +26,11 @@ from hpcenergy.model.recording import (
     Trace,
 )
 from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
+from hpcenergy.store.checks import DAMAGE, check_type
 from hpcenergy.store.importers.process import DOMAINS, NO_PARENT, SOURCE, Process
 
 KEY, VERSION = "hpcenergy", 1
-JOB_KEYS: dict[str, type | tuple[type, ...]] = {
-    "command": list,
-    "label": str,
-    "launcher": str,
-    "exit_code": int,
-    "interrupted": object,
-    "spaced": object,
-    "work": (int, float),
-    "work_unit": str,
-}
+JOB_KEYS = ["command", "label", "launcher", "exit_code", "interrupted", "spaced", "work", "work_unit"]
 #: As a part of the total.
 NEGLIGIBLE_RANGE = 0.005
 
@@ -53,7 +45,7 @@ def _reading(process: Process) -> Iterator[dict[str, Any]]:
         if process.exported["version"] != VERSION:
             raise Error(f"{path} was written by a newer hpcenergy; upgrade to import it")
         yield process.exported
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+    except DAMAGE:
         cause = f'its "{KEY}" key is damaged, or does not fit the files beside it'
         raise Error(f"{path}: {cause}; export the job again") from None
 
@@ -62,8 +54,7 @@ def job(process: Process) -> JobMetadata:
     """Restore the metadata of the job that was exported."""
     with _reading(process) as extra:
         found = {key: extra["job"][key] for key in JOB_KEYS if key in extra["job"]}
-        if not all(isinstance(value, JOB_KEYS[key]) for key, value in found.items()):
-            raise TypeError
+        check_type(found, JobMetadata)
         return cast(JobMetadata, found)
 
 

@@ -226,9 +226,11 @@ class JobFile(Recording):
             # A block that a file system lost reads 0, and passes HDF5's checksum.
             if not rows["time_ns"].all():
                 raise ValueError("a time of zero")
-            for at, length in _ranges(begin, size, stored.BLOCK_ROWS) if is_long else ():
-                blocks.append(Block.of(rows[at - begin :][:length], partial(read_again, at, length)))
-            blocks += [] if is_long else [Block.of(rows)]
+            if is_long:
+                for at, length in _ranges(begin, size, stored.BLOCK_ROWS):
+                    blocks.append(Block.of(rows[at - begin :][:length], partial(read_again, at, length)))
+            else:
+                blocks.append(Block.of(rows))
         return Column(dtype, blocks)
 
 
@@ -273,9 +275,8 @@ class _Datasets(dict[str, h5py.Dataset]):
         count = len(dataset) if count is None else count
         if not 0 <= first <= first + count <= len(dataset):
             raise IndexError("rows")
-        if count > stored.BLOCK_ROWS and count * dataset.dtype.itemsize > _MOST_PACKING * self._stored_bytes(
-            name
-        ):
+        size = count * dataset.dtype.itemsize
+        if count > stored.BLOCK_ROWS and size > _MOST_PACKING * self._stored_bytes(name):
             raise IndexError("rows")
         return dataset[first : first + count]
 
@@ -283,6 +284,5 @@ class _Datasets(dict[str, h5py.Dataset]):
         return known_columns(self.rows(track.name, first, count), track.dtype)
 
     def readings(self, quantity: str, first: int, count: int) -> Rows:
-        return stored.readings(
-            Trace(*(self.rows(name, first, count) for name in layout.sample_datasets(quantity)))
-        )
+        time_ns, values = (self.rows(name, first, count) for name in layout.sample_datasets(quantity))
+        return stored.readings(Trace(time_ns, values))

@@ -75,8 +75,6 @@ ROWS = {
         **dict.fromkeys(["name", "path", "track", "rank"], "H"),
     },
 }
-#: The columns that GPU rows have only from version 3 on.
-GPU_COLUMNS_OF_VERSION_3 = ["blocks", "call_ns"]
 
 #: The kinds of path, by their number in launch/common/rank_file.h.
 KINDS = ["region", "section", "parallel_for", "parallel_reduce", "parallel_scan", "deep_copy", "pause", "mpi"]

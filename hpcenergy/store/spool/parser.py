@@ -17,19 +17,12 @@ from hpcenergy.model.recording import Rows
 from hpcenergy.model.stored import Column
 from hpcenergy.store.checks import Stored, known_columns
 from hpcenergy.store.scratch import Scratch
-from hpcenergy.store.spool.format import (
-    FRAME,
-    GPU_COLUMNS_OF_VERSION_3,
-    MAGIC,
-    ROWS,
-    VERSION,
-    Frame,
-    latest_path,
-)
+from hpcenergy.store.spool.format import END_BYTES, FRAME, MAGIC, ROWS, VERSION, Frame, latest_path
 
 DTYPES = {frame: np.dtype([(name, "<" + code) for name, code in row.items()]) for frame, row in ROWS.items()}
+#: Before version 3, GPU rows had two columns fewer.
 _OLDER_DTYPES = DTYPES | {
-    Frame.GPU: np.dtype([one for one in DTYPES[Frame.GPU].descr if one[0] not in GPU_COLUMNS_OF_VERSION_3])
+    Frame.GPU: np.dtype([one for one in DTYPES[Frame.GPU].descr if one[0] not in ("blocks", "call_ns")])
 }
 SEGMENT_BYTES = 32 << 20
 #: A record of all of a rank's labels, with every byte escaped, is shorter than this.
@@ -76,7 +69,7 @@ def _holds_a_frame(rest: bytes) -> bool:
     clock_bytes = DTYPES[Frame.CLOCK].itemsize
     header = re.escape(clock_bytes.to_bytes(4, "little")) + b"(....)" + re.escape(bytes([Frame.CLOCK]))
     clocks = re.finditer(b"(?=%s(.{%d}))" % (header, clock_bytes), rest, re.DOTALL)
-    return rest.endswith(FRAME.pack(0, Frame.END, Frame.END)) or any(
+    return rest.endswith(END_BYTES) or any(
         zlib.crc32(clock[2], Frame.CLOCK) == int.from_bytes(clock[1], "little") for clock in clocks
     )
 

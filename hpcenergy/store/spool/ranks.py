@@ -162,7 +162,8 @@ def gather_ranks(files: list[SpoolFile]) -> dict[str, RankParts]:
             parts.counts |= file.counts.get(number, {})
             for track in TRACKS:
                 parts.rows[track] += file.column(Frame[track.frame], number)
-            parts.statuses += [file.statuses[number]] if number in file.statuses else []
+            if number in file.statuses:
+                parts.statuses.append(file.statuses[number])
     return ranks
 
 
@@ -172,11 +173,8 @@ def _rank(name: str, parts: RankParts, offset_ns: int) -> Rank:
     rank = Rank(int(parts.facts.pop("rank", -1)), begin_ns, last_ns, exited=False, facts=parts.facts)
     if parts.statuses:
         status = parts.statuses[-1]
-        rank.begin_ns, rank.exited, rank.work = (
-            int(status["begin_ns"]),
-            bool(status["exited"]),
-            float(status["work"]),
-        )
+        rank.begin_ns, rank.exited = int(status["begin_ns"]), bool(status["exited"])
+        rank.work = float(status["work"])
         rank.counts = {key: int(status[key]) for key in STATUS_COUNTS + STATUS_FLAGS if status[key]}
         # A sampler that took over notices an earlier death only then.
         rank.end_ns = min(

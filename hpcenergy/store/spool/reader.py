@@ -13,7 +13,16 @@ import numpy as np
 from hpcenergy.errors import Error
 from hpcenergy.model import roles, secrets, stored
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, RegionTree, Rows, SensorRecord
+from hpcenergy.model.recording import (
+    FOREIGN_PROCESS,
+    JOB_PROCESS,
+    Node,
+    Rank,
+    RegionTree,
+    Rows,
+    SensorRecord,
+    Trace,
+)
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.model.slurm import host_order
 from hpcenergy.model.stored import READING, StoredNode, StoredSensor
@@ -123,10 +132,8 @@ class SpoolReader(Recording):
 
     def stored(self, host: str) -> StoredNode:
         is_large = self.node_bytes(host) > stored.MOST_ROWS * READING.itemsize
-        scratch, paths = (
-            Scratch(os.path.dirname(os.path.abspath(self.path)) if is_large else None),
-            self.files[host],
-        )
+        scratch = Scratch(os.path.dirname(os.path.abspath(self.path)) if is_large else None)
+        paths = self.files[host]
         try:
             files = [parser.read(path, scratch) for path in paths]
             node = assemble(host, files, self.regions, scratch)
@@ -151,7 +158,8 @@ def _number_launches(ranks: list[Rank]) -> None:
                 launch, numbers = launch + 1, set()
             numbers.add(rank.number)
         end_ns = max(end_ns, rank.end_ns)
-        rank.facts |= {roles.LATER_LAUNCH: str(launch)} if launch else {}
+        if launch:
+            rank.facts[roles.LATER_LAUNCH] = str(launch)
 
 
 def assemble(host: str, files: list[SpoolFile], regions: RegionTree, scratch: Scratch) -> StoredNode:
@@ -214,7 +222,8 @@ def _boot(
         families[name] = family_of(name, parts.pop(name), node.clock_offset_ns, regions, scratch)
         rank = families[name].stored.rank
         rank.gpus = views.get(rank.facts.pop("view", ""))
-        rank.counts |= {"cut": 1} if is_cut else {}
+        if is_cut:
+            rank.counts["cut"] = 1
     whole = StoredNode(node)
     users = _add_ranks(whole, families, files, scratch)
     whole.sensors = splice_sensors([s for file in files for s in _sensors(file, node.clock_offset_ns)])
@@ -248,9 +257,7 @@ def _add_ranks(
 
 
 def _readings(offset_ns: int, rows: Rows) -> Rows:
-    readings = np.empty(len(rows), READING)
-    readings["time_ns"], readings["value"] = rows["time_ns"] + offset_ns, rows["value"]
-    time_ns = readings["time_ns"]
+    readings = stored.readings(Trace(time_ns := rows["time_ns"] + offset_ns, rows["value"]))
     return readings[np.argsort(time_ns, kind="stable")] if (time_ns[1:] < time_ns[:-1]).any() else readings
 
 

@@ -1,9 +1,7 @@
-"""Appending frames to one sampler's spool file, and mending it if the job harms it.
+"""Appending frames to one sampler's spool file, and mending a spool that lies in the job's own folder.
 
-Mending a spool that lies in the job's own folder, from copies that a sampler keeps on its node.
-
-The job may delete the spool, move it away, or put an older copy in its place. Its files only grow, so in each
-case it is enough to write a missing tail. Two samplers that do so at once write the same bytes.
+The job may delete the spool, move it away, or put an older copy in its place. Its files only grow, so a
+sampler writes the missing tail from copies on its node. Two samplers that do so at once write the same bytes.
 """
 
 from __future__ import annotations
