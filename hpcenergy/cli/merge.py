@@ -32,11 +32,11 @@ def merge(
 
     Under srun or mpirun, the ranks share the work.
     """
-    with launchers_pool(spool, only_once=True) as crew:
-        _merge(spool, output, keep_spool, quiet, crew)
+    with launchers_pool(spool, only_once=True) as pool:
+        _merge(spool, output, keep_spool, quiet, pool)
 
 
-def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: Pool | None) -> None:
+def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, pool: Pool | None) -> None:
     folder = SpoolFolder(spool)
     if not folder.exists():
         waiting = spool_folder.waiting_for(spool)
@@ -54,4 +54,4 @@ def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, crew: 
     output_files.check_writable(path)
     if not folder.is_recording():
         note_work_in_log(folder)
-    merge_and_tell(folder, path, quiet, keep_spool, crew)
+    merge_and_tell(folder, path, quiet, keep_spool, pool)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def launchers_pool(path: str, only_once: bool) -> Iterator[Pool | None]:
-    """Give the crew of the launch that started us, if all its ranks run this command on this ``path``.
+    """Give the pool of the launch that started us, if all its ranks run this command on this ``path``.
 
     Work that is ``only_once`` must not repeat.
     """

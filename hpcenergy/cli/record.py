@@ -185,7 +185,7 @@ def run(context: typer.Context) -> None:
     if options.allocation:
         allocation.check_can_watch()
     member = None if options.allocation else inside_launcher.member()
-    record_and_merge(launch.prepare(request.command, options, member=member), options)
+    record_and_merge(launch.prepare(request.command, options, member=member))
 
 
 def _submit(command: list[str], options: Options) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -10,10 +11,12 @@ import typer
 from hpcenergy.cli.console import say
 from hpcenergy.cli.doctor import Format
 from hpcenergy.cli.record import typed
-from hpcenergy.cli.supervised_job import merge_and_tell
+from hpcenergy.cli.supervised_job import merge_and_tell, say_what_moved
 from hpcenergy.errors import Error
 from hpcenergy.model.options import Options
 from hpcenergy.system import output_files
+from hpcenergy.system.installation import python_module
+from hpcenergy.wrapper import launch
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
 from hpcenergy.wrapper.ranks import place as rank_place
 
@@ -53,12 +56,16 @@ class Data(str, Enum):
 
 
 def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
-    from hpcenergy.roofline import run
+    from hpcenergy.roofline.gpu import NO_CUPY
 
-    prepared = run.prepare(launcher, plan, options)
-    if prepared.moved_aside and not options.quiet:
-        say(f"the earlier {options.output} is now {prepared.moved_aside}")
-    status = run.record(prepared)
+    if plan.on == "gpu" and importlib.util.find_spec("cupy") is None:
+        raise Error(NO_CUPY)
+    prepared = launch.prepare(
+        [*launcher, *python_module("hpcenergy.roofline.worker", *plan.words())], options
+    )
+    say_what_moved(prepared)
+    # What it has measured by a Ctrl-C is worth keeping.
+    status = launch.record_workload(prepared, waits_after_ctrl_c=True)
     if not prepared.spool.files():
         prepared.spool.remove([])
         raise Error(f"nothing was recorded, and the job ended with status {status}; see its messages above")

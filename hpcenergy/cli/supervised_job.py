@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hpcenergy.cli.console import progress, say, tell
 from hpcenergy.errors import Error
-from hpcenergy.model.options import DEFAULT_OUTPUT, TASK_OUTPUT, Options
+from hpcenergy.model.options import DEFAULT_OUTPUT, TASK_OUTPUT
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import allocation, apart, inside_launcher, launch, sbatch, shared_merge, supervise
+from hpcenergy.wrapper import allocation, inside_launcher, launch, sbatch, shared_merge, supervise
+from hpcenergy.wrapper.merge_process import MergeProcess
 from hpcenergy.wrapper.printed_lines import note_work_in_log
 
 if TYPE_CHECKING:
@@ -34,6 +35,11 @@ def say_where(wanted: str, written: str, moved_aside: str | None) -> None:
         say(f"the earlier {wanted} is now {moved_aside}")
 
 
+def say_what_moved(prepared: launch.Prepared) -> None:
+    if prepared.moved_aside and not prepared.options.quiet:
+        say(f"the earlier {prepared.options.output} is now {prepared.moved_aside}")
+
+
 def say_what_waits(output: str) -> None:
     """Tell of spools that killed jobs have left where their user would not look."""
     for spool in spool_folder.abandoned_near(output):
@@ -45,14 +51,14 @@ def say_what_waits(output: str) -> None:
 
 
 def merge_and_tell(
-    spool: SpoolFolder, wanted: str, quiet: bool, keep: bool, crew: Pool | None = None
+    spool: SpoolFolder, wanted: str, quiet: bool, keep: bool, pool: Pool | None = None
 ) -> None:
     """Merge a spool, say what became of it, and print the short summary."""
     from hpcenergy.api.merge import merge_spool
     from hpcenergy.render.text import summary_table
 
     merged = merge_spool(
-        spool, wanted, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes"), crew
+        spool, wanted, keep, iter if quiet else lambda hosts: progress(hosts, "merging nodes"), pool
     )
     summary, output, moved_aside = merged.written
     if not merged.is_finished:
@@ -90,22 +96,22 @@ def run_batch_script(words: list[str]) -> NoReturn:
     except Exception as error:
         say(f"this job is not recorded: {error}")
         supervise.become(sbatch.bare_command(words))
-    record_and_merge(prepared, options)
+    record_and_merge(prepared)
 
 
-def record_and_merge(prepared: launch.Prepared, settings: Options) -> NoReturn:
-    output, spool, member = settings.output, prepared.spool, prepared.member
-    if prepared.moved_aside and not settings.quiet:
-        say(f"the earlier {output} is now {prepared.moved_aside}")
+def record_and_merge(prepared: launch.Prepared) -> NoReturn:
+    """Run a prepared job, merge its spool, and exit as the job did."""
+    options, spool, member = prepared.options, prepared.spool, prepared.member
+    say_what_moved(prepared)
 
     def later() -> str:
         """Put the spool in sight, and return the command that merges it."""
-        if not settings.spool and len(spool.job().get("joined_ranks", [])) >= (member.size if member else 0):
+        if not options.spool and len(spool.job().get("joined_ranks", [])) >= (member.size if member else 0):
             spool.bring_out()
         return f"hpcenergy merge {shlex.quote(spool.path)}"
 
     def finish() -> None:
-        launch.find_again(prepared, settings)
+        launch.find_again(prepared)
         spool.wait_for_mending()
         note_work_in_log(spool)
         if not spool.exists():
@@ -113,29 +119,26 @@ def record_and_merge(prepared: launch.Prepared, settings: Options) -> NoReturn:
         elif not spool.files():
             spool.remove([])
             say("nothing was recorded: no rank started, or no node could write to the spool")
-        elif not settings.merge:
+        elif not options.merge:
             spool.wait_for_samplers()
             command = later()
-            if not settings.quiet:
-                say(f"recorded; to write {output}, run: {command}")
+            if not options.quiet:
+                say(f"recorded; to write {options.output}, run: {command}")
         elif member:
-            inside_launcher.wait_for_earlier_merges(settings.output, spool, member)
-            merge_and_tell(spool, output, settings.quiet, keep=False)
-        elif not shared_merge.merged_on_allocation(spool, output, settings.quiet):
-            merge_and_tell(spool, output, settings.quiet, keep=False)
-        say_what_waits(settings.output)
+            inside_launcher.wait_for_earlier_merges(options.output, spool, member)
+            merge_and_tell(spool, options.output, options.quiet, keep=False)
+        elif not shared_merge.merged_on_allocation(spool, options.output, options.quiet):
+            merge_and_tell(spool, options.output, options.quiet, keep=False)
+        say_what_waits(options.output)
 
-    merge = apart.Apart(finish, "the merge")
+    merge = MergeProcess(finish)
 
     def get_ready() -> None:
-        if settings.merge and not member:
+        if options.merge and not member:
             merge.get_ready(warm_up)
 
-    if settings.allocation:
-        outcome, is_last = launch.record_allocation(prepared, settings, say, get_ready)
-    else:
-        outcome, is_last = launch.record(prepared, settings, get_ready)
+    outcome, is_last = launch.record(prepared, say, get_ready)
     # From here on nothing may change the job's exit status.
-    if is_last and (cause := merge.failure(is_as_forked="spool_error" not in spool.job())):
+    if is_last and (cause := merge.run(is_as_forked="spool_error" not in spool.job())):
         say(f"{cause}; the recording is kept: {later()}" if spool.exists() else cause)
     supervise.exit_like(outcome)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import subprocess
 import tempfile
 from collections.abc import Iterator
 
 from hpcenergy.errors import Error
 from hpcenergy.model.options import Options
 from hpcenergy.store.spool.reader import SpoolReader
-from hpcenergy.system.installation import own_environment
 from hpcenergy.wrapper import launch
 
 
@@ -29,9 +27,6 @@ def recorded(launcher: list[str], program: list[str], options: Options) -> Itera
     with folder as path:
         options = options._replace(output=f"{path}/job.h5", spool=options.spool or f"{path}/spool")
         prepared = launch.prepare([*launcher, *program], options)
-        status = subprocess.run(
-            prepared.command, stdin=subprocess.DEVNULL, env=own_environment(), check=False
-        ).returncode
-        prepared.spool.note_exit(exit_code=status)
+        status = launch.record_workload(prepared)
         prepared.spool.wait_for_samplers()
         yield SpoolReader(prepared.spool), status

@@ -1,7 +1,5 @@
 """Running the points on all ranks in step, each in the region roofline/SERIES/POINT.
 
-Running the points, each in the region roofline/SERIES/POINT, on all ranks in step.
-
 A rank that lacks a device, or whose device fails, still goes through every step, with nothing to do.
 """
 

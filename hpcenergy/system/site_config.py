@@ -20,8 +20,6 @@ class SiteConfig:
     defaults: dict[str, object] = field(default_factory=dict)
     #: Watts a package, by a part of the processor's name.
     tdp: dict[str, float] = field(default_factory=dict)
-    #: The files that were read, in order.
-    files: list[str] = field(default_factory=list)
 
 
 def user_folder() -> str:
@@ -59,8 +57,8 @@ def factors() -> dict[str, object]:
 
 def load() -> SiteConfig:
     """Read the settings files, of which later ones outrank earlier ones."""
-    config = SiteConfig(files=_files())
-    for path in config.files:
+    config = SiteConfig()
+    for path in _files():
         for section, table in _read(path).items():
             if section not in ("defaults", "tdp") or not isinstance(table, dict):
                 raise Error(f"{path} has {section!r} at its top; put settings under [defaults] or [tdp]")

@@ -1,8 +1,7 @@
 """The nodes that the scheduler has given to the job, and a sampler on each of them.
 
-A sampler on every node of a Slurm job, in a step that takes nothing from the job's own steps.
-
-The watchers end when their standard input does, so they cannot outlive us.
+The samplers are in a Slurm step that takes nothing from the job's own steps. Their watchers end when their
+standard input does, so they cannot outlive us.
 """
 
 from __future__ import annotations
@@ -155,7 +154,9 @@ class Watchers:
         sizes = [len(expand_hosts(hosts)) for hosts in slurm_hostlists()]
         with tempfile.TemporaryFile("a+b") as said:
             for group, size in enumerate(sizes):
-                where = [f"--nodes={size}", f"--ntasks={size}", *[f"--het-group={group}"] * (len(sizes) > 1)]
+                where = [f"--nodes={size}", f"--ntasks={size}"]
+                if len(sizes) > 1:
+                    where.append(f"--het-group={group}")
                 where += [*network, *_all_gpus(group if len(sizes) > 1 else None)]
                 self._sruns.append(
                     subprocess.Popen(

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -16,11 +17,11 @@ from hpcenergy.errors import Error
 from hpcenergy.model import option_values, secrets
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.options import Options, StoredOptions
-from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool import place
-from hpcenergy.store.spool.folder import SpoolFolder
+from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.store.spool.format import SCRIPT_END
 from hpcenergy.system import output_files, profiles
+from hpcenergy.system.installation import own_environment
 from hpcenergy.wrapper import allocation, inside_launcher, preflight, rewrite, slurm_energy, supervise
 from hpcenergy.wrapper.inside_launcher import Member
 from hpcenergy.wrapper.launchers import launch_line
@@ -33,6 +34,7 @@ class Prepared(NamedTuple):
     """A job that is ready to start."""
 
     command: list[str]
+    options: Options
     spool: SpoolFolder
     #: The new name of an earlier output.
     moved_aside: str | None
@@ -145,8 +147,10 @@ def prepare(
     try:
         if is_first:
             spool.note_wrapper()
-            for name in [spool_folder.END_REQUEST] * bool(options.replay) + [SCRIPT_END] * (not line):
-                spool.add_launch_file(name, "")
+            if options.replay:
+                spool.add_launch_file(END_REQUEST, "")
+            if not line:
+                spool.add_launch_file(SCRIPT_END, "")
         if line:
             wrapped = rewrite.wrapped(line, settings)
         else:
@@ -157,11 +161,12 @@ def prepare(
         if not member:
             spool.remove([])
         raise
-    return Prepared(wrapped, spool, moved_aside, os.getcwd(), member)
+    return Prepared(wrapped, options, spool, moved_aside, os.getcwd(), member)
 
 
-def find_again(prepared: Prepared, options: Options) -> None:
+def find_again(prepared: Prepared) -> None:
     """Go to where the job file belongs, since the job may have moved, removed or replaced its own folder."""
+    options = prepared.options
     with contextlib.suppress(OSError):
         try:
             os.getcwd()
@@ -175,11 +180,8 @@ def find_again(prepared: Prepared, options: Options) -> None:
             prepared.spool.path = os.path.join(folder, os.path.basename(prepared.spool.path))
 
 
-def record(
-    prepared: Prepared, options: Options, started: Callable[[], None] = lambda: None
-) -> tuple[supervise.Outcome, bool]:
-    """Run a prepared job, and write to its spool how it ended. Also tell whether we are to merge it."""
-    spool, member = prepared.spool, prepared.member
+def _run(prepared: Prepared, started: Callable[[], None]) -> tuple[supervise.Outcome, bool]:
+    options, spool, member = prepared.options, prepared.spool, prepared.member
     job, accounting = spool.job(), slurm_energy.Accounting(spool)
     is_under_slurm = "SLURM_JOB_ID" in os.environ or job.get("launcher") == "srun"
     asks_slurm = is_under_slurm and option_values.parse_sensors(job.get("sensors")).asks_slurm
@@ -200,14 +202,8 @@ def record(
         if not member:
             spool.remove([])
         raise
-    ending = JobMetadata(
-        exit_code=outcome.code if outcome.code >= 0 else 128 - outcome.code,
-        interrupted=outcome.interrupted or (outcome.code < 0 and not outcome.ended_itself),
-        end_epoch_ns=time.time_ns(),
-    )
-    if outcome.ended_itself:
-        ending["ended_itself"] = True
-    find_again(prepared, options)
+    ending = outcome.as_metadata()
+    find_again(prepared)
     if not member:
         spool.note_exit(**ending)
         if job.get("launcher") == "none" and spool.has_job():
@@ -218,20 +214,37 @@ def record(
     return outcome, not member or inside_launcher.leave(spool, member, ending, closes=options.merge)
 
 
-def record_allocation(
-    prepared: Prepared, options: Options, warn: Callable[[str], None], started: Callable[[], None]
+def record(
+    prepared: Prepared, warn: Callable[[str], None], started: Callable[[], None]
 ) -> tuple[supervise.Outcome, bool]:
-    """Do the same, with a watcher on each of the job's nodes."""
+    """Run a prepared job, and write to its spool how it ended. Also tell whether we are to merge it."""
+    if not prepared.options.allocation:
+        return _run(prepared, started)
     job = prepared.spool.job()
     # By this name a step's sampler finds the watcher on its node.
-    watching = allocation.Watchers(shim_settings(options, job["run"] + "w", prepared.spool.path))
+    watching = allocation.Watchers(shim_settings(prepared.options, job["run"] + "w", prepared.spool.path))
     if watching.trouble:
         warn(f"not every node is watched, so --scope allocation will be incomplete ({watching.trouble})")
     with contextlib.suppress(Error):
         prepared.spool.create(job | {"watched_from_ns": time.time_ns()})
-    result = record(prepared, options, started)
+    result = _run(prepared, started)
     watching.stop()
     return result
+
+
+def record_workload(prepared: Prepared, waits_after_ctrl_c: bool = False) -> int:
+    """Run a prepared module of our own, write to its spool how it ended, and return its exit status."""
+    process = subprocess.Popen(prepared.command, stdin=subprocess.DEVNULL, env=own_environment())
+    while process.returncode is None:
+        try:
+            process.wait()
+        except KeyboardInterrupt:  # The terminal has sent it to the workload too.
+            if not waits_after_ctrl_c:
+                process.kill()
+                raise
+    outcome = supervise.Outcome(process.returncode, interrupted=False)
+    prepared.spool.note_exit(**outcome.as_metadata())
+    return outcome.status
 
 
 def become_rank(command: list[str], options: Options) -> NoReturn:

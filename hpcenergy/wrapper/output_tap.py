@@ -7,10 +7,15 @@ place.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import fcntl
 import os
+import select
 import signal
 import stat
+import struct
+import sys
 import termios
 import threading
 import time
@@ -19,9 +24,137 @@ from functools import partial
 
 from hpcenergy.model.options import Options
 from hpcenergy.store.spool.folder import SpoolFolder
-from hpcenergy.wrapper import output_copy
-from hpcenergy.wrapper.output_copy import PIECE, Feed, ready
 from hpcenergy.wrapper.printed_lines import LOG, STDOUT, PrintedLines, note_unwatched
+
+#: Before each piece for the search stand its time and its length. A length of 0 ends them.
+_PIECE_HEAD = struct.Struct("qI")
+_PIECE_BYTES = 1 << 16
+#: How far the search may fall behind.
+_BACKLOG_BYTES = 128 << 20
+
+
+def can_stand_in() -> bool:
+    """A device such as /dev/full refuses writes, and the job must get that error itself."""
+    try:
+        status = os.fstat(1)
+    except OSError:
+        return False
+    is_device = stat.S_ISCHR(status.st_mode) and not os.isatty(1)
+    is_writable = fcntl.fcntl(1, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    return is_writable and (not is_device or status.st_rdev == os.stat(os.devnull).st_rdev)
+
+
+def _channel() -> tuple[int, int]:
+    """Make the two ends of what stands in for standard output. A terminal stays a terminal."""
+    if not os.isatty(1):
+        return os.pipe()
+    ours, jobs = os.openpty()
+    modes = termios.tcgetattr(jobs)
+    modes[1] &= ~termios.OPOST
+    termios.tcsetattr(jobs, termios.TCSANOW, modes)
+    fcntl.ioctl(jobs, termios.TIOCSWINSZ, fcntl.ioctl(1, termios.TIOCGWINSZ, bytes(8)))
+    return ours, jobs
+
+
+def _ready(fds: list[int], milliseconds: int, event: int = select.POLLIN) -> set[int]:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, event)
+    return {fd for fd, _ in poll.poll(milliseconds)}
+
+
+def _unread_bytes(fd: int) -> int:
+    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def _pass_on(source: int) -> bytes:
+    """Copy one piece to standard output. Return nothing at the end, or if its reader has gone."""
+    # Only what a pipe takes at once is read, so that a kill finds nothing in our hands.
+    _ready([1], -1, select.POLLOUT)
+    room = _PIECE_BYTES
+    with contextlib.suppress(OSError):
+        room = max(fcntl.fcntl(1, fcntl.F_GETPIPE_SZ) - _unread_bytes(1) - select.PIPE_BUF, select.PIPE_BUF)
+    with contextlib.suppress(OSError):
+        data = rest = os.read(source, min(room, _PIECE_BYTES))
+        while rest:
+            try:
+                rest = rest[os.write(1, rest) :]
+            except BlockingIOError:
+                _ready([1], -1, select.POLLOUT)
+        return data
+    return b""
+
+
+class _Feed:
+    """The pieces on their way to the search. If that dies or falls too far behind, they are dropped."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd, self._pieces, self._bytes = fd, collections.deque[bytes](), 0
+        if fd >= 0:
+            os.set_blocking(fd, False)
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._pieces)
+
+    def add(self, data: bytes) -> None:
+        if self._fd >= 0:
+            self._pieces.append(_PIECE_HEAD.pack(time.time_ns(), len(data)) + data)
+            self._bytes += len(self._pieces[-1])
+
+    def send(self, milliseconds: int = 0) -> None:
+        try:
+            while self._pieces and _ready([self._fd], milliseconds, select.POLLOUT):
+                piece = self._pieces.popleft()
+                self._bytes -= (count := os.write(self._fd, piece))
+                self._pieces.extendleft([piece[count:]] if piece[count:] else [])
+        except OSError:
+            self.close()
+        if self._bytes > _BACKLOG_BYTES:
+            self.close()
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd, self._bytes = -1, 0
+        self._pieces.clear()
+
+
+def _copy_to_the_end(source: int, stop: int, feed: _Feed) -> bool:
+    """Pass the output on until ``stop`` can be read, and then what the job has left.
+
+    Return False if the output has ended before, or its reader has gone.
+    """
+    while stop not in (fds := _ready([source, stop], 1 if feed.is_behind else -1)):
+        if fds:
+            if not (data := _pass_on(source)):
+                return False
+            feed.add(data)
+        feed.send()
+    # What the job has left running may print for ever. A terminal counts only some of its bytes.
+    left = _unread_bytes(source) + _PIECE_BYTES
+    while left > 0 and _ready([source], 0):
+        if not (data := _pass_on(source)):
+            return False
+        feed.add(data)
+        left -= len(data)
+    return True
+
+
+def _copy(source: int, stop: int, done: int, feed: _Feed) -> None:
+    """Be the process that copies. It writes to ``done`` once the job's own output has been passed on."""
+    is_open = _copy_to_the_end(source, stop, feed)
+    if not is_open:
+        os.close(source)  # Or the job would not learn that its reader has gone.
+    feed.add(b"")
+    with contextlib.suppress(OSError):
+        os.write(done, b"!")
+    while is_open or feed.is_behind:
+        if is_open and _ready([source], 0 if feed.is_behind else -1) and not _pass_on(source):
+            is_open = False
+            os.close(source)
+        feed.send(1)
+
 
 _LOOK_MS = 20
 #: How long the job's end waits for the search, or an interrupted job's for a slow reader.
@@ -83,12 +216,14 @@ def _search(lines: PrintedLines, files: dict[str, _Followed], feeds: list[int], 
     deadline, news = 0.0, {STDOUT: b""}
     while True:
         pause = 0 if any(news.values()) or (deadline and not feeds) else _LOOK_MS if files else 500
-        fds = ready([*feeds, *([] if deadline else [stop])], pause)
+        fds = _ready([*feeds, *([] if deadline else [stop])], pause)
         news = {name: file.news() for name, file in files.items()}
         for name, data in (news or {STDOUT: b""}).items():
             lines.add(name, data, time.time_ns())
         if fds.intersection(feeds):
-            time_ns, size = PIECE.unpack(head) if (head := _read(feeds[0], PIECE.size)) else (0, 1)
+            time_ns, size = (
+                _PIECE_HEAD.unpack(head) if (head := _read(feeds[0], _PIECE_HEAD.size)) else (0, 1)
+            )
             if (piece := _read(feeds[0], size)) is None:
                 lines.give_up("The output came faster than it could be searched, or its copying was killed")
             lines.add(STDOUT, piece or b"", time_ns)
@@ -99,7 +234,7 @@ def _search(lines: PrintedLines, files: dict[str, _Followed], feeds: list[int], 
             lines.give_up("The output came faster than it could be searched")
             break
         if stop in fds:
-            if files and not output_copy.unread_bytes(stop):
+            if files and not _unread_bytes(stop):
                 lines.give_up("hpcenergy was killed")
             deadline = time.monotonic() + _DRAIN_SECONDS / 2
     lines.finish()
@@ -146,8 +281,8 @@ class Tap:
                 path := f"/proc/self/fd/{output}", os.R_OK
             ):
                 files[STDOUT] = _Followed(path)
-            elif output_copy.can_stand_in():
-                source, stdout = output_copy.channel()
+            elif can_stand_in():
+                source, stdout = _channel()
                 feed = [*os.pipe(), source, stdout]
             else:
                 raise OSError("it is no file, pipe or terminal that can be written to")
@@ -159,7 +294,7 @@ class Tap:
         if feed:
             copied, done = os.pipe()
             # It keeps the stopper open, so that it goes on if the wrapper is killed.
-            _fork(partial(output_copy.copy, source, self._stop, done, Feed(feed[1])), [stdout])
+            _fork(partial(_copy, source, self._stop, done, _Feed(feed[1])), [stdout])
             _close(done, feed[1])
             self._source, self.stdout = source, stdout
             os.register_at_fork(after_in_child=self._close_source)
@@ -176,7 +311,7 @@ class Tap:
 
     def _await_copy(self, copied: int) -> None:
         if not os.read(copied, 1):
-            output_copy.copy_to_the_end(self._source, self._stop, Feed(-1))
+            _copy_to_the_end(self._source, self._stop, _Feed(-1))
         self._close_source()
 
     def job_has_started(self) -> None:

@@ -1,7 +1,5 @@
 """Which rank this process is, and whether all ranks of its launch run the same command.
 
-Finding out whether all ranks of a launch run the same command, without starting MPI.
-
 MPI's start waits for every rank, so a command that only some ranks run would hang there. Each rank therefore
 leaves a mark in a folder. The rank that sees all marks, or gives up waiting, renames that folder. Only one
 rename can succeed, so all ranks come to the same answer.
@@ -115,33 +113,33 @@ def file_barrier(place: Place, beside: str) -> Answer:
     key = repr([os.getcwd(), sys.argv[1:], launch_key(place.size)]).encode()
     name = ".hpcenergy-ranks-" + hashlib.sha256(key).hexdigest()[:12]
     folder = os.path.dirname(os.path.abspath(beside))
-    roll, mark = os.path.join(folder if os.access(folder, os.W_OK) else ".", name), str(place.rank)
-    shutil.rmtree(f"{roll}.all", ignore_errors=True)  # Left by a launch that was killed.
+    barrier, mark = os.path.join(folder if os.access(folder, os.W_OK) else ".", name), str(place.rank)
+    shutil.rmtree(f"{barrier}.all", ignore_errors=True)  # Left by a launch that was killed.
     try:
         with contextlib.suppress(FileExistsError):
-            os.mkdir(roll)
-        os.close(os.open(os.path.join(roll, mark), os.O_CREAT))
+            os.mkdir(barrier)
+        os.close(os.open(os.path.join(barrier, mark), os.O_CREAT))
     except OSError:
         return Answer.work_alone
     # If the folder vanishes, another rank has decided.
     with contextlib.suppress(FileNotFoundError):
-        if not _barrier_fills(roll, place.size):
-            os.rename(roll, given_up := f"{roll}.{mark}")
+        if not _barrier_fills(barrier, place.size):
+            os.rename(barrier, given_up := f"{barrier}.{mark}")
             shutil.rmtree(given_up, ignore_errors=True)
             return Answer.work_alone
-        os.rename(roll, f"{roll}.all")
+        os.rename(barrier, f"{barrier}.all")
     try:
-        os.unlink(os.path.join(f"{roll}.all", mark))
+        os.unlink(os.path.join(f"{barrier}.all", mark))
     except FileNotFoundError:
         return Answer.stand_by
     with contextlib.suppress(OSError):
-        os.rmdir(f"{roll}.all")
+        os.rmdir(f"{barrier}.all")
     return Answer.all_came
 
 
-def _barrier_fills(roll: str, size: int) -> bool:
+def _barrier_fills(barrier: str, size: int) -> bool:
     seen, deadline = 0, 0.0
-    while (count := len(os.listdir(roll))) < size:
+    while (count := len(os.listdir(barrier))) < size:
         if count > seen:
             seen, deadline = count, time.monotonic() + PATIENCE_SECONDS
         elif time.monotonic() > deadline:

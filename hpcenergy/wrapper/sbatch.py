@@ -190,7 +190,7 @@ def _parse(words: list[str]) -> _Line:
             line.wrap = value
         else:
             line.options += taken
-    line.command = rest[rest[:1] == ["--"] :]
+    line.command = rest[1:] if rest[:1] == ["--"] else rest
     return line
 
 
@@ -266,7 +266,6 @@ def submit(command: list[str], options: Options) -> tuple[supervise.Outcome, str
             line.has_name or "SBATCH_JOB_NAME" in os.environ or (header and _NAMES_THE_JOB.search(header[0]))
         )
         os.dup2(text.fileno(), 0)
-        naming, arguments = [] if has_name else [f"--job-name={name}"], line.command[1:]
-        return supervise.run(
-            [command[0], *naming, *line.options, *["/dev/stdin"] * bool(arguments), *arguments]
-        ), None
+        naming = [] if has_name else [f"--job-name={name}"]
+        arguments = ["/dev/stdin", *line.command[1:]] if line.command[1:] else []
+        return supervise.run([command[0], *naming, *line.options, *arguments]), None

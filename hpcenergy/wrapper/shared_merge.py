@@ -8,7 +8,7 @@ import subprocess
 
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system.installation import own_environment, python_module
-from hpcenergy.wrapper import allocation, apart
+from hpcenergy.wrapper import allocation, merge_process
 from hpcenergy.wrapper.allocation import for_our_srun
 from hpcenergy.wrapper.launchers.grammar import Mpirun
 from hpcenergy.wrapper.launchers.site_grammars import grammar_of
@@ -39,7 +39,7 @@ def _launch_words(spool: SpoolFolder, ranks: int) -> list[str] | None:
 
 
 def _as_a_new_process() -> None:
-    apart.end_with_parent(signal.SIGTERM)
+    merge_process.end_with_parent(signal.SIGTERM)
     signal.pthread_sigmask(signal.SIG_SETMASK, set())
 
 
@@ -74,7 +74,9 @@ def merged_on_allocation(spool: SpoolFolder, output: str, quiet: bool) -> bool:
     if ranks < 2 or sum(map(os.path.getsize, spool.files())) < LEAST_BYTES or "spool_error" in spool.job():
         return False
     launcher = _launch_words(spool, ranks)
-    merge = python_module("hpcenergy", "merge", spool.path, "-o", output.replace("%", "%%"), *["-q"] * quiet)
+    merge = python_module("hpcenergy", "merge", spool.path, "-o", output.replace("%", "%%"))
+    if quiet:
+        merge.append("-q")
     return bool(
         launcher
         and _succeeds([*launcher, merge[0], "-c", _TRIAL, str(ranks)], is_trial=True)

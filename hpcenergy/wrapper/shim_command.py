@@ -18,7 +18,7 @@ from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system import profiles
 from hpcenergy.system.installation import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
-from hpcenergy.wrapper.output_copy import can_stand_in
+from hpcenergy.wrapper.output_tap import can_stand_in
 from hpcenergy.wrapper.shim_words import shim_word
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))

@@ -8,10 +8,12 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.system import limits
 from hpcenergy.system.installation import native_path
 from hpcenergy.wrapper import caller_state
@@ -39,6 +41,22 @@ class Outcome(NamedTuple):
     interrupted: bool
     #: Whether it died of a signal that it had sent to its own process group.
     ended_itself: bool = False
+
+    @property
+    def status(self) -> int:
+        """The exit status as a shell gives it."""
+        return self.code if self.code >= 0 else 128 - self.code
+
+    def as_metadata(self) -> JobMetadata:
+        """Describe the job's end, which is now, for its spool."""
+        ending = JobMetadata(
+            exit_code=self.status,
+            interrupted=self.interrupted or (self.code < 0 and not self.ended_itself),
+            end_epoch_ns=time.time_ns(),
+        )
+        if self.ended_itself:
+            ending["ended_itself"] = True
+        return ending
 
 
 def _block(numbers: set[signal.Signals]) -> set[int]:
@@ -190,4 +208,4 @@ def exit_like(outcome: Outcome) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
         os.kill(os.getpid(), number)
-    os._exit(outcome.code if outcome.code >= 0 else 128 - outcome.code)
+    os._exit(outcome.status)

@@ -89,11 +89,8 @@ class Runner:
                 os._exit(126)
         return child
 
-    def _wait(self, child: int, tick: Callable[[], None]) -> int:
-        """Wait for the launcher, ending it if the study is told to stop.
-
-        Return its status as a shell would.
-        """
+    def _wait(self, child: int, tick: Callable[[], None]) -> supervise.Outcome:
+        """Wait for the launcher, ending it if the study is told to stop."""
         deadline = None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             received = signal.sigtimedwait({*self._stopping, signal.SIGCHLD}, 1)
@@ -105,8 +102,7 @@ class Runner:
             elif deadline is not None and time.monotonic() > deadline:
                 _signal_group(child, signal.SIGKILL)
             tick()
-        code = os.waitstatus_to_exitcode(ended[1])
-        return code if code >= 0 else 128 - code
+        return supervise.Outcome(os.waitstatus_to_exitcode(ended[1]), bool(self.stop_signal()))
 
     def _record(self, run: PlannedRun, log: int, tick: Callable[[], None]) -> str | None:
         """Record and merge one run. Return why it does not count, or None."""
@@ -114,15 +110,14 @@ class Runner:
 
         line, path = self._plan.launch_line(run), self._folder.recording(run)
         os.write(log, os.fsencode(f"$ {shlex.join(secrets.mask_words(line))}\n"))
-        options = self._plan.recording(run, path)
-        command, spool, *_ = launch.prepare(line, options)
+        command, options, spool, *_ = launch.prepare(line, self._plan.recording(run, path))
         tap = Tap(spool, options, log)
-        code = self._wait(self._start(command, log), tick)
-        spool.note_exit(exit_code=code, interrupted=bool(self.stop_signal()), end_epoch_ns=time.time_ns())
+        outcome = self._wait(self._start(command, log), tick)
+        spool.note_exit(**outcome.as_metadata())
         tap.stop()
         tap.reap()
         note_work_in_log(spool)
-        problem = f"exit status {code}" if code else None
+        problem = f"exit status {outcome.status}" if outcome.status else None
         if not spool.files():
             spool.remove([])
             if _ALLOCATION_ENDED.search(os.pread(log, 1 << 20, 0)):

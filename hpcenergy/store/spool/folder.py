@@ -297,7 +297,10 @@ class SpoolFolder:
 
     def _remove_folders(self) -> None:
         home = os.path.dirname(os.path.abspath(self.path))
-        for folder in [*self._folders(), *[home] * (os.path.basename(home) == place.HOME)]:
+        folders = self._folders()
+        if os.path.basename(home) == place.HOME:
+            folders.append(home)
+        for folder in folders:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 

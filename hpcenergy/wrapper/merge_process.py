@@ -1,4 +1,4 @@
-"""Doing what follows a job in a process of its own, whose crash cannot change the job's exit status."""
+"""Merging a job in a process of its own, whose crash cannot change the job's exit status."""
 
 from __future__ import annotations
 
@@ -52,14 +52,14 @@ def _allow_interrupt() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
-def _be_child(work: Callable[[], None], name: str, causes: int) -> NoReturn:
+def _be_child(work: Callable[[], None], causes: int) -> NoReturn:
     status = 1
     try:
         _allow_interrupt()
         work()
         status = 0
     except BaseException as error:
-        cause = str(error).partition(";")[0] if isinstance(error, Error) else f"{name} stopped ({error!r})"
+        cause = str(error).partition(";")[0] if isinstance(error, Error) else f"the merge stopped ({error!r})"
         os.write(causes, cause.encode(errors="backslashreplace")[:_CAUSE_BYTES])
     finally:
         os._exit(status)
@@ -87,11 +87,11 @@ def _wait(child: int) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-class Apart:
-    """Work for a child process. Signals must be as ``supervise.run`` sets and leaves them."""
+class MergeProcess:
+    """A child process that merges. Signals must be as ``supervise.run`` sets and leaves them."""
 
-    def __init__(self, work: Callable[[], None], name: str) -> None:
-        self._work, self._name = work, name
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work = work
         self._early: tuple[int, socket.socket] | None = None
 
     def get_ready(self, warm_up: Callable[[], None]) -> None:
@@ -106,14 +106,17 @@ class Apart:
                 ours.close()
                 _prepare_child()
                 if not warm_up or _is_called(warm_up, theirs):
-                    _be_child(self._work, self._name, theirs.fileno())
+                    _be_child(self._work, theirs.fileno())
             finally:
                 os._exit(1)
         theirs.close()
         return child, ours
 
-    def failure(self, is_as_forked: bool) -> str | None:
-        """Do the work, and say why it failed if it did. An early child does only if nothing has changed."""
+    def run(self, is_as_forked: bool) -> str | None:
+        """Merge, and return why that failed, or None.
+
+        A child that got ready early is used only if our own memory ``is_as_forked``, in all that it needs.
+        """
         answered = False
         if self._early:
             child, line = self._early
@@ -127,11 +130,11 @@ class Apart:
         try:
             child, line = self._early if self._early and answered else self._fork(None)
         except OSError as error:
-            return f"{self._name} could not start ({error.strerror})"
+            return f"the merge could not start ({error.strerror})"
         if not (code := _wait(child)):
             return None
         with contextlib.suppress(OSError):
             if cause := line.recv(_CAUSE_BYTES, socket.MSG_DONTWAIT):
                 return cause.decode(errors="replace")
         how = f"was ended by {signal.strsignal(-code)!r}" if code < 0 else f"crashed with status {code}"
-        return f"{self._name} {how}, perhaps for lack of memory"
+        return f"the merge {how}, perhaps for lack of memory"
