@@ -1,10 +1,14 @@
-"""Results as columns, which ``pandas.DataFrame`` takes as they are. An unknown number is NaN."""
+"""A summary's rows, from which every table is made, and those rows as columns for ``pandas.DataFrame``.
+
+A row is a dict. A figure in it keeps its range and its marks, and None is unknown. Rows of all kinds use the
+same keys for the same things: name, share, joules, seconds, calls and watts.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,78 +16,125 @@ from numpy.typing import NDArray
 
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.node.measured import MeasuredNode
-from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure, Rate
-from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure
+from hpcenergy.model.results.summary import RegionEntry, Summary
 
+Row = dict[str, Any]
 Columns = dict[str, NDArray[Any]]
-_Row = dict[str, object]
 
 
-def _value(figure: Figure | Rate | None) -> float:
-    return figure["value"] if figure else math.nan
+def with_range(*keys: str) -> list[str]:
+    """Name the three fields of each of these figures."""
+    return [key + end for key in keys for end in ("", "_low", "_high")]
 
 
-def _joules(figure: Figure | None) -> _Row:
-    low, high = (figure["low"], figure["high"]) if figure else (math.nan, math.nan)
+def field(row: Row, name: str) -> Any:
+    """Return a key's plain value, or None. ``KEY_low`` and ``KEY_high`` are the ends of its range."""
+    if name in row:
+        return row[name]["value"] if isinstance(row[name], dict) else row[name]
+    key, _, end = name.rpartition("_")
+    return row[key][end] if row.get(key) and end in ("low", "high") else None
+
+
+def marks(figure: Figure | None) -> Row:
+    return {key: figure and figure.get(key) for key in ("basis", "resolution")}
+
+
+def mean_power(joules: Figure | None, seconds: float | None) -> Figure | None:
+    if not (joules and seconds):
+        return None
+    value, low, high = joules["value"] / seconds, joules["low"] / seconds, joules["high"] / seconds
+    return {**joules, "value": value, "low": low, "high": high}
+
+
+def energy_row(name: str, joules: Figure | None, seconds: float | None, summary: Summary) -> Row:
+    """Make the row of any part of a job's energy. Without seconds, it has no time and no power."""
+    total = summary["energy"]["total"]
+    share = joules["value"] / total["value"] if joules and total and total["value"] else None
+    timed = {} if seconds is None else {"seconds": seconds, "watts": mean_power(joules, seconds)}
+    return {"name": name, "share": share, "joules": joules, **marks(joules), **timed}
+
+
+def breakdown_row(name: str, energy: Breakdown, seconds: float | None, summary: Summary) -> Row:
+    """Make a row that also has each part's energy. Its ``whole`` is the figure that it is a part of."""
     return {
-        "joules": _value(figure),
-        "joules_low": low,
-        "joules_high": high,
-        "basis": figure and figure.get("basis"),
+        **energy_row(name, energy["total"], seconds, summary),
+        **{f"{domain}_joules": energy[domain] for domain in DOMAINS},
+        **({"gpu_watts": mean_power(energy["gpu"], seconds)} if seconds else {}),
+        "gpu_resolution": marks(energy["gpu"])["resolution"],
+        "whole": summary["energy"]["total"],
     }
 
 
-def _energy(energy: Breakdown, seconds: float) -> _Row:
-    watts = _value(energy["total"]) / seconds if seconds else math.nan
-    parts = {f"{domain}_joules": _value(energy[domain]) for domain in DOMAINS}
-    return {"seconds": seconds, **_joules(energy["total"]), "watts": watts, **parts}
-
-
-def run_rows(summary: Summary) -> Iterator[_Row]:
+def job_row(summary: Summary) -> Row:
     job, efficiency, footprint = summary["job"], summary["efficiency"], summary["footprint"]
-    yield {
+    return {
+        **breakdown_row("(job)", summary["energy"], job["seconds"], summary),
         **{key: job[key] for key in ("command", "nodes", "ranks", "gpus", "complete", "exit_code")},
-        **_energy(summary["energy"], job["seconds"]),
-        **{
-            key: _value(footprint and footprint[key]) for key in ("kwh", "facility_kwh", "co2e_grams", "cost")
-        },
-        "work": efficiency["work"] if efficiency else math.nan,
+        **{key: footprint and footprint[key] for key in ("kwh", "facility_kwh", "co2e_grams", "cost")},
+        **{key: efficiency and efficiency[key] for key in ("work", "per_second", "per_kilojoule")},
         "work_unit": efficiency and efficiency["unit"],
-        **{key: _value(efficiency and efficiency[key]) for key in ("per_second", "per_kilojoule")},
+        "work_region": efficiency and efficiency["region"],
         "warnings": " ".join(sorted({one["code"] for one in summary["warnings"]})),
     }
 
 
-def region_rows(summary: Summary) -> Iterator[_Row]:
-    for one in summary["regions"]:
-        total = one["energy"]["total"]
-        yield {
-            "path": "/".join(one["path"]),
-            "name": one["display_name"],
-            "kind": one["kind"],
-            "calls": one["calls"],
-            **_energy(one["energy"], one["seconds"]),
-            "self_joules": _value(one["self_energy"]["total"]),
-            "resolution": total and total.get("resolution"),
+def region_row(region: RegionEntry, summary: Summary) -> Row:
+    return {
+        **breakdown_row(region["display_name"], region["energy"], region["seconds"], summary),
+        **{key: region[key] for key in ("kind", "calls", "gpu_seconds")},
+        "full_name": region["path"][-1],
+        "path": "/".join(region["path"]),
+        "self_joules": region["self_energy"]["total"],
+    }
+
+
+def region_rows(summary: Summary) -> list[Row]:
+    return [region_row(region, summary) for region in summary["regions"]]
+
+
+def kernel_rows(summary: Summary) -> list[Row]:
+    return [
+        {
+            **kernel,
+            **marks(kernel["joules"]),
+            "name": kernel["display_name"],
+            "full_name": kernel["name"],
+            "region": "/".join(kernel["region"]),
+            "whole": summary["energy"]["gpu"],
         }
+        for kernel in summary["kernels"]
+    ]
 
 
-def kernel_rows(summary: Summary) -> Iterator[_Row]:
-    for one in summary["kernels"]:
-        yield {
-            "full_name": one["name"],
-            "name": one["display_name"],
-            "kind": one["kind"],
-            **{key: math.nan if one[key] is None else one[key] for key in ("calls", "share")},
-            **{key: _value(one[key]) for key in ("seconds", "watts", "joules_per_call")},
-            **_joules(one["joules"]),
-            "resolution": one["joules"] and one["joules"].get("resolution"),
-        }
+PART_FIELDS = [f"{domain}_joules" for domain in DOMAINS]
+_ENERGY_FIELDS = ["seconds", *with_range("joules"), "basis", "watts", *PART_FIELDS]
+#: Each of the tables for Python: its rows, and its fields.
+_TABLES: dict[str, tuple[Callable[[Summary], list[Row]], list[str]]] = {
+    "runs": (
+        lambda summary: [job_row(summary)],
+        [
+            *("command", "nodes", "ranks", "gpus", "complete", "exit_code", *_ENERGY_FIELDS),
+            *("kwh", "facility_kwh", "co2e_grams", "cost"),
+            *("work", "work_unit", "per_second", "per_kilojoule", "warnings"),
+        ],
+    ),
+    "regions": (region_rows, ["path", "name", "kind", "calls", *_ENERGY_FIELDS, "self_joules", "resolution"]),
+    "kernels": (
+        kernel_rows,
+        [
+            *("full_name", "name", "kind", "calls", "share", "seconds", "watts", "joules_per_call"),
+            *(*with_range("joules"), "basis", "resolution"),
+        ],
+    ),
+}
+#: If unknown, these are None. Any other field is then NaN.
+_NOT_NUMBERS = {"exit_code", "basis", "resolution", "work_unit"}
 
 
-def _keys(runs: Sequence[RunSummary]) -> list[_Row]:
+def _keys(runs: Sequence[RunSummary]) -> list[Row]:
     """Give each run what its rows are joined on. A tag is a column of numbers if all its values are."""
-    rows: list[_Row] = [
+    rows: list[Row] = [
         {
             "file": name,
             "label": summary["job"]["label"],
@@ -104,11 +155,15 @@ def _array(values: list[object]) -> NDArray[Any]:
     return np.array(values, None if all(isinstance(value, int | float) for value in values) else object)
 
 
-def table(runs: Sequence[RunSummary], rows_of: Any, least: Sequence[str] = ()) -> Columns:
-    """Make columns of each run's rows. With no rows, there are still the keys and ``least``."""
-    keys = _keys(runs)
+def table(runs: Sequence[RunSummary], kind: str) -> Columns:
+    """Make the columns of the "runs", "regions" or "kernels" of these runs."""
+    keys, (rows_of, names) = _keys(runs), _TABLES[kind]
     rows = [key | row for key, run in zip(keys, runs, strict=True) for row in rows_of(run.summary)]
-    return {name: _array([row[name] for row in rows]) for name in (rows[0] if rows else [*keys[0], *least])}
+    columns = {name: _array([row[name] for row in rows]) for name in keys[0]}
+    for name in names:
+        unknown, values = None if name in _NOT_NUMBERS else math.nan, (field(row, name) for row in rows)
+        columns[name] = _array([unknown if value is None else value for value in values])
+    return columns
 
 
 def power(nodes: Iterable[MeasuredNode], run: RunSummary, step_seconds: float | None) -> Columns:

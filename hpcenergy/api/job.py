@@ -68,11 +68,11 @@ class Job:
 
     def regions(self, **options: Unpack[Options]) -> columns.Columns:
         """Return the summary's regions and phases as columns. The options are those of ``summary``."""
-        return columns.table([self._run(None, options)], columns.region_rows, ["path", "name", "joules"])
+        return columns.table([self._run(None, options)], "regions")
 
     def kernels(self, kernel_power: AnyPath | None = None, **options: Unpack[Options]) -> columns.Columns:
         """Return the summary's table of kernels as columns."""
-        return columns.table([self._run(kernel_power, options)], columns.kernel_rows, ["name", "joules"])
+        return columns.table([self._run(kernel_power, options)], "kernels")
 
     def power(
         self, *, scope: str = "job", gpus: str | None = None, step: float | None = None

@@ -170,12 +170,12 @@ class Runs:
 
     def runs(self) -> columns.Columns:
         """Return a row for each run, with its time, energy, footprint and efficiency."""
-        return columns.table(self._runs, columns.run_rows)
+        return columns.table(self._runs, "runs")
 
     def regions(self) -> columns.Columns:
         """Return a row for each region or phase of each run."""
-        return columns.table(self._runs, columns.region_rows, ["path", "name", "joules"])
+        return columns.table(self._runs, "regions")
 
     def kernels(self) -> columns.Columns:
         """Return the rows of each run's table of kernels."""
-        return columns.table(self._runs, columns.kernel_rows, ["name", "joules"])
+        return columns.table(self._runs, "kernels")

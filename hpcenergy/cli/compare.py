@@ -55,7 +55,7 @@ def scaling(
         print(scaling_table.csv(result))
         _say_warnings(result)
     else:
-        print(grids.in_form(scaling_table.blocks(result, format is not Format.table), format.value))
+        print(grids.FORMS[format.value](scaling_table.blocks(result, format is not Format.table)))
 
 
 def compare(
@@ -101,7 +101,7 @@ def compare(
         print(compare_table.csv(result))
         _say_warnings(result)
     else:
-        print(grids.in_form(compare_table.blocks(result, show_all, format is not Format.table), format.value))
+        print(grids.FORMS[format.value](compare_table.blocks(result, show_all, format is not Format.table)))
     if check is None:
         return 0
     for group in check["groups"]:

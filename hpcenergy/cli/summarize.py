@@ -70,8 +70,7 @@ def summarize(
 ) -> None:
     """Print a job's energy, and where it went."""
     from hpcenergy.api.open import StoredJob
-    from hpcenergy.render.text import grids, json_csv, summary_table
-    from hpcenergy.render.text.methods import methods as methods_of
+    from hpcenergy.render.text import answer, grids, json_csv, kernel_table, summary_table
     from hpcenergy.render.text.region_table import View
 
     with launchers_pool(files[0], only_once=False) as crew:
@@ -81,15 +80,15 @@ def summarize(
     if kernels and not summary["kernels"]:
         say("no kernel was traced, so there is no table of kernels; record a CUDA program with --kernels")
     if methods:
-        print(grids.as_prose(methods_of(summary), format.value))
+        print(grids.as_prose(answer.methods(summary), format.value))
     elif format is Format.json:
         print(json_csv.as_json(summary))
     elif format is Format.csv:
-        print(json_csv.kernels_csv(summary) if kernels else json_csv.summary_csv(summary))
+        print(kernel_table.csv(summary) if kernels else summary_table.csv(summary))
         if summary["kernels"] and not kernels:
             say("this is the table of regions; add --kernels for the table of kernels")
         for warning in summary["warnings"]:
             say(warning["message"])
     else:
         view = View(show_all, sort.value, flat, filter, verbose, for_paper=format is not Format.table)
-        print(grids.in_form(summary_table.blocks(summary, view), format.value))
+        print(grids.FORMS[format.value](summary_table.blocks(summary, view)))

@@ -12,8 +12,8 @@ from hpcenergy.analysis.wording import number
 from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.figure import Marks
 from hpcenergy.render.report import plots
-from hpcenergy.render.report.page import Headline, Page, Plot, Record, Records, Section, Table, cell, messages
-from hpcenergy.render.text.cells import shorten
+from hpcenergy.render.report.page import Headline, Page, Plot, Record, Records, Section, messages
+from hpcenergy.render.text.cells import in_doubt, shorten, written
 from hpcenergy.roofline import table as tables
 from hpcenergy.roofline.fit import time_roof, value_of
 from hpcenergy.roofline.result import PlacedRegion, Rooflines, Series, SweepPoint
@@ -68,10 +68,10 @@ def _row(name: str, point: SweepPoint | PlacedRegion, energy: Marks | None) -> R
         "load": load,
         "GFLOP/s": number(point["gflops_per_second"]),
         "GB/s": number(point["gbytes_per_second"]),
-        "W": cell(watts),
-        "GFLOP/J": cell(point["gflops_per_joule"]),
+        "W": written(watts),
+        "GFLOP/J": written(point["gflops_per_joule"]),
         "kind": kind,
-        "doubt": bool(energy and plots.doubt(energy)),
+        "doubt": in_doubt(energy),
     }
 
 
@@ -297,11 +297,6 @@ def energy_roofline(result: Rooflines) -> list[Plot]:
     ]
 
 
-def _table(title: str, rows: tables.Rows, note: str = "") -> Table:
-    header, *body = ([text.strip() for text in row] for row in rows)
-    return Table(title, header, body, note)
-
-
 def _headlines(series: Series) -> list[Headline]:
     roofs, energy, name = series["time_roofline"], series["energy_roofline"], tables.series_title(series)
     return [
@@ -309,7 +304,7 @@ def _headlines(series: Series) -> list[Headline]:
         Headline(f"Peak, {series['precision']}", f"{number(roofs['gflops_per_second'])} GFLOP/s", name),
         Headline(
             f"Best efficiency, {series['precision']}",
-            f"{cell(energy['best'])} GFLOP/J" if energy else "unknown",
+            f"{written(energy['best'])} GFLOP/J" if energy else "unknown",
             name,
         ),
     ]
@@ -323,15 +318,10 @@ def roofline_page(result: Rooflines) -> Page:
         *heatmap(result),
         *time_roofline(result),
         *energy_roofline(result),
+        *tables.placed_table(result),
+        *tables.loss_table(result),
+        *map(tables.series_table, result["series"]),
     ]
-    if (placed := result["placed"]) and placed["regions"]:
-        title = f"Placed: {shorten(placed['job'], 120)}"
-        sections.append(_table(title, tables.placed_rows(placed, 80), tables.placed_note(placed)))
-    if result["together"]:
-        sections.append(_table("CPU and GPU together", tables.loss_rows(result)))
-    for series in result["series"]:
-        note = " ".join(f"{name}: {sentence}" for name, sentence in tables.remarks(series))
-        sections.append(_table(tables.series_title(series), tables.point_rows(series), note))
     headlines = _headlines(result["series"][0]) if result["series"] else []
     return Page(
         shorten(result["job"]["label"] or "Rooflines", 200), [tables.facts(result)], headlines, sections

@@ -1,26 +1,14 @@
-"""A machine's rooflines, for the terminal."""
+"""The tables of a machine's rooflines, and their text for the terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from hpcenergy.analysis.wording import number, plural, some_of
-from hpcenergy.model.results.figure import Figure, Marks, Rate
-from hpcenergy.render.text import grids
-from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import columns, legend, marked, paragraph, shorten
-from hpcenergy.render.text.notes import warning_lines
-from hpcenergy.roofline.result import (
-    ExtremeKey,
-    Placed,
-    PlacedRegion,
-    Rooflines,
-    Series,
-    SweepPoint,
-    TimeRoofline,
-)
-
-Rows = list[list[str]]
+from hpcenergy.api.columns import Row
+from hpcenergy.render.text.cells import DOMAIN_NAMES, DOUBT_LEGEND, in_doubt, paragraph, shorten, written
+from hpcenergy.render.text.grids import KNOWN_BY, Column, Table, as_text, explanations, name_column
+from hpcenergy.roofline.result import ExtremeKey, Placed, PlacedRegion, Rooflines, Series, TimeRoofline
 
 _MOST_REGIONS = 40
 _SPREAD: dict[ExtremeKey, str] = {
@@ -48,31 +36,11 @@ def facts(result: Rooflines) -> str:
     return "; ".join(filter(None, [hardware, ", ".join(counts)]))
 
 
-def _fit_error(point: SweepPoint) -> str:
+def _fit_error(point: Row) -> str:
     if point["capped"]:
         return "capped"
     predicted, watts = point["predicted_watts"], point["watts"]
     return percent(predicted / watts["value"] - 1, 1) if watts and predicted is not None else "-"
-
-
-def point_rows(series: Series) -> Rows:
-    """Return a header, and a row for each of a series' points."""
-    return [["Flop/byte", "Load", "GFLOP/s", "GB/s", "Watts ", "GFLOP/J ", "Fit is off"]] + [
-        [
-            f"{point['intensity']:g}",
-            percent(point["load"]),
-            number(point["gflops_per_second"]),
-            number(point["gbytes_per_second"]),
-            marked(point["watts"]),
-            marked(point["gflops_per_joule"]),
-            _fit_error(point),
-        ]
-        for point in sorted(series["points"], key=lambda point: -point["load"])
-    ]
-
-
-def _plain(value: Figure | Rate | float) -> str:
-    return marked(value).strip() if isinstance(value, dict) else number(value)
 
 
 def _time(roofs: TimeRoofline) -> str:
@@ -105,24 +73,24 @@ def _power(series: Series) -> str:
         for domain in series["sensors"]
     ]
     parts = [" and ".join(sensors) or "no sensor"]
-    parts += [f"idle {_plain(series['idle_watts'])} W"] if series["idle_watts"] else []
+    parts += [f"idle {written(series['idle_watts'])} W"] if series["idle_watts"] else []
     parts += [f"limit {number(series['limit_watts'])} W"] if series["limit_watts"] else []
     return "; ".join(parts) + "."
 
 
-def remarks(series: Series) -> Iterator[tuple[str, str]]:
+def _remarks(series: Series) -> Iterator[tuple[str, str]]:
     """Give the sentences that follow a series' table, each with its heading."""
     yield "Time", _time(series["time_roofline"])
     if energy := series["energy_roofline"]:
         yield (
             "Energy",
-            f"at best {_plain(energy['best'])} GFLOP/J, at {energy['best_intensity']:g} flop/byte.",
+            f"at best {written(energy['best'])} GFLOP/J, at {energy['best_intensity']:g} flop/byte.",
         )
     yield "Power", _power(series)
     yield "Fit", _fit(series)
     if spread := series["spread"]:
         ranges = [
-            f"{_plain(ends['least'])} to {_plain(ends['most'])} {unit}"
+            f"{written(ends['least'])} to {written(ends['most'])} {unit}"
             for key, unit in _SPREAD.items()
             if (ends := spread[key])
         ]
@@ -134,75 +102,87 @@ def remarks(series: Series) -> Iterator[tuple[str, str]]:
         yield "Spread", sentence
 
 
-def loss_rows(result: Rooflines) -> Rows:
-    return [["Speed lost when together", "Streaming", "Compute", "At worst"]] + [
-        [
-            entry["series"].removesuffix(" together"),
-            *(percent(entry[key], 1) for key in ("streaming_loss", "compute_loss", "worst_loss")),
-        ]
+_INTENSITY = Column("Flop/byte", lambda row: f"{row['intensity']:g}")
+_SPEED, _EFFICIENCY = Column("GFLOP/s", "gflops_per_second"), Column("GFLOP/J", "gflops_per_joule")
+
+
+def series_table(series: Series) -> Table:
+    rows = [
+        {**point, "joules": point["watts"]}
+        for point in sorted(series["points"], key=lambda one: -one["load"])
+    ]
+    columns = [
+        _INTENSITY,
+        Column("Load", lambda row: percent(row["load"])),
+        _SPEED,
+        Column("GB/s", "gbytes_per_second"),
+    ]
+    columns += [Column("Watts", "watts"), _EFFICIENCY, Column("Fit is off", _fit_error), KNOWN_BY]
+    notes = [f"{name}: {sentence}" for name, sentence in _remarks(series)]
+    return Table(series_title(series), columns, rows, notes, keys=2)
+
+
+def loss_table(result: Rooflines) -> list[Table]:
+    headings = {"streaming_loss": "Streaming", "compute_loss": "Compute", "worst_loss": "At worst"}
+    rows = [
+        {"name": entry["series"].removesuffix(" together")}
+        | {key: percent(entry[key], 1) for key in ("streaming_loss", "compute_loss", "worst_loss")}
         for entry in result["together"]
     ]
+    columns = [
+        name_column("Speed lost when together"),
+        *(Column(name, key) for key, name in headings.items()),
+    ]
+    return [Table("CPU and GPU together", columns, rows)] if rows else []
 
 
 def longest_regions(placed: Placed, count: int) -> list[PlacedRegion]:
     return sorted(placed["regions"], key=lambda region: -region["seconds"])[:count]
 
 
-def placed_rows(placed: Placed, room: int) -> Rows:
-    rows = [["Region", "Roof", "Flop/byte", "GFLOP/s", "Of roof", "GFLOP/J ", "Of roof "]]
-    for region in longest_regions(placed, _MOST_REGIONS):
-        for roof in region["roofs"]:
-            of_energy = marked(roof["fraction_of_energy_roof"], 0.01, 2)
-            rows.append(
-                [
-                    shorten("/".join(region["path"]), room),
-                    roof["series"].split()[1].upper(),
-                    number(region["intensity"]),
-                    number(region["gflops_per_second"]),
-                    percent(roof["fraction_of_time_roof"], 1),
-                    marked(region["gflops_per_joule"]),
-                    of_energy[:-1] + ("%" if roof["fraction_of_energy_roof"] else "") + of_energy[-1],
-                ]
-            )
-    return rows
-
-
-def placed_note(placed: Placed) -> str:
+def placed_table(result: Rooflines) -> list[Table]:
+    if not ((placed := result["placed"]) and placed["regions"]):
+        return []
+    rows = [
+        {
+            **region,
+            "name": "/".join(region["path"]),
+            "roof": roof["series"].split()[1].upper(),
+            "of_time": percent(roof["fraction_of_time_roof"], 1),
+            "of_energy": f"{written(part, ('', 0.01), 2)}%"
+            if (part := roof["fraction_of_energy_roof"])
+            else None,
+            "joules": region["gflops_per_joule"],
+        }
+        for region in longest_regions(placed, _MOST_REGIONS)
+        for roof in region["roofs"]
+    ]
+    columns = [name_column("Region"), Column("Roof", "roof", is_text=True), Column("Flop/byte", "intensity")]
+    columns += [_SPEED, Column("Of roof", "of_time"), _EFFICIENCY, Column("Of roof", "of_energy"), KNOWN_BY]
     one = "GPU" if placed["device"] == "gpu" else "node"
-    note = f"Rates are for one {one}. Read the roof of the precision that the region uses."
-    left_out = len(placed["regions"]) - _MOST_REGIONS
-    return (
-        f"{note} {plural(left_out, 'shorter region')} not shown; the JSON has all." if left_out > 0 else note
-    )
-
-
-def _grid(rows: Rows, left: int = 0) -> list[str]:
-    parts = grids.split_to_fit(grids.Grid(rows, keys=max(left, 2)))
-    return [line for part in parts for line in columns(part.rows, left)]
+    notes = [f"Rates are for one {one}. Read the roof of the precision that the region uses."]
+    if (left_out := len(placed["regions"]) - _MOST_REGIONS) > 0:
+        notes.append(f"{plural(left_out, 'shorter region')} not shown; the JSON has all.")
+    return [Table(f"Placed: {shorten(placed['job'], 72)}", columns, rows, notes, [KNOWN_BY.heading])]
 
 
 def text(result: Rooflines) -> str:
-    blocks = [paragraph(facts(result), "Roofline: ")]
+    blocks, tables = [paragraph(facts(result), "Roofline: ")], []
     for series in result["series"]:
-        lines = [series_title(series), *_grid(point_rows(series))]
-        for name, sentence in remarks(series):
-            lines += paragraph(sentence, f"{name + ':':8}", " " * 8)
-        blocks.append(lines)
+        tables.append(table := series_table(series)._replace(notes=()))
+        blocks.append([table.title, as_text([table])])
+        for name, sentence in _remarks(series):
+            blocks[-1] += paragraph(sentence, f"{name + ':':8}", " " * 8)
     if not result["series"]:
         blocks.append(["No point was measured."])
-    if result["together"]:
-        blocks.append(_grid(loss_rows(result), 1))
-    figures: list[Marks | None] = [
-        point["watts"] for series in result["series"] for point in series["points"]
-    ]
-    figures += [series["idle_watts"] for series in result["series"]]
-    if (placed := result["placed"]) and placed["regions"]:
-        title = f"Placed: {shorten(placed['job'], 72)}"
-        blocks.append([title, *_grid(placed_rows(placed, 22), 2), *paragraph(placed_note(placed), rest="")])
-        figures += [region["gflops_per_joule"] for region in placed["regions"]]
-    blocks.append(paragraph(" ".join(legend(figures))))
-    if result["skipped"]:
-        blocks.append(["Skipped:", *(line for one in result["skipped"] for line in paragraph(one, "- "))])
-    if result["warnings"]:
-        blocks.append(["Warnings:", *warning_lines(result["warnings"])])
+    blocks += [[as_text([table])] for table in loss_table(result)]
+    for table in placed_table(result):
+        tables.append(table)
+        blocks.append([table.title, as_text([table])])
+    notes = [DOUBT_LEGEND] if any(in_doubt(series["idle_watts"]) for series in result["series"]) else []
+    blocks.append(paragraph(" ".join(dict.fromkeys(notes + explanations(tables))), rest=""))
+    warnings = [one["message"] for one in result["warnings"]]
+    for title, messages in (("Skipped:", result["skipped"]), ("Warnings:", warnings)):
+        if messages:
+            blocks.append([title, *(line for one in messages for line in paragraph(one, "- "))])
     return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -150,7 +150,7 @@ def test_a_jobs_page_marks_doubt_and_keeps_names_as_text(show):
     assert page.title() == page.inner_text("h1") == CLOSING
     assert "~13.0 kJ" in page.inner_text("dl")
     assert {CLOSING, *HOSTILE} <= set(page.locator("td:first-child").all_inner_texts())
-    assert "? or dashed: unresolved" in page.text_content("#flame")
+    assert "~ estimated or unresolved; dashed: unresolved" in page.text_content("#flame")
     assert page.locator('#flame path[stroke-dasharray="3,2"]').count()
     assert "~ estimated" in page.text_content("#ranks")
 
@@ -219,7 +219,7 @@ def test_a_folder_is_a_study(show, tmp_path):
     solver("study/failed.h5", 4, 3, label="__proto__", exit_code=1)
     page = show("study")
     assert f"{CLOSING}: 2 GPUs" in page.inner_text("dl")
-    assert "__proto__: 4 GPUs (failed)" in page.inner_text("table")
+    assert "__proto__ (failed)\t4" in page.inner_text("table")
     assert "Efficiency (MCI/kJ) ~ estimated" in page.text_content("#energy")
     assert page.locator("#speed .mark-line path").count() == 2 * 4
     assert "4 GPUs" not in page.text_content("#power")

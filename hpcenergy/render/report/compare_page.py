@@ -10,58 +10,38 @@ import altair as alt
 
 from hpcenergy.analysis.comparison import repeats
 from hpcenergy.analysis.comparison.repeats import RunSummary
-from hpcenergy.analysis.names import short_name
-from hpcenergy.analysis.wording import number, plural, some_of
-from hpcenergy.model.results.comparison import (
-    JUDGED,
-    Change,
-    Comparison,
-    Group,
-    GroupTable,
-    Quantity,
-    RegionMedians,
-)
+from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.model.results.comparison import JUDGED, Change, Comparison, Group
 from hpcenergy.render.report import plots
-from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, messages, ranged
+from hpcenergy.render.report.page import Headline, Page, Plot, Records, messages
 from hpcenergy.render.report.plots import Cost, trade_offs
-from hpcenergy.render.text.cells import marks_of, shorten
+from hpcenergy.render.text import compare_table
+from hpcenergy.render.text.cells import in_doubt, ranged, shorten, value_of
 from hpcenergy.render.text.compare_table import (
+    NAMES,
     SCALES,
-    VERDICTS,
-    absence,
-    amount,
-    calls_cells,
+    change_cells,
     change_in,
-    largest_kernels,
-    largest_regions,
     region_names,
-    verdict_sentence,
+    region_pairs,
 )
-from hpcenergy.render.text.json_csv import value_of
 
-_NAMES: dict[Quantity, str] = {"seconds": "Time", "joules": "Energy", "watts": "Power"}
 _SPREAD, _ERROR = "middle half of the runs", "range, with sensor and model error"
 _MOST_GROUPS = 40
 _MOST_RUNS = 100
-_MOST_REGIONS, _MOST_KERNELS = 12, 20
+_MOST_REGIONS = 12
 
 
 def _percent(change: Change | None) -> str:
-    if change is None:
-        return "-"
-    before, after = marks_of(change)
-    return f"{before} {change['value']:+.1%}{after}".strip()
+    return ("~ " if in_doubt(change) else "") + (change_cells(change)["change"] or "-")
 
 
 def _verdict(change: Change | None) -> str:
-    if change is None:
-        return ""
-    interval = f"{change['low']:+.1%} to {change['high']:+.1%}: " if change["verdict"] in JUDGED else ""
-    return interval + VERDICTS[change["verdict"]]
+    return ": ".join(filter(None, (change_cells(change)[key] for key in ("interval", "verdict"))))
 
 
 def _panel_width(labels: list[str]) -> int:
-    return plots.width_beside(labels) // len(_NAMES) - 16
+    return plots.width_beside(labels) // len(NAMES) - 16
 
 
 def _row_axis(is_first: bool) -> Any:
@@ -73,7 +53,7 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
     panels: list[Any] = []
     data: dict[str, Records] = {}
     width = _panel_width([group["name"] for group in groups])
-    for key, title in _NAMES.items():
+    for key, title in NAMES.items():
         figures = [group[key] for group in groups]
         if not any(figures):
             continue
@@ -85,9 +65,9 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             if not figure:
                 continue
             place = {"name": group["name"], "order": order}
-            medians.append(place | plots.bounds(figure, size) | {"median": ranged(figure, size)})
+            medians.append(place | plots.bounds(figure, size) | {"median": ranged(figure, (unit, size))})
             medians[-1] |= {
-                "doubt": plots.doubt(figure),
+                "doubt": in_doubt(figure),
                 "q1": figure["quartiles"][0] / size,
                 "q3": figure["quartiles"][1] / size,
             }
@@ -137,10 +117,6 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
     return [Plot("runs", "Runs", plots.side_by_side(panels).resolve_scale(y="shared"), data, note)]
 
 
-def _path(region: RegionMedians, room: int) -> str:
-    return shorten(region_names([region])[0], room)
-
-
 def _drawn_range(change: Change) -> dict[str, float]:
     """Return a change's bounds in percent. Without a verdict it has no interval, which would read as one."""
     bounds = plots.bounds(change, 0.01)
@@ -156,15 +132,16 @@ def _changes(groups: list[Group]) -> list[Plot]:
                 (f"{shorten(group['name'], 16)}, no outliers", group["without_outliers"]["change"])
             )
         prefix = f"{shorten(group['name'], 12)}: " if len(groups) > 2 else ""
+        regions = [after for _, after in region_pairs(groups[0], group)[:_MOST_REGIONS]]
+        paths = region_names(regions)
         entries += [
-            (prefix + _path(one, 28), one["change"])
-            for _, one in largest_regions(groups[0], group, _MOST_REGIONS)[0]
+            (prefix + shorten(path, 28), one["change"]) for path, one in zip(paths, regions, strict=True)
         ]
     known = [(name, changes) for name, changes in entries if changes and any(changes.values())]
     names = plots.distinct(name for name, _ in known)
     panels: list[Any] = []
     data: dict[str, Records] = {}
-    for key, title in _NAMES.items():
+    for key, title in NAMES.items():
         changes = [change[key] for _, change in known]
         if not any(changes):
             continue
@@ -175,7 +152,7 @@ def _changes(groups: list[Group]) -> list[Plot]:
                 if change["verdict"] in ("lower", "higher")
                 else "no clear change"
             }
-            | {"doubt": plots.doubt(change)}
+            | {"doubt": in_doubt(change)}
             | _drawn_range(change)
             for order, (name, change) in enumerate(zip(names, changes, strict=True))
             if change
@@ -199,92 +176,24 @@ def _changes(groups: list[Group]) -> list[Plot]:
     return [Plot("change", "Change, in all and by region", chart, data | {"zero": [{}]}, note)]
 
 
-def _medians(title: str, groups: Sequence[tuple[str, GroupTable]]) -> Table:
-    rows, depths = [], []
-    for name, group in groups:
-        rows.append([f"{name} ({plural(group['runs'], 'run')})", "", "", "", ""])
-        for key in _NAMES:
-            figure, change = group[key], change_in(group, key)
-            size = SCALES[key](value_of(figure) or 0)[1]
-            ends = figure["quartiles"] if figure and group["runs"] > 1 else []
-            told = [_percent(change), _verdict(change)] if group["change"] else ["", ""]
-            rows.append(
-                [
-                    _NAMES[key],
-                    amount(figure, key).strip(),
-                    " to ".join(number(end / size) for end in ends),
-                    *told,
-                ]
-            )
-        depths += [0, *[1] * len(_NAMES)]
-    return Table(title, ["", "Median", "Quartiles", "Change", "95% interval"], rows, "", depths)
-
-
-def _regions(base: Group, group: Group) -> list[Table]:
-    pairs, hidden = largest_regions(base, group, _MOST_REGIONS)
-    rows = [
-        [
-            _path(after, 100),
-            *(amount(side["seconds"], "seconds").strip() for side in (before, after)),
-            *(amount(side["joules"]).strip() for side in (before, after)),
-            _percent(change_in(after, "joules")),
-            absence(before, after) or _verdict(change_in(after, "joules")),
-        ]
-        for before, after in pairs
-    ]
-    header = ["Region", "Time before", "after", "Energy before", "after", "Change", "95% interval"]
-    note = "The largest regions; hpcenergy compare --all lists the others." if hidden else ""
-    return [Table(f"Regions of {group['name']}", header, rows, note)] if rows else []
-
-
-def _kernels(base: Group, group: Group) -> list[Table]:
-    pairs, hidden = largest_kernels(base, group, _MOST_KERNELS)
-    rows = [
-        [
-            shorten(short_name(after["name"]), 100),
-            *calls_cells(before, after),
-            *(amount(side["joules_per_call"]).strip() for side in (before, after)),
-            _percent(after["change"]),
-            absence(before, after) or _verdict(after["change"]),
-        ]
-        for before, after in pairs
-    ]
-    header = ["Kernel", "Calls before", "after", "Per call before", "after", "Change", "95% interval"]
-    note = "The largest kernels; hpcenergy compare --all lists the others." if hidden else ""
-    return [Table(f"Kernels of {group['name']}", header, rows, note)] if rows else []
-
-
 def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Page:
     """Build the page of a comparison, given each of its groups' runs."""
     shown = result["groups"][:_MOST_GROUPS]
     labels = plots.distinct((group["name"] for group in shown), 28)
     groups: list[Group] = [{**group, "name": label} for group, label in zip(shown, labels, strict=True)]
-    base, *others = groups
+    others = groups[1:]
+    labelled: Comparison = {**result, "groups": groups}
     facts = [f"region {shorten(result['region'], 120)}"] if result["region"] else []
     if left_out := len(result["groups"]) - len(groups):
         facts.append(f"{plural(left_out, 'group')} not shown; hpcenergy compare lists them.")
     headlines = [
         Headline(
-            f"{_NAMES[key]} of {one['name']}", _percent(change_in(one, key)), _verdict(change_in(one, key))
+            f"{NAMES[key]} of {one['name']}", _percent(change_in(one, key)), _verdict(change_in(one, key))
         )
         for one in others
-        for key in _NAMES
+        for key in NAMES
         if len(others) == 1 or key == "joules"
     ]
-    outliers = [
-        f"Outliers in {group['name']}: {some_of(group['outliers'], 20)}."
-        for group in groups
-        if group["outliers"]
-    ]
-    tables = [
-        _medians("With all runs" if outliers else "Medians", [(group["name"], group) for group in groups])
-    ]
-    if outliers:
-        tables.append(
-            _medians(
-                "Without outliers", [(group["name"], group["without_outliers"] or group) for group in groups]
-            )
-        )
     costs = [
         Cost(one["name"], one["seconds"], one["joules"], one["best_trade_off"])
         for one in groups
@@ -296,11 +205,13 @@ def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Pa
         headlines,
         [
             *_runs(groups, runs, result["region"]),
-            *messages("Warnings", [*result["warnings"], *outliers], is_warning=True),
+            *messages(
+                "Warnings", [*result["warnings"], *compare_table.outlier_sentences(labelled)], is_warning=True
+            ),
             *(trade_offs(costs) if len(groups) > 2 else []),
             *_changes(groups),
-            *tables,
-            *(table for group in others for table in [*_regions(base, group), *_kernels(base, group)]),
+            *compare_table.median_tables(labelled),
+            *compare_table.part_tables(labelled),
         ],
-        [verdict_sentence(result)],
+        [compare_table.verdict_sentence(result)],
     )

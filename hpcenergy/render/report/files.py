@@ -15,15 +15,21 @@ import altair as alt
 import vl_convert
 
 from hpcenergy import __version__
+from hpcenergy.api.columns import Row
 from hpcenergy.errors import Error
-from hpcenergy.render.report.page import Messages, Page, Plot, Section, Table
+from hpcenergy.render.report.page import Messages, Page, Plot, Section
 from hpcenergy.render.report.plots import CONFIG, WIDTH, view_of
-from hpcenergy.render.text.cells import MARKS, printable
+from hpcenergy.render.text.cells import DOUBT_LEGEND, printable, shorten
+from hpcenergy.render.text.grids import Column, Table, explanations, split_to_fit
 from hpcenergy.system import limits
 from hpcenergy.system.installation import own_environment
 
 _HERE = Path(__file__).parent
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
+#: PyTorch's longest names have about 5,000 characters.
+_LONGEST_NAME, _LONGEST_SHOWN = 10_000, 120
+#: About so many characters fit across a page.
+_TABLE_ROOM = 130
 
 
 class Look(NamedTuple):
@@ -108,35 +114,47 @@ def _plot(plot: Plot) -> str:
     return f'<figure {attributes}><script type="application/json">{text}</script></figure>'
 
 
-def _number_cell(text: str) -> str:
-    value, _, remark = text.partition("\n")
-    return f"<td>{escape(value)}{_element('div', remark, 'class=note style=margin:0') if remark else ''}</td>"
+def _name_cell(column: Column, row: Row) -> str:
+    """Write a row's first cell, in which a click shows a shortened name in full."""
+    name = shorten(column.text(row), _LONGEST_SHOWN)
+    content, full = escape(name), shorten(row.get("full_name", column.text(row)), _LONGEST_NAME)
+    if full != name:
+        summary = _element("summary", name, 'style="cursor:pointer"')
+        content = f"<details>{summary}{_element('p', full, 'class=note')}</details>"
+    return f'<td style="padding-left:{0.5 + min(row.get("depth", 0), 12)}em">{content}</td>'
+
+
+def _cell(column: Column, row: Row) -> str:
+    below = _element("div", ends, "class=note style=margin:0") if (ends := column.range(row)) else ""
+    return f"<td>{escape(shorten(column.text(row), _LONGEST_SHOWN))}{below}</td>"
 
 
 def _table(table: Table) -> str:
-    lines = ["<tr>" + "".join(_element("th", name) for name in table.header) + "</tr>"]
-    depths = table.depths or [0] * len(table.rows)
-    for row, ((name, *cells), depth) in enumerate(zip(table.rows, depths, strict=True)):
-        content = escape(name)
-        if row in table.details:
-            summary = _element("summary", name, 'style="cursor:pointer"')
-            content = f"<details>{summary}{_element('p', table.details[row], 'class=note')}</details>"
-        first = f'<td style="padding-left:{0.5 + min(depth, 12)}em">{content}</td>'
-        start = f'<tr data-depth="{depth}">'
-        lines.append(start + first + "".join(map(_number_cell, cells)) + "</tr>")
-    return f'<div class="wide"><table><thead>{lines[0]}</thead>{"".join(lines[1:])}</table></div>'
+    first, *others = table.columns
+    header = "".join(_element("th", shorten(column.heading, _LONGEST_SHOWN)) for column in table.columns)
+    lines = (
+        f'<tr data-depth="{row.get("depth", 0)}">{_name_cell(first, row)}'
+        f"{''.join(_cell(column, row) for column in others)}</tr>"
+        for row in table.rows
+    )
+    return f'<div class="wide"><table><thead><tr>{header}</tr></thead>{"".join(lines)}</table></div>'
+
+
+def _note(text: str) -> str:
+    return _element("p", text, 'class="note"') if text else ""
 
 
 def _section(section: Section) -> str:
-    title = _element("h2", section.title)
+    title = _element("h2", shorten(section.title, 200))
     if isinstance(section, Messages):
         items = "".join(_element("li", item) for item in section.items)
         kind = "warnings" if section.is_warning else "findings"
         return f'<section class="{kind}">{title}<ul>{items}</ul></section>'
-    note = _element("p", section.note, 'class="note"') if section.note else ""
     if isinstance(section, Plot):
-        return f'<section class="plot">{title}{_plot(section)}{note}</section>'
-    return f"<section>{title}{_table(section)}{note}</section>"
+        return f'<section class="plot">{title}{_plot(section)}{_note(section.note)}</section>'
+    table = section._replace(columns=[column for column in section.columns if not column.is_range])
+    parts = "".join(map(_table, split_to_fit(table, _TABLE_ROOM)))
+    return f"<section>{title}{parts}{_note(' '.join(explanations([table])))}</section>"
 
 
 def html(page: Page) -> bytes:
@@ -154,8 +172,8 @@ def html(page: Page) -> bytes:
         f"<div>{_element('dt', name)}{_element('dd', value)}{_element('dd', remark, 'class=note')}</div>"
         for name, value, remark in page.headlines
     )
-    legend = " ".join(f"{mark} {meaning}." for mark, meaning in MARKS.items())
-    legend += " - unknown. Ranges are at about 95%, and leave out the sensors' own tolerance, 5% for NVIDIA."
+    legend = f"{DOUBT_LEGEND} A dash is unknown. A range stands below its figure. "
+    legend += "Ranges are at about 95%, and leave out the sensors' own tolerance, 5% for NVIDIA."
     lines = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',

@@ -7,18 +7,15 @@ import math
 import altair as alt
 
 from hpcenergy.analysis import wording
-from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import plots
-from hpcenergy.render.report.page import Plot, Records, cell, ranged
-from hpcenergy.render.text import units
-from hpcenergy.render.text.answer import Consumer, consumers
-from hpcenergy.render.text.cells import shorten, used_marks
-from hpcenergy.render.text.json_csv import value_of
-from hpcenergy.render.text.known_by import known_by, meanings
+from hpcenergy.render.report.page import Plot, Records
+from hpcenergy.render.text.answer import consumers
+from hpcenergy.render.text.cells import in_doubt, is_unresolved, meanings, ranged, shorten, value_of, written
+from hpcenergy.render.text.grids import ENERGY, KNOWN_BY, SHARE, folded
 
 _MOST_BARS = 10
 #: A name has room for its characters, or the plot would cut off the end that tells it apart.
@@ -27,25 +24,21 @@ _NAME_CHARACTERS, _NAME_ROOM, _LABEL_ROOM = 46, 380, 190
 
 def top_consumers(summary: Summary) -> list[Plot]:
     noun, whole, ranked = consumers(summary)
-    if len(rest := ranked[_MOST_BARS:]) > 1 and (joules := add_figures([one.joules for one in rest])):
-        name = f"({plural(len(rest), f'smaller {noun}')})"
-        ranked[_MOST_BARS:] = [
-            Consumer(name, joules, sum(one.share for one in rest), known_by(joules), False)
-        ]
+    if len(ranked) > _MOST_BARS + 1:
+        ranked[_MOST_BARS:] = [folded(ranked[_MOST_BARS:], noun)]
+    words = [KNOWN_BY.text(one) for one in ranked]
+    labels = plots.distinct((one["name"] for one in ranked), _NAME_CHARACTERS)
     rows = [
         {
             "name": label,
-            "full": shorten(one.name, 300),
-            "percent": plots.rounded(100 * one.share),
-            "label": f"{units.percent(one.share)}, {units.energy(one.joules)}"
-            + f" ({one.known_by})" * (one.known_by != "sensor"),
-            "range": units.between(one.joules, wording.joule_unit(one.joules["value"])),
-            "colour": plots.STRONG[0] if one.is_work else plots.STRONG[-1],
-            "doubt": plots.doubt(one.joules),
+            "full": shorten(one["name"], 300),
+            "percent": plots.rounded(100 * one["share"]),
+            "label": f"{SHARE.text(one)}, {ENERGY.text(one)}" + ("" if word == "sensor" else f" ({word})"),
+            "range": ENERGY.range(one),
+            "colour": plots.STRONG[0] if one.get("is_work") else plots.STRONG[-1],
+            "doubt": in_doubt(one["joules"]),
         }
-        for one, label in zip(
-            ranked, plots.distinct((one.name for one in ranked), _NAME_CHARACTERS), strict=True
-        )
+        for one, label, word in zip(ranked, labels, words, strict=True)
     ]
     if not any(row["percent"] for row in rows):
         return []
@@ -67,16 +60,10 @@ def top_consumers(summary: Summary) -> list[Plot]:
     chart = alt.layer(
         bars, base.mark_text(align="left", dx=5).encode(text="label:N"), width=width, height=22 * len(rows)
     )
+    notes = ["A region's bar leaves out its children."] if noun == "region" else []
     return [
         Plot(
-            "top",
-            f"Energy by {noun}, largest first",
-            chart,
-            {"top": rows},
-            " ".join(
-                ["A region's bar leaves out its children."] * (noun == "region")
-                + meanings(one.known_by for one in ranked)
-            ),
+            "top", f"Energy by {noun}, largest first", chart, {"top": rows}, " ".join(notes + meanings(words))
         )
     ]
 
@@ -106,12 +93,12 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
                 "depth": depth,
                 "begin": float(f"{begin / size:.9g}"),
                 "end": float(f"{(begin + figure['value']) / size:.9g}"),
-                "label": f"{name}  {cell(figure, size)} {unit}",
+                "label": f"{name}  {written(figure, (unit, size))}",
                 "region": shorten("/".join(map(plots.region_label, path)), 120),
-                "energy": f"{ranged(figure, size)} {unit}",
+                "energy": ranged(figure, (unit, size)),
                 "share": f"{figure['value'] / total['value']:.1%}",
                 "colour": colours.get(name, plots.FAINT),
-                "unresolved": figure.get("resolution") == "unresolved",
+                "unresolved": is_unresolved(figure),
             }
         )
 
@@ -135,8 +122,8 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
     if (outside := summary["outside_regions"]["total"]) and outside["value"]:
         add(["(outside regions)"], 1, total["value"] - outside["value"], outside)
 
-    marks = [f"{mark} {meaning}" for mark, meaning in used_marks(figures).items()]
-    title = f"Energy ({unit})" + "".join(f"; {mark}" for mark in marks).replace("?", "? or dashed:")
+    title = plots.qualified(f"Energy ({unit})", figures)
+    title += "; dashed: unresolved" if any(map(is_unresolved, figures)) else ""
     x = alt.X("begin:Q").title(title).scale(domain=alt.expr(plots.view_of("flame")), nice=False)
     y = alt.Y("depth:O").title(None).axis(labels=False, ticks=False, domain=False, minExtent=62)
     base = plots.source("flame").encode(
@@ -199,7 +186,7 @@ def rank_spread(summary: Summary) -> list[Plot]:
             "node": shorten(entry["node"], 32),
             "time": plots.rounded(entry["seconds"] / per),
             "mpi": entry["mpi_seconds"] and plots.rounded(entry["mpi_seconds"] / per),
-            "energy": f"{cell(entry['joules'], size)} {unit}",
+            "energy": written(entry["joules"], (unit, size)),
         }
         | (plots.bounds(entry["joules"], size) if entry["joules"] else {"value": None})
         for entry in entries

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hpcenergy.analysis import wording
 from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import Figure, Message, Rate
-from hpcenergy.render.text import units
-from hpcenergy.render.text.cells import marked, shorten, span
+from hpcenergy.render.text.cells import Unit, between, shorten, written
+from hpcenergy.render.text.grids import Table
 
 #: A row of a chart's data, as Vega takes it.
 Record = dict[str, Any]
@@ -48,20 +47,6 @@ class Plot:
 
 
 @dataclass
-class Table:
-    title: str
-    #: The first column is text, and the others are numbers.
-    header: list[str]
-    #: A number may have a second line, which is set smaller.
-    rows: list[list[str]]
-    note: str = ""
-    #: How far each row is indented.
-    depths: list[int] = field(default_factory=list)
-    #: By the number of a row: more text for its first cell, which a click shows.
-    details: dict[int, str] = field(default_factory=dict)
-
-
-@dataclass
 class Messages:
     title: str
     items: list[str]
@@ -85,34 +70,8 @@ class Page:
         return [section for section in self.sections if isinstance(section, Plot)]
 
 
-def cell(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
-    return marked(figure, divisor, digits).strip()
-
-
-def range_of(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
-    """Write a figure's range, or nothing if both ends would read the same."""
-    text = span(figure, divisor, digits) if figure and divisor else ""
-    return text if len(set(text.split(" to "))) > 1 else ""
-
-
-def ranged(figure: Figure | Rate | None, divisor: float = 1.0) -> str:
-    ends = range_of(figure, divisor)
-    return f"{cell(figure, divisor)} ({ends})" if ends else cell(figure, divisor)
-
-
-def in_fitting_unit(figure: Figure | None) -> str:
-    """Write an energy, with its range on a second line."""
-    if figure is None:
-        return "-"
-    scale = wording.joule_unit(figure["value"])
-    return f"{units.energy(figure)}\n{units.between(figure, scale)}".strip()
-
-
-def headline(name: str, figure: Figure | Rate | None, unit: str, divisor: float = 1.0) -> Headline:
-    if figure is None or not divisor:
-        return Headline(name, "unknown")
-    digits = next((digits for digits in (3, 4, 5) if range_of(figure, divisor, digits)), 3)
-    return Headline(name, f"{cell(figure, divisor, digits)} {unit}", range_of(figure, divisor, digits))
+def headline(name: str, figure: Figure | Rate | None, unit: Unit) -> Headline:
+    return Headline(name, written(figure, unit) if figure else "unknown", between(figure, unit))
 
 
 def messages(title: str, entries: Sequence[Message | str], is_warning: bool = False) -> list[Section]:

@@ -10,9 +10,17 @@ import altair as alt
 
 from hpcenergy.analysis import wording
 from hpcenergy.model.results.figure import Figure, Marks, Rate
-from hpcenergy.render.report.page import Plot, ranged
-from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import shorten, shorten_apart, width
+from hpcenergy.render.report.page import Plot
+from hpcenergy.render.text.cells import (
+    DOMAIN_NAMES,
+    in_doubt,
+    is_estimated,
+    is_unresolved,
+    ranged,
+    shorten,
+    shorten_apart,
+    width,
+)
 
 WIDTH = 800
 #: Between two panels, with the second one's axis.
@@ -88,24 +96,15 @@ def rounded(value: float) -> float:
     return float(f"{value:.5g}")
 
 
-def is_estimated(figure: Marks | None) -> bool:
-    return figure is not None and figure.get("basis", "measured") != "measured"
-
-
-def doubt(figure: Marks) -> bool:
-    return is_estimated(figure) or figure.get("resolution") == "unresolved"
-
-
 def largest(figures: Iterable[Figure | Rate | None]) -> float:
     return max((float(figure["value"]) for figure in figures if figure), default=0.0)
 
 
 def qualified(title: str, figures: Sequence[Marks | None]) -> str:
     """Add to the title of an axis or a series whether any of its figures is in doubt."""
-    is_unresolved = any(figure and figure.get("resolution") == "unresolved" for figure in figures)
-    if any(map(is_estimated, figures)):
-        return f"{title} ~ estimated" + " or unresolved" * is_unresolved
-    return f"{title} ? unresolved" if is_unresolved else title
+    tests = {"estimated": is_estimated, "unresolved": is_unresolved}
+    words = [word for word, test in tests.items() if any(map(test, figures))]
+    return f"{title} ~ {' or '.join(words)}" if words else title
 
 
 def dots(base: Any) -> list[Any]:
@@ -165,7 +164,7 @@ def trade_offs(costs: Sequence[Cost]) -> list[Plot]:
         bounds(one.joules, size)
         | {"time": rounded(one.seconds["value"] / per), "kind": _KINDS[not one.is_best]}
         | {"name": name, "label": name * (one.is_best or len(costs) <= _MOST_LABELS)}
-        | {"energy": f"{ranged(one.joules, size)} {unit}", "doubt": doubt(one.joules)}
+        | {"energy": ranged(one.joules, (unit, size)), "doubt": in_doubt(one.joules)}
         for one, name in zip(costs, distinct((one.name for one in costs), 40), strict=True)
     ]
     title = qualified(f"Energy ({unit})", [one.joules for one in costs])

@@ -12,19 +12,10 @@ from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.figure import DOMAINS, Figure, Rate
 from hpcenergy.model.results.scaling import Point, Scaling
 from hpcenergy.render.report import plots
-from hpcenergy.render.report.page import Headline, Page, Plot, Records, Table, cell, messages, ranged
+from hpcenergy.render.report.page import Headline, Page, Plot, Records, messages
 from hpcenergy.render.report.plots import Cost, trade_offs
-from hpcenergy.render.text import units
-from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import shorten
-from hpcenergy.render.text.scaling_table import (
-    PARTIAL_NOTE,
-    is_partial,
-    lead_sentence,
-    remark,
-    series_of,
-    verdicts,
-)
+from hpcenergy.render.text.cells import DOMAIN_NAMES, in_doubt, ranged, rate_unit, shorten
+from hpcenergy.render.text.scaling_table import is_partial, lead_sentence, remark, series_of, table
 
 _MOST_POINTS = 300
 
@@ -44,11 +35,9 @@ def _quantities(points: list[Point]) -> dict[str, _Quantity]:
     seconds, joules = [one["seconds"] for one in points], [one["energy"]["total"] for one in points]
     found = {
         "time": _Quantity("Time", *wording.time_unit(plots.largest(seconds)), seconds),
-        "speedup": _Quantity("Speedup", "", 1, [one["speedup"] for one in points]),
         "parallel": _Quantity(
             "Parallel efficiency", "%", 0.01, [one["parallel_efficiency"] for one in points]
         ),
-        "watts": _Quantity("Power", "W", 1, [one["watts"]["total"] for one in points]),
         "joules": _Quantity("Energy", *wording.joule_unit(plots.largest(joules)), joules),
         "delay": _Quantity("Energy x time", "J s", 1, [one["energy_delay"] for one in points]),
     }
@@ -58,7 +47,7 @@ def _quantities(points: list[Point]) -> dict[str, _Quantity]:
             ("Performance", "per_second", "s", [one["per_second"] for one in points]),
             ("Efficiency", "per_kilojoule", "kJ", [one["per_kilojoule"] for one in points]),
         ):
-            scale = units.rate_unit(next(iter(named)), "s" if below == "s" else "kJ", plots.largest(figures))
+            scale = rate_unit(next(iter(named)), "s" if below == "s" else "kJ", plots.largest(figures))
             found[key] = _Quantity(name, *scale, figures)
     return {key: quantity for key, quantity in found.items() if any(quantity.figures)}
 
@@ -114,8 +103,8 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
             | plots.bounds(figure, quantity.size)
             | {
                 "name": _name(point, 40),
-                "figure": ranged(figure, quantity.size),
-                "doubt": plots.doubt(figure),
+                "figure": ranged(figure, (quantity.unit, quantity.size)),
+                "doubt": in_doubt(figure),
             }
             for point, place, figure in zip(points, places, quantity.figures, strict=True)
             if figure and not point["flaw"] and not (is_partial(point) and "basis" in figure)
@@ -143,7 +132,7 @@ def _power(points: list[Point]) -> list[Plot]:
     }
     rows = [
         {"name": name, "domain": labels[domain], "order": order, "watts": plots.rounded(figure["value"])}
-        | {"figure": f"{ranged(figure)} W", "doubt": plots.doubt(figure)}
+        | {"figure": ranged(figure, ("W", 1)), "doubt": in_doubt(figure)}
         for name, point in zip(names, points, strict=True)
         for order, domain in enumerate(labels)
         if (figure := point["watts"][domain])
@@ -175,7 +164,7 @@ def _headlines(result: Scaling) -> list[Headline]:
     ):
         if leader:
             quantity = next(quantities[name] for name in keys if name in quantities)
-            amount = f"{ranged(quantity.figures[leader['point']], quantity.size)} {quantity.unit}"
+            amount = ranged(quantity.figures[leader["point"]], (quantity.unit, quantity.size))
             doubt = "" if leader["verdict"] == "clear" else ", but not clearly"
             found.append(Headline(title + doubt, _name(points[leader["point"]], 40), amount))
     return found
@@ -190,23 +179,14 @@ def study_page(result: Scaling, name: str) -> Page:
         return [quantities[key] for key in keys if key in quantities][:2]
 
     speed = two_of("per_second" if "per_second" in quantities else "time", "parallel")
-    order = ["time", "per_second", "speedup", "parallel", "watts", "joules", "per_kilojoule"]
-    columns = {key: quantities[key] for key in order if key in quantities}
-    rows = [
-        [
-            _name(point, 60) + (f" ({remark(point)})" if remark(point) else ""),
-            str(point["runs"]),
-            *((ranged if key == "joules" else cell)(q.figures[n], q.size) for key, q in columns.items()),
-        ]
-        for n, point in enumerate(points)
-    ]
-    note = "Figures are medians. Speedup is against the smallest configuration of a series."
+    configurations = table({**result, "points": points})
+    notes = list(configurations.notes)
     if any(one["flaw"] for one in points):
-        note += " Failed, incomplete and perturbed runs are not plotted."
+        notes.append("Failed, incomplete and perturbed runs are not plotted.")
     if "partial" in map(remark, points):
-        note += f" {PARTIAL_NOTE} Its energy is not plotted."
+        notes.append("The energy of a partial row is not plotted.")
     if left_out := len(result["points"]) - len(points):
-        note += f" {plural(left_out, 'configuration')} not shown; hpcenergy scaling lists them."
+        notes.append(f"{plural(left_out, 'configuration')} not shown; hpcenergy scaling lists them.")
     facts = [
         plural(len(result["points"]), "configuration"),
         plural(sum(point["runs"] for point in result["points"]), "run"),
@@ -228,7 +208,7 @@ def study_page(result: Scaling, name: str) -> Page:
             *_against_size("speed", "Speed", points, speed),
             *_against_size("energy", "Energy", points, two_of("joules", "per_kilojoule", "delay")),
             *_power(points),
-            Table("Configurations", ["", "Runs", *(q.title for q in columns.values())], rows, note),
+            configurations._replace(notes=notes),
         ],
-        [lead_sentence(result) or " ".join(verdicts(result))],
+        [lead_sentence(result)],
     )

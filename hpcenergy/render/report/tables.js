@@ -6,7 +6,7 @@
   // Reads a cell such as "~1.5 kJ" as a number, and any other as its words.
   const keyOf = (row, column) => {
     const text = row.cells[column].firstChild?.textContent ?? "";
-    const found = column && text.replaceAll(",", "").match(/^[~< ]*([-+]?[\d.]+(?:e-?\d+)?)[?*^]? ?([a-zA-Z]*)/);
+    const found = column && text.replaceAll(",", "").match(/^[~< ]*([-+]?[\d.]+(?:e-?\d+)?) ?([a-zA-Z]*)/);
     if (!found) return /\w/.test(text) ? text : -Infinity;
     return found[1] * (TIMES[found[2]] ?? (found[2].length === 2 ? (PREFIXES[found[2][0]] ?? 1) : 1));
   };

@@ -17,7 +17,7 @@ from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import plots
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.plots import rounded, source
-from hpcenergy.render.text.answer import DOMAIN_NAMES
+from hpcenergy.render.text.cells import DOMAIN_NAMES, is_estimated
 
 _MOST_NAMES = 1000
 _ROW_HEIGHT = 20
@@ -44,7 +44,7 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
 
     order = list(labels.values())
     colours = [plots.DOMAIN_COLOURS[domain] for domain in labels]
-    dashes = [[5, 3] if plots.is_estimated(summary["energy"][domain]) else [1, 0] for domain in labels]
+    dashes = [[5, 3] if is_estimated(summary["energy"][domain]) else [1, 0] for domain in labels]
     colour = alt.Color("domain:N").scale(domain=order, range=colours)
     colour = colour.legend(symbolType="stroke", symbolSize=400, symbolStrokeWidth=2, symbolOpacity=1)
     base = source("power").encode(x=x, color=colour)

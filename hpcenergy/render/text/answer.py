@@ -1,45 +1,66 @@
-"""The sentences that a summary leads with."""
+"""The sentences about a job: those that its summary leads with, its notes, and a paper's methods."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+import hpcenergy
 from hpcenergy.analysis import wording
-from hpcenergy.analysis.wording import all_of, number, plural
+from hpcenergy.analysis.comparison.comparability import is_of_an_uncounted_meter
+from hpcenergy.analysis.wording import all_of, joule_unit, number, plural, watt_unit
+from hpcenergy.api.columns import Row, energy_row, kernel_rows, mean_power
 from hpcenergy.model.recording import PHASE_KIND
-from hpcenergy.model.results.figure import DOMAINS, Figure
-from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure, Message
+from hpcenergy.model.results.summary import SensorEntry, Summary
 from hpcenergy.model.slurm import COVERS_WORDS
-from hpcenergy.render.text import units
-from hpcenergy.render.text.cells import shorten
-from hpcenergy.render.text.known_by import estimated_share, known_by
+from hpcenergy.render.text.cells import (
+    DOMAIN_NAMES,
+    between,
+    is_unresolved,
+    rate_unit,
+    shorten,
+    value_of,
+    written,
+)
+from hpcenergy.render.text.kernel_table import whole_of_shares
 from hpcenergy.render.text.region_table import flattened, told_apart
-from hpcenergy.render.text.step_table import has_steps
 
-DOMAIN_NAMES = {
-    "gpu": "GPU",
-    "cpu": "CPU package",
-    "ram": "RAM",
-    "combined": "CPU+GPU",
-    "other": "rest of node",
-}
 #: From this many kWh on, the first line gives them too.
 _WORTH_KWH = 0.1
 _MPI_PHASE_START = "MPI_Init"
+
+
+def _energy(figure: Figure | None) -> str:
+    return written(value_of(figure), joule_unit)
+
+
+def _power(joules: Figure | None, seconds: float = 1.0) -> str:
+    return written(value_of(mean_power(joules, seconds)), watt_unit)
+
+
+def _estimated_share(energy: Breakdown) -> float:
+    """Return the part of a total that rests on models alone."""
+    total, parts = energy["total"], (energy[domain] for domain in DOMAINS)
+    modelled = sum(one["value"] for one in parts if one and one.get("basis") == "estimated")
+    return modelled / total["value"] if total and total["value"] else 0.0
+
+
+def has_steps(summary: Summary) -> bool:
+    """Tell whether the steps say more than the job's own figures do."""
+    is_more = summary["outside_steps"] is not None and summary["scope"] != "node"
+    return len(summary["steps"]) > 1 or is_more
 
 
 def size_facts(summary: Summary) -> list[str]:
     job = summary["job"]
     nodes = plural(job["nodes"], "node")
     nodes += f" of {job['allocated_nodes']} allocated" if (job["allocated_nodes"] or 0) > job["nodes"] else ""
-    return [nodes, plural(job["ranks"], "rank"), *[plural(job["gpus"], "GPU")] * bool(job["gpus"])]
+    return [nodes, plural(job["ranks"], "rank"), *([plural(job["gpus"], "GPU")] if job["gpus"] else [])]
 
 
 def state_facts(summary: Summary) -> list[str]:
     job = summary["job"]
     facts = [f"exit {job['exit_code']}"] if job["exit_code"] else []
     facts += ["RUNNING"] if job["running"] else [] if job["complete"] else ["INCOMPLETE"]
-    return facts + ["PERTURBED"] * job["perturbed"]
+    return [*facts, "PERTURBED"] if job["perturbed"] else facts
 
 
 def energy_sentence(summary: Summary) -> str:
@@ -53,13 +74,13 @@ def energy_sentence(summary: Summary) -> str:
     if not (total and footprint):
         return f"The energy is unknown, as no sensor gave a reading. The job ran for {when}."
     kwh = f" ({number(footprint['kwh']['value'])} kWh)" if footprint["kwh"]["value"] >= _WORTH_KWH else ""
-    so_far, share = " so far" * job["running"], estimated_share(summary["energy"])
-    text = f"{units.energy(total)}{kwh}{so_far} in {when}, at a mean of {units.power(total, job['seconds'])}."
+    so_far, share = " so far" * job["running"], _estimated_share(summary["energy"])
+    text = f"{_energy(total)}{kwh}{so_far} in {when}, at a mean of {_power(total, job['seconds'])}."
     if job["present_watts"]:
-        text += f" It now draws {units.power(job['present_watts'])}."
+        text += f" It now draws {_power(job['present_watts'])}."
     if total["basis"] != "measured":
         part = "All" if total["basis"] == "estimated" else f"{share:.0%}" if 0.005 < share < 0.995 else "Some"
-        ends = units.between(total, wording.joule_unit(total["value"]))
+        ends = between(total, joule_unit)
         text += f" {part} of it is estimated" + (f", and the range is {ends}." if ends else ".")
     return text
 
@@ -68,11 +89,11 @@ def efficiency_sentence(summary: Summary) -> str:
     if not (efficiency := summary["efficiency"]):
         return ""
     speed, thrift = efficiency["per_second"], efficiency["per_kilojoule"]
-    per_second = units.rate_unit(efficiency["unit"], "s", speed["value"])
-    per_energy = units.rate_unit(efficiency["unit"], "kJ", thrift["value"])
+    per_second = rate_unit(efficiency["unit"], "s", speed["value"])
+    per_energy = rate_unit(efficiency["unit"], "kJ", thrift["value"])
     of = f" of {shorten(efficiency['region'], 30)}" if efficiency["region"] else ""
-    ends = units.between(thrift, per_energy).removesuffix(f" {per_energy[0]}")
-    doubts = [ends, "unresolved" * (thrift.get("resolution") == "unresolved")]
+    ends = between(thrift, ("", per_energy[1]))
+    doubts = [ends, "unresolved" if is_unresolved(thrift) else ""]
     remark = f" ({', '.join(filter(None, doubts))})" if any(doubts) else ""
     return (
         f"Efficiency{of}: {wording.amount(speed['value'], per_second)}, "
@@ -80,32 +101,15 @@ def efficiency_sentence(summary: Summary) -> str:
     )
 
 
-class Consumer(NamedTuple):
-    name: str
-    joules: Figure
-    share: float
-    known_by: str
-    #: Whether it is something that the program did, as against time in which nothing is known to have run.
-    is_work: bool = True
+def consumers(summary: Summary) -> tuple[str, str, list[Row]]:
+    """Divide the energy as finely as is known. Return the parts' noun, their whole, and their rows, ranked.
 
-
-def consumers(summary: Summary) -> tuple[str, str, list[Consumer]]:
-    """Divide the energy as finely as is known. Return the parts' noun, their whole, and the parts, ranked."""
-    total, regions = summary["energy"]["total"], summary["regions"]
+    A row ``is_work`` if the program did it, as against time in which nothing is known to have run.
+    """
+    regions = summary["regions"]
     if any(one["share"] and one["calls"] for one in summary["kernels"]):
-        found = [
-            Consumer(
-                one["display_name"],
-                joules,
-                one["share"],
-                known_by(joules, summary["energy"]["gpu"]),
-                bool(one["calls"]),
-            )
-            for one in summary["kernels"]
-            if (joules := one["joules"]) and one["share"]
-        ]
-        has_replays = any(one["kind"] == "replay" for one in summary["kernels"])
-        return "kernel", "the GPU energy" + " without the replays" * has_replays, found
+        rows = [row | {"is_work": bool(row["calls"])} for row in kernel_rows(summary) if row["share"]]
+        return "kernel", whole_of_shares(summary), rows
     phases = [
         one
         for one in regions
@@ -121,27 +125,22 @@ def consumers(summary: Summary) -> tuple[str, str, list[Consumer]]:
         noun, parts = "step", [(one["program"], one["joules"]) for one in summary["steps"]]
     else:
         noun, parts = "part", [(DOMAIN_NAMES[domain], summary["energy"][domain]) for domain in DOMAINS]
-    if not (total and total["value"]):
-        return noun, "", []
-    found = [
-        Consumer(name, one, one["value"] / total["value"], known_by(one, total)) for name, one in parts if one
-    ]
-    if noun == "region" and (outside := summary["outside_regions"]["total"]):
-        share = outside["value"] / total["value"]
-        found.append(Consumer("(outside regions)", outside, share, known_by(outside, total), False))
-    return noun, "the energy", sorted(found, key=lambda one: -one.share)
+    rows = [energy_row(name, joules, None, summary) | {"is_work": True} for name, joules in parts]
+    if noun == "region":
+        rows.append(energy_row("(outside regions)", summary["outside_regions"]["total"], None, summary))
+    rows = [row | {"whole": summary["energy"]["total"]} for row in rows if row["share"] is not None]
+    return noun, "the energy", sorted(rows, key=lambda row: -row["share"])
 
 
 def largest_sentence(summary: Summary) -> str:
     noun, whole, ranked = consumers(summary)
-    if not (top := next((one for one in ranked if one.is_work), None)) or (
-        noun == "part" and len(ranked) < 2
-    ):
+    top = next((row for row in ranked if row.get("is_work")), None)
+    if not top or (noun == "part" and len(ranked) < 2):
         return ""
-    doubt = ", by its share of the time" * (top.known_by == "time share")
-    text = f"Largest {noun}: {shorten(top.name, 60)}, with {top.share:.0%} of {whole}{doubt}."
+    doubt = ", by its share of the time" if is_unresolved(top["joules"]) else ""
+    text = f"Largest {noun}: {shorten(top['name'], 60)}, with {top['share']:.0%} of {whole}{doubt}."
     if top is not ranked[0]:
-        text += f" The time {ranked[0].name.strip('()')} took {ranked[0].share:.0%}."
+        text += f" The time {ranked[0]['name'].strip('()')} took {ranked[0]['share']:.0%}."
     return text.replace("with 0% of", "with under 1% of")
 
 
@@ -169,7 +168,7 @@ def footprint_sentences(summary: Summary, always: bool) -> list[str]:
 def idle_sentence(summary: Summary) -> str:
     seconds = summary["job"]["seconds"]
     parts = [
-        f"{DOMAIN_NAMES[one['domain']]} {units.power(one['idle_joules'], seconds)}, {one['method']}"
+        f"{DOMAIN_NAMES[one['domain']]} {_power(one['idle_joules'], seconds)}, {one['method']}"
         for one in summary["above_idle"]
     ]
     return f"Idle power: {'; '.join(parts)}." if parts else ""
@@ -181,13 +180,140 @@ def slurm_sentence(summary: Summary) -> str:
         return ""
     own, covered = slurm["own_joules"], COVERS_WORDS[slurm["covers"]]
     text = f"Slurm's accounting ({slurm['plugin']}) saw {slurm['seen_fraction']:.0%} of the job: "
-    text += f"{units.energy(slurm['joules'])} for the {covered}"
+    text += f"{_energy(slurm['joules'])} for the {covered}"
     if own:
         what = "the parts that hpcenergy counts" if slurm["covers"] == "node" else "hpcenergy's own figure"
-        text += (
-            f", against {'about ' * (own['basis'] != 'measured')}{units.energy(own)} for {what} in that time"
-        )
+        text += f", against {'about ' * (own['basis'] != 'measured')}{_energy(own)} for {what} in that time"
     if slurm["counted"]:
         return f"{text}. The total takes the mean difference as the rest of each node."
     has_more = slurm["covers"] == "node" and summary["scope"] == "job"
     return f"{text}." + (" --scope node counts the whole nodes." if has_more else "")
+
+
+#: These say that the totals are not those of the whole job.
+_FIRST = {
+    *("incomplete", "perturbed", "unmeasured", "lost_node", "missing_ranks", "unrecorded_step"),
+    *("spool_error", "unrecorded_nodes", "requeued", "unmerged_spool"),
+}
+#: These leave the totals alone, and tell how to learn more. Any other warning may bear on the totals.
+_ADVICE = {
+    *("unresolved", "not_fenced", "unfenced", "never_traced", "no_events", "kernels_only", "container"),
+    *("old_kokkos", "no_mpi", "binned", "unclosed", "unbalanced", "limit", "few_replays"),
+}
+#: The tables show these already, or nothing can be done about them.
+_DETAIL = {"estimated", "polled_power", "includes_ram"}
+#: The few lines in a job's log leave these to the full summary.
+_NOT_IN_A_LOG = {"not_fenced", "unresolved", "gpu_in_doubt", "never_traced"}
+_MOST_ADVICE = 3
+
+
+def _rank(warning: Message, summary: Summary) -> int:
+    code = warning["code"]
+    if code in _DETAIL or is_of_an_uncounted_meter(warning, summary):
+        return 3
+    # Phases are what the user asked for in place of regions.
+    if code == "no_events" and summary["regions"]:
+        return 3
+    return 0 if code in _FIRST else 2 if code in _ADVICE else 1
+
+
+def ranked_notes(summary: Summary) -> tuple[list[str], list[str], list[str]]:
+    """Return the warnings that change the result, the advice, and the details."""
+    ranks: list[list[str]] = [[], [], [], []]
+    for warning in summary["warnings"]:
+        ranks[_rank(warning, summary)].append(warning["message"])
+    return ranks[0] + ranks[1], ranks[2], ranks[3]
+
+
+def notes(summary: Summary, verbose: bool, more_advice: list[str]) -> list[str]:
+    grave, advice, details = ranked_notes(summary)
+    found, advice = [one["message"] for one in summary["findings"]], advice + more_advice
+    if not verbose and (hidden := advice[_MOST_ADVICE:]):
+        advice[_MOST_ADVICE:] = [f"--verbose has {plural(len(hidden), 'more note')}."]
+    return [*grave, *found, *advice, *(details if verbose else [])]
+
+
+def notes_for_a_log(summary: Summary) -> list[str]:
+    kept = [warning for warning in summary["warnings"] if warning["code"] not in _NOT_IN_A_LOG]
+    return notes({**summary, "warnings": kept}, False, [])
+
+
+_PARTS = DOMAIN_NAMES | {"node": "Whole-node"}
+_SOURCES = {
+    "nvml": "NVIDIA's NVML",
+    "rapl": "RAPL",
+    "perf": "RAPL, through perf",
+    "amdsmi": "AMD SMI",
+    "cray": "Cray's pm_counters",
+    "variorum": "Variorum",
+    "slurm": "Slurm's energy accounting",
+    "import": "an imported log",
+}
+_READINGS = {
+    "power": "power samples",
+    "power_instant": "polled power",
+    "power_average": "a polled moving average of power",
+    "energy": "an energy counter",
+}
+_SCOPES = {
+    "job": "from the first rank's start on each node to the last one's end",
+    "node": "from the first rank's start on each node to the last one's end, unused GPUs included",
+    "allocation": "on every allocated node for the whole allocation, unused GPUs included",
+}
+
+
+def _hardware(summary: Summary) -> str:
+    setup, job = summary["setup"], summary["job"]
+    facts = [f"GPU driver {all_of(setup['gpu_drivers'])}"] if setup["gpu_drivers"] else []
+    if limits := setup["gpu_limits_watts"]:
+        facts.append(f"a GPU power limit of {all_of([f'{watts:g}' for watts in limits])} W")
+    facts += [f"a GPU clock of up to {clock:g} MHz"] if (clock := setup["gpu_clock_mhz"]) else []
+    if limits := setup["cpu_limits_mhz"]:
+        facts.append(f"a CPU clock of up to {all_of([f'{mhz:g}' for mhz in limits])} MHz")
+    names = f" ({all_of(job['hardware'])})" if job["hardware"] else ""
+    size = plural(job["nodes"], "node") + (f" and {plural(job['gpus'], 'GPU')}" if job["gpus"] else "")
+    return (
+        f"The job ran as {plural(job['ranks'], 'rank')} on "
+        f"{size}{names}{', with ' * bool(facts)}{all_of(facts)}."
+    )
+
+
+def _sensor(one: SensorEntry) -> str:
+    part, source = _PARTS[one["domain"]], _SOURCES.get(one["source"], one["source"])
+    if not (reading := _READINGS.get(one["quantity"])):
+        return f"{part} energy was taken from {source}."
+    period = wording.amount(period := one["period_seconds"], wording.time_unit(period), 2)
+    return f"{part} energy was integrated from {source} ({reading}, with a resolution of {period})."
+
+
+def methods(summary: Summary) -> str:
+    """State the hardware, the sensors, their sampling, the boundary, and what is estimated."""
+    versions = all_of(summary["setup"]["recorded_by"]) or hpcenergy.__version__
+    sensors = {
+        (one["domain"], one["source"], one["quantity"]): one for one in summary["sensors"] if one["counted"]
+    }
+    sentences = [
+        f"Energy was recorded with hpcenergy {versions}.",
+        _hardware(summary),
+        *(_sensor(one) for one in sensors.values() if one["quantity"] != "load"),
+    ]
+    if modelled := [_PARTS[domain] for domain, _, quantity in sensors if quantity == "load"]:
+        sentences.append(f"{all_of(modelled)} energy was not measured, but modelled from the CPU's load.")
+    sentences += [one["message"] for one in summary["warnings"] if one["code"] == "estimated"]
+    sentences.append(
+        f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."
+    )
+    if window := summary["window"]:
+        edges = (wording.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
+        sentences.append("Only the time from {} to {} after the job's start is used.".format(*edges))
+    if (efficiency := summary["efficiency"]) and efficiency["region"]:
+        sentences.append(f"Efficiency is that of the part of the run named {efficiency['region']}.")
+    sentences += footprint_sentences(summary, always=True)
+    if share := _estimated_share(summary["energy"]):
+        sentences.append(f"Estimates make up {share:.0%} of the total.")
+    tolerance = ", which NVIDIA gives as 5%" * any(source == "nvml" for _, source, _ in sensors)
+    sentences.append(
+        "Ranges cover the sensors' resolution, gaps in their readings and any model, at about 95%. "
+        f"They leave out the sensors' own tolerance{tolerance}."
+    )
+    return " ".join([*sentences, *ranked_notes(summary)[0]])

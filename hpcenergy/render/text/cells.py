@@ -1,15 +1,31 @@
-"""Numbers and users' text, made fit for a terminal or a log."""
+"""Users' text made fit for a terminal, and figures written with their unit, range and doubt.
+
+Doubt is shown in one way everywhere. A figure that is estimated or unresolved has ``~`` before it, and
+``known_by`` gives the word for how it is known.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
-from hpcenergy.analysis.wording import number
+from hpcenergy.analysis.wording import PREFIXES, Scale, amount, number, prefixed
 from hpcenergy.model.results.figure import Figure, Marks, Rate
 
+#: A unit, or a function that picks the unit that fits a value.
+Unit = Scale | Callable[[float], Scale]
+PLAIN: Scale = ("", 1.0)
+
+DOMAIN_NAMES = {
+    "gpu": "GPU",
+    "cpu": "CPU package",
+    "ram": "RAM",
+    "combined": "CPU+GPU",
+    "other": "rest of node",
+}
 LOG_WIDTH = 80
 
 
@@ -24,9 +40,6 @@ def _room() -> int:
 WIDTH = _room()
 #: Longer lines of text are hard to read.
 _WIDEST_TEXT = 110
-
-#: What follows a figure that is less than a plain measurement.
-MARKS = {"?": "unresolved", "*": "fitted", "^": "replayed", "~": "estimated, or partly so"}
 
 
 def printable(text: str) -> str:
@@ -72,36 +85,6 @@ def shorten_apart(names: list[str], room: int) -> list[str]:
     return [shown[name] for name in names]
 
 
-def marks_of(figure: Marks) -> tuple[str, str]:
-    """Return the mark that goes before or after a figure's value: that of its greatest doubt."""
-    after = {"unresolved": "?", "fitted": "*", "replayed": "^"}.get(figure.get("resolution", ""), "")
-    return ("~", "") if figure.get("basis", "measured") != "measured" and after != "?" else ("", after)
-
-
-def used_marks(figures: Iterable[Marks | None]) -> dict[str, str]:
-    """Return the entries of ``MARKS`` that these figures carry."""
-    used = {mark for figure in figures if figure for mark in marks_of(figure)}
-    return {mark: meaning for mark, meaning in MARKS.items() if mark in used}
-
-
-def legend(figures: Iterable[Marks | None]) -> list[str]:
-    """Explain, in a sentence each, the marks that these figures carry."""
-    return [f"{mark} {meaning}." for mark, meaning in used_marks(figures).items()]
-
-
-def marked(figure: Figure | Rate | None, divisor: float = 1.0, digits: int = 3) -> str:
-    """Write a figure's value with its marks. Where none follows, a space keeps the columns in line."""
-    if figure is None or not divisor:
-        return "- "
-    before, after = marks_of(figure)
-    return before + number(figure["value"] / divisor, digits) + (after or " ")
-
-
-def span(figure: Figure | Rate, divisor: float = 1.0, digits: int = 3) -> str:
-    high = "unbounded" if figure["high"] is None else number(figure["high"] / divisor, digits)
-    return f"{number(figure['low'] / divisor, digits)} to {high}"
-
-
 def paragraph(text: str, first: str = "", rest: str = "  ", room: int = WIDTH) -> list[str]:
     room = min(room, _WIDEST_TEXT)
     room -= min(width(text) - len(text), room // 2)
@@ -122,3 +105,100 @@ def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
         ]
         lines.append("  ".join(cells).rstrip())
     return lines
+
+
+DOUBT_LEGEND = "~ marks what is estimated or unresolved."
+_MEANINGS = {
+    "model": "from a model, as no sensor could be read",
+    "mixed": "partly from a sensor, and partly from a model or filled in",
+    "fit": "from a fit over many short calls",
+    "replay": "from repeating the kernel by itself",
+    "sampling": "extrapolated from the parts of the run that were traced",
+    "time share": "too short for the sensor, so the energy is divided by time",
+}
+_OF_RESOLUTION = {"unresolved": "time share", "fitted": "fit", "replayed": "replay"}
+
+
+def is_estimated(figure: Marks | None) -> bool:
+    return figure is not None and figure.get("basis", "measured") != "measured"
+
+
+def is_unresolved(figure: Marks | None) -> bool:
+    return figure is not None and figure.get("resolution") == "unresolved"
+
+
+def in_doubt(figure: Marks | None) -> bool:
+    return is_estimated(figure) or is_unresolved(figure)
+
+
+def known_by(figure: Marks | None, of_whole: Marks | None = None) -> str:
+    """Name the weakest thing that a figure rests on. ``of_whole`` is the energy that it is a part of."""
+    if figure is None:
+        return ""
+    if word := _OF_RESOLUTION.get(figure.get("resolution", "")):
+        return word
+    basis = figure.get("basis", "measured")
+    if basis != "measured" and of_whole and of_whole.get("basis") == "measured":
+        return "sampling"
+    return {"measured": "sensor", "estimated": "model", "mixed": "mixed"}[basis]
+
+
+def meanings(words: Iterable[str]) -> list[str]:
+    used = set(words)
+    return [f"{word.capitalize()}: {meaning}." for word, meaning in _MEANINGS.items() if word in used]
+
+
+def value_of(figure: Figure | Rate | None) -> float | None:
+    return figure["value"] if figure else None
+
+
+def written(figure: Figure | Rate | float | None, unit: Unit = PLAIN, digits: int = 3) -> str:
+    """Write a figure or a number in its unit, with ``~`` if it is in doubt. An unknown one is a dash."""
+    if figure is None:
+        return "-"
+    value, mark = (
+        (figure["value"], "~" if in_doubt(figure) else "") if isinstance(figure, dict) else (figure, "")
+    )
+    return mark + amount(value, unit(value) if callable(unit) else unit, digits).rstrip()
+
+
+def between(figure: Figure | Rate | None, unit: Unit = PLAIN) -> str:
+    """Write a figure's range, or nothing if both ends read the same with four digits."""
+    if figure is None:
+        return ""
+    scale = unit(figure["value"]) if callable(unit) else unit
+    if figure["high"] is None:
+        return f"{written(figure['low'], scale)} or more"
+    for digits in (3, 4):
+        low, high = (number(end / scale[1], digits) for end in (figure["low"], figure["high"]))
+        if low != high:
+            return f"{low} to {high} {scale[0]}".rstrip()
+    return ""
+
+
+def ranged(figure: Figure | Rate | None, unit: Unit = PLAIN) -> str:
+    """Write a figure, and then its range in brackets."""
+    ends = between(figure, unit)
+    return f"{written(figure, unit)} ({ends})" if ends else written(figure, unit)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+_SIMULATED_NS = {"fs": 1e-6, "ps": 1e-3, "ns": 1.0, "us": 1e3, "µs": 1e3}
+
+
+def rate_unit(unit: str, per: Literal["s", "kJ"], rate: float) -> Scale:
+    """Return the name and the size of the unit for so much work per second or per kilojoule."""
+    if unit in _SIMULATED_NS:
+        name, size = ("ns/day", 86400.0) if per == "s" else ("ns/kWh", 3600.0)
+        return name, 1 / (_SIMULATED_NS[unit] * size)
+    if (plain := unit.upper().removesuffix("S")).endswith("FLOP") and plain[:-4] in ("", "M", "G", "T", "P"):
+        size = PREFIXES[plain[:-4]]
+        if per == "kJ":
+            return "GFLOP/W", 1e12 / size
+        name, scale = prefixed("FLOP/s", max(rate * size, 1e6), PREFIXES)
+        return name, scale / size
+    # Papers give cell iterations in millions.
+    return ("MCI/" + per, 1e6) if unit == "CI" else prefixed(f"{shorten(unit, 16)}/{per}", rate, PREFIXES)

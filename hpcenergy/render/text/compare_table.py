@@ -1,14 +1,13 @@
-"""A comparison for people, and as CSV."""
+"""A comparison's tables and sentences, and its CSV."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
-from hpcenergy.analysis import wording
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.names import display_names
-from hpcenergy.analysis.wording import number, plural, some_of
+from hpcenergy.analysis.wording import Scale, joule_unit, number, plural, some_of, time_unit, watt_unit
+from hpcenergy.api.columns import Row, marks, with_range
 from hpcenergy.model.results.comparison import (
     JUDGED,
     QUANTITIES,
@@ -21,14 +20,19 @@ from hpcenergy.model.results.comparison import (
     Quantity,
     RegionMedians,
 )
-from hpcenergy.render.text import grids, units
-from hpcenergy.render.text.cells import legend, shorten
-from hpcenergy.render.text.grids import Block, Grid, Notes
-from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
+from hpcenergy.render.text.cells import rate_unit, shorten, value_of, written
+from hpcenergy.render.text.grids import (
+    KNOWN_BY,
+    Block,
+    Column,
+    Notes,
+    Table,
+    as_text,
+    name_column,
+)
+from hpcenergy.render.text.json_csv import as_csv
 
-Rows = list[list[str]]
-
-VERDICTS = {
+_VERDICTS = {
     "lower": "lower",
     "higher": "higher",
     "indistinguishable": "within the noise",
@@ -36,6 +40,8 @@ VERDICTS = {
     "unresolved": "unresolved",
     "flawed": "flawed runs",
 }
+NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
+SCALES = {"seconds": time_unit, "joules": joule_unit, "watts": watt_unit}
 
 MOST_REGIONS = 20
 _MOST_OUTLIERS = 20
@@ -45,16 +51,20 @@ def _percent(fraction: float) -> str:
     return f"{fraction:+.1%}" if fraction < 10 else f"+{number(100 * fraction)}%"
 
 
-def _change(change: Change | None) -> list[str]:
+def change_cells(change: Change | None) -> dict[str, str]:
     """Write a change, its interval and its verdict. An interval without a verdict would still read as one."""
     if change is None:
-        return ["", "", ""]
+        return {"change": "", "interval": "", "verdict": ""}
     interval = f"{_percent(change['low'])} to {_percent(change['high'])}"
-    return [
-        _percent(change["value"]),
-        interval if change["verdict"] in JUDGED else "",
-        VERDICTS[change["verdict"]],
-    ]
+    return {
+        "change": _percent(change["value"]),
+        "interval": interval if change["verdict"] in JUDGED else "",
+        "verdict": _VERDICTS[change["verdict"]],
+    }
+
+
+_CHANGE = Column("Change", "change"), Column("95% interval", "interval")
+_VERDICT = Column("Verdict", "verdict", is_text=True)
 
 
 def change_words(change: Change, more: str, less: str) -> str:
@@ -107,42 +117,28 @@ def change_in(medians: Medians, name: Quantity) -> Change | None:
     return medians["change"][name] if medians["change"] else None
 
 
-SCALES = {"seconds": wording.time_unit, "joules": wording.joule_unit, "watts": wording.watt_unit}
-_NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
+def _median_rows(table: GroupTable, for_paper: bool) -> Iterator[Row]:
+    def row(name: str, median: Median | None, scale: Scale, change: Change | None) -> Row:
+        ends = median["quartiles"] if median and table["runs"] > 1 else []
+        return {
+            "name": name,
+            "depth": 1,
+            "median": written(median, scale),
+            "quartiles": " to ".join(number(end / scale[1]) for end in ends),
+            "joules": median if median and "basis" in median else None,
+            **change_cells(change),
+        }
 
-
-def amount(figure: Median | None, name: Quantity = "joules") -> str:
-    return units.with_mark(figure, SCALES[name](value_of(figure) or 0))
-
-
-def _job_rows(table: GroupTable, for_paper: bool) -> Rows:
-    def row(title: str, one: Median | None, scale: wording.Scale, change: Change | None) -> list[str]:
-        quartiles = (
-            " to ".join(number(end / scale[1]) for end in one["quartiles"])
-            if one and table["runs"] > 1
-            else ""
-        )
-        return [f"  {title}", units.with_mark(one, scale), quartiles, *_change(change)]
-
-    rows = [
-        row(title, table[key], SCALES[key](value_of(table[key]) or 0), change_in(table, key))
-        for key, title in _NAMES.items()
-    ]
-    if for_paper:
-        rows.insert(1, row("Energy", table["joules"], ("kWh", 3.6e6), change_in(table, "joules")))
+    for key, name in NAMES.items():
+        yield row(name, table[key], SCALES[key](value_of(table[key]) or 0), change_in(table, key))
+        if for_paper and key == "joules":
+            yield row(name, table[key], ("kWh", 3.6e6), change_in(table, key))
     if rates := table["efficiency"]:
-        speed, thrift = rates["per_second"], rates["per_kilojoule"]
-        rows.append(
-            row(
-                "Speed",
-                speed,
-                units.rate_unit(rates["unit"], "s", speed["value"]),
-                rates["per_second_change"],
-            )
+        speed, thrift, unit = rates["per_second"], rates["per_kilojoule"], rates["unit"]
+        yield row("Speed", speed, rate_unit(unit, "s", speed["value"]), rates["per_second_change"])
+        yield row(
+            "Efficiency", thrift, rate_unit(unit, "kJ", value_of(thrift) or 0), rates["per_kilojoule_change"]
         )
-        scale = units.rate_unit(rates["unit"], "kJ", value_of(thrift) or 0)
-        rows.append(row("Efficiency", thrift, scale, rates["per_kilojoule_change"]))
-    return rows
 
 
 def _views(result: Comparison) -> Iterator[tuple[str, list[tuple[str, GroupTable]]]]:
@@ -154,14 +150,27 @@ def _views(result: Comparison) -> Iterator[tuple[str, list[tuple[str, GroupTable
         yield "Without outliers", [(group["name"], group["without_outliers"] or group) for group in groups]
 
 
-def largest_regions(
-    base: GroupTable, table: GroupTable, most: int | None
-) -> tuple[list[tuple[RegionMedians, RegionMedians]], int]:
-    """Pair each of the largest regions with itself in the first group, and count the regions left out."""
+def median_tables(result: Comparison, for_paper: bool = False) -> list[Table]:
+    """Give the medians of each group's whole job."""
+    found = []
+    figures = Column("Median", "median"), Column("Quartiles", "quartiles"), *_CHANGE, _VERDICT, KNOWN_BY
+    for title, groups in _views(result):
+        rows: list[Row] = []
+        for name, table in groups:
+            rows += [{"name": f"{name} ({plural(table['runs'], 'run')})"}, *_median_rows(table, for_paper)]
+        columns = [name_column(title), *figures]
+        found.append(Table(title or "Medians", columns, rows, spare=[KNOWN_BY.heading, "Quartiles"]))
+    return found
+
+
+def _weight(pair: tuple[RegionMedians, RegionMedians]) -> float:
+    return max(value_of(one["joules"] or one["seconds"]) or 0 for one in pair)
+
+
+def region_pairs(base: GroupTable, table: GroupTable) -> list[tuple[RegionMedians, RegionMedians]]:
+    """Pair each region with itself in the first group, the largest first."""
     pairs = [(a, b) for a, b in zip(base["regions"], table["regions"], strict=True) if a["runs"] or b["runs"]]
-    weights = [max(value_of(one["joules"] or one["seconds"]) or 0 for one in pair) for pair in pairs]
-    shown = sorted(sorted(range(len(pairs)), key=lambda n: -weights[n])[:most])
-    return [pairs[n] for n in shown], len(pairs) - len(shown)
+    return sorted(pairs, key=_weight, reverse=True)
 
 
 def region_names(regions: list[RegionMedians]) -> list[str]:
@@ -169,61 +178,77 @@ def region_names(regions: list[RegionMedians]) -> list[str]:
     return ["/".join(names[name] for name in one["path"]) for one in regions]
 
 
-def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
-    """Return the rows of the largest regions, ranked, and the number of the others."""
-    pairs, hidden = largest_regions(base, table, most)
-    pairs.sort(key=lambda pair: -max(value_of(one["joules"] or one["seconds"]) or 0 for one in pair))
-    rows = []
-    for name, (before, after) in zip(region_names([after for _, after in pairs]), pairs, strict=True):
+def _absence(before: Medians | KernelMedians, after: Medians | KernelMedians) -> Row:
+    return {} if before["runs"] and after["runs"] else {"verdict": "new" if after["runs"] else "gone"}
+
+
+def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[list[Row], int]:
+    """Return the rows of the largest regions, and the number of all."""
+    pairs, rows = region_pairs(base, table), []
+    for name, (before, after) in zip(region_names([after for _, after in pairs[:most]]), pairs, strict=False):
         key: Quantity = "joules" if before["joules"] or after["joules"] else "seconds"
-        *change, verdict = _change(change_in(after, key))
-        time = _change(change_in(after, "seconds"))[0]
         rows.append(
-            [
-                name,
-                amount(before[key], key),
-                amount(after[key], key),
-                *change,
-                time,
-                absence(before, after) or verdict,
-            ]
+            {
+                "name": name,
+                "before": written(before[key], SCALES[key]),
+                "after": written(after[key], SCALES[key]),
+                **change_cells(change_in(after, key)),
+                "last": change_cells(change_in(after, "seconds"))["change"],
+                "last_range": " to ".join(written(side["seconds"], time_unit) for side in (before, after)),
+                "joules": change_in(after, "joules") or after["joules"] or before["joules"],
+                "whole": change_in(table, "joules"),
+                **_absence(before, after),
+            }
         )
-    return rows, hidden
+    return rows, len(pairs)
 
 
-def largest_kernels(
-    base: GroupTable, table: GroupTable, most: int | None
-) -> tuple[list[tuple[KernelMedians, KernelMedians]], int]:
-    """Pair each of the largest kernels with itself in the first group, and count the kernels left out."""
+def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[list[Row], int]:
+    """Return the rows of the largest kernels, and the number of all."""
     pairs = [(a, b) for a, b in zip(base["kernels"], table["kernels"], strict=True) if a["runs"] or b["runs"]]
-    return pairs[:most], len(pairs[most:]) if most else 0
-
-
-def absence(before: Medians | KernelMedians, after: Medians | KernelMedians) -> str:
-    return "" if before["runs"] and after["runs"] else "new" if after["runs"] else "gone"
-
-
-def calls_cells(*sides: KernelMedians) -> list[str]:
-    return ["-" if side["calls"] is None else f"{side['calls']:.0f}" for side in sides]
-
-
-def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[Rows, int]:
-    """Return the rows of the largest kernels, and the number of the others."""
-    pairs, hidden = largest_kernels(base, table, most)
-    rows, names = [], display_names(after["name"] for _, after in pairs)
-    for before, after in pairs:
-        *change, verdict = _change(after["change"])
-        medians = [amount(side["joules_per_call"]) for side in (before, after)]
-        calls = " to ".join(dict.fromkeys(calls_cells(before, after)))
-        rows.append([names[after["name"]], *medians, *change, calls, absence(before, after) or verdict])
-    return rows, hidden
+    rows, names = [], display_names(after["name"] for _, after in pairs[:most])
+    for before, after in pairs[:most]:
+        calls = ("-" if side["calls"] is None else f"{side['calls']:.0f}" for side in (before, after))
+        rows.append(
+            {
+                "name": names[after["name"]],
+                "before": written(before["joules_per_call"], joule_unit),
+                "after": written(after["joules_per_call"], joule_unit),
+                **change_cells(after["change"]),
+                "last": " to ".join(dict.fromkeys(calls)),
+                "joules": after["change"] or after["joules_per_call"] or before["joules_per_call"],
+                # A GPU has no model, so a kernel's energy is a part of a measured one.
+                "whole": {"basis": "measured"},
+                **_absence(before, after),
+            }
+        )
+    return rows, len(pairs)
 
 
 #: Each kind of table below the job's: what it lists, the start of its title, its last column, and its rows.
 _PARTS = [("region", "Regions of", "Time", _region_rows), ("kernel", "Per call in", "Calls", _kernel_rows)]
 
 
-def _outliers(result: Comparison) -> list[str]:
+def part_tables(result: Comparison, most: int | None = MOST_REGIONS) -> Iterator[Table]:
+    """Give each group's regions and kernels against those of the first."""
+    figures = Column("Before", "before"), Column("After", "after"), *_CHANGE
+    for view, ((_, base), *others) in _views(result):
+        for name, table in others:
+            for noun, heading, last, rows_of in _PARTS:
+                rows, count = rows_of(base, table, most)
+                title = f"{heading} {name}" + (f", {view.lower()}" if view else "")
+                columns = [name_column(title), *figures, Column(last, "last"), _VERDICT, KNOWN_BY]
+                hidden = plural(count - len(rows), f"smaller {noun}")
+                note = (
+                    f"{hidden} of {name} not shown; hpcenergy compare --all lists them."
+                    if count > len(rows)
+                    else ""
+                )
+                if rows:
+                    yield Table(title, columns, rows, [note], [KNOWN_BY.heading, last])
+
+
+def outlier_sentences(result: Comparison) -> list[str]:
     return [
         f"Outliers in {group['name']}: {some_of(group['outliers'], _MOST_OUTLIERS)}."
         for group in result["groups"]
@@ -231,86 +256,68 @@ def _outliers(result: Comparison) -> list[str]:
     ]
 
 
-def _notes(result: Comparison) -> str:
-    tables = [*result["groups"], *(region for group in result["groups"] for region in group["regions"])]
-    kernels = [kernel["joules_per_call"] for group in result["groups"] for kernel in group["kernels"]]
-    notes = legend([*(table["joules"] for table in tables), *kernels])
-    notes.append("Figures are medians, and changes are against the first group.")
+def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) -> list[Block]:
+    medians, parts = (
+        median_tables(result, for_paper),
+        list(part_tables(result, None if show_all else MOST_REGIONS)),
+    )
+    notes = ["Figures are medians, and changes are against the first group."]
     if len(result["groups"]) > 2 and (
         best := [one["name"] for one in result["groups"] if one["best_trade_off"]]
     ):
         notes.append(f"The best trade-offs of time and energy are {some_of(best, 10)}.")
-    return " ".join([*notes, "Intervals leave out the sensors' own tolerance."])
-
-
-def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) -> list[Block]:
-    found: list[Block] = [Notes([verdict_sentence(result)])]
-    views = list(_views(result))
-    for title, tables in views:
-        rows = [[title, "Median ", "Quartiles", "Change", "95% interval", "Verdict"]]
-        for name, table in tables:
-            rows += [
-                [f"{name.lstrip()} ({plural(table['runs'], 'run')})", *[""] * 5],
-                *_job_rows(table, for_paper),
-            ]
-        found.append(Grid(rows, 1, 1, ["Quartiles"]))
-    found.append(Notes(_outliers(result)))
-    for title, ((_, base), *others) in views:
-        for (name, table), (noun, heading, last, rows_of) in itertools.product(others, _PARTS):
-            rows, hidden = rows_of(base, table, None if show_all else MOST_REGIONS)
-            header = [
-                f"{heading} {name}" + (f", {title.lower()}" if title else ""),
-                "Before ",
-                "After ",
-                "Change",
-                "95% interval",
-                last,
-                "Verdict",
-            ]
-            found += [Grid([header, *rows], 1, 1, [last])] if rows else []
-            found += (
-                [Notes([f"{plural(hidden, f'smaller {noun}')} not shown; --all lists them."])]
-                if hidden
-                else []
-            )
+    notes.append("Intervals leave out the sensors' own tolerance.")
     return [
-        *found,
-        Notes([_notes(result)]),
+        Notes([verdict_sentence(result)]),
+        *medians,
+        Notes(outlier_sentences(result)),
+        *parts,
+        Notes(notes, is_legend=True),
         Notes([one["message"] for one in result["warnings"]], is_list=True),
     ]
 
 
 def text(result: Comparison, show_all: bool = False) -> str:
-    return grids.as_text(blocks(result, show_all))
+    return as_text(blocks(result, show_all))
 
 
-def _csv_row(quantity: str, runs: int, median: Median | None, change: Change | None) -> list[object]:
-    return [
-        *(quantity, runs),
-        *bounds_of(median),
-        *(median["quartiles"] if median else (None, None)),
-        *bounds_of(change),
-        change["verdict"] if change else None,
-        *marks_cells(change or median),
-    ]
+_CSV_FIELDS = [
+    *("group", "path", "outliers", "quantity", "runs", "median", "low", "high", "q1", "q3"),
+    *(*with_range("change"), "verdict", "basis", "resolution", "warnings"),
+]
+
+
+def _csv_row(path: str, quantity: str, runs: int, median: Median | None, change: Change | None) -> Row:
+    return {
+        **(median or {}),
+        **dict(zip(("q1", "q3"), median["quartiles"] if median else (), strict=False)),
+        "path": path,
+        "quantity": quantity,
+        "runs": runs,
+        "median": median,
+        "change": change,
+        "verdict": change and change["verdict"],
+        **marks(change or median),
+    }
 
 
 def csv(result: Comparison) -> str:
-    header = [
-        *("group", "path", "outliers", "quantity", "runs", "median", "low", "high", "q1", "q3"),
-        *("change", "change_low", "change_high", "verdict", "basis", "resolution", "warnings"),
-    ]
     rows = []
     for outliers, (_, tables) in zip(["included", "excluded"], _views(result), strict=False):
         for (name, table), group in zip(tables, result["groups"], strict=True):
-            codes = " ".join(group["warnings"])
-            regions: list[tuple[str, Medians]] = [
-                ("/".join(region["path"]), region) for region in table["regions"]
+            parts: list[tuple[str, Medians]] = [(result["region"] or "(job)", table)]
+            parts += [("/".join(region["path"]), region) for region in table["regions"]]
+            own = [
+                _csv_row(path, key, part["runs"], part[key], change_in(part, key))
+                for path, part in parts
+                for key in QUANTITIES
             ]
-            for path, part in [(result["region"] or "(job)", table), *regions]:
-                cells = (_csv_row(key, part["runs"], part[key], change_in(part, key)) for key in QUANTITIES)
-                rows += [[name, path, outliers, *row, codes] for row in cells]
-            for one in table["kernels"]:
-                row = _csv_row("joules_per_call", one["runs"], one["joules_per_call"], one["change"])
-                rows.append([name, one["name"], outliers, *row, codes])
-    return as_csv(header, rows)
+            own += [
+                _csv_row(one["name"], "joules_per_call", one["runs"], one["joules_per_call"], one["change"])
+                for one in table["kernels"]
+            ]
+            rows += [
+                row | {"group": name, "outliers": outliers, "warnings": " ".join(group["warnings"])}
+                for row in own
+            ]
+    return as_csv(_CSV_FIELDS, rows)

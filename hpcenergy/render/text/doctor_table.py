@@ -5,9 +5,7 @@ from __future__ import annotations
 from hpcenergy.analysis.wording import number, plural
 from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck, SlurmCheck
 from hpcenergy.model.slurm import COVERS_WORDS
-from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import columns, paragraph, shorten
-from hpcenergy.render.text.notes import warning_lines
+from hpcenergy.render.text.cells import DOMAIN_NAMES, columns, paragraph, shorten
 
 
 def _cupti(check: CuptiCheck) -> list[str]:
@@ -68,7 +66,7 @@ def _node(node: NodeCheck) -> list[str]:
     explained = {estimate["reason"] for estimate in node["estimated"]}
     for problem in (problem for problem in node["problems"] if problem["reason"] not in explained):
         lines += paragraph(f"{problem['source']}: {problem['reason']}.", "- ")
-    lines += warning_lines(node["warnings"])
+    lines += [line for warning in node["warnings"] for line in paragraph(warning["message"], "- ")]
     # Never wrapped, so that it can be pasted.
     fixes = [estimate["fix"] for estimate in node["estimated"]]
     fixes += [problem["fix"] for problem in node["problems"] if problem["domain"] == "node"]

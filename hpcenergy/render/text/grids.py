@@ -1,12 +1,140 @@
-"""Tables and sentences, for the terminal, in Markdown or in LaTeX. All of their text is escaped here."""
+"""The one model of a table, and its forms for the terminal, Markdown and LaTeX, which escape all text.
+
+A table is columns over rows, such as those of ``api/columns.py``. ``report/files.py`` writes it as HTML.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
-from hpcenergy.render.text.cells import WIDTH, columns, paragraph, printable, shorten_apart, width
+from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.wording import joule_unit, plural, time_unit, watt_unit
+from hpcenergy.api.columns import Row
+from hpcenergy.model.results.figure import Figure
+from hpcenergy.render.text import cells
+from hpcenergy.render.text.cells import PLAIN, WIDTH, Unit, paragraph, printable, shorten_apart, width
+
+
+class Column(NamedTuple):
+    heading: str
+    #: The key of its value in a row, or a function of the row. A row that lacks the key has an empty cell.
+    key: str | Callable[[Row], Any]
+    unit: Unit = PLAIN
+    #: Whether it holds words, which are set left.
+    is_text: bool = False
+    #: Whether it holds the ranges of its figures. A page sets those below the figures instead.
+    is_range: bool = False
+
+    def _value(self, row: Row) -> Any:
+        return self.key(row) if callable(self.key) else row.get(self.key, "")
+
+    def text(self, row: Row) -> str:
+        if self.is_range:
+            return self.range(row)
+        value = self._value(row)
+        if isinstance(value, str) or (isinstance(value, int) and self.unit is PLAIN):
+            return str(value)
+        return cells.written(value, self.unit)
+
+    def range(self, row: Row) -> str:
+        """Write the range of the row's figure, unless the row has its own words as ``KEY_range``."""
+        value = self._value(row)
+        found = cells.between(cast(Figure, value), self.unit) if isinstance(value, dict) else ""
+        return str(row.get(f"{self.key}_range", found))
+
+
+class Table(NamedTuple):
+    """A row's ``depth`` indents its first cell, and a page shows its ``full_name`` on a click."""
+
+    #: What a page calls it.
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    #: Sentences on how to read it.
+    notes: Sequence[str] = ()
+    #: The headings of the columns that a narrow terminal may drop, the least needed first.
+    spare: Sequence[str] = ()
+    #: If it may be split into several tables: how many columns at its start each of them repeats.
+    keys: int = 0
+
+    def texts(self) -> list[list[str]]:
+        """Return the headings, and then each row's cells."""
+        rows = ([column.text(row) for column in self.columns] for row in self.rows)
+        return [[column.heading for column in self.columns], *rows]
+
+    def depths(self) -> list[int]:
+        """Return the depth of each row of ``texts``."""
+        return [0, *(row.get("depth", 0) for row in self.rows)]
+
+
+class Notes(NamedTuple):
+    """Sentences, as a list or as running text."""
+
+    sentences: Sequence[str]
+    is_list: bool = False
+    #: Whether they are one paragraph, which first explains the tables as they are shown.
+    is_legend: bool = False
+
+
+Block = Table | Notes
+
+
+def name_column(heading: str) -> Column:
+    return Column(heading, "name", is_text=True)
+
+
+def _calls(row: Row) -> str:
+    mark = "~" if row.get("calls_estimated") else ""
+    return "" if row.get("calls") is None else f"{mark}{row['calls']:,}"
+
+
+def _known_by(row: Row) -> str:
+    # A CPU's fast sensor must not hide that the GPU's figure is unresolved.
+    gpu = row.get("gpu_joules")
+    figure = gpu if gpu and gpu["value"] and cells.is_unresolved(gpu) else row.get("joules")
+    return cells.known_by(figure, row.get("whole"))
+
+
+SHARE = Column("Share", lambda row: cells.percent(row["share"]))
+ENERGY = Column("Energy", "joules", joule_unit)
+RANGE = Column("Range", "joules", joule_unit, is_text=True, is_range=True)
+TIME = Column("Time", "seconds", time_unit)
+CALLS = Column("Calls", _calls)
+POWER = Column("Power", "watts", watt_unit)
+KNOWN_BY = Column("Known by", _known_by, is_text=True)
+
+
+def folded(rows: Sequence[Row], noun: str) -> Row:
+    """Sum small rows into one. As in a job's total, what is unknown adds nothing."""
+    shares = [row["share"] for row in rows if row["share"] is not None]
+    calls = [row["calls"] for row in rows if "calls" in row]
+    return {
+        "name": f"({plural(len(rows), f'smaller {noun}')})",
+        "share": sum(shares) if shares else None,
+        **{
+            key: add_figures([row.get(key) for row in rows], skip_unknown=True)
+            for key in ("joules", "gpu_joules")
+        },
+        "calls": sum(calls) if calls else None,
+        "calls_estimated": any(row.get("calls_estimated") for row in rows),
+        "whole": rows[0].get("whole"),
+        "is_folded": True,
+    }
+
+
+def explanations(tables: Sequence[Table]) -> list[str]:
+    """Explain the mark and the words for doubt that these tables use, and give each of their notes once."""
+    cells_of = ((column, row) for table in tables for column in table.columns[1:] for row in table.rows)
+    has_mark = any("~" in column.text(row) for column, row in cells_of)
+    words = (_known_by(row) for table in tables if KNOWN_BY in table.columns for row in table.rows)
+    sentences = [cells.DOUBT_LEGEND if has_mark else "", *cells.meanings(words)]
+    sentences += [note for table in tables for note in table.notes]
+    if any("is_folded" in row for table in tables for row in table.rows):
+        sentences.append("hpcenergy summarize --all lists the smaller rows.")
+    return list(filter(None, dict.fromkeys(sentences)))
+
 
 #: What starts emphasis, code, a link, HTML, an entity, mathematics or a new cell.
 _MARKUP = re.compile(r"[\\`*_\[\]|~$#!]")
@@ -27,93 +155,87 @@ _LATEX = str.maketrans(
 _LIGATURE = re.compile(r"([-'])(?=\1)")
 #: In small type, about so many characters fit across a page.
 _PAGE_ROOM = 108
-#: To leave names this much room, a narrow terminal drops the first column that may go, and then the others.
+#: A narrow terminal drops spare columns to leave names the first of these, and the last one for the second.
 _GOOD_NAME_ROOM, _LEAST_NAME_ROOM = 40, 28
+_MOST_DEPTH = 12
 
 
-class Grid(NamedTuple):
-    """A table, whose first row is its header. Spaces before a name in the first column nest it."""
-
-    rows: Sequence[Sequence[str]]
-    #: How many columns at its start hold words, and how many at its end. The others hold numbers.
-    left: int = 1
-    words_at_end: int = 0
-    #: The headings of the columns that may go, the least needed first.
-    spare: Sequence[str] = ()
-    #: If it may be split into several tables: how many columns at its start each of them repeats.
-    keys: int = 0
+def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(width, column)) for column in zip(*rows, strict=True)]
 
 
-class Notes(NamedTuple):
-    """Sentences, as a list or as running text."""
+def split_to_fit(table: Table, room: int = WIDTH, name_room: int = 20) -> list[Table]:
+    """Give the fewest tables that fit, with no column left alone."""
+    if not (keys := table.keys):
+        return [table]
+    widths = [one + 2 for one in _widths(table.texts())]
+    room += 2 - min(widths[0], name_room) - sum(widths[1:keys])
+    parts: list[list[int]] = []
+    for column in range(keys, len(widths)):
+        if not parts or sum(widths[n] for n in (*parts[-1], column)) > room:
+            parts.append([])
+        parts[-1].append(column)
+    if len(parts) > 1 and len(parts[-1]) == 1 and len(parts[-2]) > 2:
+        parts[-1].insert(0, parts[-2].pop())
+    return [table._replace(columns=[table.columns[n] for n in (*range(keys), *part)]) for part in parts]
 
-    sentences: Sequence[str]
-    is_list: bool = False
+
+def _without_spare(table: Table, room: int) -> Table:
+    """Drop spare columns until the names have their room."""
+    rows = _indented(table, _MOST_DEPTH * 2)
+    name_width, *widths = _widths(rows)
+    kept = dict(zip(table.columns[1:], widths, strict=True))
+    for heading in table.spare:
+        wanted = _LEAST_NAME_ROOM if heading in table.spare[1:][-1:] else _GOOD_NAME_ROOM
+        if room - sum(one + 2 for one in kept.values()) < min(name_width, wanted):
+            kept = {column: one for column, one in kept.items() if column.heading != heading}
+    return table._replace(columns=[table.columns[0], *kept])
 
 
-Block = Grid | Notes
-
-
-def _holds_words(grid: Grid) -> list[bool]:
-    count = len(grid.rows[0])
-    return [n < grid.left or n >= count - grid.words_at_end for n in range(count)]
-
-
-def _lines(grid: Grid, room: int) -> list[str]:
-    """Lay out a table in so many columns, by shortening the names in its first."""
-    rows = [[row[0], *map(printable, row[1:])] for row in grid.rows]
-    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
-    kept = list(range(1, len(widths)))
-    for heading in (heading for heading in grid.spare if heading in rows[0]):
-        wanted = _GOOD_NAME_ROOM if heading == grid.spare[0] else _LEAST_NAME_ROOM
-        if room - sum(widths[n] + 2 for n in kept) < min(widths[0], wanted):
-            kept.remove(rows[0].index(heading))
-    room, is_words = max(room - sum(widths[n] + 2 for n in kept), 12), _holds_words(grid)
-    depths = [min(len(row[0]) - len(row[0].lstrip(" ")), room // 3) for row in rows]
-    names = shorten_apart(
-        [" " * depth + row[0].lstrip(" ") for depth, row in zip(depths, rows, strict=True)], room
-    )
-    cells = [
-        [name, *(row[n] + " " * (widths[n] - width(row[n])) * is_words[n] for n in kept)]
-        for name, row in zip(names, rows, strict=True)
+def _indented(table: Table, most: int) -> list[list[str]]:
+    return [
+        [" " * min(2 * depth, most) + name.lstrip(" "), *map(printable, others)]
+        for depth, (name, *others) in zip(table.depths(), table.texts(), strict=True)
     ]
-    return columns(cells)
+
+
+def _lines(table: Table, room: int) -> list[str]:
+    """Lay out a table in so many characters, by shortening the names."""
+    widths = _widths(_indented(table, 0))[1:]
+    room = max(room - sum(one + 2 for one in widths), 12)
+    rows = _indented(table, room // 3)
+    for row, name in zip(rows, shorten_apart([row[0] for row in rows], room), strict=True):
+        others = zip(table.columns[1:], row[1:], widths, strict=True)
+        row[:] = [
+            name,
+            *(text + " " * (n - width(text)) if column.is_text else text for column, text, n in others),
+        ]
+    return cells.columns(rows, left=int(table.columns[0].is_text))
+
+
+def _sentences(notes: Notes, blocks: Sequence[Block]) -> list[str]:
+    if not notes.is_legend:
+        return list(filter(None, notes.sentences))
+    found = [*explanations([block for block in blocks if isinstance(block, Table)]), *notes.sentences]
+    return [" ".join(filter(None, dict.fromkeys(found)))] if any(found) else []
 
 
 def as_text(blocks: Sequence[Block], room: int = WIDTH) -> str:
+    blocks = [_without_spare(block, room) if isinstance(block, Table) else block for block in blocks]
     parts = []
     for block in blocks:
-        if isinstance(block, Grid):
-            parts.append(_lines(block, room))
+        if isinstance(block, Table):
+            parts += [_lines(part, room) for part in split_to_fit(block, room)]
         else:
             first, rest = ("- ", "  ") if block.is_list else ("", "")
-            parts.append([line for one in block.sentences for line in paragraph(one, first, rest, room)])
+            parts.append(
+                [line for one in _sentences(block, blocks) for line in paragraph(one, first, rest, room)]
+            )
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def markdown_text(text: str) -> str:
+def _markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
-
-
-def _nested(grid: Grid, space: str, escaped: list[list[str]]) -> list[list[str]]:
-    depths = ((len(row[0]) - len(row[0].lstrip(" "))) // 2 for row in grid.rows)
-    return [
-        [space * min(depth, 12) + name, *cells] for depth, (name, *cells) in zip(depths, escaped, strict=True)
-    ]
-
-
-def as_markdown(blocks: Sequence[Block]) -> str:
-    parts = []
-    for block in blocks:
-        if isinstance(block, Grid):
-            cells = _nested(
-                block, "&emsp;", [[markdown_text(cell.strip()) for cell in row] for row in block.rows]
-            )
-            cells.insert(1, ["---" if is_words else "---:" for is_words in _holds_words(block)])
-            parts.append("\n".join(f"| {' | '.join(row)} |" for row in cells))
-        else:
-            parts.append("\n".join(f"- {markdown_text(one)}" for one in block.sentences if one))
-    return "\n\n".join(filter(None, parts))
 
 
 def _latex_text(text: str) -> str:
@@ -121,15 +243,34 @@ def _latex_text(text: str) -> str:
     return re.sub(r"\\textasciitilde\{\}(?=\d)", r"$\\sim$", escaped)
 
 
-def _tabular(grid: Grid) -> str:
-    taken = sum(max(map(width, column)) + 2 for column in list(zip(*grid.rows, strict=True))[1:])
-    names = shorten_apart([row[0] for row in grid.rows], max(_PAGE_ROOM - taken, _LEAST_NAME_ROOM))
-    escaped = [
-        [_latex_text(cell.strip()) for cell in (name, *row[1:])]
-        for name, row in zip(names, grid.rows, strict=True)
+def _escaped(
+    table: Table, rows: list[list[str]], escape: Callable[[str], str], indent: str
+) -> list[list[str]]:
+    return [
+        [indent * min(depth, _MOST_DEPTH) + escape(name.strip()), *map(escape, others)]
+        for depth, (name, *others) in zip(table.depths(), rows, strict=True)
     ]
-    header, *rows = (" & ".join(row) + r" \\" for row in _nested(grid, r"\quad ", escaped))
-    layout = "".join("l" if is_words else "r" for is_words in _holds_words(grid))
+
+
+def as_markdown(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            rows = _escaped(block, block.texts(), _markdown_text, "&emsp;")
+            rows.insert(1, ["---" if column.is_text else "---:" for column in block.columns])
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        else:
+            parts.append("\n".join(f"- {_markdown_text(one)}" for one in _sentences(block, blocks)))
+    return "\n\n".join(filter(None, parts))
+
+
+def _tabular(table: Table) -> str:
+    texts = table.texts()
+    room = max(_PAGE_ROOM - sum(one + 2 for one in _widths(texts)[1:]), _LEAST_NAME_ROOM)
+    for row, name in zip(texts, shorten_apart([row[0] for row in texts], room), strict=True):
+        row[0] = name
+    header, *rows = (" & ".join(row) + r" \\" for row in _escaped(table, texts, _latex_text, r"\quad "))
+    layout = "".join("l" if column.is_text else "r" for column in table.columns)
     begin = r"\begin{center}\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{layout}}}"
     return "\n".join(
         [*begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{center}"]
@@ -140,44 +281,23 @@ def as_latex(blocks: Sequence[Block]) -> str:
     """Write tables that fit a page and need no package. Sentences become comments, for the author to use."""
     parts: list[str] = []
     for block in blocks:
-        if isinstance(block, Grid):
-            parts += map(
-                _tabular, split_to_fit(block, _PAGE_ROOM, _GOOD_NAME_ROOM) if block.keys else [block]
-            )
+        if isinstance(block, Table):
+            parts += map(_tabular, split_to_fit(block, _PAGE_ROOM, _GOOD_NAME_ROOM))
         else:
-            parts.append(
-                "\n".join(f"% {printable(one).replace('^^', '^ ^')}" for one in block.sentences if one)
-            )
+            comments = (f"% {printable(one).replace('^^', '^ ^')}" for one in _sentences(block, blocks))
+            parts.append("\n".join(comments))
     return "\n\n".join(filter(None, parts))
 
 
-def in_form(blocks: Sequence[Block], form: str) -> str:
-    return (
-        as_markdown(blocks)
-        if form == "markdown"
-        else as_latex(blocks)
-        if form == "latex"
-        else as_text(blocks)
-    )
+FORMS: dict[str, Callable[[Sequence[Block]], str]] = {
+    "table": as_text,
+    "markdown": as_markdown,
+    "latex": as_latex,
+}
 
 
 def as_prose(text: str, form: str) -> str:
     """Write one paragraph, to be pasted."""
     if form == "markdown":
-        return markdown_text(text)
+        return _markdown_text(text)
     return "\n".join(paragraph(_latex_text(text) if form == "latex" else text, rest=""))
-
-
-def split_to_fit(grid: Grid, room: int = WIDTH, name_room: int = 20) -> list[Grid]:
-    """Give the fewest tables that fit, with no column left alone."""
-    rows, keys = grid.rows, grid.keys
-    widths = [max(map(width, column)) + 2 for column in zip(*rows, strict=True)]
-    room += 2 - min(widths[0], name_room) - sum(widths[1:keys])
-    parts: list[list[int]] = []
-    for column in range(keys, len(widths)):
-        if not parts or sum(widths[n] for n in (*parts[-1], column)) > room:
-            parts.append([])
-        parts[-1].append(column)
-    if len(parts) > 1 and len(parts[-1]) == 1 and len(parts[-2]) > 2:
-        parts[-1].insert(0, parts[-2].pop())
-    return [Grid([[row[n] for n in (*range(keys), *part)] for row in rows]) for part in parts]

@@ -1,22 +1,19 @@
-"""The table of a job's kernels, and the sentence on how they were timed."""
+"""The table of a job's kernels, and the sentences on how their times and powers are known."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 
-from hpcenergy.analysis import wording
 from hpcenergy.analysis.figures import add_figures
-from hpcenergy.analysis.summary.efficiency import matches
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.wording import joule_unit
+from hpcenergy.api.columns import kernel_rows, marks, with_range
 from hpcenergy.model.results.figure import Figure, Resolution
 from hpcenergy.model.results.summary import JobFacts, KernelEntry, Summary
-from hpcenergy.render.text import units
-from hpcenergy.render.text.cells import shorten
-from hpcenergy.render.text.grids import Grid
-from hpcenergy.render.text.json_csv import value_of
-from hpcenergy.render.text.known_by import HEADING, known_by
-from hpcenergy.render.text.region_table import MOST_ROWS, SMALL, View, sort_key
+from hpcenergy.render.text.cells import shorten, value_of
+from hpcenergy.render.text.grids import CALLS, ENERGY, KNOWN_BY, POWER, SHARE, TIME, Column, Table, folded
+from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.region_table import SMALL, View
 
 _MOST_REJECTIONS = 4
 _CAPPED = " [cap]"
@@ -25,6 +22,17 @@ _WORTH_A_WORD = 0.02
 _MOMENT = 0.002
 #: A traced part above this is all of it, but for rounding.
 _ALL = 0.9995
+
+_COLUMNS = [
+    Column("Kernel", lambda row: row["name"] + (_CAPPED if row.get("power_capped") else ""), is_text=True),
+    *(SHARE, ENERGY, TIME, CALLS, POWER),
+    Column("Per call", lambda row: row.get("joules_per_call", "") if row["calls"] else "", joule_unit),
+    KNOWN_BY,
+]
+_CSV_FIELDS = [
+    *("name", "kind", "region", "calls", "calls_estimated", *with_range("seconds"), "share"),
+    *(*with_range("watts", "joules"), "basis", "resolution", "joules_per_call", "power_capped"),
+]
 
 
 def timing_sentence(job: JobFacts) -> str:
@@ -98,65 +106,50 @@ def rejection_sentences(summary: Summary) -> list[str]:
     return sentences
 
 
-def capped_mark(entry: KernelEntry) -> str:
-    return _CAPPED * entry["power_capped"]
+def whole_of_shares(summary: Summary) -> str:
+    """Name the energy that the kernels' shares are of."""
+    has_replays = any(one["kind"] == "replay" for one in summary["kernels"])
+    return "the GPU energy without the replays" if has_replays else "the GPU energy"
 
 
-def is_extrapolated(entry: KernelEntry) -> bool:
-    return entry["seconds"].get("basis", "measured") != "measured"
-
-
-def _row(name: str, entries: list[KernelEntry], summary: Summary) -> list[str]:
-    """Write one row or several as one. As in the job's total, unmeasured GPUs add no energy."""
-    one = entries[0] if len(entries) == 1 else None
-    joules = add_figures([entry["joules"] for entry in entries], skip_unknown=True)
-    shares = [entry["share"] for entry in entries if entry["share"] is not None]
-    calls = [entry["calls"] for entry in entries if entry["calls"] is not None]
-    return [
-        name,
-        units.percent(sum(shares) if shares else None),
-        units.energy(joules),
-        "~" * any(map(is_extrapolated, entries))
-        + wording.duration(sum(entry["seconds"]["value"] for entry in entries)),
-        "~" * any(entry["calls_estimated"] for entry in entries) + f"{sum(calls):,}" if calls else "",
-        units.power(one["watts"]) if one else "",
-        units.energy(one["joules_per_call"]) if one and calls else "",
-        known_by(joules, summary["energy"]["gpu"]),
-    ]
-
-
-def kernel_grid(summary: Summary, view: View) -> list[Grid]:
+def kernel_table(summary: Summary, view: View) -> list[Table]:
     """Give the table, in which the smaller kernels have one row together."""
-    entries = [
-        one
-        for one in summary["kernels"]
-        if not view.filter or matches(view.filter, one["name"], one["display_name"])
-    ]
-    kernels = [entry for entry in entries if entry["calls"] is not None]
-    least = 0 if view.filter else SMALL
+    rows = [row for row in kernel_rows(summary) if view.wants(row["full_name"], row["name"])]
+    kernels = [row for row in rows if row["calls"] is not None]
+    least, most = 0 if view.filter or view.show_all else SMALL, view.most or len(kernels)
     smaller = [
-        one
-        for n, one in enumerate(kernels)
-        if n >= MOST_ROWS or (n and one["share"] is not None and one["share"] < least)
+        row
+        for n, row in enumerate(kernels)
+        if n >= most or (n and row["share"] is not None and row["share"] < least)
     ]
-    smaller = smaller if len(smaller) > 1 and not view.show_all else []
-    moments = [one for one in entries if one["kind"] == "untraced" and one["seconds"]["value"] < _MOMENT]
-    left_out = set() if view.show_all else set(map(id, smaller + moments))
-    shown = [entry for entry in entries if id(entry) not in left_out]
+    smaller = smaller if len(smaller) > 1 else []
+    moments = [row for row in rows if row["kind"] == "untraced" and row["seconds"]["value"] < _MOMENT]
+    left_out = set(map(id, smaller if view.show_all else smaller + moments))
+    shown = [row for row in rows if id(row) not in left_out]
     if view.sort != "energy":
         shown.sort(
-            key=lambda one: sort_key(
-                view,
-                value_of(one["joules"]) or 0,
-                one["seconds"]["value"],
-                one["calls"] or 0,
-                one["display_name"],
+            key=lambda row: view.sort_key(
+                value_of(row["joules"]) or 0, row["seconds"]["value"], row["calls"] or 0, row["name"]
             )
         )
-    rows = [["Kernel", "Share", "Energy", "Time", "Calls", "Power", "Per call", HEADING]]
-    rows += [_row(one["display_name"] + capped_mark(one), [one], summary) for one in shown]
-    rows += [_row(f"({plural(len(smaller), 'smaller kernel')})", smaller, summary)] if smaller else []
+    if smaller:
+        shown.append(
+            folded(smaller, "kernel") | {"seconds": add_figures([row["seconds"] for row in smaller])}
+        )
+    notes = [f"A kernel's share is of {whole_of_shares(summary)}." if summary["energy"]["gpu"] else ""]
+    if max(summary["job"]["ranks"], summary["job"]["gpus"]) > 1:
+        notes.append("Its calls, time and energy are sums over ranks and GPUs.")
+    notes += [timing_sentence(summary["job"]), *power_sentences(summary)]
     # Without replays, a call's energy mostly only follows its time.
-    if not any(_is(entry["watts"], "replayed") for entry in kernels):
-        rows = [[*row[:-2], row[-1]] for row in rows]
-    return [Grid(rows, 1, 1, ["Calls", "Time"])] if entries else []
+    has_replays = any(_is(row["watts"], "replayed") for row in kernels)
+    spare = ["Calls", "Time"] if has_replays else ["Per call", "Calls", "Time"]
+    return [Table("GPU kernels", _COLUMNS, shown, notes, spare)] if rows else []
+
+
+def csv(summary: Summary) -> str:
+    """Write every row with its full name. Without an energy, the marks are those of its time."""
+    rows = kernel_rows(summary)
+    return as_csv(
+        _CSV_FIELDS,
+        (row | marks(row["joules"] or row["seconds"]) | {"name": row["full_name"]} for row in rows),
+    )

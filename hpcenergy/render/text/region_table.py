@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hpcenergy.analysis import wording
-from hpcenergy.analysis.figures import add_figures, scaled
+from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.summary.efficiency import matches
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.wording import duration, joule_unit, watt_unit
+from hpcenergy.api.columns import Row, breakdown_row, region_row
 from hpcenergy.model.recording import KOKKOS_WORK_KINDS, PHASE_KIND
-from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown, Figure
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown
 from hpcenergy.model.results.summary import RegionEntry, Summary
-from hpcenergy.render.text import units
-from hpcenergy.render.text.grids import Grid
-from hpcenergy.render.text.json_csv import value_of
-from hpcenergy.render.text.known_by import HEADING, known_by
+from hpcenergy.render.text.cells import value_of
+from hpcenergy.render.text.grids import (
+    CALLS,
+    ENERGY,
+    KNOWN_BY,
+    POWER,
+    SHARE,
+    TIME,
+    Column,
+    Table,
+    folded,
+    name_column,
+)
 
 MOST_ROWS = 20
 #: Rows with less than this part of the whole are folded into one, if there are several.
@@ -33,6 +42,29 @@ class View(NamedTuple):
     verbose: bool = False
     #: Whether energies are given in kWh too.
     for_paper: bool = False
+    #: A limit on a table's rows that holds even with ``show_all``.
+    most_rows: int | None = None
+
+    @property
+    def most(self) -> int | None:
+        return self.most_rows or (None if self.show_all else MOST_ROWS)
+
+    def wants(self, *names: str) -> bool:
+        return not self.filter or matches(self.filter, *names)
+
+    def sort_key(self, joules: float, seconds: float, calls: int, name: str) -> Any:
+        watts = joules / seconds if seconds else 0
+        keys = {
+            "energy": -joules,
+            "time": -seconds,
+            "calls": -calls,
+            "power": -watts,
+            "name": name.casefold(),
+        }
+        return keys[self.sort]
+
+    def energy_columns(self) -> list[Column]:
+        return [SHARE, ENERGY, Column("kWh", "joules", ("", 3.6e6))] if self.for_paper else [SHARE, ENERGY]
 
 
 def region_weight(region: RegionEntry) -> float:
@@ -40,21 +72,14 @@ def region_weight(region: RegionEntry) -> float:
     return float(total["value"] if total else region["seconds"])
 
 
-def sort_key(view: View, joules: float, seconds: float, calls: int, name: str) -> Any:
-    keys = {
-        "time": -seconds,
-        "calls": -calls,
-        "power": -joules / seconds if seconds else 0,
-        "name": name.casefold(),
-    }
-    return keys.get(view.sort, -joules)
+def _in_order(regions: list[RegionEntry], view: View) -> list[RegionEntry]:
+    return sorted(
+        regions,
+        key=lambda one: view.sort_key(region_weight(one), one["seconds"], one["calls"], one["display_name"]),
+    )
 
 
-def _order(view: View) -> Callable[[RegionEntry], Any]:
-    return lambda one: sort_key(view, region_weight(one), one["seconds"], one["calls"], one["display_name"])
-
-
-def summed(breakdowns: list[Breakdown]) -> Breakdown:
+def _summed(breakdowns: list[Breakdown]) -> Breakdown:
     return {key: add_figures([one[key] for one in breakdowns]) for key in BREAKDOWN_KEYS}  # type: ignore[return-value]
 
 
@@ -80,19 +105,17 @@ def flattened(regions: list[RegionEntry]) -> list[RegionEntry]:
             "path": [name],
             "calls": sum(one["calls"] for one in own),
             "seconds": sum(one["self_seconds"] for one in own),
-            "energy": summed([one["self_energy"] for one in own]) if own[1:] else own[0]["self_energy"],
+            "energy": _summed([one["self_energy"] for one in own]) if own[1:] else own[0]["self_energy"],
         }
         for (name, _), own in by_name.items()
     ]
 
 
-def ranked(
-    regions: list[RegionEntry], view: View, most: int | None, least: float
-) -> Iterator[tuple[int, list[RegionEntry]]]:
+def _ranked(regions: list[RegionEntry], view: View, least: float) -> Iterator[tuple[int, list[RegionEntry]]]:
     """Go through a tree depth first, with each row's depth. Folded regions share a row."""
     # No child outweighs its parent, and comes before it in a tie, so the tree stays whole.
-    heaviest = sorted(regions, key=lambda one: -region_weight(one))[:most]
-    shown = {id(one) for one in heaviest if most is None or region_weight(one) >= least}
+    heaviest = sorted(regions, key=lambda one: -region_weight(one))[: view.most]
+    shown = {id(one) for one in heaviest if region_weight(one) >= least}
     children: dict[int, list[RegionEntry]] = {}
     above: list[RegionEntry] = []
     for region in regions:
@@ -102,102 +125,77 @@ def ranked(
         above.append(region)
 
     def rows(parent: int, depth: int) -> Iterator[tuple[int, list[RegionEntry]]]:
-        own = sorted(children.get(parent, []), key=_order(view))
-        folded = [one for one in own if id(one) not in shown]
-        for region in (one for one in own if id(one) in shown or len(folded) == 1):
+        own = _in_order(children.get(parent, []), view)
+        small = [one for one in own if id(one) not in shown]
+        for region in (one for one in own if id(one) in shown or len(small) == 1):
             yield depth, [region]
             yield from rows(id(region), depth + 1) if id(region) in shown else ()
-        if len(folded) > 1:
-            yield depth, folded
+        if len(small) > 1:
+            yield depth, small
 
     return rows(0, 0)
 
 
-def without_traced_kernels(summary: Summary) -> list[RegionEntry]:
-    """Leave out phases, the kernels that have their own table, and tiny Kokkos kernels on the host."""
-    return [
-        region
-        for region in summary["regions"]
-        if region["kind"] != PHASE_KIND
-        and (
-            not summary["kernels"]
-            or region["kind"] not in KOKKOS_WORK_KINDS
-            or (region["gpu_seconds"] == 0 and region["seconds"] > _TRIFLE * summary["job"]["seconds"])
+def _is_kernel_elsewhere(region: RegionEntry, summary: Summary) -> bool:
+    """Tell whether a region is in the table of kernels, or is a tiny Kokkos kernel on the host."""
+    if not summary["kernels"] or region["kind"] not in KOKKOS_WORK_KINDS:
+        return False
+    return region["gpu_seconds"] != 0 or region["seconds"] <= _TRIFLE * summary["job"]["seconds"]
+
+
+def _waits_for_the_gpu(row: Row) -> bool:
+    """Tell whether a row is timed on the GPU, though most of its energy is the host's."""
+    gpu, total = value_of(row.get("gpu_joules")), value_of(row["joules"])
+    return bool(row.get("gpu_seconds") and gpu is not None and total and gpu < total / 2)
+
+
+def _table(title: str, heading: str, rows: list[Row], summary: Summary, view: View) -> list[Table]:
+    """Put rows under their columns. The energy and the time that a power rests on are among those."""
+    columns, spare, notes = [name_column(heading), *view.energy_columns()], ["Own", "GPU energy", "Calls"], []
+    if any(row.get("depth") for row in rows):
+        columns.append(Column("Own", "self_joules", joule_unit))
+    columns += [TIME, CALLS]
+    gpu, total = summary["energy"]["gpu"], summary["energy"]["total"]
+    if value_of(gpu) not in (None, value_of(total)):
+        columns.append(Column("GPU energy", "gpu_joules", joule_unit))
+    columns += [Column("GPU power", "gpu_watts", watt_unit) if gpu else POWER, KNOWN_BY]
+    if any(map(_waits_for_the_gpu, rows)):
+        spare = ["Own", "Calls", "Share"]
+        notes.append(
+            "GPU power is GPU energy divided by time. A region that launched traced kernels is timed on the "
+            "GPU, but its energy also has what the host drew while it waited there."
         )
-    ]
+    if summary["job"]["ranks"] > 1:
+        notes.append(
+            f"A {title[:-1].lower()}'s calls and energy are sums over ranks, and its time is their mean."
+        )
+    return [Table(title, columns, rows, notes, spare)] if rows else []
 
 
-def _header(title: str, summary: Summary, view: View) -> list[str]:
-    power = "GPU power" if summary["energy"]["gpu"] else "Power"
-    return [title, "Share", "Energy", *["kWh"] * view.for_paper, "Time", "Calls", power, HEADING]
-
-
-def region_row(
-    name: str, energy: Breakdown, seconds: float | None, calls: int | None, summary: Summary, view: View
-) -> list[str]:
-    total, whole = energy["total"], summary["energy"]["total"]
-    gpu = summary["energy"]["gpu"]
-    # A CPU's fast sensor must not hide that the GPU's figure is unresolved.
-    word = known_by(total, whole)
-    return [
-        name,
-        units.percent(total["value"] / whole["value"] if total and whole and whole["value"] else None),
-        units.energy(total),
-        *[kwh(total)] * view.for_paper,
-        "" if seconds is None else wording.duration(seconds),
-        "" if calls is None else f"{calls:,}",
-        units.power(energy["gpu" if gpu else "total"], seconds) if seconds else "",
-        "time share"
-        if gpu and known_by(energy["gpu"]) == "time share" and (value_of(energy["gpu"]) or 0)
-        else word,
-    ]
-
-
-def kwh(figure: Figure | None) -> str:
-    return wording.amount(scaled(figure, 1 / 3.6e6)["value"], ("", 1)).strip() if figure else "-"
-
-
-def _grid(title: str, rows: list[list[str]], summary: Summary, view: View) -> list[Grid]:
-    return [Grid([_header(title, summary, view), *rows], 1, 1, ["Calls"])] if rows else []
-
-
-def _wanted(region: RegionEntry, view: View) -> bool:
-    return not view.filter or matches(view.filter, region["path"][-1], region["display_name"])
-
-
-def region_grid(summary: Summary, view: View) -> list[Grid]:
-    regions = without_traced_kernels(summary)
-    if view.show_all or view.flat:
-        regions = [one for one in summary["regions"] if one["kind"] != PHASE_KIND]
-    regions = told_apart(regions)
-    regions = [one for one in (flattened(regions) if view.flat else regions) if _wanted(one, view)]
-    least = 0 if view.filter else SMALL * (value_of(summary["energy"]["total"]) or summary["job"]["seconds"])
+def region_table(summary: Summary, view: View) -> list[Table]:
+    regions = [one for one in summary["regions"] if one["kind"] != PHASE_KIND]
+    if not (view.show_all or view.flat):
+        regions = [one for one in regions if not _is_kernel_elsewhere(one, summary)]
+    regions = flattened(told_apart(regions)) if view.flat else told_apart(regions)
+    regions = [one for one in regions if view.wants(one["path"][-1], one["display_name"])]
+    whole = value_of(summary["energy"]["total"]) or summary["job"]["seconds"]
     rows = []
-    for depth, group in ranked(regions, view, None if view.show_all else MOST_ROWS, least):
-        energy, calls = summed([one["energy"] for one in group]), sum(one["calls"] for one in group)
-        name = (
-            f"({plural(len(group), 'smaller region')})" if group[1:] else group[0]["display_name"].lstrip(" ")
-        )
-        rows.append(
-            region_row(
-                "  " * depth + name, energy, None if group[1:] else group[0]["seconds"], calls, summary, view
+    for depth, group in _ranked(regions, view, 0 if view.filter or view.show_all else SMALL * whole):
+        own = [region_row(one, summary) for one in group]
+        if summary["job"]["ranks"] > 1:
+            own[0]["seconds_range"] = " to ".join(
+                duration(group[0][key]) for key in ("seconds_min", "seconds_max")
             )
-        )
+        rows.append((folded(own, "region") if own[1:] else own[0]) | {"depth": depth})
     if rows and not view.filter:
-        rows.append(region_row("(outside regions)", summary["outside_regions"], None, None, summary, view))
-    return _grid("Region, without its children" if view.flat else "Region", rows, summary, view)
+        rows.append(breakdown_row("(outside regions)", summary["outside_regions"], None, summary))
+    return _table("Regions", "Region, without its children" if view.flat else "Region", rows, summary, view)
 
 
-def phase_grid(summary: Summary, view: View) -> list[Grid]:
-    phases = [one for one in summary["regions"] if one["kind"] == PHASE_KIND]
-    rows = [
-        region_row(one["display_name"], one["energy"], one["seconds"], one["calls"], summary, view)
-        for one in sorted(phases, key=_order(view))
-        if _wanted(one, view)
-    ]
+def phase_table(summary: Summary, view: View) -> list[Table]:
+    phases = _in_order([one for one in summary["regions"] if one["kind"] == PHASE_KIND], view)
+    rows = [region_row(one, summary) for one in phases if view.wants(one["path"][-1], one["display_name"])]
     if rows and len(phases) == len(summary["regions"]) and not view.filter:
         seconds = max(summary["job"]["seconds"] - sum(one["seconds"] for one in phases), 0)
-        rows.append(
-            region_row("(before the first phase)", summary["outside_regions"], seconds, None, summary, view)
-        )
-    return _grid("Phase", rows, summary, view)
+        rows.append(breakdown_row("(before the first phase)", summary["outside_regions"], seconds, summary))
+    return _table("Phases", "Phase", rows, summary, view)

@@ -1,28 +1,38 @@
-"""A scaling result for people, and as CSV."""
+"""A scaling result's table and sentences, and its CSV."""
 
 from __future__ import annotations
 
 from typing import Literal
 
-from hpcenergy.analysis import wording
 from hpcenergy.analysis.comparison.repeats import name_of
-from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.analysis.wording import joule_unit, plural, some_of, time_unit
+from hpcenergy.api.columns import Row, marks, with_range
 from hpcenergy.model.results.comparison import Change
-from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, EnergyDomain, Figure, Rate
+from hpcenergy.model.results.figure import DOMAINS, EnergyDomain
 from hpcenergy.model.results.scaling import Leader, LeaderKey, Point, Scaling
-from hpcenergy.render.text import grids, units
-from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import legend, marked, shorten
+from hpcenergy.render.text.cells import DOMAIN_NAMES, rate_unit, shorten, value_of, written
 from hpcenergy.render.text.compare_table import change_words, doubt_words
-from hpcenergy.render.text.grids import Block, Grid, Notes
-from hpcenergy.render.text.json_csv import as_csv, bounds_of, marks_cells, value_of
+from hpcenergy.render.text.grids import (
+    KNOWN_BY,
+    Block,
+    Column,
+    Notes,
+    Table,
+    as_text,
+    name_column,
+)
+from hpcenergy.render.text.json_csv import as_csv
 
-Columns = list[list[str]]
-
-_LEADERS: dict[LeaderKey, str] = {"most_frugal": "Least energy", "fastest": "Fastest"}
+_LEADERS: list[LeaderKey] = ["fastest", "most_frugal"]
 _PART_NAMES = DOMAIN_NAMES | {"gpu": "GPU x n", "cpu": "CPU", "other": "rest"}
 _MODES = {"strong": "strong scaling", "weak": "weak scaling", "mixed": "work varies"}
-PARTIAL_NOTE = "A partial row lacks the energy of hardware that could not be read."
+_CSV_FIELDS = [
+    *("label", "gpus", "ranks", "nodes", "runs", "mode", "work", "unit", "region"),
+    *with_range("seconds", "joules", "watts", "per_second", "per_kilojoule"),
+    *with_range("speedup", "parallel_efficiency", "energy_delay"),
+    *(f"{domain}_watts" for domain in DOMAINS),
+    *("watts_per_gpu", "basis", "resolution", "flaw", "fastest", "most_frugal", "warnings", "best_trade_off"),
+]
 
 
 def is_partial(point: Point) -> bool:
@@ -50,122 +60,124 @@ def _name(point: Point) -> str:
     return (f"{shorten(series, 40)} on " if (series := series_of(point)) else "") + _size(point)
 
 
-def _equation(point: Point, parts: list[EnergyDomain]) -> str:
-    watts = point["watts"]
-    if not watts["total"]:
-        return "- "
+def _row(result: Scaling, number: int) -> Row:
+    point = result["points"][number]
+    row: Row = {
+        **point,
+        **{f"{domain}_watts": point["watts"][domain] for domain in DOMAINS},
+        **{f"tag_{tag}": value for tag, value in point["tags"].items()},
+        **marks(point["energy"]["total"]),
+        "name": " ".join(filter(None, [series_of(point), remark(point) and f"({remark(point)})"])),
+        "region": result["region"],
+        "joules": point["energy"]["total"],
+        "watts": point["watts"]["total"],
+        "warnings": " ".join(point["warnings"]),
+    }
+    for key in _LEADERS:
+        if (leader := result[key]) and number in (leader["point"], *leader["tied_with"]):
+            row[key] = leader["verdict"] if number == leader["point"] else "tied"
+    return row
+
+
+def _equation(row: Row, parts: list[EnergyDomain]) -> str:
     terms = [
-        f"{marked(point['watts_per_gpu']).strip()} x {point['gpus_counted']}"
-        if part == "gpu" and point["watts_per_gpu"]
-        else marked(watts[part]).strip()
+        f"{written(row['watts_per_gpu'])} x {row['gpus_counted']}"
+        if part == "gpu" and row["watts_per_gpu"]
+        else written(row[f"{part}_watts"])
         for part in parts
-        if part != "gpu" or point["gpus"] or watts["gpu"]
+        if part != "gpu" or row["gpus"] or row["gpu_watts"]
     ]
-    return f"{' + '.join(terms)} = {marked(watts['total'])}"
+    return f"{' + '.join(terms)} = {written(row['watts'])}" if row["watts"] else "-"
 
 
-def _power(points: list[Point]) -> list[str]:
-    parts = [part for part in DOMAINS if any(point["watts"][part] for point in points)]
-    names = [_PART_NAMES[part] for part in parts]
-    return [f"{' + '.join(names)} = W " if parts else "Watts ", *(_equation(one, parts) for one in points)]
+def _power_column(rows: list[Row]) -> Column:
+    parts = [part for part in DOMAINS if any(row[f"{part}_watts"] for row in rows)]
+    heading = " + ".join(_PART_NAMES[part] for part in parts) + " = W" if parts else "Watts"
+    return Column(heading, lambda row: _equation(row, parts))
 
 
-def _rates(
-    points: list[Point], key: Literal["per_second", "per_kilojoule"], per: Literal["s", "kJ"]
-) -> Columns:
+def _rate_columns(rows: list[Row], key: str, per: Literal["s", "kJ"]) -> list[Column]:
     """Return a column of one rate for each unit of work."""
-    found = []
-    for unit in dict.fromkeys(point["unit"] for point in points if point[key]):
-        figures = [point[key] if point["unit"] == unit else None for point in points]
-        name, size = units.rate_unit(unit or "", per, min(one["value"] for one in figures if one))
-        found.append([f"{name} ", *(marked(one, size) for one in figures)])
-    return found
+
+    def column(unit: str) -> Column:
+        name, size = rate_unit(
+            unit, per, min(row[key]["value"] for row in rows if row[key] and row["unit"] == unit)
+        )
+        return Column(name, lambda row: row[key] if row["unit"] == unit else None, ("", size))
+
+    return [column(unit) for unit in dict.fromkeys(row["unit"] for row in rows if row[key])]
 
 
-def _percent(figure: Figure | None) -> str:
-    return f"{figure['value']:.0%}" if figure else "-"
+def _parallel_efficiency(row: Row) -> str:
+    return f"{row['parallel_efficiency']['value']:.0%}" if row["parallel_efficiency"] else "-"
 
 
 def _change(change: Change | None) -> str:
-    """A change that cannot be told from noise stands in brackets."""
+    """Write a change, in brackets if it cannot be told from noise."""
     if not change:
         return ""
-    return (
-        f"{change['value']:+.1%} "
-        if change["verdict"] in ("lower", "higher")
-        else f"({change['value']:+.1%})"
-    )
+    text = f"{change['value']:+.1%}"
+    return f"{text} " if change["verdict"] in ("lower", "higher") else f"({text})"
 
 
-def _columns(result: Scaling, for_paper: bool) -> tuple[Columns, Columns]:
-    """Return the columns that name a row, and those of its figures."""
-    points = result["points"]
-    totals = [point["energy"]["total"] for point in points]
-    names = [
-        " ".join(filter(None, [series_of(one).lstrip(), remark(one) and f"({remark(one)})"]))
-        for one in points
+def table(result: Scaling, for_paper: bool = False) -> Table:
+    """Give a row for each point, with the columns that say something of these points, and their notes."""
+    rows = [_row(result, number) for number in range(len(result["points"]))]
+    keys = [name_column("Series")] if any(row["name"] for row in rows) else []
+    keys += [Column("GPUs", "gpus")] if any(row["gpus"] for row in rows) else []
+    if any(row["ranks"] != row["gpus"] or not row["gpus"] for row in rows):
+        keys.append(Column("Ranks", "ranks"))
+    time = time_unit(max(min(row["seconds"]["value"] for row in rows), 1))
+    least_joules = min(filter(None, (value_of(row["joules"]) for row in rows)), default=0)
+    energy = ("kWh", 3.6e6) if for_paper else joule_unit(least_joules)
+    columns = [
+        Column("Runs", "runs"),
+        Column(f"Time, {time[0]}", "seconds", ("", time[1])),
+        Column(f"Energy, {energy[0]}", "joules", ("", energy[1])),
+        Column("Range", "joules", ("", energy[1]), is_range=True),
+        KNOWN_BY,
     ]
-    keys = [["Series", *names]] if any(names) else []
-    keys += [["GPUs", *(str(one["gpus"]) for one in points)]] if any(one["gpus"] for one in points) else []
-    if any(one["ranks"] != one["gpus"] or not one["gpus"] for one in points):
-        keys.append(["Ranks", *(str(one["ranks"]) for one in points)])
-    time = wording.time_unit(max(min(point["seconds"]["value"] for point in points), 1))
-    energy = (
-        ("kWh", 3.6e6)
-        if for_paper
-        else wording.joule_unit(min(filter(None, map(value_of, totals)), default=0))
-    )
-    figures = [
-        ["Runs", *(str(point["runs"]) for point in points)],
-        [f"Time, {time[0]} ", *(marked(point["seconds"], time[1]) for point in points)],
-        [f"Energy, {energy[0]} ", *(marked(one, energy[1]) for one in totals)],
-        ["Range", *(units.between(one, ("", energy[1])).strip() if one else "" for one in totals)],
+    notes = ["Figures are medians, and ranges are at 95%, without the sensors' own tolerance."]
+    if "partial" in map(remark, result["points"]):
+        notes.append("A partial row lacks the energy of hardware that could not be read.")
+    if len(rows) > 1 and not result["fastest"]:
+        notes.append("The rows are not ranked: that needs two complete ones, with the same unit of work.")
+    if any(row["against"] is not None for row in rows):
+        columns.append(Column("Time change", lambda row: _change(row["seconds_change"])))
+        columns.append(Column("Energy change", lambda row: _change(row["joules_change"])))
+        notes.append("A change is against the first row of the same size; one in brackets may be noise.")
+    if any(row["baseline"] != {"gpus": row["gpus"], "ranks": row["ranks"]} for row in rows):
+        columns += [Column("Speedup", "speedup"), Column("Parallel eff.", _parallel_efficiency)]
+        modes = " or ".join(dict.fromkeys(_MODES[row["mode"]] for row in rows))
+        notes.append(f"Speedup is against the smallest size of a series ({modes}).")
+    if not any(row["unit"] for row in rows):
+        notes.append("No work is given; --work or --work-pattern adds the rates.")
+    columns += [
+        *_rate_columns(rows, "per_second", "s"),
+        _power_column(rows),
+        *_rate_columns(rows, "per_kilojoule", "kJ"),
     ]
-    if any(point["against"] is not None for point in points):
-        figures.append(["Time change", *(_change(point["seconds_change"]) for point in points)])
-        figures.append(["Energy change", *(_change(point["joules_change"]) for point in points)])
-    if any(point["baseline"] != {"gpus": point["gpus"], "ranks": point["ranks"]} for point in points):
-        figures.append(["Speedup", *(marked(point["speedup"]).strip() for point in points)])
-        figures.append(["Parallel eff.", *(_percent(point["parallel_efficiency"]) for point in points)])
-    figures += [*_rates(points, "per_second", "s"), _power(points), *_rates(points, "per_kilojoule", "kJ")]
-    figures.append(
-        [
-            f"EDP, {energy[0]} {time[0]} ",
-            *(marked(one["energy_delay"], energy[1] * time[1]) for one in points),
-        ]
-    )
-    if len(points) > 2 and any(point["best_trade_off"] for point in points):
-        figures.append(["Trade-off", *("best" * point["best_trade_off"] for point in points)])
-    return keys, figures
+    columns.append(Column(f"EDP, {energy[0]} {time[0]}", "energy_delay", ("", energy[1] * time[1])))
+    notes.append("EDP is energy times time.")
+    if len(rows) > 2 and any(row["best_trade_off"] for row in rows):
+        columns.append(Column("Trade-off", lambda row: "best" if row["best_trade_off"] else ""))
+        notes.append("No other row beats a best trade-off in both time and energy.")
+    return Table("Configurations", [*keys, *columns], rows, notes, keys=len(keys))
 
 
 def _doubt(leader: Leader) -> str:
     return doubt_words(leader["verdict"]) if leader["verdict"] in ("too_few_runs", "unresolved") else ""
 
 
-def _verdict(title: str, leader: Leader, points: list[Point]) -> str:
-    tie = f", but its lead over {_rivals(leader, points)} is within the noise" * bool(leader["tied_with"])
-    return f"{title}: {_name(points[leader['point']])}{tie}. {_doubt(leader)}".strip()
-
-
 def _rivals(leader: Leader, points: list[Point]) -> str:
     return some_of([_name(points[n]) for n in leader["tied_with"]])
-
-
-def verdicts(result: Scaling) -> list[str]:
-    """Say in sentences which point is fastest and which takes the least energy, and how surely."""
-    return [
-        _verdict(title, leader, result["points"])
-        for key, title in _LEADERS.items()
-        if (leader := result[key])
-    ]
 
 
 def lead_sentence(result: Scaling) -> str:
     """Set the configuration that takes the least energy against the first of its size, or the fastest."""
     points, leader, quickest = result["points"], result["most_frugal"], result["fastest"]
     if not leader:
-        return ""
+        return _fastest_sentence(quickest, points) if quickest else ""
     best = points[leader["point"]]
     text = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
     if best["against"] is not None and (change := best["joules_change"]):
@@ -190,91 +202,24 @@ def lead_sentence(result: Scaling) -> str:
     return " ".join(filter(None, [text, *dict.fromkeys(doubts)]))
 
 
-def _notes(result: Scaling) -> list[str]:
-    points = result["points"]
-    notes = legend(point["watts"][key] for point in points for key in BREAKDOWN_KEYS)
-    if "partial" in map(remark, points):
-        notes.append(PARTIAL_NOTE)
-    if len(points) > 1 and not result["fastest"]:
-        notes.append("The rows are not ranked: that needs two complete ones, with the same unit of work.")
-    notes.append("Figures are medians, and ranges are at 95%, without the sensors' own tolerance.")
-    if any(point["against"] is not None for point in points):
-        notes.append("A change is against the first row of the same size; one in brackets may be noise.")
-    if len({(point["gpus"], point["ranks"]) for point in points}) > 1:
-        modes = " or ".join(dict.fromkeys(_MODES[point["mode"]] for point in points))
-        notes.append(f"Speedup is against the smallest size of a series ({modes}).")
-    if not any(point["unit"] for point in points):
-        notes.append("No work is given; --work or --work-pattern adds the rates.")
-    notes.append("EDP is energy times time.")
-    if len(points) > 2 and any(point["best_trade_off"] for point in points):
-        notes.append("No other row beats a best trade-off in both time and energy.")
-    return notes
+def _fastest_sentence(leader: Leader, points: list[Point]) -> str:
+    tie = f", but its lead over {_rivals(leader, points)} is within the noise" if leader["tied_with"] else ""
+    return f"Fastest: {_name(points[leader['point']])}{tie}. {_doubt(leader)}".strip()
 
 
 def blocks(result: Scaling, for_paper: bool = False) -> list[Block]:
-    keys, figures = _columns(result, for_paper)
-    grid = Grid(list(zip(*keys, *figures, strict=True)), keys=len(keys))
-    tables = [grid] if for_paper else grids.split_to_fit(grid)
-    lead = (
-        lead_sentence(result)
-        or " ".join(verdicts(result))
-        or (result["region"] and f"Region: {result['region']}")
-    )
-    warnings = [one["message"] for one in result["warnings"]]
     return [
-        Notes([lead or ""]),
-        *tables,
-        Notes([" ".join(_notes(result))]),
-        Notes(warnings, is_list=True),
+        Notes([lead_sentence(result) or (f"Region: {result['region']}" if result["region"] else "")]),
+        table(result, for_paper),
+        Notes([], is_legend=True),
+        Notes([one["message"] for one in result["warnings"]], is_list=True),
     ]
 
 
 def text(result: Scaling) -> str:
-    return grids.as_text(blocks(result))
-
-
-def _record(result: Scaling, number: int) -> dict[str, object]:
-    """Return one point's row of the CSV, by column."""
-    point = result["points"][number]
-    total = point["energy"]["total"]
-    record: dict[str, object] = {
-        "label": point["label"],
-        "gpus": point["gpus"],
-        "ranks": point["ranks"],
-        "nodes": point["nodes"],
-        "runs": point["runs"],
-        "mode": point["mode"],
-        "work": point["work"],
-        "unit": point["unit"],
-        "region": result["region"],
-    }
-    figures: dict[str, Figure | Rate | None] = {
-        "seconds": point["seconds"],
-        "joules": total,
-        "watts": point["watts"]["total"],
-        "per_second": point["per_second"],
-        "per_kilojoule": point["per_kilojoule"],
-        "speedup": point["speedup"],
-        "parallel_efficiency": point["parallel_efficiency"],
-        "energy_delay": point["energy_delay"],
-    }
-    for name, figure in figures.items():
-        record.update(zip((name, f"{name}_low", f"{name}_high"), bounds_of(figure), strict=True))
-    record |= {f"{domain}_watts": value_of(point["watts"][domain]) for domain in DOMAINS}
-    record["watts_per_gpu"] = value_of(point["watts_per_gpu"])
-    record["basis"], record["resolution"] = marks_cells(total)
-    record["flaw"] = point["flaw"]
-    for key in reversed(_LEADERS):
-        record[key] = None
-        if (leader := result[key]) and number in (leader["point"], *leader["tied_with"]):
-            record[key] = leader["verdict"] if number == leader["point"] else "tied"
-    record["warnings"] = " ".join(point["warnings"])
-    record["best_trade_off"] = point["best_trade_off"]
-    for tag in dict.fromkeys(tag for one in result["points"] for tag in one["tags"]):
-        record[f"tag_{tag}"] = point["tags"].get(tag)
-    return record
+    return as_text(blocks(result))
 
 
 def csv(result: Scaling) -> str:
-    records = [_record(result, number) for number in range(len(result["points"]))]
-    return as_csv(list(records[0]), [list(record.values()) for record in records])
+    tags = dict.fromkeys(f"tag_{tag}" for point in result["points"] for tag in point["tags"])
+    return as_csv([*_CSV_FIELDS, *tags], table(result).rows)

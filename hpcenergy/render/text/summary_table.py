@@ -1,29 +1,64 @@
-"""A job's summary for people: the answer first, then where the energy went, then what limits the figures."""
+"""A job's summary: the answer first, then where the energy went, then what limits the figures."""
 
 from __future__ import annotations
 
 import shlex
 
-from hpcenergy.analysis import wording
 from hpcenergy.analysis.figures import add_figures
-from hpcenergy.analysis.wording import plural, sensor_label
+from hpcenergy.analysis.wording import joule_unit, plural, sensor_label
+from hpcenergy.api.columns import (
+    PART_FIELDS,
+    Row,
+    breakdown_row,
+    energy_row,
+    job_row,
+    region_rows,
+    with_range,
+)
 from hpcenergy.model.results.figure import DOMAINS, BreakdownKey, Figure
 from hpcenergy.model.results.summary import SensorEntry, Summary
-from hpcenergy.render.text import answer, kernel_table, notes, units
-from hpcenergy.render.text.answer import DOMAIN_NAMES
-from hpcenergy.render.text.cells import LOG_WIDTH, WIDTH, shorten
-from hpcenergy.render.text.grids import Block, Grid, Notes, as_text
-from hpcenergy.render.text.json_csv import value_of
-from hpcenergy.render.text.known_by import HEADING, known_by, meanings
-from hpcenergy.render.text.region_table import MOST_ROWS, View, kwh, phase_grid, region_grid
-from hpcenergy.render.text.step_table import has_steps, step_grid
+from hpcenergy.render.text import answer, kernel_table
+from hpcenergy.render.text.cells import DOMAIN_NAMES, LOG_WIDTH, WIDTH, shorten, value_of, written
+from hpcenergy.render.text.grids import (
+    ENERGY,
+    KNOWN_BY,
+    POWER,
+    RANGE,
+    SHARE,
+    TIME,
+    Block,
+    Column,
+    Notes,
+    Table,
+    as_text,
+    folded,
+    name_column,
+)
+from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.region_table import View, phase_table, region_table
 
 _MOST_SENSORS = 12
 _MOST_STEPS_IN_A_LOG = 6
+_RANKS = Column("Ranks", "ranks")
+_CSV_FIELDS = [
+    *(
+        "path",
+        "kind",
+        "calls",
+        "seconds",
+        *with_range("joules"),
+        "basis",
+        "resolution",
+        "watts",
+        "self_joules",
+    ),
+    *(*PART_FIELDS, "gpu_resolution", "complete"),
+    *("work", "work_unit", "work_region", "work_per_second", "work_per_kilojoule", "warnings"),
+]
 
 
 def _facts(summary: Summary) -> str:
-    scope = [f"scope {summary['scope']}"] * (summary["scope"] != "job")
+    scope = [f"scope {summary['scope']}"] if summary["scope"] != "job" else []
     tags = [f"{key}={value}" for key, value in summary["job"]["tags"].items()]
     return ", ".join([*answer.size_facts(summary), *scope, *tags, *answer.state_facts(summary)])
 
@@ -33,47 +68,81 @@ def _lead(summary: Summary) -> list[str]:
     return list(filter(None, (sentence(summary) for sentence in sentences)))
 
 
-def _parts(summary: Summary, view: View, with_idle: bool = True) -> list[Grid]:
-    energy, seconds = summary["energy"], summary["job"]["seconds"]
-    if not (total := energy["total"]):
-        return []
+def part_table(summary: Summary, view: View, with_idle: bool = True) -> list[Table]:
+    energy, share = summary["energy"], summary["job_share"]
     above: dict[str, Figure] = {one["domain"]: one["joules"] for one in summary["above_idle"] if with_idle}
-    share = summary["job_share"]
-    header = ["Part", "Share", "Energy", *["kWh"] * view.for_paper, "Power", *["Above idle"] * bool(above)]
-    rows = [[*header, *["Job's share"] * bool(share), HEADING, "Range"]]
     joules = {key: value_of(energy[key]) or 0 for key in DOMAINS}
     keys: list[BreakdownKey] = [*sorted(joules, key=joules.__getitem__, reverse=True), "total"]
-    for key in keys:
-        if figure := energy[key]:
-            rows.append(
-                [
-                    DOMAIN_NAMES.get(key, "Total"),
-                    units.percent(figure["value"] / total["value"] if total["value"] else None),
-                    units.energy(figure),
-                    *[kwh(figure)] * view.for_paper,
-                    units.power(figure, seconds),
-                    *[units.energy(above[key]) if key in above else ""] * bool(above),
-                    *([units.energy(share[key])] if share else []),
-                    known_by(figure),
-                    units.between(figure, wording.joule_unit(figure["value"])),
-                ]
-            )
-    return [Grid(rows, 1, 2, ["Above idle", "Share"])]
+    rows = [
+        energy_row(DOMAIN_NAMES.get(key, "Total"), energy[key], summary["job"]["seconds"], summary)
+        | {"above_idle": above.get(key, ""), "job_share": share and share[key]}
+        for key in keys
+        if energy[key]
+    ]
+    columns = [name_column("Part"), *view.energy_columns(), POWER]
+    columns += [Column("Above idle", "above_idle", joule_unit)] if above else []
+    columns += [Column("Job's share", "job_share", joule_unit)] if share else []
+    notes, spare = [answer.idle_sentence(summary)], ["Above idle", "Share"]
+    return [Table("Energy by part", [*columns, KNOWN_BY, RANGE], rows, notes, spare)] if rows else []
 
 
-def _sensors(entries: list[SensorEntry]) -> list[Grid]:
+def _largest(rows: list[Row], most: int | None, noun: str) -> list[Row]:
+    """Keep the rows with the most energy in their order, and fold the others if they are several."""
+    if most is None or len(rows) <= most + 1:
+        return rows
+    by_size = sorted(range(len(rows)), key=lambda n: -(value_of(rows[n]["joules"]) or 0))
+    return [*(rows[n] for n in sorted(by_size[:most])), folded([rows[n] for n in by_size[most:]], noun)]
+
+
+def step_table(summary: Summary, most: int | None) -> list[Table]:
+    """Give the largest steps in order of time, and rows for the others and for what is in none."""
+    if not answer.has_steps(summary):
+        return []
+    steps = [
+        {**one, **energy_row(one["program"], one["joules"], one["seconds"], summary)}
+        for one in summary["steps"]
+    ]
+    rows, outside = _largest(steps, most, "step"), summary["outside_steps"]
+    if outside and (outside["seconds"] or outside["joules"]):
+        name = "(the script itself)" if summary["scope"] == "job" else "(between and outside steps)"
+        rows.append(energy_row(name, outside["joules"], None, summary) | {"seconds": outside["seconds"]})
+    size = Column("Nodes", "nodes"), _RANKS, Column("GPUs", "gpus")
+    columns = [name_column("Step"), SHARE, ENERGY, TIME, POWER, *size, KNOWN_BY]
+    return [Table("Steps", columns, rows, spare=["GPUs", "Nodes"])]
+
+
+def _program_table(summary: Summary, most: int | None) -> list[Table]:
+    programs = sorted(summary["programs"], key=lambda one: -(value_of(one["joules"]) or 0))
+    if len(programs) < 2 or answer.has_steps(summary):
+        return []
+    rows = [{**one, **energy_row(one["name"], one["joules"], one["seconds"], summary)} for one in programs]
+    rows = _largest(rows, most, "program")
+    total, held = summary["energy"]["total"], add_figures([one["joules"] for one in programs])
+    if total and held and held["value"] < 0.99 * total["value"]:
+        rows.append(
+            {"name": "(held by no rank)", "joules": {**total, "value": total["value"] - held["value"]}}
+        )
+    return [Table("Programs", [name_column("Program"), _RANKS, ENERGY, TIME, POWER, KNOWN_BY], rows)]
+
+
+def _sensor_table(entries: list[SensorEntry]) -> list[Table]:
     """Give each sensor a row or, if there are many, each kind of sensor."""
     groups: dict[tuple[str, str, bool], list[Figure]] = {}
+    is_few = len(entries) <= _MOST_SENSORS
     for one in entries:
-        name = sensor_label(one["node"], one["id"]) if len(entries) <= _MOST_SENSORS else one["domain"]
+        name = sensor_label(one["node"], one["id"]) if is_few else one["domain"]
         groups.setdefault((name, one["source"], one["counted"]), []).append(one["joules"])
-    rows = [["Sensor", "Source", "Energy", "Range", "Counted"]]
-    for (name, source, counted), group in groups.items():
-        joules = add_figures(group) or group[0]
-        label = name if len(entries) <= _MOST_SENSORS else f"{len(group)} x {DOMAIN_NAMES.get(name, name)}"
-        ends = units.between(joules, wording.joule_unit(joules["value"]))
-        rows.append([label, source, units.energy(joules), ends, "yes" if counted else "not counted"])
-    return [Grid(rows, 2, 2)] if entries else []
+    rows = [
+        {
+            "name": name if is_few else f"{len(group)} x {DOMAIN_NAMES.get(name, name)}",
+            "source": source,
+            "joules": add_figures(group),
+            "counted": "yes" if counted else "not counted",
+        }
+        for (name, source, counted), group in groups.items()
+    ]
+    columns = [name_column("Sensor"), Column("Source", "source", is_text=True), ENERGY, RANGE]
+    return [Table("Sensors", [*columns, Column("Counted", "counted", is_text=True)], rows)] if rows else []
 
 
 def _uncounted_gpus(summary: Summary) -> list[str]:
@@ -83,7 +152,7 @@ def _uncounted_gpus(summary: Summary) -> list[str]:
         for one in summary["sensors"]
         if one["domain"] == "gpu" and not one["ranks"] and (one["node"], one["id"]) not in counted
     }
-    joules = units.energy(add_figures(list(idle.values())))
+    joules = written(add_figures(list(idle.values())), joule_unit)
     return (
         [f"Not counted: {joules} of {plural(len(idle), 'unused GPU')}; see --scope node."]
         if idle and summary["scope"] == "job"
@@ -91,86 +160,41 @@ def _uncounted_gpus(summary: Summary) -> list[str]:
     )
 
 
-def _programs(summary: Summary) -> list[Grid]:
-    programs = sorted(
-        summary["programs"], key=lambda one: -joules["value"] if (joules := one["joules"]) else 0
-    )
-    if len(programs) < 2 or has_steps(summary):
-        return []
-    rows = [["Program", "Ranks", "Energy", "Time", "Power", HEADING]]
-    for one in programs[:MOST_ROWS]:
-        joules, seconds = one["joules"], one["seconds"]
-        cells = [
-            units.energy(joules),
-            wording.duration(seconds),
-            units.power(joules, seconds),
-            known_by(joules),
-        ]
-        rows.append([one["name"], str(one["ranks"]), *cells])
-    if others := [one["joules"] for one in programs[MOST_ROWS:]]:
-        joules = add_figures(others)
-        rows.append(
-            [
-                f"({plural(len(others), 'smaller program')})",
-                "",
-                units.energy(joules),
-                "",
-                "",
-                known_by(joules),
-            ]
-        )
-    total, held = summary["energy"]["total"], add_figures([one["joules"] for one in programs])
-    if total and held and held["value"] < 0.99 * total["value"]:
-        rest: Figure = {**total, "value": total["value"] - held["value"]}
-        rows.append(["(held by no rank)", "", units.energy(rest), "", "", known_by(rest)])
-    return [Grid(rows, 1, 1)]
-
-
-def _explanations(summary: Summary, grids: list[Grid], view: View) -> list[str]:
-    words = [
-        row[grid.rows[0].index(HEADING)] for grid in grids if HEADING in grid.rows[0] for row in grid.rows
-    ]
-    sentences = [
-        *meanings(words),
-        kernel_table.timing_sentence(summary["job"]),
-        *kernel_table.power_sentences(summary),
-    ]
-    if any(row[0].lstrip().startswith("(") and " smaller " in row[0] for grid in grids for row in grid.rows):
-        sentences.append("--all lists the smaller rows.")
-    sentences.append(answer.idle_sentence(summary))
+def _legend(summary: Summary, view: View) -> Notes:
+    sentences = [kernel_table.timing_sentence(summary["job"])]
     if view.verbose:
         is_nvidia = any(entry["source"] == "nvml" for entry in summary["sensors"])
-        sentences.append(f"Ranges leave out the sensors' own tolerance{', 5% for NVIDIA' * is_nvidia}.")
-        sentences += (
-            [f"Kokkos ran {plural(count, 'kernel')}."] if (count := summary["job"]["kernels"]) else []
+        sentences.append(
+            f"Ranges leave out the sensors' own tolerance{', 5% for NVIDIA' if is_nvidia else ''}."
         )
-    return [" ".join(filter(None, sentences))]
+        if count := summary["job"]["kernels"]:
+            sentences.append(f"Kokkos ran {plural(count, 'kernel')}.")
+    return Notes(sentences, is_legend=True)
 
 
 def blocks(summary: Summary, view: View) -> list[Block]:
     job = summary["job"]
     title = shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)
     where = [
-        *kernel_table.kernel_grid(summary, view),
-        *phase_grid(summary, view),
-        *region_grid(summary, view),
+        *kernel_table.kernel_table(summary, view),
+        *phase_table(summary, view),
+        *region_table(summary, view),
     ]
-    grids = [
-        *_parts(summary, view),
-        *step_grid(summary, None if view.show_all else MOST_ROWS),
-        *_programs(summary),
-        *where,
+    tables = [
+        *part_table(summary, view),
+        *step_table(summary, view.most),
+        *_program_table(summary, view.most),
     ]
-    grids += _sensors(summary["sensors"]) if view.verbose else []
+    tables += where + (_sensor_table(summary["sensors"]) if view.verbose else [])
     unmatched = [f"No region or kernel has {view.filter!r} in its name."] if view.filter and not where else []
     remarks = [*answer.footprint_sentences(summary, view.for_paper), answer.slurm_sentence(summary)]
     return [
         Notes([title, _facts(summary)]),
         Notes(_lead(summary)),
-        *grids,
+        *tables,
         Notes([*unmatched, *remarks, *_uncounted_gpus(summary)]),
-        Notes(_explanations(summary, grids, view)),
-        Notes(notes.notes(summary, view.verbose, kernel_table.rejection_sentences(summary)), is_list=True),
+        _legend(summary, view),
+        Notes(answer.notes(summary, view.verbose, kernel_table.rejection_sentences(summary)), is_list=True),
     ]
 
 
@@ -184,10 +208,22 @@ def short(summary: Summary, path: str) -> str:
     timing = kernel_table.timing_sentence(summary["job"]), kernel_table.agreement_sentence(summary)
     parts: list[Block] = [
         Notes([f"hpcenergy: {_facts(summary)}", *_lead(summary)]),
-        *_parts(summary, View(), with_idle=False),
-        *step_grid(summary, _MOST_STEPS_IN_A_LOG),
+        *part_table(summary, View(), with_idle=False),
+        *step_table(summary, _MOST_STEPS_IN_A_LOG),
         Notes([*answer.footprint_sentences(summary, False), answer.slurm_sentence(summary), *timing]),
-        Notes(notes.notes_for_a_log(summary), is_list=True),
+        Notes(answer.notes_for_a_log(summary), is_list=True),
     ]
     lines = [as_text([part], LOG_WIDTH) for part in parts]
     return "\n".join([*filter(None, lines), f"More: hpcenergy summarize {shorten(shlex.quote(path), 4096)}"])
+
+
+def csv(summary: Summary) -> str:
+    """Write one row for the job, one for each region, and one for what lies outside regions."""
+    job, outside = (
+        job_row(summary),
+        breakdown_row("(outside regions)", summary["outside_regions"], None, summary),
+    )
+    job |= {"path": job["name"], "kind": "job"}
+    job |= {f"work_{key}": job[key] for key in ("per_second", "per_kilojoule")}
+    outside |= {"path": outside["name"], "kind": "outside", "self_joules": outside["joules"]}
+    return as_csv(_CSV_FIELDS, [job, *region_rows(summary), outside])

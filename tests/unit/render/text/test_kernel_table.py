@@ -9,8 +9,8 @@ import pytest
 from hpcenergy.analysis.names import short_name
 from hpcenergy.render.text.cells import width
 from hpcenergy.render.text.grids import as_text
-from hpcenergy.render.text.json_csv import kernels_csv
-from hpcenergy.render.text.kernel_table import kernel_grid, power_sentences, timing_sentence
+from hpcenergy.render.text.kernel_table import csv as kernels_csv
+from hpcenergy.render.text.kernel_table import kernel_table, power_sentences, timing_sentence
 from hpcenergy.render.text.region_table import View
 from support.jobs import amount
 from support.synthetic import counter, cpu
@@ -26,7 +26,7 @@ def summary_of(names, unread=(), **options):
 
 def rows_of(summary, show_all=False):
     """Each row's cells by its name."""
-    lines = as_text(kernel_grid(summary, View(show_all))).splitlines()
+    lines = as_text(kernel_table(summary, View(show_all))).splitlines()
     assert max(map(width, lines)) <= 80
     return {name: cells for name, *cells in (re.split(r"  +", line) for line in lines[1:])}
 
@@ -45,8 +45,8 @@ def test_rows_add_up_with_the_smaller_kernels_in_one(show_all):
 def test_extrapolated_rows_are_marked():
     job = Job(6)
     job.process(loop({"a": (10, 500)}, 0.5, 5.9), windows=[(0, 2), (5, 6)])
-    [grid] = kernel_grid(job.finish().summary(), View())
-    seconds, calls = next(row[3:5] for row in grid.rows if row[0] == "a")
+    [table] = kernel_table(job.finish().summary(), View())
+    seconds, calls = next(row[3:5] for row in table.texts() if row[0] == "a")
     assert (calls, seconds[0]) == (f"~{len(job.work)}", "~")
 
 

@@ -7,8 +7,8 @@ import pytest
 import hpcenergy
 from hpcenergy.analysis import wording
 from hpcenergy.analysis.names import display_names
-from hpcenergy.render.text import summary_table, units
-from hpcenergy.render.text.grids import Grid, as_latex, as_markdown
+from hpcenergy.render.text import cells, summary_table
+from hpcenergy.render.text.grids import Column, Table, as_latex, as_markdown
 from hpcenergy.render.text.region_table import View
 from support.jobs import ROOT
 from support.repeats import command
@@ -94,8 +94,8 @@ def test_a_gap_in_one_of_many_sensors_shows_in_the_total():
         sensors = [gpu(f"GPU-{n}", power=steady(300, 2 if n == 7 else 10))]
         recording.node([recording.rank(n, 0, 10)], sensors, f"n{n}")
     text = summary_table.full(recording.summary(), View(verbose=True))
-    assert re.search(r"^GPU .* 39.0 kJ .* mixed", text, re.M)
-    assert re.search(r"^13 x GPU .* 39.0 kJ", text, re.M)
+    assert re.search(r"^GPU .* ~39.0 kJ .* mixed", text, re.M)
+    assert re.search(r"^13 x GPU .* ~39.0 kJ", text, re.M)
 
 
 def test_names_stay_text_in_markdown_and_latex():
@@ -120,7 +120,7 @@ def test_names_stay_text_in_markdown_and_latex():
     ],
 )
 def test_rates_read_as_their_fields_publish_them(unit, per, rate, text):
-    assert wording.amount(rate, units.rate_unit(unit, per, rate)) == text
+    assert wording.amount(rate, cells.rate_unit(unit, per, rate)) == text
 
 
 def test_names_that_differ_only_in_the_middle_stay_apart():
@@ -139,7 +139,8 @@ def test_one_functors_loop_and_reduction_stay_apart():
 
 
 def test_latex_does_not_join_a_names_hyphens_or_quotes():
-    assert r"a-{}-b \textasciigrave{}c'{}' & $\sim$5" in as_latex([Grid([["a--b `c''", "~5"]])])
+    table = Table("", [Column("a--b `c''", "name"), Column("~5", "joules")], [])
+    assert r"a-{}-b \textasciigrave{}c'{}' & $\sim$5" in as_latex([table])
 
 
 def test_next_to_no_energy_has_no_exponent():
