@@ -83,7 +83,7 @@ def test_the_power_of_a_region_that_waits_for_the_gpu_follows_from_its_row():
 def test_a_comparison_shows_doubt_as_a_summary_does_and_explains_only_what_it_shows():
     blocks = compare_table.blocks(hpcenergy.compare(REPLAYS / "euler.h5", REPLAYS / "euler-kernels.h5"))
     wide, narrow = as_text(blocks, room=300), as_text(blocks, room=80)
-    assert re.search(r"^cupy_subtract\w+ +96.4 mJ +~\d+ mJ .* time share$", wide, re.M)
+    assert re.search(r"^cupy_subtract\w+ +96.4 mJ\^ +~\d+ mJ .* time share$", wide, re.M)
     assert "Time share: " in as_markdown(blocks)
     assert "~ marks what is estimated or unresolved." in narrow
     assert "time share" not in " ".join(narrow.lower().split())
