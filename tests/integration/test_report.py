@@ -14,6 +14,7 @@ from hpcenergy.analysis.downsample import MOST_BARS, STEPS, call_bars
 from hpcenergy.api.open import StoredJob
 from hpcenergy.api.series import job_timeline
 from hpcenergy.cli.main import run
+from hpcenergy.model.recording import RegionTree
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
 from support.jobs import ROOT, amount, need_program
@@ -71,7 +72,10 @@ def solver(path, gpus=2, seconds=20, names=("setup", "solve"), **job):
     ranks = [recording.rank(n, 0, seconds, calls, work=1e9 / gpus) for n in range(gpus)]
     sensors = [gpu(f"GPU-{n}", [n], power=steady(300, seconds, 0.1)) for n in range(gpus)]
     recording.node(ranks, [*sensors, estimate(20, 50, 90, seconds)])
-    recording.regions.names = [CLOSING if name == "closing" else name for name in recording.regions.names]
+    # A path cannot give a name that has a slash, so the tree is built again with it.
+    named, recording.regions = recording.regions, RegionTree()
+    named.names = [CLOSING if name == "closing" else name for name in named.names]
+    recording.regions.adopt(named)
     return recording.write(path)
 
 
