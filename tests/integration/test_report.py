@@ -224,6 +224,7 @@ def test_a_folder_is_a_study(show, tmp_path):
     page = show("study")
     assert f"{CLOSING}: 2 GPUs" in page.inner_text("dl")
     assert "__proto__ (failed)\t4" in page.inner_text("table")
+    assert page.evaluate("[...document.querySelectorAll('.wide')].every(e => e.scrollWidth <= e.clientWidth)")
     assert "Efficiency (MCI/kJ) ~ estimated" in page.text_content("#energy")
     assert page.locator("#speed .mark-line path").count() == 2 * 4
     assert "4 GPUs" not in page.text_content("#power")

@@ -29,7 +29,7 @@ _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
 #: PyTorch's longest names have about 5,000 characters.
 _LONGEST_NAME, _LONGEST_SHOWN = 10_000, 120
 #: About so many characters fit across a page.
-_TABLE_ROOM = 130
+_TABLE_ROOM = 100
 
 
 class Look(NamedTuple):
@@ -153,8 +153,10 @@ def _section(section: Section) -> str:
     if isinstance(section, Plot):
         return f'<section class="plot">{title}{_plot(section)}{_note(section.note)}</section>'
     table = section._replace(columns=[column for column in section.columns if not column.is_range])
-    parts = "".join(map(_table, split_to_fit(table, _TABLE_ROOM)))
-    return f"<section>{title}{parts}{_note(' '.join(explanations([table])))}</section>"
+    parts = [title + _table(part) for part in split_to_fit(table, _TABLE_ROOM)]
+    # The page explains the mark once, at its end.
+    parts[-1] += _note(" ".join(one for one in explanations([table]) if one != DOUBT_LEGEND))
+    return "".join(f"<section>{part}</section>" for part in parts)
 
 
 def html(page: Page) -> bytes:

@@ -176,10 +176,10 @@ def between(figure: Figure | Rate | None, unit: Unit = PLAIN) -> str:
     return ""
 
 
-def ranged(figure: Figure | Rate | None, unit: Unit = PLAIN) -> str:
+def ranged(figure: Figure | Rate | None, scale: Scale) -> str:
     """Write a figure, and then its range in brackets."""
-    ends = between(figure, unit)
-    return f"{written(figure, unit)} ({ends})" if ends else written(figure, unit)
+    ends = between(figure, ("", scale[1]))
+    return f"{written(figure, scale)} ({ends})" if ends else written(figure, scale)
 
 
 def percent(share: float | None) -> str:

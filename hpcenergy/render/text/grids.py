@@ -201,10 +201,11 @@ def _indented(table: Table, most: int) -> list[list[str]]:
 
 def _lines(table: Table, room: int) -> list[str]:
     """Lay out a table in so many characters, by shortening the names."""
-    widths = _widths(_indented(table, 0))[1:]
+    rows = _indented(table, 0)
+    widths = _widths(rows)[1:]
     room = max(room - sum(one + 2 for one in widths), 12)
-    rows = _indented(table, room // 3)
-    for row, name in zip(rows, shorten_apart([row[0] for row in rows], room), strict=True):
+    names = [" " * min(2 * n, room // 3) + row[0] for n, row in zip(table.depths(), rows, strict=True)]
+    for row, name in zip(rows, shorten_apart(names, room), strict=True):
         others = zip(table.columns[1:], row[1:], widths, strict=True)
         row[:] = [
             name,

@@ -151,16 +151,20 @@ def _waits_for_the_gpu(row: Row) -> bool:
 
 def _table(title: str, heading: str, rows: list[Row], summary: Summary, view: View) -> list[Table]:
     """Put rows under their columns. The energy and the time that a power rests on are among those."""
-    columns, spare, notes = [name_column(heading), *view.energy_columns()], ["Own", "GPU energy", "Calls"], []
+    columns, spare, notes = (
+        [name_column(heading), *view.energy_columns()],
+        ["Own energy", "GPU energy", "Calls"],
+        [],
+    )
     if any(row.get("depth") for row in rows):
-        columns.append(Column("Own", "self_joules", joule_unit))
+        columns.append(Column("Own energy", "self_joules", joule_unit))
     columns += [TIME, CALLS]
     gpu, total = summary["energy"]["gpu"], summary["energy"]["total"]
     if value_of(gpu) not in (None, value_of(total)):
         columns.append(Column("GPU energy", "gpu_joules", joule_unit))
     columns += [Column("GPU power", "gpu_watts", watt_unit) if gpu else POWER, KNOWN_BY]
     if any(map(_waits_for_the_gpu, rows)):
-        spare = ["Own", "Calls", "Share"]
+        spare = ["Own energy", "Calls", "Share"]
         notes.append(
             "GPU power is GPU energy divided by time. A region that launched traced kernels is timed on the "
             "GPU, but its energy also has what the host drew while it waited there."
@@ -182,10 +186,8 @@ def region_table(summary: Summary, view: View) -> list[Table]:
     rows = []
     for depth, group in _ranked(regions, view, 0 if view.filter or view.show_all else SMALL * whole):
         own = [region_row(one, summary) for one in group]
-        if summary["job"]["ranks"] > 1:
-            own[0]["seconds_range"] = " to ".join(
-                duration(group[0][key]) for key in ("seconds_min", "seconds_max")
-            )
+        least, most = duration(group[0]["seconds_min"]), duration(group[0]["seconds_max"])
+        own[0]["seconds_range"] = f"{least} to {most}" if least != most else ""
         rows.append((folded(own, "region") if own[1:] else own[0]) | {"depth": depth})
     if rows and not view.filter:
         rows.append(breakdown_row("(outside regions)", summary["outside_regions"], None, summary))
