@@ -229,7 +229,7 @@ class PowerSeries:
         """Add a node. If it ends later than the steps reach, they are made longer."""
         own: dict[EnergyDomain, _Steps] = {}
         for energy in stretches:
-            running_ns = np.ravel(energy.spans)
+            running_ns = energy.spans.edges
             offset = (running_ns[0] - self._begin_ns) / 1e9
             running = (running_ns - running_ns[0]) / 1e9
             self._end = max(self._end, offset + running[-1])

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis.arrays import running_sum
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.regions.timeline import TreeIndex
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.model.recording import (
     GPU_KERNEL_KIND,
     ROOT,
@@ -88,7 +88,10 @@ class Replays:
 
     powers: KernelPowers | None = None
     #: When the job itself was paused. Its other ranks then wait for the one that replays.
-    pauses: Spans = field(default_factory=list)
+    pauses: Intervals = field(default_factory=Intervals.of)
+
+    #: The job's files to which the powers apply. Those of --kernel-power apply to all.
+    inputs: frozenset[int] | None = None
 
     def named_in(self, regions: RegionTree) -> Replays:
         """Return the same, with each kernel's number in this tree."""
@@ -107,22 +110,22 @@ class GpuReadings(NamedTuple):
     curve: Curve
     origin_ns: int
     #: The spans in which the program's own work ran on it.
-    busy: Floats
+    busy: Intervals
 
     def mean_watts(self, stretch: Stretch) -> float | None:
         """Return the power in a stretch, or None if the sensor was too slow for it or was not read."""
         margin = max(self.curve.period, _EDGE_SECONDS)
-        span = self._span(stretch) + np.array([margin, -margin])
-        if np.diff(span)[0] < margin or self.curve.unread_seconds(span):
+        span = self._span(stretch).widened(-margin, -margin)
+        if span.seconds < margin or self.curve.unread_seconds(span):
             return None
-        return float(self.curve.during(span)[VALUE] / np.diff(span)[0])
+        return float(self.curve.during(span)[VALUE] / span.seconds)
 
     def is_disturbed(self, stretch: Stretch) -> bool:
-        begin, end = self._span(stretch)
-        return bool(np.diff(self.busy.clip(begin, end)).sum() > _MOST_FOREIGN * (end - begin))
+        span = self._span(stretch)
+        return self.busy.within(span).seconds > _MOST_FOREIGN * span.seconds
 
-    def _span(self, stretch: Stretch) -> Floats:
-        return np.array([(time_ns - self.origin_ns) / 1e9 for time_ns in stretch[:2]])
+    def _span(self, stretch: Stretch) -> Intervals:
+        return Intervals.of([stretch[:2]]).since(self.origin_ns)
 
 
 def add_replays(powers: KernelPowers, replays: list[Replay], gpu: GpuReadings | None) -> None:
@@ -231,18 +234,18 @@ def match_calls(
     )
 
 
-def without_pauses(rank: Rank, pauses: Spans, tree: TreeIndex) -> Rank:
+def without_pauses(rank: Rank, pauses: Intervals, tree: TreeIndex) -> Rank:
     """Return the rank as if it had left all regions for each pause, from its last event in that pause on."""
     if not len(rank.events):
         return rank
-    spans = np.array(pauses, np.int64).clip(rank.begin_ns, rank.end_ns)
+    spans = pauses.edges.reshape(-1, 2).clip(rank.begin_ns, rank.end_ns)
     lanes = [rank.events[rank.events["lane"] == lane] for lane in np.unique(rank.events["lane"])]
     events = np.concatenate([_cut_lane(lane, spans, rank.end_ns, tree) for lane in lanes])
     return replace(rank, events=events, totals=_cut_totals(rank, spans))
 
 
 def _cut_lane(events: Rows, spans: Ints, end_ns: int, tree: TreeIndex) -> Rows:
-    lasts = np.searchsorted(events["time_ns"], spans[:, 1], "right") - 1
+    lasts = np.searchsorted(events["time_ns"], spans[:, 1]) - 1
     before = events[lasts]
     is_leaving = np.isin(before["edge"], [Edge.END, Edge.FORCED_END])
     regions = np.where(is_leaving, tree.parents[before["region"]], before["region"])

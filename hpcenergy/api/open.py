@@ -260,7 +260,7 @@ class StoredJob:
             raise Error(f"{path} was not recorded with --replay; give --kernel-power the file of such a run")
         if not powers.accepted:
             raise Error(f"no replay in {path} gave a power; hpcenergy summarize {shlex.quote(path)} says why")
-        summary = self._analyse(scope, gpus, replace(self._replays(), powers=powers), span)
+        summary = self._analyse(scope, gpus, replace(self._replays(), powers=powers, inputs=None), span)
         if not summary["kernels"]:
             raise Error(
                 f"no kernel of {job} was traced, which --kernel-power needs; record it with --kernels"

@@ -19,7 +19,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
-from hpcenergy.analysis import spans
+from hpcenergy.analysis.intervals import NEVER, merge_into
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
@@ -200,7 +200,7 @@ def _work(
         if firsts is not None:
             desk.packer.add(node)
         results.append(analyse_node(node, replace(settings, counted_elsewhere=counted)))
-        spans.merge_into(counted, results[-1].gpu_spans)
+        merge_into(counted, results[-1].gpu_spans)
     if firsts is not None:
         desk.packer.finish()
     return results
@@ -253,7 +253,7 @@ def go_through(
         for member in busy:
             if member in held_back:
                 work, settings, shared = held_back[member]
-                counted = {gpu: summarizer.totals.gpu_spans.get(gpu, []) for gpu in shared}
+                counted = {gpu: summarizer.totals.gpu_spans.get(gpu, NEVER) for gpu in shared}
                 pool.ask(member, partial(work, replace(settings, counted_elsewhere=counted)))
             for result in pool.answer(member):
                 summarizer.totals.merge(result)

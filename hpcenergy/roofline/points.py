@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import figure
+from hpcenergy.analysis.intervals import Intervals, union_of
+from hpcenergy.analysis.ledger import RESOLVED
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import THROTTLE_BITS, readings_of
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.power.meters import Meter
-from hpcenergy.analysis.regions.attribute import RESOLVED
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.model.recording import Rank, RegionTree
 from hpcenergy.model.results.figure import EnergyDomain, Figure
@@ -125,8 +125,8 @@ def _unit(
         if key.series != IDLE and not key.series.startswith(device):
             continue
         own = [rows[rows["region"] == region] for rows in called]
-        during = spans.union((int(c["begin_ns"]), int(c["end_ns"])) for rows in own for c in rows)
-        if (seconds := spans.seconds(during)) <= 0:
+        during = union_of((int(c["begin_ns"]), int(c["end_ns"])) for rows in own for c in rows)
+        if (seconds := during.seconds) <= 0:
             continue
         declared = [
             rank.declared[rank.declared["region"] == region]
@@ -144,10 +144,10 @@ def _unit(
     return unit
 
 
-def _watts(energy: NodeEnergy, meters: list[Meter], during: spans.Spans) -> Figure | None:
+def _watts(energy: NodeEnergy, meters: list[Meter], during: Intervals) -> Figure | None:
     if not meters:
         return None
-    seconds = spans.seconds(during)
+    seconds = during.seconds
     watts = np.sum([energy.joules(meter.curve, during) for meter in meters], axis=0) / seconds
     result = figure(watts, set().union(*(meter.curve.bases for meter in meters)))
     is_blurred = result["basis"] == "measured" and watts[HIGH] - watts[LOW] > 2 * RESOLVED * watts[VALUE]
@@ -155,13 +155,13 @@ def _watts(energy: NodeEnergy, meters: list[Meter], during: spans.Spans) -> Figu
     return result
 
 
-def _is_capped(energy: NodeEnergy, meter: Meter, device: str, during: spans.Spans) -> bool:
+def _is_capped(energy: NodeEnergy, meter: Meter, device: str, during: Intervals) -> bool:
     """Tell whether a limit held the device back, by its power or by the driver's reasons.
 
     The reasons come once a second, so a short point may have none of them.
     """
     limit = 0.0 if meter.sensor.model else meter.sensor.limit_watts
-    if limit and energy.joules(meter.curve, during)[VALUE] >= _NEAR_LIMIT * limit * spans.seconds(during):
+    if limit and energy.joules(meter.curve, during)[VALUE] >= _NEAR_LIMIT * limit * during.seconds:
         return True
     bits = THROTTLE_BITS["power"] | THROTTLE_BITS["thermal"]
     return device == "gpu" and any(

@@ -16,7 +16,7 @@ def ns(seconds):
     return EPOCH_NS + np.round(np.asarray(seconds) * 1e9).astype(np.int64)
 
 
-def sensor(name, domain, covers, source="test", users=(), **fields):
+def sensor(name, /, domain, covers, source="test", users=(), **fields):
     """Each quantity is given as ``power=(seconds, values)``. Other keywords go to the Sensor."""
     series = {key: fields.pop(key) for key in list(fields) if isinstance(fields[key], tuple)}
     traces = {
@@ -32,8 +32,8 @@ def steady(watts, seconds, period=0.02):
     return np.arange(-1, seconds + 1, period), watts
 
 
-def gpu(name="GPU-a", users=(0,), **fields):
-    return sensor(name, "gpu", [f"gpu:{name}"], "nvml", users, **fields)
+def gpu(uuid="GPU-a", users=(0,), **fields):
+    return sensor(uuid, "gpu", [f"gpu:{uuid}"], "nvml", users, **fields)
 
 
 def cpu(socket=0, host="n1", source="rapl", **fields):

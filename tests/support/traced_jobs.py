@@ -179,6 +179,7 @@ class Job(Recording):
             power=readings(np.random.default_rng(0), edges, power, 0.0038, 0.0135, 0.005),
             details={"response": {"power": {"delay_ms": 3.8, "tau_ms": 13.5}}, "idle_watts": IDLE_WATTS},
             limit_watts=700,
+            name="H200",
         )
 
     def truth(self, name):

@@ -21,17 +21,19 @@ from hpcenergy.analysis.fit import schedule as schedules
 from hpcenergy.analysis.fit.design import LEAST_STAY_SECONDS
 from hpcenergy.analysis.fit.least_squares import Fit, fit
 from hpcenergy.analysis.fit.schedule import LONG_PERIODS, Schedule
-from hpcenergy.analysis.power.curve import VALUE, Curve, Samples, share
-from hpcenergy.analysis.regions.attribute import (
+from hpcenergy.analysis.intervals import Intervals
+from hpcenergy.analysis.ledger import (
     DOWN,
     EXCLUSIVE,
     INCLUSIVE,
     RESOLVED,
     UP,
-    Attribution,
-    Sharers,
+    Ledger,
     attribute,
+    left_unresolved,
 )
+from hpcenergy.analysis.occupancy import Occupancy
+from hpcenergy.analysis.power.curve import VALUE, Curve, Samples
 from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
 
@@ -43,16 +45,16 @@ _MOST_EDGES = 150_000
 _BLOCKS_AT_ONCE = 8192
 
 
-def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: Floats) -> Attribution | None:
+def attribute_short_regions(curve: Curve, timelines: list[Timeline], sharers: Occupancy) -> Ledger | None:
     """Divide a curve's energy among the regions of the ranks that share it, fitting the short ones.
 
-    ``lifetimes`` (ranks, 2) has the begin and end of every rank that shares the curve. Returns None if
+    ``sharers`` has the life of every rank that shares the curve. Returns None if
     nothing is short, or if the sensor's response is not known.
     """
     samples = curve.samples
     if samples is None or len(samples.seconds) < 3:
         return None
-    schedule, modelled = schedules.build(timelines, len(lifetimes))
+    schedule, modelled = schedules.build(timelines, len(sharers))
     bounds = samples.seconds - samples.response.delay
     usable = (np.diff(bounds) > curve.period / 4) & (np.diff(bounds) < 2.5 * curve.period)
     usable &= np.diff(curve.unread_up_to(bounds)) == 0
@@ -62,7 +64,10 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
     ]
     usable &= ~(is_off[:-1] | is_off[1:])
     for timeline in timelines:
-        for first, after in zip(*(bounds.searchsorted(edge) for edge in timeline.pauses.T), strict=True):
+        for first, after in zip(
+            *(bounds.searchsorted(edge) for edge in (timeline.pauses.begins, timeline.pauses.ends)),
+            strict=True,
+        ):
             usable[max(first - 1, 0) : after] = False
     blocks = schedules.blocks(schedule, bounds, usable, curve.period)
     if not len(blocks) or len(schedule.regions) < 2:
@@ -77,26 +82,30 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], lifetimes: 
     anchors = ~_within(spans, curve.seconds)
     knots = np.sort(np.concatenate([curve.seconds[anchors], spans.ravel()]), kind="stable")
     coarse = replace(curve, seconds=knots, joules=curve.at(knots), unread=curve.unread_at(knots))
-    rank_share, everyone = share(coarse, lifetimes), Sharers(lifetimes)
+    rank_share = sharers.one_share(coarse)
 
-    result, moved, held = Attribution.empty(tree.size), np.zeros(tree.size), np.zeros(tree.size)
+    result, moved, held = Ledger.empty(tree.size), np.zeros(tree.size), np.zeros(tree.size)
     # A parent shares its column with any child that has none.
     pure = modelled & (tree.of_children(tree.with_descendants(~modelled & _entered(timelines))) == 0)
     for timeline in timelines:
         # A segment's end is the next one's start, but for a lane's last, which no fit needs.
         starts = _within(spans, timeline.starts).view(np.int8)
         unfitted = 1 - (starts + np.append(starts[1:], np.int8(0))) * pure[timeline.regions] / 2
-        result.add(attribute(timeline, rank_share, everyone.during(timeline), True, unfitted))
+        result += attribute(
+            rank_share, timeline, sharers.holders_during(timeline.begin, timeline.end), True, unfitted
+        )
         steps = np.diff(sum(piece.moved(timeline.knots) for piece in pieces))
-        sharers = 1.0 if len(lifetimes) == 1 else everyone.at(timeline.knots[:-1])
-        moved += timeline.divide(steps / sharers)
-        held += timeline.divide(np.diff(timeline.knots) / sharers)
+        holders = 1.0 if len(sharers) == 1 else sharers.holders_at(timeline.knots[:-1])
+        moved += timeline.divide(steps / holders)
+        held += timeline.divide(np.diff(timeline.knots) / holders)
     moved[ROOT] = -moved.sum()
 
-    during = np.array([lifetimes[:, 0].min(), lifetimes[:, 1].max()])
-    held[ROOT] = max(during[1] - during[0] - held.sum(), 0)
+    during = Intervals.of([sharers.knots[[0, -1]]])
+    held[ROOT] = max(during.seconds - held.sum(), 0)
     is_short = _short_regions(timelines, curve.period)
-    _apply_fit(result, moved, held, pieces, tree, curve.during(during)[VALUE], curve, is_short[EXCLUSIVE])
+    result = _apply_fit(
+        result, moved, held, pieces, tree, curve.during(during)[VALUE], curve, is_short[EXCLUSIVE]
+    )
     own = result.joules[VALUE]
     result.fitted[:] = (
         own * (modelled & is_short[EXCLUSIVE]),
@@ -230,7 +239,7 @@ def _meetings(schedule: Schedule, spans: Floats) -> Floats:
 
 
 def _apply_fit(
-    result: Attribution,
+    result: Ledger,
     moved: Floats,
     held: Floats,
     pieces: list[_Piece],
@@ -238,18 +247,19 @@ def _apply_fit(
     total: float,
     curve: Curve,
     is_short: Mask,
-) -> None:
-    """Add the fit's joules and errors to ``result``, which holds the shares by time.
+) -> Ledger:
+    """Refine the shares by time in ``result`` with the fit's joules and errors.
 
     Short regions that the fit cannot resolve keep their time's share, and divide by time what it moved to or
     from them all. ``moved`` (regions,) has the joules that each region gains, and ``held`` (regions,)
     its exclusive share of the device's time. ``total`` is the device's joules.
     """
     seconds, errors = sum(piece.seconds for piece in pieces), sum(piece.errors for piece in pieces)
+    result = result.copy()
     by_time = result.joules[VALUE].copy()
     by_time[ROOT] = max(total - by_time.sum(), 0)
     fitted = np.array([by_time + moved, tree.with_descendants(by_time + moved)])
-    unresolved = errors + result.lag_uncertainty.mean(axis=1) > RESOLVED * fitted
+    unresolved = errors + result.errors.mean(axis=1) > RESOLVED * fitted
 
     group = tree.nearest(~unresolved[INCLUSIVE])
     pooled = unresolved[EXCLUSIVE] & (seconds > 0) & is_short
@@ -264,14 +274,14 @@ def _apply_fit(
     times = np.array([held, tree.with_descendants(held)])
     room_down = np.maximum(shown - times * curve.possible_watts[0], 0)
     room_up = np.maximum(times * curve.possible_watts[1] - shown, 0)
-    result.lag_uncertainty[:, DOWN] += np.minimum(np.maximum(shown - fitted + errors, 0), room_down)
-    result.lag_uncertainty[:, UP] += np.minimum(np.maximum(fitted - shown + errors, 0), room_up)
+    result.errors[:, DOWN] += np.minimum(np.maximum(shown - fitted + errors, 0), room_down)
+    result.errors[:, UP] += np.minimum(np.maximum(fitted - shown + errors, 0), room_up)
     # A value that is only a share must not pass for a fit, however narrow the bounds have made it.
-    lacking = 2.01 * RESOLVED * shown - result.lag_uncertainty.sum(axis=1)
-    result.lag_uncertainty[:, UP] += np.maximum(lacking, 0) * (unresolved & pooled)
+    result.unresolved[:] = left_unresolved(result.errors, np.where(unresolved & pooled, shown / 2, 0))
     exclusive -= by_time
     exclusive[ROOT] = 0
-    result.joules += exclusive
+    result.joules[:] += exclusive
+    return result
 
 
 def _short_regions(timelines: list[Timeline], period: float) -> Mask:

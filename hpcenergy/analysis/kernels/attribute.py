@@ -9,14 +9,18 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum, sums_by
 from hpcenergy.analysis.fit.attribute import attribute_short_regions
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.kernels import idle
 from hpcenergy.analysis.kernels.device import Device, Time
 from hpcenergy.analysis.kernels.extrapolate import fill_gaps, weigh_calls
 from hpcenergy.analysis.kernels.replayed import Prediction, apply_replays
+from hpcenergy.analysis.kernels.window import Parts, Window, parts_in
+from hpcenergy.analysis.ledger import INCLUSIVE, UP, Ledger, attribute, left_unresolved
+from hpcenergy.analysis.occupancy import Occupancy
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.regions.attribute import INCLUSIVE, UP, Attribution, attribute
 from hpcenergy.model.recording import ROOT, Floats
 from hpcenergy.model.results.figure import Basis
+from hpcenergy.model.sensor import SensorKey
 
 
 class Sum(IntEnum):
@@ -33,6 +37,7 @@ class Sum(IntEnum):
     REPLAYED = 14  # the joules that rest on replays
     REPLAYED_SECONDS, CAPPED_SECONDS = 15, 16  # that a replay stands for, and one that met the power cap
     TIME_ERROR_JOULES = 17  # the part of a replayed kernel's error that is in its time, and not in its power
+    UNRESOLVED, UNRESOLVED_POWER = 18, 19  # the joules that no method could place, with and without that part
 
 
 @dataclass
@@ -49,8 +54,8 @@ class KernelTotals:
     missed: set[int] = field(default_factory=set)
     with_work: set[int] = field(default_factory=set)
     bases: set[Basis] = field(default_factory=set)
-    #: How many GPUs were traced.
-    gpus: int = 0
+    #: The GPUs that were traced.
+    gpus: set[SensorKey] = field(default_factory=set)
     #: The most that any of them can draw for a moment.
     most_watts: float = 0.0
     #: Whether other jobs used any of them, whose kernels then look like idle time.
@@ -82,7 +87,7 @@ class KernelTotals:
         self.missed |= other.missed
         self.with_work |= other.with_work
         self.bases |= other.bases
-        self.gpus += other.gpus
+        self.gpus |= other.gpus
         self.most_watts = max(self.most_watts, other.most_watts)
         self.is_shared |= other.is_shared
         self.has_calls |= other.has_calls
@@ -103,7 +108,7 @@ class TracedGpu:
     """What one GPU adds to a result."""
 
     kernels: KernelTotals
-    regions: Attribution
+    regions: Ledger
     #: Each region's part of the GPU's time, without its children's and with its idle time.
     own_seconds: Floats
 
@@ -114,19 +119,20 @@ def attribute_kernels(
     profile_idle_watts: float | None,
     exact: Floats,
     prediction: Prediction | None,
+    window: Window | None,
 ) -> TracedGpu:
     """Divide a GPU's energy. ``exact`` is as for ``weigh_calls``, and replays give the ``prediction``."""
     curve = prediction.mended(curve) if prediction else curve
     timeline = device.timeline()
-    lifetimes = np.array([[timeline.begin, timeline.end]])
-    found = attribute_short_regions(curve, [timeline], lifetimes) or attribute(timeline, curve, 1, False)
+    alone = Occupancy.of(Intervals.of([(timeline.begin, timeline.end)]))
+    found = attribute_short_regions(curve, [timeline], alone) or attribute(curve, timeline, 1, False)
     seconds = timeline.own_seconds
     del timeline
     idle_watts = prediction.idle_watts if prediction else idle.idle_watts(device, curve) or profile_idle_watts
     if idle_watts:
-        idle.lower_to_idle_power(device, curve, found, seconds, idle_watts)
+        found = idle.lower_to_idle_power(device, curve, found, seconds, idle_watts)
     weights = weigh_calls(device, curve, idle_watts, exact)
-    added, time_errors = fill_gaps(device, curve, found, seconds, weights, idle_watts)
+    found, added, time_errors = fill_gaps(device, curve, found, seconds, weights, idle_watts)
 
     size, lengths = device.tree.size, device.calls.ends - device.calls.begins
     paused = (lengths - device.call_shares) * device.calls.is_interrupted
@@ -134,15 +140,16 @@ def attribute_kernels(
     sums, test = np.zeros((len(Sum), size)), np.zeros(3)
     sums[Sum.SECONDS] = sums[Sum.HELD_SECONDS] = np.maximum(seconds + added, 0)
     if prediction:
-        *of_leaves, test = apply_replays(
+        found, (*of_leaves, test) = apply_replays(
             device, curve, prediction, found, sums[Sum.HELD_SECONDS], 1 + weights.calls, time_errors
         )
         sums[[Sum.REPLAYED_SECONDS, Sum.CAPPED_SECONDS, Sum.TIME_ERROR_JOULES]] = of_leaves
         sums[Sum.REPLAYED] = found.replayed[INCLUSIVE]
-    sums[: Sum.HIGH + 1], sums[[Sum.DOWN, Sum.UP]] = found.joules, found.lag_uncertainty[INCLUSIVE]
+    sums[: Sum.HIGH + 1], sums[[Sum.DOWN, Sum.UP]] = found.joules, found.errors[INCLUSIVE]
     sums[Sum.FITTED], sums[Sum.EXTRAPOLATED] = found.fitted[INCLUSIVE], found.extrapolated[INCLUSIVE]
+    sums[Sum.UNRESOLVED] = found.unresolved[INCLUSIVE]
     sums[Sum.UNTRACED_CALLS] = sums_by(device.call_leaves, weights.calls, size)
-    sums[Sum.CALLS] = sums_by(device.call_leaves, None, size) + sums[Sum.UNTRACED_CALLS]
+    sums[Sum.CALLS] = sums_by(device.call_leaves, device.calls.is_new, size) + sums[Sum.UNTRACED_CALLS]
     sums[Sum.TRACED_SECONDS], sums[Sum.SECONDS_ERROR] = np.minimum(seconds, sums[Sum.SECONDS]), time_errors
     # A kernel's seconds are the lengths of its calls, which may overlap. They shrink with the time that
     # it held if the gaps had no room for all that the sample stands for.
@@ -161,6 +168,11 @@ def attribute_kernels(
     doubtful = sums_by(device.call_leaves, paused * (1 + weights.calls), size)
     sums[Sum.SECONDS_ERROR] += doubtful
     sums[Sum.UP] += doubtful * curve.seen_watts[1] / 2
+    if window:
+        parts = parts_in(
+            window, device, curve, found.joules[VALUE], seconds, sums[Sum.HELD_SECONDS], weights.calls
+        )
+        found, sums = parts.of_ledger(found, device.tree), _clipped(sums, parts)
     own_seconds = sums_by(device.region_of, sums[Sum.HELD_SECONDS], device.regions.size)
     totals = _by_name(device, curve, sums)
     if prediction:
@@ -169,7 +181,36 @@ def attribute_kernels(
             totals.most_watts, (prediction.calls.watts + prediction.calls.up_watts).max() * 1.1
         )
         totals.replay_test = test
-    return TracedGpu(totals, _by_region(device, curve, found), own_seconds)
+    return TracedGpu(totals, _by_region(device, curve, found, window), own_seconds)
+
+
+def _clipped(sums: Floats, parts: Parts) -> Floats:
+    """Keep what lies in a window, of the leaves' ``sums`` (Sum, nodes)."""
+    kept = sums * parts.joules
+    errors, times = (
+        [Sum.DOWN, Sum.UP, Sum.TIME_ERROR_JOULES],
+        [Sum.HELD_SECONDS, Sum.REPLAYED_SECONDS, Sum.CAPPED_SECONDS],
+    )
+    kept[errors] = sums[errors] * np.maximum(parts.joules, parts.in_gaps)
+    kept[times] = sums[times] * parts.seconds
+    kept[Sum.SECONDS_ERROR] = sums[Sum.SECONDS_ERROR] * np.maximum(parts.seconds, parts.in_gaps)
+    kept[[Sum.EXTRAPOLATED, Sum.UNTRACED_CALLS]] = (
+        sums[[Sum.EXTRAPOLATED, Sum.UNTRACED_CALLS]] * parts.in_gaps
+    )
+    kept[Sum.TRACED_SECONDS] = sums[Sum.TRACED_SECONDS] * parts.traced
+    kept[Sum.SECONDS] = (
+        kept[Sum.TRACED_SECONDS] + (sums[Sum.SECONDS] - sums[Sum.TRACED_SECONDS]) * parts.in_gaps
+    )
+    kept[Sum.CALLS] = parts.calls + kept[Sum.UNTRACED_CALLS]
+    return kept
+
+
+def _judged(rows: Floats) -> Floats:
+    """Store which of some ``rows`` (Sum, rows) are unresolved, now that all of their errors are known."""
+    errors, before = rows[[Sum.DOWN, Sum.UP]], rows[Sum.UNRESOLVED].copy()
+    rows[Sum.UNRESOLVED] = left_unresolved(errors, before)
+    rows[Sum.UNRESOLVED_POWER] = left_unresolved((errors - rows[Sum.TIME_ERROR_JOULES]).clip(0), before)
+    return rows
 
 
 def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
@@ -188,13 +229,12 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
 
     launchers = device.region_of[device.kernels]
     totals = KernelTotals(
-        kernels=np.array([sums_by(names, row, size) for row in kernels]),
-        other=np.array([sums[:, device.leaves(kind)].sum(axis=1) for kind in Time]).T,
+        kernels=_judged(np.array([sums_by(names, row, size) for row in kernels])),
+        other=_judged(np.array([sums[:, device.leaves(kind)].sum(axis=1) for kind in Time]).T),
         region_seconds=sums_by(launchers, kernels[Sum.SECONDS], size),
         missed=set(np.flatnonzero(device.host.never_traced).tolist()),
         with_work=set(np.flatnonzero(device.host.has_work).tolist()),
         bases=set(curve.bases),
-        gpus=1,
         most_watts=curve.possible_watts[1],
     )
     for name, region in zip(names.tolist(), launchers.tolist(), strict=True):
@@ -202,7 +242,7 @@ def _by_name(device: Device, curve: Curve, sums: Floats) -> KernelTotals:
     return totals
 
 
-def _by_region(device: Device, curve: Curve, found: Attribution) -> Attribution:
+def _by_region(device: Device, curve: Curve, found: Ledger, window: Window | None) -> Ledger:
     """Fold the device's tree back into the job's regions."""
     size, host, coverage = device.regions.size, device.host, device.coverage
 
@@ -210,13 +250,15 @@ def _by_region(device: Device, curve: Curve, found: Attribution) -> Attribution:
         return np.array([inclusive[..., size : 2 * size], inclusive[..., :size]])
 
     joules = np.array([sums_by(device.region_of, row, size) for row in found.joules])
-    joules[:, ROOT] = 0
-    errors = folded(found.lag_uncertainty[INCLUSIVE])
+    errors = folded(found.errors[INCLUSIVE])
     # What was not traced may have been the work of any short region inside its anchor.
     unknown = sum(found.joules[VALUE, device.leaves(kind)] for kind in (Time.UNTRACED, Time.GAP))
     errors[:, UP] += np.maximum(unknown, 0)[host.anchor] * (host.anchor != np.arange(size)) * (host.calls > 0)
     # Nothing says how long the work of a region ran if none of it was traced.
-    most = curve.during(coverage.gaps)[VALUE] + curve.during(coverage.untraced)[VALUE]
+    unseen = coverage.gaps.union(coverage.untraced)
+    most = curve.during(unseen.within(window.spans) if window else unseen)[VALUE]
     errors[:, UP] = np.maximum(errors[:, UP], most * host.unbounded)
-    marks = (folded(mark[INCLUSIVE]) for mark in (found.fitted, found.extrapolated, found.replayed))
-    return Attribution(joules, errors, *marks)
+    marks = [folded(mark[INCLUSIVE]) for mark in (found.fitted, found.extrapolated, found.replayed)]
+    joules[:, ROOT] = 0
+    marks.append(left_unresolved(errors, folded(found.unresolved[INCLUSIVE])))
+    return Ledger(joules, errors, *marks)

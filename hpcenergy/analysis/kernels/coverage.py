@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis.intervals import common, lie_in, union, without
-from hpcenergy.model.recording import Floats, GpuTrack, Rank, Rows
+from hpcenergy.analysis.intervals import NEVER, Intervals, union_of
+from hpcenergy.model.recording import GpuTrack, Rank, Rows
 
 #: A queue of work from before a window has surely ended so long after it opens.
 _QUEUE_SECONDS = 1.0
@@ -34,17 +34,17 @@ class Coverage:
     """A GPU's time in five sets of spans that do not overlap, in the curves' seconds."""
 
     #: Every process on it was being traced, so what is not a kernel is idle time.
-    traced: Floats
+    traced: Intervals
     #: Between windows. What ran here is extrapolated.
-    gaps: Floats
+    gaps: Intervals
     #: Tracing failed, or a rank that is not traced was running. Nothing is assumed of this time.
-    untraced: Floats
+    untraced: Intervals
     #: Before the first kernel, and after the last.
-    outside: Floats
+    outside: Intervals
     #: The job was paused for a replay, here or on another GPU.
-    replays: Floats
-    #: For each source, from its first call until it is known to have run no more: (sources, 2).
-    active: Floats
+    replays: Intervals
+    #: For each source, from its first call until it is known to have run no more.
+    active: Intervals
 
 
 def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
@@ -58,49 +58,48 @@ def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
 
 
 def find_coverage(
-    sources: list[Source], held: Floats, blind: Floats, pauses: Floats, origin_ns: int
+    sources: list[Source], held: Intervals, blind: Intervals, pauses: Intervals, origin_ns: int
 ) -> Coverage:
-    """Divide the spans for which the job ``held`` a GPU. In the ``blind`` ones, untraced ranks used it."""
-    active, gaps, lost, replays = [], [], [blind], common(held, pauses)
-    for source in sources:
+    """Divide the time for which the job ``held`` a GPU. In the ``blind`` time, untraced ranks used it."""
+    active, gaps, lost, replays = [], [], [blind], held.within(pauses)
+    calls = [Intervals(one.calls["time_ns"], one.calls["end_ns"]).since(origin_ns) for one in sources]
+    for source, own in zip(sources, calls, strict=True):
         life_end = (source.track.life[1] - origin_ns) / 1e9
-        begins, ends = ((source.calls[name] - origin_ns) / 1e9 for name in ("time_ns", "end_ns"))
-        windows = (np.array(source.track.windows, np.int64).reshape(-1, 2) - origin_ns) / 1e9
-        active.append(np.array([[begins[0], max(ends.max(), _last_unseen(windows, life_end))]]))
-        replays = without(replays, np.c_[begins, ends]) if len(replays) else replays
-        gaps.append(without(active[-1], _on_the_gpu(windows, begins, ends)))
-        lost.append((np.array(source.track.lost, np.int64).reshape(-1, 2) - origin_ns) / 1e9)
+        windows = Intervals.of(source.track.windows).since(origin_ns)
+        active.append((own.begins[0], max(own.ends.max(), _last_unseen(windows, life_end))))
+        replays = replays.without(own) if replays else replays
+        gaps.append(Intervals.of(active[-1:]).without(_on_the_gpu(windows, own)))
+        lost.append(Intervals.of(source.track.lost).since(origin_ns))
     # A process that ran only in the gaps of others has no sample, and the others' would be a wrong one.
-    any_gap = union(*gaps)
-    for source, span in zip(sources, active, strict=True):
-        if lie_in((source.calls["time_ns"] - origin_ns) / 1e9, any_gap).all():
-            lost.append(common(span, any_gap))
-    replays = replays[np.diff(replays)[:, 0] > _WAITING_SECONDS]
-    held = without(held, replays)
-    untraced = common(held, union(*lost))
-    known = without(common(held, union(*active)), untraced)
-    outside = without(held, known, untraced)
+    any_gap = NEVER.union(*gaps)
+    lost += [
+        any_gap.within(span)
+        for own, span in zip(calls, active, strict=True)
+        if any_gap.contains(own.begins).all()
+    ]
+    replays = replays.subset(replays.lengths > _WAITING_SECONDS)
+    held = held.without(replays)
+    untraced = held.within(NEVER.union(*lost))
+    known = held.within(union_of(active)).without(untraced)
+    outside = held.without(known, untraced)
     return Coverage(
-        without(known, any_gap), common(known, any_gap), untraced, outside, replays, np.vstack(active)
+        known.without(any_gap), known.within(any_gap), untraced, outside, replays, Intervals.of(active)
     )
 
 
-def _last_unseen(windows: Floats, life_end: float) -> float:
+def _last_unseen(windows: Intervals, life_end: float) -> float:
     """Return the last moment at which a process may have launched work that no window saw."""
-    if len(windows) and life_end - windows[-1, 1] > _END_SECONDS:
+    if windows and life_end - windows.ends[-1] > _END_SECONDS:
         return life_end
-    return float(windows[-1, 0]) if len(windows) > 1 else -np.inf
+    return float(windows.begins[-1]) if len(windows) > 1 else -np.inf
 
 
-def _on_the_gpu(windows: Floats, begins: Floats, ends: Floats) -> Floats:
+def _on_the_gpu(windows: Intervals, calls: Intervals) -> Intervals:
     """Move windows from the host's time to the GPU's, which runs work some time after its launch."""
-    windows = windows.copy()
-    firsts = np.searchsorted(begins, np.append(windows[:, 0] - _SKEW_SECONDS, np.inf))
-    for window, first, after in zip(windows, firsts[:-1], firsts[1:], strict=True):
-        window[0] += _QUEUE_SECONDS
-        if after > first:
-            window[:] = min(window[0], begins[first]), max(window[1], ends[first:after].max())
-    if len(windows):
-        # Nothing ran before the first.
-        windows[0, 0] = min(windows[0, 0], begins[0])
-    return windows
+    begins, ends = windows.begins + _QUEUE_SECONDS, windows.ends.copy()
+    firsts = np.searchsorted(calls.begins, np.append(windows.begins - _SKEW_SECONDS, np.inf))
+    for n in np.flatnonzero(firsts[1:] > firsts[:-1]):
+        begins[n] = min(begins[n], calls.begins[firsts[n]])
+        ends[n] = max(ends[n], calls.ends[firsts[n] : firsts[n + 1]].max())
+    begins[:1] = np.minimum(begins[:1], calls.begins[0])  # Nothing ran before the first.
+    return Intervals(begins, ends)

@@ -1,4 +1,7 @@
-"""What held a GPU at each moment, as a timeline that the attribution of regions can take.
+"""What held a GPU at each moment, as a timeline.
+
+Its tree is the job's regions, each with a child for the region's own part. Under that come the leaves: one
+for each kernel that the region launched, and one for each ``Time`` in which no kernel is known to run.
 
 The host may be far ahead of the GPU. So while untraced work runs, only a long region is sure to hold the
 work that it launched. Such a region is an anchor. So is one that no window ever saw, as nothing else is
@@ -13,10 +16,10 @@ from enum import IntEnum
 import numpy as np
 
 from hpcenergy.analysis.arrays import running_sum, sums_by
-from hpcenergy.analysis.intervals import Pieces, in_turns, lie_in, union, without
+from hpcenergy.analysis.intervals import NEVER, Intervals
 from hpcenergy.analysis.kernels.coverage import Coverage, Source
 from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
-from hpcenergy.model.recording import EVENT, ROOT, Edge, Floats, Ints, Mask, Rank
+from hpcenergy.model.recording import ROOT, Floats, Ints, Mask, Rank
 
 #: The mean call of an anchor lasts this long at least.
 _LONG_SECONDS = 0.2
@@ -31,7 +34,7 @@ class Host:
         self,
         ranks: list[tuple[Rank, Timeline]],
         tree: TreeIndex,
-        work: Pieces,
+        work: Intervals,
         coverage: Coverage,
         origin_ns: int,
     ) -> None:
@@ -46,7 +49,7 @@ class Host:
         #: Each region or, for a Kokkos kernel on the GPU, the region around it: no idle time is a kernel's.
         self.launcher = tree.nearest(~(tree.is_kokkos_work & self.has_work))
         parts = [part for rank, timeline in ranks for part in _open_regions(rank, timeline, origin_ns)]
-        self._pieces = Pieces.joined(parts).relabelled(self.launcher)
+        self._pieces = Intervals.joined(parts).relabelled(self.launcher)
 
         traced, untraced, outside = (
             tree.with_descendants(sums_by(part.labels, part.lengths, tree.size))
@@ -55,7 +58,7 @@ class Host:
         is_seen = self.has_work | (traced > 0)
         is_anchor = (seconds > 0) & ((seconds >= _LONG_SECONDS * self.calls) | ~is_seen)
         if len(coverage.gaps):
-            is_anchor &= ~_has_foreign_work(in_turns(self._pieces.within(coverage.traced)), work, tree)
+            is_anchor &= ~_has_foreign_work(self._pieces.within(coverage.traced).in_turns(), work, tree)
         #: Each region's innermost anchor, which may be itself or the root.
         self.anchor = tree.nearest(is_anchor & (self.launcher == np.arange(tree.size)))
 
@@ -68,16 +71,16 @@ class Host:
         #: Those of them whose time on the host is too short to say anything of their work.
         self.unbounded = self.never_traced & (seconds < _LONG_SECONDS)
 
-    def regions_in(self, spans: Floats) -> Pieces:
+    def regions_in(self, spans: Intervals) -> Intervals:
         """Label all of these spans with the innermost regions."""
         return _filled(self._pieces.within(spans), spans)
 
-    def anchors_in(self, spans: Floats) -> Pieces:
+    def anchors_in(self, spans: Intervals) -> Intervals:
         """Label all of these spans with the innermost anchors."""
         return _filled(self._pieces.within(spans).relabelled(self.anchor), spans)
 
 
-def _has_foreign_work(regions: Pieces, work: Pieces, tree: TreeIndex) -> Mask:
+def _has_foreign_work(regions: Intervals, work: Intervals, tree: TreeIndex) -> Mask:
     """Mark the regions during which the GPU ran much more than they launched."""
     begun = running_sum(work.lengths)
     first, after = (np.searchsorted(work.begins, edges) for edges in (regions.begins, regions.ends))
@@ -92,14 +95,13 @@ def _has_foreign_work(regions: Pieces, work: Pieces, tree: TreeIndex) -> Mask:
     return np.asarray(during - own > np.maximum(_FOREIGN_WORK * during, _FOREIGN_TIME * seconds))
 
 
-def _filled(pieces: Pieces, spans: Floats) -> Pieces:
-    return Pieces.joined([in_turns(pieces), Pieces.of(without(spans, pieces.spans()), ROOT)])
+def _filled(pieces: Intervals, spans: Intervals) -> Intervals:
+    return Intervals.joined([pieces.in_turns(), spans.without(pieces).labelled(ROOT)])
 
 
-def _open_regions(rank: Rank, timeline: Timeline, origin_ns: int) -> list[Pieces]:
+def _open_regions(rank: Rank, timeline: Timeline, origin_ns: int) -> list[Intervals]:
     """List when each region was innermost. A bin of totals goes to the region that holds all of its time."""
-    segments = Pieces(timeline.starts, timeline.starts + timeline.lengths, timeline.regions)
-    found = [segments.subset((segments.labels != ROOT) & (timeline.lengths > 0))]
+    found = [timeline.segments()]
     timed = rank.totals[rank.totals["own_ns"] > 0]
     if len(timed):
         bin_ends_ns = np.unique(rank.totals["time_ns"])
@@ -110,15 +112,9 @@ def _open_regions(rank: Rank, timeline: Timeline, origin_ns: int) -> list[Pieces
         regions = timed["region"].astype(np.intp)
         # These all lie on the path of the bin's first region, where the outermost has the lowest number.
         holders = np.minimum.reduceat(timeline.tree.common_ancestors(regions, regions[firsts][which]), firsts)
-        found.append(Pieces(bounds[bins], bounds[bins + 1], holders).within(union(timeline.pauses)))
+        found.append(Intervals(bounds[bins], bounds[bins + 1], holders).within(timeline.pauses.union()))
     return found
 
-
-# What held a GPU at each moment, as a timeline that the attribution of regions can take.
-#
-# Its tree is the job's regions, with a node under each for the region's own part. Under that come the leaves:
-# one for each kernel that the region launched, or for each of its phases, and one for each ``Time`` in which
-# no kernel is known to run.
 
 #: A shorter rest belongs with the kernels around it. In a longer one the GPU is waiting for the host.
 BRIEF_SECONDS = 0.001
@@ -140,10 +136,10 @@ class Time(IntEnum):
 class Calls:
     """A GPU's kernels and copies in traced time, in order of their start. Each array is (calls,)."""
 
-    def __init__(self, sources: list[Source], traced: Floats, origin_ns: int) -> None:
+    def __init__(self, sources: list[Source], traced: Intervals, origin_ns: int) -> None:
         rows = np.concatenate([source.calls for source in sources])
         begins = (rows["time_ns"] - origin_ns) / 1e9
-        kept = np.flatnonzero(lie_in(begins, traced))
+        kept = np.flatnonzero(traced.contains(begins))
         kept = kept[np.argsort(begins[kept], kind="stable")]
         #: Which of the sources each came from.
         self.sources = np.arange(len(sources)).repeat([len(source.calls) for source in sources])[kept]
@@ -152,6 +148,8 @@ class Calls:
             rows[name][kept].astype(np.intp) for name in ("region", "name", "blocks")
         )
         self.launches, self.starts_call = rows["launch"][kept].astype(np.int64), rows["starts_call"][kept] > 0
+        #: The others began in the part before this one, of a long node.
+        self.is_new = (self.begins > 0).astype(float)
         #: Those that hold a whole call of another process. Processes on one GPU take turns, unless MPS is
         #: on, and a kernel's clock runs on while it is paused.
         self.is_interrupted = np.zeros(len(kept), bool)
@@ -161,6 +159,11 @@ class Calls:
             others = (gpus == gpu)[self.sources] & ~own
             following = np.searchsorted(self.begins[others], self.begins[own], "right")
             self.is_interrupted[own] = np.append(self.ends[others], np.inf)[following] < self.ends[own]
+
+    @property
+    def times(self) -> Intervals:
+        """When they ran, labelled with the regions that launched them."""
+        return Intervals(self.begins, self.ends, self.regions)
 
 
 def _by_phase(calls: Calls, kernels: Ints) -> Ints:
@@ -203,73 +206,67 @@ class Device:
             np.concatenate([regions.parents, np.arange(size), size + self.region_of[2 * size :]])
         )
 
-        self._lay_out(self._work(), np.zeros((0, 2)))
+        self._lay_out(self._work(), NEVER)
 
-    def _lay_out(self, work: Pieces, switches: Floats) -> None:
+    def _lay_out(self, work: Intervals, switches: Intervals) -> None:
         #: Each call's part of the GPU's time, which is less than its length if others ran beside it.
         self.call_shares = sums_by(work.labels, work.lengths, len(self.call_leaves))
         #: Every moment that the job held the GPU, labelled with its leaf.
-        self.pieces = Pieces.joined([work.relabelled(self.call_leaves), *self._rest(work, switches)])
+        self.pieces = Intervals.joined([work.relabelled(self.call_leaves), *self._rest(work, switches)])
 
     def cut_shares(self, most_seconds: Floats) -> None:
         """Give each call so much time at most. The rest went into switching processes, and is idle time."""
         work = self._work()
         kept = np.minimum(most_seconds / np.maximum(self.call_shares, 1e-12), 1)[work.labels]
         ends = np.where(kept < 1, work.begins + kept * work.lengths, work.ends)
-        self._lay_out(work._replace(ends=ends), np.c_[ends, work.ends])
+        self._lay_out(Intervals(work.begins, ends, work.labels), Intervals(ends, work.ends))
 
     def leaves(self, kind: Time) -> Ints:
         """Return each region's leaf for this kind of time."""
         return (2 + kind) * self.regions.size + np.arange(self.regions.size)
 
-    def _work(self) -> Pieces:
+    def are(self, *kinds: Time) -> Mask:
+        """Mark the leaves of these kinds of time."""
+        marked = np.zeros(self.tree.size, bool)
+        marked[[self.leaves(kind) for kind in kinds]] = True
+        return marked
+
+    def _work(self) -> Intervals:
         """Give each moment to the calls that ran in it. Labels are calls.
 
         A kernel that may have been paused comes after the others, and a copy after all kernels.
         """
         calls, free = self.calls, self.coverage.traced
-        every = Pieces(calls.begins, calls.ends, np.arange(len(calls.begins)))
+        every = calls.times.labelled(np.arange(len(calls.begins)))
         claims = np.where(self.regions.is_gpu_copy[calls.names], 2, calls.is_interrupted)
         work = []
         for claim in range(3):
             running = every.subset(claims == claim).within(free)
-            work.append(in_turns(running))
-            free = without(free, running.spans())
-        return Pieces.joined(work)
+            work.append(running.in_turns())
+            free = free.without(running)
+        return Intervals.joined(work)
 
-    def _rest(self, work: Pieces, switches: Floats) -> list[Pieces]:
+    def _rest(self, work: Intervals, switches: Intervals) -> list[Intervals]:
         """Label the time in which no call is known to have run."""
         calls, coverage = self.calls, self.coverage
-        idle = union(without(coverage.traced, np.c_[calls.begins, calls.ends]), switches)
-        is_brief = np.diff(idle)[:, 0] < BRIEF_SECONDS
-        following = np.searchsorted(work.begins, idle[is_brief].mean(axis=1))
+        idle = coverage.traced.without(calls.times).union(switches)
+        brief, long = idle.subset(is_brief := idle.lengths < BRIEF_SECONDS), idle.subset(~is_brief)
+        following = np.searchsorted(work.begins, (brief.begins + brief.ends) / 2)
         launchers = np.append(self.host.launcher[calls.regions[work.labels]], ROOT)
         owners = self.regions.common_ancestors(launchers[following - 1], launchers[following])
         return [
-            Pieces(idle[is_brief, 0], idle[is_brief, 1], self.leaves(Time.BRIEF_IDLE)[owners]),
-            self.host.regions_in(idle[~is_brief]).relabelled(self.leaves(Time.LONG_IDLE)),
+            brief.labelled(self.leaves(Time.BRIEF_IDLE)[owners]),
+            self.host.regions_in(long).relabelled(self.leaves(Time.LONG_IDLE)),
             self.host.regions_in(coverage.outside).relabelled(self.leaves(Time.OUTSIDE)),
             self.host.anchors_in(coverage.untraced).relabelled(self.leaves(Time.UNTRACED)),
             self.host.anchors_in(coverage.gaps).relabelled(self.leaves(Time.GAP)),
-            Pieces.of(coverage.replays, self.leaves(Time.REPLAY)[ROOT]),
+            coverage.replays.labelled(int(self.leaves(Time.REPLAY)[ROOT])),
         ]
 
     def timeline(self) -> Timeline:
         """Make the timeline. Time between job steps goes to the root."""
         coverage, pieces = self.coverage, self.pieces
-        hull = np.array([[pieces.begins[0], pieces.ends.max()]])
-        between = without(
-            hull, coverage.traced, coverage.gaps, coverage.untraced, coverage.outside, coverage.replays
+        between = Intervals.of([(pieces.begins[0], pieces.ends.max())], ROOT).without(
+            coverage.traced, coverage.gaps, coverage.untraced, coverage.outside, coverage.replays
         )
-        pieces = Pieces.joined([pieces.subset(pieces.lengths > 0), Pieces.of(between, ROOT)])
-        pieces = pieces.subset(np.diff(pieces.labels, prepend=-1) != 0)
-        events = np.zeros(len(pieces.labels), EVENT)
-        events["time_ns"], events["region"] = np.rint(pieces.begins * 1e9), pieces.labels
-        events["edge"] = Edge.RESUME
-        begin_ns, end_ns = (round(seconds * 1e9) for seconds in hull[0])
-        timeline = Timeline(Rank(0, begin_ns, end_ns, events=events), self.tree, 0)
-        # A node is entered whenever one of its leaves follows a leaf that is not its own.
-        stayed = self.tree.common_ancestors(pieces.labels[:-1], pieces.labels[1:])
-        entries = sums_by(pieces.labels, None, self.tree.size) - sums_by(stayed, None, self.tree.size)
-        timeline.calls = self.tree.with_descendants(entries)
-        return timeline
+        return Timeline.of_sequence(Intervals.joined([pieces.subset(pieces.lengths > 0), between]), self.tree)

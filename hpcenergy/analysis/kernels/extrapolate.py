@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.analysis.intervals import common
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.kernels.device import Device, Time
+from hpcenergy.analysis.ledger import DOWN, INCLUSIVE, UP, Ledger
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.regions.attribute import DOWN, INCLUSIVE, UP, Attribution
 from hpcenergy.model.recording import Floats, Ints
 
 #: The most calls on each side of a gap that are taken as its sample.
@@ -57,10 +57,10 @@ def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: F
     squared_drift = np.zeros(size)
     for source, active in enumerate(device.coverage.active):
         own = np.flatnonzero(calls.sources == source)
-        gaps = common(device.coverage.gaps, active[None])
+        gaps = device.coverage.gaps.within(active)
         # Gaps with none of this process's calls between them are one gap.
         places, which = np.unique(
-            np.searchsorted(calls.begins[own], gaps[:, 0], "right"), return_inverse=True
+            np.searchsorted(calls.begins[own], gaps.begins, "right"), return_inverse=True
         )
         bounds = np.concatenate([[0], places, [len(own)]])
         middles = (bounds[:-1] + bounds[1:]) // 2
@@ -68,14 +68,14 @@ def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: F
             before = own[max(middles[number], place - _SAMPLE_CALLS) : place]
             after = own[place : min(middles[number + 1], place + _SAMPLE_CALLS)]
             samples.append(np.append(before, after))
-            gap = gaps[which == number]
+            gap = gaps.subset(which == number)
             weight, floor = _by_launches(device, before, after) or _by_energy(
                 device, before, after, gap, curve, idle_watts
             )
             sampled[samples[-1]], floors[samples[-1]] = weight, floor
             if len(before) and len(after):
                 change = _parts_of_time(device, before) - _parts_of_time(device, after)
-                squared_drift += (change * np.diff(gap).sum()) ** 2
+                squared_drift += (change * gap.seconds) ** 2
 
     leaves, shares = device.call_leaves, device.call_shares
     weights, residuals = sampled, shares
@@ -117,7 +117,7 @@ def _by_launches(device: Device, before: Ints, after: Ints) -> tuple[float, floa
     first, second = (calls.launches[s[~device.regions.is_gpu_copy[calls.names[s]]]] for s in (before, after))
     if not (len(first) and len(second) and first.all() and second.all()):
         return None
-    if len(common(device.coverage.untraced, np.array([[calls.begins[before[-1]], calls.begins[after[0]]]]))):
+    if device.coverage.untraced.within((calls.begins[before[-1]], calls.begins[after[0]])):
         return None
     # The numbers have 32 bits, and start anew in a new context.
     first, second = ((numbers - first[0] + 2**31) % 2**32 for numbers in (first, second))
@@ -128,12 +128,12 @@ def _by_launches(device: Device, before: Ints, after: Ints) -> tuple[float, floa
 
 
 def _by_energy(
-    device: Device, before: Ints, after: Ints, gaps: Floats, curve: Curve, idle_watts: float | None
+    device: Device, before: Ints, after: Ints, gaps: Intervals, curve: Curve, idle_watts: float | None
 ) -> tuple[float, float]:
     """Return how many times its sample the gap is, by energy or else by time, and the least error."""
     calls, sides = device.calls, [side for side in (before, after) if len(side)]
-    spans = np.array([[calls.begins[side[0]], calls.ends[side].max()] for side in sides]).reshape(-1, 2)
-    seconds, gap_seconds = max(np.diff(spans).sum(), 1e-9), np.diff(gaps).sum()
+    spans = Intervals.of((calls.begins[side[0]], calls.ends[side].max()) for side in sides)
+    seconds, gap_seconds = max(spans.seconds, 1e-9), gaps.seconds
     joules, gap_joules = curve.during(spans)[VALUE], curve.during(gaps)[VALUE]
     busy_seconds = max(sum(device.call_shares[side].sum() for side in sides), 1e-9)
     # Tracing slows a program that leaves the GPU waiting, so the gap may have been much busier.
@@ -151,17 +151,17 @@ _IDLE_ERROR = 0.15
 def fill_gaps(
     device: Device,
     curve: Curve,
-    found: Attribution,
+    found: Ledger,
     seconds: Floats,
     weights: Weights,
     idle_watts: float | None,
-) -> tuple[Floats, Floats]:
-    """Move each anchor's energy in gaps to its kernels and idle time, and widen their ranges in ``found``.
+) -> tuple[Ledger, Floats, Floats]:
+    """Move each anchor's energy in gaps to its kernels and idle time, and widen their ranges.
 
-    ``seconds`` has each leaf's time. Returns what each leaf gains of it, and the error of that. What no
+    ``seconds`` has each leaf's time. Also returns what each leaf gains of it, and the error of that. What no
     sampled kernel accounts for stays in the gap's leaf.
     """
-    size, gaps = device.tree.size, device.leaves(Time.GAP)
+    found, size, gaps = found.copy(), device.tree.size, device.leaves(Time.GAP)
     anchor, joules = device.host.anchor[device.region_of], found.joules[VALUE]
 
     def of_anchor(values: Floats) -> Floats:
@@ -193,7 +193,7 @@ def fill_gaps(
     time_errors += divided(np.minimum(idle_error, idle_seconds), idle)
     sampling = gained * (time_errors / np.maximum(busy + idle, 1e-30) + _IDLE_ERROR * (idle > 0))
     _widen(device, found, gained, sampling)
-    errors, kernels = found.lag_uncertainty[INCLUSIVE], device.kernels
+    errors, kernels = found.errors[INCLUSIVE], device.kernels
     for side, doubt in ((DOWN, surplus), (UP, -surplus)):
         errors[side, kernels] += np.maximum(doubt[kernels], 0)
     # Where the work changed inside a gap, a kernel may have had the time of others at its own power.
@@ -206,7 +206,7 @@ def fill_gaps(
         row += change
     added = busy + idle
     added[gaps] = -of_anchor(added)
-    return added, time_errors
+    return found, added, time_errors
 
 
 def _idle_claims(device: Device, weights: Weights) -> Floats:
@@ -220,11 +220,12 @@ def _idle_claims(device: Device, weights: Weights) -> Floats:
     return claims
 
 
-def _widen(device: Device, found: Attribution, gained: Floats, sampling: Floats) -> None:
+def _widen(device: Device, found: Ledger, gained: Floats, sampling: Floats) -> None:
     """Add the errors and the marks of the ``gained`` joules, of which ``sampling`` is the sample's error.
 
-    A leaf's power in gaps is as unsure as in windows. But what a node gains, the rest of its anchor loses,
-    so it is as well known as that rest. An anchor's own sum stays as it was measured.
+    A leaf's power is as unsure in gaps as in windows. The energy of an anchor's gaps is measured, so for a
+    subtree S of the anchor, gain(S) = measured - gain(all other leaves). Its error is the smaller of those of
+    the two sides.
     """
     tree, anchor = device.tree, device.host.anchor[device.region_of]
 
@@ -236,7 +237,7 @@ def _widen(device: Device, found: Attribution, gained: Floats, sampling: Floats)
         return np.maximum(sums_by(anchor, values, tree.size)[anchor] - inside(values), 0)
 
     joules = np.maximum(tree.with_descendants(found.joules[VALUE]), 1e-30)
-    errors, gains = found.lag_uncertainty[INCLUSIVE], inside(gained)
+    errors, gains = found.errors[INCLUSIVE], inside(gained)
     of_leaves = gained * errors / joules + sampling
     # A region's power may be resolved even though that of its kernels is not.
     has_gap = np.zeros(tree.size)
@@ -248,4 +249,5 @@ def _widen(device: Device, found: Attribution, gained: Floats, sampling: Floats)
     by_rest = [rest(side) for side in of_leaves[::-1]]
     errors += np.minimum(np.minimum(by_parts, by_rest), as_whole)
     found.fitted[INCLUSIVE] *= 1 + gains / joules
+    found.unresolved[INCLUSIVE] *= 1 + gains / joules
     found.extrapolated[INCLUSIVE] = gains * (rest(gained) > 1e-9 * gains)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.analysis.intervals import without
 from hpcenergy.analysis.kernels.device import Device, Time
+from hpcenergy.analysis.ledger import DOWN, INCLUSIVE, UP, Ledger, is_unresolved
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.regions.attribute import DOWN, INCLUSIVE, RESOLVED, UP, Attribution
 from hpcenergy.model.recording import Floats, Mask
 
 #: After this many sensor periods a reading has forgotten the work before it.
@@ -18,25 +17,25 @@ SETTLING_PERIODS = 5
 def idle_watts(device: Device, curve: Curve) -> float | None:
     """Measure the GPU's power in its long rests between kernels, if it had any."""
     calls, margin = device.calls, SETTLING_PERIODS * curve.period
-    rests = without(device.coverage.traced, np.c_[calls.begins - curve.period, calls.ends + margin])
-    rests = rests[np.diff(rests)[:, 0] > margin]
-    return float(curve.during(rests)[VALUE] / np.diff(rests).sum()) if len(rests) else None
+    rests = device.coverage.traced.without(calls.times.widened(curve.period, margin))
+    rests = rests.subset(rests.lengths > margin)
+    return float(curve.during(rests)[VALUE] / rests.seconds) if rests else None
 
 
-def lower_to_idle_power(
-    device: Device, curve: Curve, found: Attribution, seconds: Floats, watts: float
-) -> None:
+def lower_to_idle_power(device: Device, curve: Curve, found: Ledger, seconds: Floats, watts: float) -> Ledger:
     """Give idle time that the sensor cannot resolve only its idle power, and the rest to the kernels near it.
 
     A share by time would have an idle GPU draw as much as a working one. Energy moves only among unresolved
     leaves inside one resolved region, and the ranges stay where they are. ``seconds`` is each leaf's time.
     """
+    found = found.copy()
     tree, joules = device.tree, found.joules[VALUE]
-    unresolved = found.lag_uncertainty[INCLUSIVE].mean(axis=0) > RESOLVED * tree.with_descendants(joules)
+    unresolved = is_unresolved(tree.with_descendants(joules), found.unresolved[INCLUSIVE])
     group = tree.nearest(~unresolved)
-    is_idle, is_kernel = np.zeros((2, tree.size), bool)
-    is_idle[device.leaves(Time.BRIEF_IDLE)] = is_idle[device.leaves(Time.LONG_IDLE)] = True
-    is_kernel[device.kernels] = True
+    is_idle, is_kernel = (
+        device.are(Time.BRIEF_IDLE, Time.LONG_IDLE),
+        np.arange(tree.size) >= device.kernels[0],
+    )
 
     def of_group(values: Floats) -> Floats:
         return np.maximum(sums_by(group, values, tree.size), 1e-12)[group]
@@ -48,12 +47,10 @@ def lower_to_idle_power(
     gained = np.minimum(of_group(spare) * claims / of_group(claims), room)
     change = gained - spare * np.minimum(of_group(gained) / of_group(spare), 1)
 
-    found.joules += change
-    errors, moved = found.lag_uncertainty[INCLUSIVE], tree.with_descendants(change)
+    found.joules[:] += change
+    errors, moved = found.errors[INCLUSIVE], tree.with_descendants(change)
     errors[DOWN], errors[UP] = np.maximum(errors[DOWN] + moved, 0), np.maximum(errors[UP] - moved, 0)
-    # What was unresolved must not pass for resolved because its value has risen.
-    lacking = 2.01 * RESOLVED * tree.with_descendants(found.joules[VALUE]) - errors.sum(axis=0)
-    errors[UP] += np.maximum(lacking, 0) * unresolved
+    return found
 
 
 def _claims(device: Device, curve: Curve, watts: float, idle: Mask, kernels: Mask) -> Floats:

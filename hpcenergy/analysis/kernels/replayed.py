@@ -14,11 +14,10 @@ import numpy as np
 
 from hpcenergy.analysis import arrays
 from hpcenergy.analysis.arrays import running_sum, sums_by
-from hpcenergy.analysis.intervals import common, lie_in, union, without
 from hpcenergy.analysis.kernels.device import Calls, Device, Time
 from hpcenergy.analysis.kernels.idle import SETTLING_PERIODS
+from hpcenergy.analysis.ledger import DOWN, INCLUSIVE, RESOLVED, UP, Ledger, is_unresolved
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.regions.attribute import DOWN, INCLUSIVE, RESOLVED, UP, Attribution
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.replay import IDLE_ERROR, KernelPower, match_calls
 from hpcenergy.model.recording import ROOT, Floats, Ints, Mask
@@ -49,12 +48,12 @@ class Prediction:
             device.cut_shares(np.where(self.is_timed, own_seconds, np.inf))
 
         settling = SETTLING_PERIODS * curve.period
-        self._near_pauses = union(coverage.replays + np.array([-2 * curve.period, settling]))
+        self._near_pauses = coverage.replays.widened(2 * curve.period, settling).union()
         #: The program's time in which the sensor still shows a replay, or already does.
-        self.blurred = common(self._near_pauses, coverage.traced)
-        busy = np.c_[calls.begins - curve.period, calls.ends + settling]
+        self.blurred = self._near_pauses.within(coverage.traced)
+        busy = calls.times.widened(curve.period, settling)
         #: The idle time that is long enough for the sensor.
-        self.rests = without(coverage.traced, busy, self.blurred)
+        self.rests = coverage.traced.without(busy, self.blurred)
 
     def _joules_up_to(self, seconds: Floats) -> Floats:
         """Return the predicted energy, in which a call that no replay stands for draws the others' mean."""
@@ -72,12 +71,12 @@ class Prediction:
         pauses = self._device.coverage.replays
         if not (len(pauses) and self.calls.is_known.any()):
             return curve
-        knots = arrays.union(curve.seconds, pauses.ravel(), self.blurred.ravel())
+        knots = arrays.union(curve.seconds, pauses.edges, self.blurred.edges)
         middles, steps = (knots[:-1] + knots[1:]) / 2, np.diff(curve.at(knots))
-        is_blurred, paused = lie_in(middles, self.blurred), np.diff(knots) * lie_in(middles, pauses)
+        is_blurred, paused = self.blurred.contains(middles), np.diff(knots) * pauses.contains(middles)
         change = (np.diff(self._joules_up_to(knots)) - steps) * is_blurred
         steps += change - change.sum(axis=1, keepdims=True) * paused / paused.sum()
-        unread = curve.unread_at(knots) | lie_in(middles, self._near_pauses)
+        unread = curve.unread_at(knots) | self._near_pauses.contains(middles)
         return replace(curve, seconds=knots, joules=running_sum(steps), unread=unread)
 
     def idle_in_rests(self, curve: Curve) -> tuple[Floats, Floats]:
@@ -133,8 +132,7 @@ class _Leaves:
         def over_calls(values: Floats | Mask) -> Floats:
             return sums_by(device.call_leaves, shares * values, size) * scale
 
-        is_idle = np.zeros(size, bool)
-        is_idle[device.leaves(Time.BRIEF_IDLE)] = is_idle[device.leaves(Time.LONG_IDLE)] = True
+        is_idle = device.are(Time.BRIEF_IDLE, Time.LONG_IDLE)
         self.can_move = is_idle.copy()
         self.can_move[device.kernels] = True
         #: The idle time that the sensor measures by itself.
@@ -172,15 +170,16 @@ def apply_replays(
     device: Device,
     curve: Curve,
     prediction: Prediction,
-    found: Attribution,
+    found: Ledger,
     held: Floats,
     weights: Floats,
     time_errors: Floats,
-) -> Replayed:
+) -> tuple[Ledger, Replayed]:
     """Move energy among the leaves of ``found``, and give them new ranges.
 
     ``held`` is each leaf's time, which is off by up to ``time_errors``. A call stands for ``weights`` calls.
     """
+    found = found.copy()
     tree, joules = device.tree, found.joules[VALUE]
     leaves = _Leaves(device, curve, prediction, joules, held, weights)
     is_kept = _known_better(tree, found, leaves, time_errors * joules / np.maximum(held, 1e-30))
@@ -211,13 +210,14 @@ def apply_replays(
     test = _test(device, prediction, leaves, joules, is_tested & leaves.can_move)
     is_redone = (seconds[_KNOWN] > 0) & (measured > 0) & ~is_kept
     moves = is_redone & leaves.can_move
-    found.joules += (parts.sum(axis=0) + leaves.rest_joules - joules) * moves
+    found.joules[:] += (parts.sum(axis=0) + leaves.rest_joules - joules) * moves
     nodes = _Nodes(tree, group, is_redone, moves)
     for side in (DOWN, UP):
-        nodes.redo(found.lag_uncertainty[INCLUSIVE, side], errors[side])
+        nodes.redo(found.errors[INCLUSIVE, side], errors[side])
     nodes.redo(found.fitted[INCLUSIVE], 0 * joules)
+    nodes.redo(found.unresolved[INCLUSIVE], 0 * joules)
     nodes.redo(found.replayed[INCLUSIVE], parts[_KNOWN] + parts[_IDLE])
-    return Replayed(leaves.seconds[_KNOWN], leaves.capped_seconds * moves, time_joules * moves, test)
+    return found, Replayed(leaves.seconds[_KNOWN], leaves.capped_seconds * moves, time_joules * moves, test)
 
 
 def _test(device: Device, prediction: Prediction, leaves: _Leaves, joules: Floats, tested: Mask) -> Floats:
@@ -230,12 +230,13 @@ def _test(device: Device, prediction: Prediction, leaves: _Leaves, joules: Float
     return np.asarray(test * (test[0] > _SHORTEST_TEST_SECONDS))
 
 
-def _known_better(tree: TreeIndex, found: Attribution, leaves: _Leaves, time_joules: Floats) -> Mask:
+def _known_better(tree: TreeIndex, found: Ledger, leaves: _Leaves, time_joules: Floats) -> Mask:
     """Mark the nodes that the sensor resolves, and more closely than the replays would."""
-    errors = found.lag_uncertainty[INCLUSIVE].mean(axis=0)
+    errors = found.errors[INCLUSIVE].mean(axis=0)
     is_fixed_leaf = (tree.of_children(np.ones(tree.size)) == 0) & ~leaves.can_move
     by_replays = tree.with_descendants(leaves.doubts.sum(axis=0) + time_joules + errors * is_fixed_leaf)
     is_kept = errors <= np.minimum(by_replays, RESOLVED * tree.with_descendants(found.joules[VALUE]))
+    is_kept &= ~is_unresolved(tree.with_descendants(found.joules[VALUE]), found.unresolved[INCLUSIVE])
     # A fit gives one power to all of a leaf, and here the replays show it to hold different kinds of work.
     kinds = leaves.seconds[[_KNOWN, _UNKNOWN]]
     is_mixed = tree.with_descendants(kinds.min(axis=0)) > _MIXED * tree.with_descendants(kinds.sum(axis=0))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hpcenergy.analysis.figures import figure
+from hpcenergy.analysis.intervals import NEVER, Intervals
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import summarize_activity
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.node.stretches import RankCutter
+from hpcenergy.analysis.node.stretches import RankCutter, traced_cuts
 from hpcenergy.analysis.replay import without_pauses
 from hpcenergy.analysis.summary.completeness import check_node
 from hpcenergy.analysis.summary.footprint import setup_of
@@ -34,12 +35,13 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
     result.completeness = check_node(measured.outline, settings, result.warnings)
     if measured.counts:
         division = Division(measured.use, settings)
-        # Kernels are extrapolated from windows that may lie days apart, so they cannot go by stretches.
-        if measured.is_cut and not any(rank.gpu_tracks for rank in measured.outline.ranks):
-            energy = _divide_in_stretches(measured, division, settings)
-        else:
-            energy = measured.whole(with_rows=True)
+        if not measured.is_cut:
+            energy = measured.whole()
             division.add(_without_replays(energy, energy.node.ranks, settings))
+        elif any(rank.gpu_tracks for rank in measured.outline.ranks):
+            energy = _divide_traced(measured, division, settings)
+        else:
+            energy = _divide_in_stretches(measured, division, settings)
         result.merge(_sensor_totals(energy))
         result.phases, result.setup = phase_totals(energy, settings), setup_of(energy)
         result.slurm = check_against_slurm(energy, settings)
@@ -50,13 +52,32 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
 def _divide_in_stretches(
     measured: MeasuredNode, division: Division, settings: AnalysisSettings
 ) -> NodeEnergy:
-    joiner, cutters = measured.joiner(), [RankCutter(one, settings.regions) for one in measured.stored.ranks]
+    joiner, cutters = measured.joiner(), measured.cutters()
     for energy in measured.stretches():
-        joiner.add(energy, [])
+        joiner.add(energy, NEVER)
         ranks = list(map(RankCutter.fill, cutters, energy.node.ranks))
         division.add(_without_replays(energy, ranks, settings))
         del energy, ranks  # before the next is read
     return joiner.result()
+
+
+def _divide_traced(measured: MeasuredNode, division: Division, settings: AnalysisSettings) -> NodeEnergy:
+    """Go through a traced node in parts. A window is cut out of each, once the kernels' powers are known."""
+
+    def read(span: tuple[int, int] | None, cutters: list[RankCutter]) -> NodeEnergy:
+        energy = measured.part(span).whole(True, cutters)
+        return _without_replays(energy, energy.node.ranks, settings)
+
+    parts, of_parts, of_window = traced_cuts(measured.stored), measured.cutters(), measured.cutters()
+    for span in parts:
+        if measured.use.spans.within(span):
+            traced = read(span if len(parts) > 1 else None, of_parts)
+            if settings.window:
+                division.add(read(Intervals.of([span]).within(settings.window)[0], of_window), traced)
+            else:
+                division.add(traced)
+            del traced  # before the next is read
+    return measured.whole()
 
 
 def _without_replays(energy: NodeEnergy, ranks: list[Rank], settings: AnalysisSettings) -> NodeEnergy:

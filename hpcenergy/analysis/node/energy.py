@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hpcenergy.analysis import spans
+from hpcenergy.analysis.intervals import NEVER, Intervals
 from hpcenergy.analysis.node.lives import held_spans, lives, running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import curve as curves
@@ -16,7 +16,6 @@ from hpcenergy.analysis.power.curve import AGREEMENT, HIGH, LOW, VALUE, Curve
 from hpcenergy.analysis.power.gpu_identity import match_accelerators
 from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
 from hpcenergy.analysis.power.meters import Meter, build_meters, by_preference, reconcile, select_disjoint
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model import roles
 from hpcenergy.model.option_values import SLURM
@@ -103,7 +102,7 @@ class Contribution:
     meter: Meter
     domain: EnergyDomain
     #: When it counts, which for a GPU may be less than all of the job's time on the node.
-    spans: Spans
+    spans: Intervals
     #: The meter's curve, with no energy in the job's other time.
     curve: Curve
     joules: Floats
@@ -119,9 +118,9 @@ class NodeEnergy:
 
     node: Node
     #: When the job held the node. The curves' seconds count from the first span's start.
-    spans: Spans
+    spans: Intervals
     #: When each of its ranks has a share of the sensors. A launcher or a watcher never has.
-    lives: list[Spans]
+    lives: list[Intervals]
     #: How each GPU was used, as far as the evidence goes, and as --gpus then has it.
     observed_uses: dict[str, Use]
     uses: dict[str, Use]
@@ -142,23 +141,23 @@ class NodeEnergy:
 
     @property
     def origin_ns(self) -> int:
-        return self.spans[0][0]
+        return int(self.spans.begins[0])
 
     @property
-    def gpu_spans(self) -> dict[SensorKey, Spans]:
+    def gpu_spans(self) -> dict[SensorKey, Intervals]:
         """When each GPU counts here."""
         gpus = (one for one in self.contributions if one.domain == "gpu")
         return {job_key(self.node.host, one.meter.id): one.spans for one in gpus}
 
-    def seconds(self, during: Spans) -> Floats:
-        """Return spans as rows of (begin, end) on the curves' clock."""
-        return (np.array(during, np.int64).reshape(-1, 2) - self.origin_ns) / 1e9
+    def seconds(self, during: Intervals) -> Intervals:
+        """Move times to the curves' clock."""
+        return during.since(self.origin_ns)
 
-    def joules(self, curve: Curve, during: Spans) -> Floats:
+    def joules(self, curve: Curve, during: Intervals) -> Floats:
         """Return a curve's value, low and high over spans. The range allows for their edges."""
         joules = curve.during(self.seconds(during))
         least, most = curve.seen_watts
-        edges = min(len(during) * curve.period / 2, spans.seconds(during)) * (most - least)
+        edges = min(len(during) * curve.period / 2, during.seconds) * (most - least)
         has_unseen_end = during and any(rank.counts.get("unseen_end") for rank in self.node.ranks)
         joules += [0, -edges, edges + (TICK_SECONDS * most if has_unseen_end else 0)]
         return joules.clip(min=0)
@@ -176,10 +175,10 @@ class NodeEnergy:
         is_own = meter.sensor.domain == "gpu" or (meter.sensor.domain == "combined" and users and on_gpus)
         return tuple(sorted(users if is_own else everyone))
 
-    def counted_spans(self, meter: Meter) -> Spans:
+    def counted_spans(self, meter: Meter) -> Intervals:
         """Return when a meter is in the total, which may be never."""
         if meter not in self.counted:
-            return []
+            return NEVER
         return next((one.spans for one in self.contributions if one.meter is meter), self.spans)
 
 
@@ -255,7 +254,7 @@ def _chosen_sources(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str,
     return agreed
 
 
-def _held(energy: NodeEnergy, settings: AnalysisSettings, meter: Meter) -> Spans:
+def _held(energy: NodeEnergy, settings: AnalysisSettings, meter: Meter) -> Intervals:
     """Return when the job held a meter's hardware. A GPU may belong to only some of its files and steps."""
     if meter.sensor.domain != "gpu" or settings.scope == "allocation":
         return energy.spans
@@ -273,7 +272,7 @@ def _contribution(
 ) -> Contribution:
     during = held = _held(energy, settings, meter)
     if domain == "gpu":
-        during = spans.without(held, settings.counted_elsewhere.get(job_key(energy.node.host, meter.id), []))
+        during = held.without(settings.counted_elsewhere.get(job_key(energy.node.host, meter.id), NEVER))
     if during != held:
         energy.warnings.add("shared_gpu", "A GPU that several hosts report counts once", meter.id)
     curve = meter.curve if during == energy.spans else curves.only_during(meter.curve, energy.seconds(during))

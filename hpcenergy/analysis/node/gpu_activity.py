@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power import gpu_identity
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
 from hpcenergy.analysis.power.meters import Meter
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.model import roles
 from hpcenergy.model.recording import Floats, Ints, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import SensorKey, job_key
@@ -60,7 +60,7 @@ class Activity:
 
 
 def summarize_activity(
-    node: Node, uses: dict[str, Use], meters: list[Meter], running: Spans
+    node: Node, uses: dict[str, Use], meters: list[Meter], running: Intervals
 ) -> dict[SensorKey, Activity]:
     """Describe what each GPU did in the longest job step. ``meters`` come best first."""
     origin_ns = running[0][0]

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.analysis.intervals import Pieces, union
+from hpcenergy.analysis.intervals import NEVER, Intervals, union_of
 from hpcenergy.analysis.kernels.attribute import KernelTotals, Sum, TracedGpu, attribute_kernels
 from hpcenergy.analysis.kernels.coverage import Source, find_coverage, sources_on
 from hpcenergy.analysis.kernels.device import Calls, Device, Host, Time
 from hpcenergy.analysis.kernels.replayed import Prediction
+from hpcenergy.analysis.kernels.window import Window
+from hpcenergy.analysis.ledger import Ledger
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
+from hpcenergy.analysis.node.lives import running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.power.curve import Curve
-from hpcenergy.analysis.regions.attribute import Attribution
+from hpcenergy.analysis.power.curve import VALUE, Curve, only_during
 from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
-from hpcenergy.analysis.replay import KernelPowers
+from hpcenergy.analysis.replay import Replays
 from hpcenergy.model.recording import Floats, Mask, Rank
+from hpcenergy.model.sensor import job_key
 
 #: With more of its time untraced, a GPU's time for a region would be only a part of the region's.
 _MOST_UNTRACED = 0.02
@@ -31,9 +33,12 @@ class NodeKernels:
 
     totals: KernelTotals = field(default_factory=KernelTotals)
     #: The contributions that were divided by their kernels, with what each region got of them.
-    attributed: list[tuple[Contribution, Attribution]] = field(default_factory=list)
+    attributed: list[tuple[Contribution, Ledger]] = field(default_factory=list)
     #: By a rank's position, for each of its GPUs: the regions that the GPU times, and their own time.
     _times: dict[int, list[tuple[Mask, Floats]]] = field(default_factory=dict)
+
+    def has_regions_of(self, position: int) -> bool:
+        return any((own * timed)[1:].any() for timed, own in self._times.get(position, []))
 
     def region_seconds(self, position: int, timeline: Timeline) -> tuple[Floats, Floats]:
         """Return a rank's time in each region, with and without its children.
@@ -42,45 +47,57 @@ class NodeKernels:
         its time on the GPU's side, which is what fences would have given it.
         """
         if position not in self._times:
-            return timeline.seconds, timeline.own_seconds
+            return timeline.seconds, timeline.own_elapsed
         timed, own = (np.array(side) for side in zip(*self._times[position], strict=True))
         gpus = timed.sum(axis=0)
         whole, own = (
             (timed * each).sum(axis=0) / np.maximum(gpus, 1)
             for each in (timeline.tree.with_descendants(own), own)
         )
-        return np.where(gpus, whole, timeline.seconds), np.where(gpus, own, timeline.own_seconds)
+        return np.where(gpus, whole, timeline.seconds), np.where(gpus, own, timeline.own_elapsed)
 
     def add(
-        self, energy: NodeEnergy, settings: AnalysisSettings, sources: list[Source], one: Contribution | None
+        self,
+        energy: NodeEnergy,
+        settings: AnalysisSettings,
+        sources: list[Source],
+        one: Contribution | None,
+        part: NodeEnergy | None,
     ) -> bool:
-        """Analyse one GPU, which has no contribution if it gave no readings. False if nothing was traced."""
+        """Analyse one GPU, which has no contribution if it gave no readings. False if nothing was traced.
+
+        With --from or --to, only a ``part`` of the node's time is kept.
+        """
         ranks, origin_ns, tree = energy.node.ranks, energy.origin_ns, settings.regions
         traced = {source.position for source in sources}
         sharers = sorted(traced.union(one.ranks if one else ()))
         blind = [(ranks[n].begin_ns, ranks[n].end_ns) for n in sharers if one and _is_blind(energy, one, n)]
         held = energy.seconds(one.spans if one else energy.spans)
         pauses = energy.seconds(settings.replays.pauses)
-        coverage = find_coverage(sources, held, union(energy.seconds(blind)), pauses, origin_ns)
+        coverage = find_coverage(sources, held, energy.seconds(union_of(blind)), pauses, origin_ns)
         calls = Calls(sources, coverage.traced, origin_ns)
         self.totals.has_calls = True
         if not len(calls.begins):
             return False
-        timelines = {n: Timeline(ranks[n], tree, origin_ns) for n in sharers if len(ranks[n].events)}
-        work = Pieces(calls.begins, calls.ends, calls.regions)
-        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, work, coverage, origin_ns)
+        timelines = {n: Timeline.of_rank(ranks[n], tree, origin_ns) for n in sharers if len(ranks[n].events)}
+        host = Host([(ranks[n], t) for n, t in timelines.items()], tree, calls.times, coverage, origin_ns)
         del timelines
 
         is_all = len(sources) == sum(len(ranks[n].gpu_tracks) for n in sharers) and not len(coverage.untraced)
         device = Device(calls, coverage, host, tree)
+        kept, window = _in_part(one, part), None
+        if part:
+            spans = kept.spans if kept else part.spans
+            window = Window(energy.seconds(spans), kept.joules[VALUE] if kept else 0.0)
         gpu = attribute_kernels(
             device,
             one.curve if one else _no_readings(held),
             one.meter.sensor.details.get("idle_watts") if one else None,
             _launching_calls(sources, host, tree) * is_all,
-            _prediction(device, one, settings.replays.powers),
+            _prediction(device, one, settings.replays, {ranks[n].input_index for n in traced}),
+            window,
         )
-        if one:
+        if one := kept:
             self.attributed.append((one, gpu.regions))
             gpu.kernels.models = {one.meter.sensor.name}
             gpu.kernels.is_shared = any(use.has_foreign_processes for use in energy.uses_of(one.meter))
@@ -89,8 +106,9 @@ class NodeKernels:
             gpu.kernels.other[: Sum.HIGH + 1, Time.OUTSIDE] += one.joules - rows[: Sum.HIGH + 1]
         else:
             gpu.kernels.forget_energy()
+        gpu.kernels.gpus = {job_key(energy.node.host, sources[0].track.gpu)}
         self.totals.merge(gpu.kernels)
-        is_whole = np.diff(coverage.untraced).sum() <= _MOST_UNTRACED * np.diff(held).sum()
+        is_whole = coverage.untraced.seconds <= _MOST_UNTRACED * held.seconds
         for position in traced:
             own = [source for source in sources if source.position == position]
             self._note_times(position, own, gpu, tree, is_whole)
@@ -104,25 +122,86 @@ class NodeKernels:
         self._times.setdefault(position, []).append((timed, gpu.own_seconds))
 
 
-def trace_node(energy: NodeEnergy, settings: AnalysisSettings) -> NodeKernels:
-    """Divide the energy of each GPU on which kernels were traced."""
+def _files_of(energy: NodeEnergy, one: Contribution) -> set[int]:
+    return {energy.node.ranks[position].input_index for position in one.ranks}
+
+
+def _like(one: Contribution, energy: NodeEnergy) -> list[Contribution]:
+    return [own for own in energy.contributions if (own.meter.id, own.domain) == (one.meter.id, one.domain)]
+
+
+def _turns(energy: NodeEnergy, one: Contribution) -> dict[tuple[int, ...], Intervals]:
+    """Return each file's ranks with their time, if several files used a traced GPU one after another."""
+    ranks = energy.node.ranks
+    groups = [tuple(n for n in one.ranks if ranks[n].input_index == file) for file in _files_of(energy, one)]
+    if len(groups) < 2 or not (one.meter.sensor.gpus and any(ranks[n].gpu_tracks for n in one.ranks)):
+        return {}
+    times = [running_spans(ranks[n] for n in group).within(one.spans) for group in groups]
+    if NEVER.union(*times).lengths.sum() < sum(part.lengths.sum() for part in times):
+        return {}
+    # What no file held goes to the first.
+    return dict(zip(groups, [one.spans.without(*times[1:]), *times[1:]], strict=True))
+
+
+def by_file(energy: NodeEnergy, whole: NodeEnergy) -> NodeEnergy:
+    """Give files that took turns on a traced GPU a contribution each, as each has its own method.
+
+    Under --from and --to, ``energy`` is a part of the ``whole``.
+    """
+    found = []
+    for one in energy.contributions:
+        turns = next((_turns(whole, own) for own in _like(one, whole)), {})
+        parts = []
+        for positions, turn in turns.items():
+            if spans := turn.within(one.spans):
+                curve = only_during(one.curve, during := energy.seconds(spans))
+                parts.append(
+                    replace(one, spans=spans, curve=curve, joules=curve.during(during), ranks=positions)
+                )
+        if parts:
+            # The range of the whole also allows for its edges.
+            parts[0] = replace(parts[0], joules=one.joules - sum(part.joules for part in parts[1:]))
+        found += parts or [one]
+    return replace(energy, contributions=found)
+
+
+def _in_part(one: Contribution | None, part: NodeEnergy | None) -> Contribution | None:
+    """Find what is left of a contribution under --from and --to."""
+    if not (one and part):
+        return one
+    return next((own for own in _like(one, part) if own.spans.within(one.spans)), None)
+
+
+def trace_node(energy: NodeEnergy, settings: AnalysisSettings, part: NodeEnergy | None) -> NodeKernels:
+    """Divide the energy of each traced GPU, and keep what lies in a ``part`` of the time."""
     found, ranks = NodeKernels(), energy.node.ranks
     unread = {track.gpu for rank in ranks for track in rank.gpu_tracks}
     for one in energy.contributions:
         gpus = list(one.meter.sensor.gpus) if one.domain in ("gpu", "combined") else []
-        sources = sources_on(gpus, ranks)
         unread.difference_update(gpus)
-        if not (sources and found.add(energy, settings, sources, one)) and one.domain == "gpu":
+        if not (gpus and (kept := _in_part(one, part))):
+            continue
+        is_split = sum(other.meter is one.meter for other in energy.contributions) > 1
+        sources = [
+            source
+            for source in sources_on(gpus, ranks)
+            if not is_split or ranks[source.position].input_index in _files_of(energy, one)
+        ]
+        if not (sources and found.add(energy, settings, sources, one, part)) and one.domain == "gpu":
             kind = Time.UNTRACED if any(_is_blind(energy, one, n) for n in one.ranks) else Time.OUTSIDE
-            seconds = spans.seconds(one.spans)
-            found.totals.merge(KernelTotals.without_kernels(kind, seconds, one.joules, one.curve.bases))
+            found.totals.merge(
+                KernelTotals.without_kernels(kind, kept.spans.seconds, kept.joules, one.curve.bases)
+            )
     for gpu in sorted(unread):
-        found.add(energy, settings, sources_on([gpu], ranks), None)
+        found.add(energy, settings, sources_on([gpu], ranks), None, part)
     return found
 
 
-def _prediction(device: Device, one: Contribution | None, powers: KernelPowers | None) -> Prediction | None:
-    """Predict a GPU's power, if replays were made on its model."""
+def _prediction(
+    device: Device, one: Contribution | None, replays: Replays, inputs: set[int]
+) -> Prediction | None:
+    """Predict a GPU's power, if replays were made on its model, and are meant for these files."""
+    powers = replays.powers if replays.inputs is None or replays.inputs & inputs else None
     if not (one and powers and (model := one.meter.sensor.name) in powers.idle_watts):
         return None
     usable = [power for power in powers.accepted if power.model == model]
@@ -153,6 +232,6 @@ def _launching_calls(sources: list[Source], host: Host, tree: TreeIndex) -> Floa
     return np.asarray(host.calls * np.minimum(started / np.maximum(timed, 1), 1) * tree.is_kokkos_work)
 
 
-def _no_readings(held: Floats) -> Curve:
+def _no_readings(held: Intervals) -> Curve:
     """Make a curve with no energy, so that the kernels of a GPU that is not counted still get their times."""
-    return Curve(held.ravel()[[0, -1]], np.zeros((1, 2)), 1.0, (0, 0), (0, 0), np.zeros(1, bool))
+    return Curve(held.edges[[0, -1]], np.zeros((1, 2)), 1.0, (0, 0), (0, 0), np.zeros(1, bool))

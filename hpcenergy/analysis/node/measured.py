@@ -12,17 +12,16 @@ from functools import cached_property
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.arrays import running_sum, union
+from hpcenergy.analysis.intervals import NEVER, Intervals, merge_into, union_of
 from hpcenergy.analysis.node import stretches
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy, find_use, measure
 from hpcenergy.analysis.node.lives import held_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.node.stretches import outline
+from hpcenergy.analysis.node.stretches import RankCutter, outline
 from hpcenergy.analysis.power.curve import Curve, Samples
 from hpcenergy.analysis.power.gpu_identity import match_accelerators
 from hpcenergy.analysis.power.meters import Meter
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.summary.phases import phase_edges_ns
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.recording import Floats, Mask, Node, Rank
@@ -44,16 +43,16 @@ class _Curve:
         self._unread: list[Mask] = []
         self._samples: list[Samples] = []
 
-    def add(self, curve: Curve, knots: Floats, offset: float, detail: Floats) -> None:
+    def add(self, curve: Curve, knots: Floats, offset: float, detail: Intervals) -> None:
         """Take a stretch at these ``knots``, and at all of its own within the spans of ``detail``."""
         changes = curve.seconds[1:-1][curve.unread[1:] != curve.unread[:-1]]
-        more = np.append(changes, curve.seconds[_within(detail, curve.seconds)])
+        more = np.append(changes, curve.seconds[detail.contains(curve.seconds)])
         knots = union(knots, more[(more > knots[0]) & (more < knots[-1])])
         self._knots.append(knots + offset)
         self._steps.append(np.c_[np.zeros(3), np.broadcast_to(np.diff(curve.at(knots)), (3, len(knots) - 1))])
         self._unread.append(np.append(False, curve.unread_at(knots)))
         if samples := curve.samples:
-            kept = _within(detail, samples.seconds)
+            kept = detail.contains(samples.seconds)
             self._samples.append(
                 Samples(samples.seconds[kept] + offset, samples.watts[kept], samples.response)
             )
@@ -82,10 +81,6 @@ def _without_knots(curve: Curve) -> Curve:
     )
 
 
-def _within(during: Floats, seconds: Floats) -> Mask:
-    return np.asarray(np.searchsorted(during.ravel(), seconds, "right") % 2 == 1)
-
-
 def _hull(one: tuple[float, float], other: tuple[float, float]) -> tuple[float, float]:
     return min(one[0], other[0]), max(one[1], other[1])
 
@@ -101,7 +96,7 @@ class JoinedEnergy:
         """Start from a node that is not measured yet. The curves will be exact at ``moments_ns`` too."""
         self._whole = replace(whole, warnings=Warnings())
         lives = [(rank.begin_ns, rank.end_ns) for rank in whole.node.ranks]
-        edges = np.ravel([*lives, *whole.spans, *(span for life in whole.lives for span in life)])
+        edges = Intervals.joined([Intervals.of(lives), whole.spans, *whole.lives]).edges
         even = np.linspace(0, whole.spans[-1][1] - whole.origin_ns, _EVEN_KNOTS).astype(np.int64)
         self._knots_ns = np.unique(np.r_[edges, np.array(moments_ns, np.int64), even + whole.origin_ns])
         #: By the list of ``NodeEnergy`` that they are in, or by the domain that they contribute to.
@@ -110,7 +105,7 @@ class JoinedEnergy:
         self._preferred: dict[_Key, None] = {}
         self._total, self._has_node_meter = np.zeros(3), False
 
-    def add(self, energy: NodeEnergy, detail: spans.Spans) -> None:
+    def add(self, energy: NodeEnergy, detail: Intervals) -> None:
         whole, ends_ns = self._whole, [energy.origin_ns, energy.spans[-1][1]]
         counted_ns = [edge for one in energy.contributions for span in one.spans for edge in span]
         knots_ns = np.unique(np.append(self._knots_ns, [*ends_ns, *counted_ns]).clip(ends_ns[0], ends_ns[1]))
@@ -134,7 +129,7 @@ class JoinedEnergy:
                 before,
                 meter=meter,
                 curve=meter.curve,
-                spans=spans.union(span for span in before.spans + one.spans if span[0] < span[1]),
+                spans=before.spans.union(one.spans),
                 ranks=tuple(sorted({*before.ranks, *one.ranks})),
             )
         self._preferred |= dict.fromkeys(map(_key, energy.preferred))
@@ -182,51 +177,63 @@ class MeasuredNode:
         self.outline = node if isinstance(node, Node) else outline(node) if self.is_long else node.whole()
         #: Whether the job held it at all, in this scope.
         held = held_spans(self.outline, settings)
-        self.counts = bool(spans.common(held, *settings.window) if settings.window else held)
+        self.counts = bool(held.within(settings.window) if settings.window else held)
         self.is_cut = self.is_long or settings.window is not None
         #: When each GPU was counted, in the stretches so far.
-        self.gpu_spans: dict[SensorKey, Spans] = {}
+        self.gpu_spans: dict[SensorKey, Intervals] = {}
 
     @cached_property
     def stored(self) -> StoredNode:
         return StoredNode.of(self._node)
 
     @cached_property
+    def _whole_use(self) -> NodeEnergy:
+        return find_use(self.outline, self._settings)
+
+    @cached_property
     def use(self) -> NodeEnergy:
         """Who used what and when, over all of its time. Nothing is measured in this."""
-        use = find_use(self.outline, self._settings)
+        use = replace(self._whole_use)
         if window := self._settings.window:
             use.node = replace(use.node, ranks=[stretches.cut_rank(rank, *window) for rank in use.node.ranks])
-            use.spans, *use.lives = (spans.common(during, *window) for during in (use.spans, *use.lives))
+            use.spans, *use.lives = (during.within(window) for during in (use.spans, *use.lives))
         return use
+
+    def part(self, window: tuple[int, int] | None) -> MeasuredNode:
+        """Return the same node with another window, without reading its outline again."""
+        part = MeasuredNode(self.outline, replace(self._settings, window=window))
+        part.stored, part._whole_use = self.stored, self._whole_use
+        part.is_cut = self.is_long or window is not None
+        return part
 
     def stretches(self, within: tuple[int, int] | None = None) -> Iterator[NodeEnergy]:
         """Measure the stretches in turn, or those that reach into a span. Only a short node's have events."""
-        if self.counts and not self.is_cut and (not within or spans.common(self.use.spans, *within)):
+        if self.counts and not self.is_cut and (not within or self.use.spans.within(within)):
             yield self._measure(self.use.node, self.use.spans, self.use.lives)
-        for span in stretches.cuts(self.stored, self._settings.window) if self.counts and self.is_cut else ():
-            held = spans.common(self.use.spans, *span)
-            if spans.common(held, *(within or span)):
+        cuts = stretches.cuts(self.stored) if self.counts and self.is_cut else NEVER
+        for span in cuts.within(self._settings.window or cuts):
+            held = self.use.spans.within(span)
+            if held.within(within or span):
                 yield self._stretch(span, held)
 
-    def _stretch(self, span: tuple[int, int], held: Spans) -> NodeEnergy:
+    def _stretch(self, span: tuple[int, int], held: Intervals) -> NodeEnergy:
         node = match_accelerators(stretches.readings_in(self.stored, *span))
-        energy = self._measure(node, held, [spans.common(life, *span) for life in self.use.lives])
+        energy = self._measure(node, held, [life.within(span) for life in self.use.lives])
         # A fit would take the work of the next stretch for time outside regions.
         lives = [edge for rank in self.outline.ranks for edge in (rank.begin_ns, rank.end_ns)]
         is_cut = np.array([span[0] > min(lives), span[1] < max(lives)])
-        ends = np.where(is_cut, energy.seconds([span])[0], [-np.inf, np.inf])
+        ends = np.where(is_cut, energy.seconds(Intervals.of([span])).edges, [-np.inf, np.inf])
         for curve in (one.curve for one in energy.contributions):
             if samples := curve.samples:
                 inside = slice(*samples.seconds.searchsorted(ends))
                 curve.samples = samples._replace(seconds=samples.seconds[inside], watts=samples.watts[inside])
         return energy
 
-    def _measure(self, node: Node, held: Spans, lives: list[Spans]) -> NodeEnergy:
+    def _measure(self, node: Node, held: Intervals, lives: list[Intervals]) -> NodeEnergy:
         use = self.use
         energy = NodeEnergy(node, held, lives, use.observed_uses, use.uses, use.matched_entries, Warnings())
         measure(energy, self._settings)
-        spans.merge_into(self.gpu_spans, energy.gpu_spans)
+        merge_into(self.gpu_spans, energy.gpu_spans)
         return energy
 
     def joiner(self) -> JoinedEnergy:
@@ -234,49 +241,50 @@ class MeasuredNode:
         edges_ns = [edge for one in asked for edge in (one.begin_ns, one.end_ns)]
         return JoinedEnergy(self.use, edges_ns + phase_edges_ns(self.outline, self._settings))
 
-    def whole(self, with_rows: bool = False) -> NodeEnergy:
+    def cutters(self) -> list[RankCutter]:
+        return [RankCutter(one, self._settings.regions) for one in self.stored.ranks]
+
+    def whole(self, with_rows: bool = False, cutters: list[RankCutter] | None = None) -> NodeEnergy:
         """Measure a node that ``counts``, as one.
 
-        ``with_rows`` gives a long node's ranks all their rows, and its curves every reading near those.
+        ``with_rows`` gives a long node's ranks all their rows, and its curves every reading near those. The
+        ``cutters`` of an earlier window go on from there.
         """
         if not self.is_cut:
             return next(self.stretches())
-        ranks = list(map(self._with_rows, self.stored.ranks, self.use.node.ranks)) if with_rows else []
+        ranks = self.use.node.ranks
+        if with_rows:
+            ranks = list(map(self._with_rows, self.stored.ranks, ranks, cutters or self.cutters()))
         joiner, detail = self.joiner(), _near(ranks)
         for energy in self.stretches():
-            joiner.add(
-                energy, spans.common(detail, energy.origin_ns - _NEAR_NS, energy.spans[-1][1] + _NEAR_NS)
-            )
+            joiner.add(energy, detail.within((energy.origin_ns - _NEAR_NS, energy.spans[-1][1] + _NEAR_NS)))
             del energy  # before the next is read
         whole = joiner.result()
-        whole.node = replace(whole.node, ranks=ranks or whole.node.ranks)
+        whole.node = replace(whole.node, ranks=ranks)
         return whole
 
-    def _with_rows(self, one: StoredRank, cut: Rank) -> Rank:
-        """Traced calls stay whole, since those outside a window tell where tracing had gaps."""
-        if self._settings.window is None:
+    def _with_rows(self, one: StoredRank, cut: Rank, cutter: RankCutter) -> Rank:
+        if (window := self._settings.window) is None:
             return one.whole()
-        filled = stretches.RankCutter(one, self._settings.regions).fill(
-            replace(cut, events=cut.events[:0], totals=cut.totals[:0])
-        )
-        return replace(filled, gpu_calls=one.gpu_calls.whole())
+        filled = cutter.fill(replace(cut, events=cut.events[:0], totals=cut.totals[:0]))
+        return replace(filled, gpu_calls=stretches.calls_in(one.gpu_calls, *window))
 
 
-def _near(ranks: list[Rank]) -> Spans:
+def _near(ranks: list[Rank]) -> Intervals:
     """Return the time around these ranks' events, kernels and replays."""
     slots = np.zeros(0, np.int64)
     for rank in ranks:
         for times_ns in (rank.events["time_ns"], rank.gpu_calls["time_ns"], rank.gpu_calls["end_ns"]):
             slots = np.union1d(slots, times_ns // _NEAR_NS)
     near = [((slot - 1) * _NEAR_NS, (slot + 2) * _NEAR_NS) for slot in slots.tolist()]
-    return spans.union(near + [(one.begin_ns, one.end_ns) for rank in ranks for one in rank.replays])
+    return union_of(near + [(one.begin_ns, one.end_ns) for rank in ranks for one in rank.replays])
 
 
 def measure_nodes(nodes: Iterable[Node | StoredNode], settings: AnalysisSettings) -> Iterator[MeasuredNode]:
     """Go through a job's nodes as its summary does. Each must be measured before the next is asked for."""
-    counted: dict[SensorKey, Spans] = {}
+    counted: dict[SensorKey, Intervals] = {}
     for node in nodes:
         measured = MeasuredNode(node, replace(settings, counted_elsewhere=counted))
         yield measured
-        spans.merge_into(counted, measured.gpu_spans)
+        merge_into(counted, measured.gpu_spans)
         del node, measured  # before the next is read

@@ -60,7 +60,7 @@ def meter_series(energy: NodeEnergy) -> list[MeterSeries]:
 
 def _series(energy: NodeEnergy, meter: Meter) -> MeterSeries:
     curve, length_ns = meter.curve, max(energy.spans[-1][1] - energy.origin_ns, 1)
-    edges = np.array(energy.counted_spans(meter), np.int64).ravel() - energy.origin_ns
+    edges = energy.counted_spans(meter).edges - energy.origin_ns
     knots = np.round(curve.seconds * 1e9).astype(np.int64)
     knots = np.unique(np.concatenate([knots, edges, [0, length_ns]]).clip(0, length_ns))
     joules = curve.at(knots / 1e9)

@@ -6,16 +6,19 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.fit.attribute import attribute_short_regions
+from hpcenergy.analysis.intervals import Intervals
+from hpcenergy.analysis.ledger import Ledger, attribute
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import START_UP
-from hpcenergy.analysis.node.kernel_energy import trace_node
+from hpcenergy.analysis.node.kernel_energy import by_file, trace_node
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.occupancy import Occupancy, divide
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
-from hpcenergy.analysis.regions.attribute import Attribution, Sharers, attribute
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.totals import add_shares, add_waiting_energy, add_waits, totals_for
+from hpcenergy.analysis.regions.totals import add_waiting_energy, add_waits, totals_for
+from hpcenergy.model import roles
 from hpcenergy.model.recording import ROOT, Floats, Mask, Rank
 from hpcenergy.model.results.figure import EnergyDomain
 
@@ -38,15 +41,22 @@ class Division:
         #: Its time in each region, by the identity of its totals. One rank of several steps shares those.
         self._seconds: dict[int, Floats] = {}
 
-    def add(self, stretch: NodeEnergy) -> None:
-        _Stretch(stretch, self._settings, self).run()
+    def add(self, stretch: NodeEnergy, traced: NodeEnergy | None = None) -> None:
+        """Divide a stretch. Under --from and --to, kernels get their powers from all that is ``traced``."""
+        _Stretch(
+            by_file(stretch, traced or stretch), traced and by_file(traced, traced), self._settings, self
+        ).run()
 
-    def add_times(self, position: int, rank: Rank, timeline: Timeline, whole: Floats, own: Floats) -> None:
+    def add_times(
+        self, position: int, rank: Rank, timeline: Timeline, whole: Floats, own: Floats, origin_ns: int
+    ) -> None:
         """Add a rank's time in each region, with and without its children."""
-        totals, entered = self.totals[position], (timeline.calls > 0) | (timeline.seconds > 0)
+        totals, entered = self.totals[position], (timeline.calls > 0) | (timeline.seconds > 0) | (whole > 0)
         before = self._entered.get(position, np.zeros_like(entered))
         self._entered[position] = entered | before
         self.sums.times.add_rank(timeline, entered & ~before, whole, own)
+        if "step" in rank.facts or self._settings.inputs[1:]:
+            self.sums.times.add_hulls(roles.launch_of(rank), _hulls(timeline, origin_ns))
         steady = _own_seconds_after(self._steady_from_ns, timeline, rank)
         add_waits(totals, timeline, steady)
         self._steady[position] = self._steady.get(position, 0) + steady
@@ -55,9 +65,14 @@ class Division:
     def result(self, whole: NodeEnergy) -> NodeResult:
         """Return a result with only the ranks' totals, the kernels, and the regions' times and energies."""
         for (_, sharers), shared in _by_sharing(whole).items():
-            if sharers:
-                ranks = [self.totals[position] for position in sharers for _ in whole.lives[position]]
-                add_shares(ranks, _lifetimes(whole, sharers), shared)
+            lives = _occupancy(whole, sharers)
+            joules, bases = (
+                np.sum([divide(curve, lives) for curve in shared], axis=0),
+                {b for one in shared for b in one.bases},
+            )
+            for position in sharers:
+                self.totals[position].joules += joules[:, position]
+                self.totals[position].bases |= bases
         if self._seconds:
             inclusive = self._settings.regions.with_descendants(np.array(list(self._steady.values())))
             self.sums.times.add_spread(np.array(list(self._seconds.values())), inclusive)
@@ -71,25 +86,40 @@ def _by_sharing(energy: NodeEnergy) -> dict[_Sharing, list[Curve]]:
     return found
 
 
-def _lifetimes(energy: NodeEnergy, positions: tuple[int, ...]) -> Floats:
-    """Return a row of (begin, end) for each span in which one of these ranks has a share."""
-    return energy.seconds([span for position in positions for span in energy.lives[position]])
+def _occupancy(energy: NodeEnergy, positions: tuple[int, ...]) -> Occupancy:
+    """Return when each of these ranks has a share. Labels are positions."""
+    lives = Intervals.joined(energy.lives[position].labelled(position) for position in positions)
+    return Occupancy.of(energy.seconds(lives), len(energy.lives))
+
+
+def _hulls(timeline: Timeline, origin_ns: int) -> Intervals:
+    """Return, for each region, the time from its first start to its last end, in nanoseconds."""
+    binned = np.flatnonzero(timeline.binned_calls)
+    lives = Intervals(np.full(len(binned), timeline.begin), np.full(len(binned), timeline.end), binned)
+    hulls = Intervals.joined([timeline.segments().hulls(), lives])
+    for _ in timeline.tree.levels:
+        hulls = Intervals.joined([hulls, hulls.relabelled(timeline.tree.parents)]).hulls()
+    begins, ends = (origin_ns + np.rint(times * 1e9).astype(np.int64) for times in (hulls.begins, hulls.ends))
+    return Intervals(begins, ends, hulls.labels)
 
 
 class _Stretch:
     """Goes through the ranks in turn. A timeline is large, so each is dropped after its rank's turn."""
 
-    def __init__(self, energy: NodeEnergy, settings: AnalysisSettings, division: Division) -> None:
+    def __init__(
+        self, energy: NodeEnergy, traced: NodeEnergy | None, settings: AnalysisSettings, division: Division
+    ) -> None:
         self._ranks, self._tree, self._origin_ns = energy.node.ranks, settings.regions, energy.origin_ns
         self._energy, self._division = energy, division
         self._totals, self._result = division.totals, division.sums
+        self._timelines: dict[int, Timeline] = {}
+        self._kernels = trace_node(traced or energy, settings, energy if traced else None)
+        # A GPU may still be at a region's work when the host has left it.
         self._with_events = [
             position
             for position, rank in enumerate(self._ranks)
-            if len(rank.events) and energy.lives[position]
+            if (len(rank.events) and energy.lives[position]) or self._kernels.has_regions_of(position)
         ]
-        self._timelines: dict[int, Timeline] = {}
-        self._kernels = trace_node(energy, settings)
         self._result.kernels.merge(self._kernels.totals)
         #: By the curve's identity, how the curves of traced GPUs are divided.
         self._traced = {id(one.curve): regions for one, regions in self._kernels.attributed}
@@ -101,38 +131,37 @@ class _Stretch:
             for position in sharers:
                 self._shared_by.setdefault(position, []).append(place)
         #: One rank's part of the curves that no fit has dealt with, if any are left.
-        self._shares: dict[int, tuple[Curve | None, Sharers]] = {}
+        self._shares: dict[int, tuple[Curve | None, Occupancy]] = {}
 
     def run(self) -> None:
         """Divide every contribution among the regions of its ranks."""
         for one, regions in self._kernels.attributed:
-            self._result.domain(one.domain).regions.add(regions)
+            self._result.domain(one.domain).regions += regions
         for position in self._with_events:
             timeline = self._timeline(position)
             seconds = self._kernels.region_seconds(position, timeline)
-            self._division.add_times(position, self._ranks[position], timeline, *seconds)
+            self._division.add_times(position, self._ranks[position], timeline, *seconds, self._origin_ns)
             for place in self._shared_by.get(position, []):
                 self._attribute(position, place)
             del timeline, self._timelines[position]
 
     def _timeline(self, position: int) -> Timeline:
         if position not in self._timelines:
-            self._timelines[position] = Timeline(self._ranks[position], self._tree, self._origin_ns)
+            self._timelines[position] = Timeline.of_rank(self._ranks[position], self._tree, self._origin_ns)
         return self._timelines[position]
 
     def _attribute(self, position: int, place: int) -> None:
         (domain, positions), _ = self._sharings[place]
         if place not in self._shares:
-            lifetimes = _lifetimes(self._energy, positions)
-            self._shares[place] = self._fit_or_share(place, lifetimes), Sharers(lifetimes)
+            lives = _occupancy(self._energy, positions)
+            self._shares[place] = self._fit_or_share(place, lives), lives
         share, sharers = self._shares[place]
         if share:
-            timeline, is_asynchronous = self._timeline(position), domain in ("gpu", "combined")
-            self._add(
-                domain, [position], attribute(timeline, share, sharers.during(timeline), is_asynchronous)
-            )
+            timeline = self._timeline(position)
+            count = sharers.holders_during(timeline.begin, timeline.end)
+            self._add(domain, [position], attribute(share, timeline, count, domain in ("gpu", "combined")))
 
-    def _fit_or_share(self, place: int, lifetimes: Floats) -> Curve | None:
+    def _fit_or_share(self, place: int, lives: Occupancy) -> Curve | None:
         """Attribute the curves that can be fitted, and return one rank's part of those not traced either."""
         (domain, sharers), shared = self._sharings[place]
         plain = []
@@ -142,16 +171,16 @@ class _Stretch:
             timelines = [self._timeline(position) for position in members]
             if traced:
                 add_waiting_energy([self._totals[n] for n in members], timelines, traced)
-            elif fitted := timelines and attribute_short_regions(curve, timelines, lifetimes):
+            elif fitted := timelines and attribute_short_regions(curve, timelines, lives):
                 self._add(domain, members, fitted)
             else:
                 plain.append(curve)
-        return curves.share(curves.add(plain), lifetimes) if plain else None
+        return lives.one_share(curves.add(plain)) if plain else None
 
-    def _add(self, domain: EnergyDomain, positions: list[int], attribution: Attribution) -> None:
+    def _add(self, domain: EnergyDomain, positions: list[int], ledger: Ledger) -> None:
         ranks, timelines = [self._totals[n] for n in positions], [self._timeline(n) for n in positions]
-        add_waiting_energy(ranks, timelines, attribution)
-        self._result.domain(domain).regions.add(attribution)
+        add_waiting_energy(ranks, timelines, ledger)
+        self._result.domain(domain).regions += ledger
 
 
 def _own_seconds_after(start_ns: int, timeline: Timeline, rank: Rank) -> Floats:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hpcenergy.analysis import spans
+from hpcenergy.analysis.intervals import Intervals, merge_into
 from hpcenergy.analysis.kernels.attribute import KernelTotals
+from hpcenergy.analysis.ledger import Ledger
 from hpcenergy.analysis.node.gpu_activity import Activity
 from hpcenergy.analysis.power.slurm_counters import Seen
-from hpcenergy.analysis.regions.attribute import Attribution
 from hpcenergy.analysis.regions.totals import RankTotals, RegionTimes
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.summary.completeness import Completeness
 from hpcenergy.analysis.summary.footprint import Setup
 from hpcenergy.analysis.summary.phases import PhaseTotals
@@ -33,13 +32,13 @@ class DomainTotals:
     #: The part of that which was the job's own, where others shared the hardware.
     job_share: Floats = field(default_factory=lambda: np.zeros(3))
     bases: set[Basis] = field(default_factory=set)
-    regions: Attribution = field(default_factory=lambda: Attribution.empty(1))
+    regions: Ledger = field(default_factory=lambda: Ledger.empty(1))
 
     def merge(self, other: DomainTotals) -> None:
         self.joules += other.joules
         self.job_share += other.job_share
         self.bases |= other.bases
-        self.regions.add(other.regions)
+        self.regions += other.regions
 
 
 @dataclass
@@ -48,7 +47,7 @@ class NodeResult:
 
     completeness: Completeness = field(default_factory=Completeness)
     #: When the job ran.
-    spans: Spans = field(default_factory=list)
+    spans: Intervals = field(default_factory=Intervals.of)
     domains: dict[EnergyDomain, DomainTotals] = field(default_factory=dict)
     #: What the total has beyond the sum of the domains: value, low and high.
     total_correction: Floats = field(default_factory=lambda: np.zeros(3))
@@ -65,7 +64,7 @@ class NodeResult:
     sensors: list[SensorEntry] = field(default_factory=list)
     slurm: Seen = field(default_factory=Seen)
     #: When each GPU was counted.
-    gpu_spans: dict[SensorKey, Spans] = field(default_factory=dict)
+    gpu_spans: dict[SensorKey, Intervals] = field(default_factory=dict)
     gpus_used: set[SensorKey] = field(default_factory=set)
     gpu_activity: dict[SensorKey, Activity] = field(default_factory=dict)
     #: The entries of --gpus that named a GPU.
@@ -84,7 +83,7 @@ class NodeResult:
     def merge(self, other: NodeResult) -> None:
         """Add the result of later nodes, which is left as it is. How nodes are grouped does not matter."""
         self.completeness.merge(other.completeness)
-        self.spans = spans.union(self.spans + other.spans)
+        self.spans = self.spans.union(other.spans)
         for name, totals in other.domains.items():
             self.domain(name).merge(totals)
         self.total_correction += other.total_correction
@@ -100,7 +99,7 @@ class NodeResult:
         self.setup.merge(other.setup)
         self.sensors += other.sensors
         self.slurm.merge(other.slurm)
-        spans.merge_into(self.gpu_spans, other.gpu_spans)
+        merge_into(self.gpu_spans, other.gpu_spans)
         self.gpus_used |= other.gpus_used
         for key, activity in other.gpu_activity.items():
             self.gpu_activity.setdefault(key, activity)

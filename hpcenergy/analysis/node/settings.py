@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power.slurm_counters import Counters, SlurmAndOwn
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.replay import Replays
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.model import option_values
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.option_values import parse_gpus
@@ -35,7 +35,7 @@ class AnalysisSettings:
     #: The tree in which the node's regions are numbered.
     regions: TreeIndex = field(default_factory=lambda: TreeIndex(RegionTree()))
     #: When earlier nodes have counted each GPU. One that several hosts report must count once.
-    counted_elsewhere: Mapping[SensorKey, Spans] = field(default_factory=dict)
+    counted_elsewhere: Mapping[SensorKey, Intervals] = field(default_factory=dict)
     replays: Replays = field(default_factory=Replays)
     slurm_counters: Counters = field(default_factory=Counters)
     #: What Slurm saw of all the nodes, against their parts. A node with no meter takes its rest from that.

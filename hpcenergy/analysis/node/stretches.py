@@ -6,17 +6,29 @@ is in exactly one stretch. Readings reach a little beyond it, so that its curves
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.arrays import running_sum
+from hpcenergy.analysis.intervals import NEVER, Intervals, union_of
 from hpcenergy.analysis.power.integrate import POWER_QUANTITIES
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.model import roles, stored
-from hpcenergy.model.recording import EVENT, ROOT, TOTAL_COUNTS, Edge, Floats, Ints, Node, Rank, Rows, Trace
+from hpcenergy.model.recording import (
+    EVENT,
+    GPU_CALLS,
+    ROOT,
+    TOTAL_COUNTS,
+    Edge,
+    Floats,
+    Ints,
+    Node,
+    Rank,
+    Rows,
+    Trace,
+)
 from hpcenergy.model.stored import READING, Column, StoredNode, StoredRank, joined, trace_of, with_rows
 
 MOST_READINGS = 20_000
@@ -73,23 +85,61 @@ _MARGIN_NS, _MARGIN_READINGS = 35 * 10**9, 4
 _NEVER_NS = 2**63 - 1
 
 
-def cuts(node: StoredNode, window: tuple[int, int] | None = None) -> list[tuple[int, int]]:
-    """Divide the time from the first rank's start to the last one's end, a third of ``MOST_ROWS`` each."""
-    begin_ns, end_ns = (
-        min(one.rank.begin_ns for one in node.ranks),
-        max(one.rank.end_ns for one in node.ranks),
-    )
-    blocks = np.array([block[:3] for one in node.columns() for block in one.blocks], np.int64).reshape(-1, 3)
+def _even_cuts(columns: Iterable[Column], most_rows: int) -> Ints:
+    """Return the moments between which these columns have so many rows together."""
+    blocks = np.array([block[:3] for one in columns for block in one.blocks], np.int64).reshape(-1, 3)
     # Within a block, rows are taken to come evenly.
     parts = -(-blocks[:, 0] // stored.BLOCK_ROWS)
     rows, earliest, latest = blocks.repeat(parts, axis=0).T
     place = (np.arange(len(rows)) - (np.cumsum(parts) - parts).repeat(parts) + 0.5) / parts.repeat(parts)
     times = earliest + ((latest - earliest) * place).astype(np.int64)
     order = np.argsort(times)
-    stretch = np.cumsum((rows / parts.repeat(parts))[order]) // (stored.MOST_ROWS // 3)
-    inner = np.unique(times[order][1:][np.diff(stretch) > 0]) if node.is_long else times[:0]
-    begin_ns, end_ns = (max(begin_ns, window[0]), min(end_ns, window[1])) if window else (begin_ns, end_ns)
-    return list(pairwise([begin_ns, *inner[(inner > begin_ns) & (inner < end_ns)].tolist(), end_ns]))
+    stretch = np.cumsum((rows / parts.repeat(parts))[order]) // most_rows
+    return np.asarray(times[order][1:][np.diff(stretch) > 0])
+
+
+def _cut_at(moments: Ints, node: StoredNode) -> Intervals:
+    """Divide the time from the first rank's start to the last one's end."""
+    first, last = min(one.rank.begin_ns for one in node.ranks), max(one.rank.end_ns for one in node.ranks)
+    edges = np.unique(np.append(moments, [first, last]).clip(first, last))
+    return Intervals(edges[:-1], edges[1:])
+
+
+def cuts(node: StoredNode) -> Intervals:
+    """Return a node's stretches."""
+    return _cut_at(_even_cuts(node.columns() if node.is_long else (), stored.MOST_ROWS // 3), node)
+
+
+#: The events and GPU calls in one part of a traced node.
+TRACED_ROWS = 1_000_000
+#: A cut leaves this much of a tracing window on each side, or else half of it.
+_SAMPLE_NS = 10**9
+
+
+def traced_cuts(node: StoredNode) -> Intervals:
+    """Return the parts in which a traced node is analysed. Readings do not count towards their size.
+
+    They are cut only while every process is traced, so that each gap keeps the windows on both of its sides.
+    """
+    tracks = [track for one in node.ranks for track in one.rank.gpu_tracks]
+    gaps = (Intervals.of([track.life]).without(Intervals.of(track.windows)) for track in tracks)
+    free = _cut_at(np.zeros(0, np.int64), node).without(*gaps)
+    moments = _even_cuts((rows for one in node.ranks for rows in (one.events, one.gpu_calls)), TRACED_ROWS)
+    if not (free and node.is_long):
+        return cuts(node).hulls()
+    free = free.subset(free.ends.searchsorted(moments).clip(max=len(free) - 1))
+    margins = np.minimum(free.lengths // 2, _SAMPLE_NS)
+    return _cut_at(moments.clip(free.begins + margins, free.ends - margins), node)
+
+
+def calls_in(calls: Column, begin_ns: int, end_ns: int) -> Rows:
+    """Return the GPU calls of a part, cut at its edges. Some more show that the work went on beyond them."""
+    rows = calls.around(begin_ns, end_ns, 1024).copy()
+    is_inside = (rows["end_ns"] > begin_ns) & (rows["time_ns"] < end_ns)
+    rows["starts_call"] *= is_inside & (rows["time_ns"] >= begin_ns)
+    for name in GPU_CALLS.time_columns:
+        rows[name][is_inside] = rows[name][is_inside].clip(begin_ns, end_ns)
+    return rows[np.argsort(rows["time_ns"], kind="stable")]
 
 
 def readings_in(node: StoredNode, begin_ns: int, end_ns: int) -> Node:
@@ -119,7 +169,7 @@ class RankCutter:
         #: For each lane that is in a region or paused, an edge that puts it back there.
         self._open: dict[int, tuple[int, int, int, int, int]] = {}
         self._bin_begin_ns = self._done_ns = one.rank.begin_ns
-        self._paused = np.array(_paused_spans(one) if len(one.totals) else [], np.int64).ravel()
+        self._paused = (_paused_spans(one) if len(one.totals) else NEVER).edges
 
     def fill(self, rank: Rank) -> Rank:
         """Give the rank of the next stretch its rows."""
@@ -181,7 +231,7 @@ class RankCutter:
         return np.where(ends_ns <= time_ns, 1.0, (at - first) / np.maximum(last - first, 1))
 
 
-def _paused_spans(one: StoredRank) -> spans.Spans:
+def _paused_spans(one: StoredRank) -> Intervals:
     """Return when any of a rank's lanes was paused."""
     found, since = [], dict[int, int]()
     for rows in one.events.pieces():
@@ -191,4 +241,4 @@ def _paused_spans(one: StoredRank) -> spans.Spans:
             elif lane in since:
                 found.append((since.pop(lane), time_ns))
     found += [(time_ns, one.rank.end_ns) for time_ns in since.values()]
-    return spans.common(spans.union(found), one.rank.begin_ns, one.rank.end_ns)
+    return union_of(found).within((one.rank.begin_ns, one.rank.end_ns))

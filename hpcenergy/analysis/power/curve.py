@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis.arrays import running_sum, sums_by, union
+from hpcenergy.analysis.arrays import running_sum, union
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.model.recording import Floats, Mask
 from hpcenergy.model.results.figure import Basis
 from hpcenergy.model.sensor import Sensor
@@ -130,9 +131,9 @@ class Curve:
     def at(self, seconds: Floats) -> Floats:
         return np.array([np.interp(seconds, self.seconds, row) for row in self.joules])
 
-    def during(self, spans: Floats) -> Floats:
-        """Return the value, low and high of the energy in spans, given as rows of (begin, end)."""
-        joules = np.diff(self.at(spans.ravel()))[:, ::2].sum(axis=1)
+    def during(self, spans: Intervals) -> Floats:
+        """Return the value, low and high of the energy in some time."""
+        joules = np.diff(self.at(spans.edges))[:, ::2].sum(axis=1)
         return np.broadcast_to(joules, 3).copy()
 
     def unread_up_to(self, seconds: Floats) -> Floats:
@@ -140,8 +141,8 @@ class Curve:
             return np.zeros_like(seconds)
         return np.asarray(np.interp(seconds, self.seconds, running_sum(np.diff(self.seconds) * self.unread)))
 
-    def unread_seconds(self, spans: Floats) -> float:
-        return float(np.diff(self.unread_up_to(spans)).sum())
+    def unread_seconds(self, spans: Intervals) -> float:
+        return float(np.diff(self.unread_up_to(spans.edges))[::2].sum())
 
     def unread_at(self, knots: Floats) -> Mask:
         """Return ``unread`` for the stretches between other, finer knots."""
@@ -179,19 +180,6 @@ def add(curves: Sequence[Curve]) -> Curve:
     )
 
 
-def share(curve: Curve, lifetimes: Floats) -> Curve:
-    """Return one rank's part of a curve, where the ranks alive at each moment have equal parts.
-
-    ``lifetimes`` has a row of (begin, end) for each rank.
-    """
-    if len(lifetimes) == 1:
-        return curve
-    knots = union(curve.seconds, np.sort(lifetimes.ravel()))
-    begun, ended = (sums_by(np.searchsorted(knots, edges), None, len(knots)) for edges in lifetimes.T)
-    joules = running_sum(np.diff(curve.at(knots)) / np.maximum(np.cumsum(begun - ended)[:-1], 1))
-    return replace(curve, seconds=knots, joules=joules, unread=curve.unread_at(knots))
-
-
 def subtract(whole: Curve, parts: Curve) -> Curve:
     """Return what is left of a curve without another that it contains."""
     knots = union(whole.seconds, parts.seconds)
@@ -210,10 +198,10 @@ def subtract(whole: Curve, parts: Curve) -> Curve:
     )
 
 
-def only_during(curve: Curve, spans: Floats) -> Curve:
+def only_during(curve: Curve, spans: Intervals) -> Curve:
     """Return the curve with no energy outside the spans."""
-    knots = union(curve.seconds, spans.ravel())
-    inside = np.searchsorted(spans.ravel(), knots[:-1], "right") % 2
+    knots = union(curve.seconds, spans.edges)
+    inside = spans.contains(knots[:-1])
     joules = running_sum(np.diff(curve.at(knots)) * inside)
     return replace(curve, seconds=knots, joules=joules, unread=curve.unread_at(knots))
 

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power.curve import AGREEMENT
 from hpcenergy.analysis.power.integrate import integrate
 from hpcenergy.analysis.warnings import Warnings
@@ -112,7 +111,7 @@ def _joules(node: Node, record: SensorRecord) -> float | None:
     """Return a sensor's energy from the first rank's start to the last one's end, if it gave any."""
     begin_ns, end_ns = min(rank.begin_ns for rank in node.ranks), max(rank.end_ns for rank in node.ranks)
     curve = integrate(record, begin_ns, end_ns, Warnings())
-    return float(curve.during(np.array([[0, (end_ns - begin_ns) / 1e9]]))[0]) if curve else None
+    return float(curve.during(Intervals.of([(0, (end_ns - begin_ns) / 1e9)]))[0]) if curve else None
 
 
 def _agree(one: float, other: float) -> bool:

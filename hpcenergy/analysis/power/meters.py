@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from hpcenergy.analysis.arrays import union
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import AGREEMENT, GUESSED, HIGH, LOW, VALUE, Curve
 from hpcenergy.analysis.power.gpu_identity import is_known_by_position, is_unplaced
@@ -118,11 +119,11 @@ def select_disjoint(candidates: list[Meter], wanted: set[Part]) -> list[Meter]:
 _MOSTLY = 0.5
 
 
-def _ratio(one: Meter, other: Meter, spans: Floats) -> float:
+def _ratio(one: Meter, other: Meter, spans: Intervals) -> float:
     """Return the other's energy over this one's while both were read, or 1 if they agree."""
-    knots = union(one.curve.seconds, other.curve.seconds, spans.ravel())
+    knots = union(one.curve.seconds, other.curve.seconds, spans.edges)
     both = ~one.curve.unread_at(knots) & ~other.curve.unread_at(knots)
-    both &= np.searchsorted(spans.ravel(), knots[:-1], "right") % 2 == 1
+    both &= spans.contains(knots[:-1])
     first, second = (float(np.diff(meter.curve.at(knots)[VALUE])[both].sum()) for meter in (one, other))
     slack = sum(meter.curve.period * meter.curve.seen_watts[1] for meter in (one, other))
     differ = abs(first - second) > AGREEMENT * max(first, second) + slack
@@ -143,7 +144,7 @@ def _yields(one: Meter, other: Meter, ratio: float) -> bool:
     return _is_flat(one) and not _is_flat(other)
 
 
-def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
+def _soundest(measured: list[Meter], spans: Intervals, warnings: Warnings) -> Meter:
     """Choose the first meter that most others agree with.
 
     In a tie, one that knows its GPU only by position loses, as it may be reading another. So does a counter
@@ -174,7 +175,7 @@ def _soundest(measured: list[Meter], spans: Floats, warnings: Warnings) -> Meter
     return meter
 
 
-def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: Warnings) -> Meter:
+def reconcile(chosen: Meter, candidates: list[Meter], spans: Intervals, warnings: Warnings) -> Meter:
     """Return the meter to count for the parts that ``chosen`` covers, with its gaps filled by others.
 
     ``candidates`` come best first.
@@ -184,7 +185,7 @@ def reconcile(chosen: Meter, candidates: list[Meter], spans: Floats, warnings: W
     same = [meter for meter in candidates if meter.parts == chosen.parts]
     measured = [meter for meter in same if not meter.sensor.model]
     meter = _soundest(measured, spans, warnings) if len(measured) > 1 else chosen
-    seconds = float(np.diff(spans).sum())
+    seconds = spans.seconds
     for other in (other for other in same if other.sensor is not meter.sensor):
         unread = meter.curve.unread_seconds(spans)
         if unread <= max(1.5 * meter.curve.period, _MOSTLY * seconds if other.sensor.model else 0):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import GUESSED, MOST_NODE_WATTS, VALUE, Curve
 from hpcenergy.analysis.power.meters import Meter
@@ -106,11 +107,13 @@ class Seen:
         self.is_counted |= other.is_counted
 
 
-def seen_on_node(counters: Counters, names: set[str], origin_ns: int, held: Floats, own: list[Curve]) -> Seen:
+def seen_on_node(
+    counters: Counters, names: set[str], origin_ns: int, held: Intervals, own: list[Curve]
+) -> Seen:
     """Read a node's curves in each stretch. ``held`` is when the job had the node, on the curves' clock."""
     edges = (np.array([(one.begin_ns, one.end_ns) for one in counters.stretches]) - origin_ns) / 1e9
-    seconds_held = np.repeat(np.append(0, np.cumsum(np.diff(held))), 2)[1:-1]
-    inside = np.diff(np.interp(edges, held.ravel(), seconds_held))[:, 0]
+    seconds_held = np.repeat(np.append(0, np.cumsum(held.lengths)), 2)[1:-1]
+    inside = np.diff(np.interp(edges, held.edges, seconds_held))[:, 0]
     joules = np.zeros((3, len(edges)))
     for curve in own:
         joules += np.diff(curves.only_during(curve, held).at(edges.ravel()))[:, ::2]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpcenergy.analysis.arrays import running_sum, sums_by
+from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.intervals import NEVER, Intervals
+from hpcenergy.analysis.occupancy import Occupancy
 from hpcenergy.model.recording import (
     GPU_COPY_KIND,
     KOKKOS_WORK_KINDS,
@@ -17,6 +19,7 @@ from hpcenergy.model.recording import (
     Mask,
     Rank,
     RegionTree,
+    Rows,
 )
 
 
@@ -82,77 +85,130 @@ class TreeIndex:
 _UNFENCED_CALLS = 0.05
 
 
-class Timeline:
-    """A segment runs from one event of a lane to its next, with one innermost region. The time of
-    paused lanes is known only as totals in bins."""
+class Timeline(Occupancy):
+    """The occupancy of a tree of regions: which was innermost in each lane when.
 
-    def __init__(self, rank: Rank, tree: TreeIndex, origin_ns: int) -> None:
-        self.tree = tree
-        self.begin, self.end = (rank.begin_ns - origin_ns) / 1e9, (rank.end_ns - origin_ns) / 1e9
-        events, totals = rank.events, rank.totals
-        one_lane = not len(events) or events["lane"].min() == events["lane"].max()
-        if not one_lane:
-            events = events.take(np.argsort(np.ascontiguousarray(events["lane"]), kind="stable"))
-        edges, regions = np.ascontiguousarray(events["edge"]), events["region"].astype(np.intp)
-        self._count_calls(events["fencing"], edges, regions, rank)
+    A segment runs from one event of a lane to its next. Lanes that are in a region at once have equal shares.
+    What lies outside regions, in the root, goes to nobody.
+    """
 
-        leaving = (edges == Edge.END) | (edges == Edge.FORCED_END)
-        pausing = edges == Edge.PAUSE
+    def __init__(
+        self,
+        tree: TreeIndex,
+        life: tuple[float, float],
+        starts: Floats,
+        regions: Ints,
+        lasts: Ints,
+        bins: _Bins | None = None,
+    ) -> None:
+        """Take the segments lane by lane. ``lasts`` has the place of each lane's last one."""
+        self.tree, (self.begin, self.end), self._lasts, self._bins = tree, life, lasts, bins
         #: For each segment: its region, its start and its length in seconds.
-        self.regions: Ints = np.where(leaving, tree.parents[regions], regions)
-        self.regions[pausing] = ROOT
-        del regions
-        self.starts: Floats = np.clip((events["time_ns"] - origin_ns) / 1e9, self.begin, self.end)
-        lasts = np.flatnonzero(np.append(events["lane"][1:] != events["lane"][:-1], True)[: len(events)])
-        self.lengths: Floats = np.diff(self.starts, append=self.end)
-        self.lengths[lasts] = self.end - self.starts[lasts]
+        self.regions, self.starts = regions, starts
+        self.lengths: Floats = np.diff(starts, append=self.end)
+        self.lengths[lasts] = self.end - starts[lasts]
         np.maximum(self.lengths, 0, out=self.lengths)
+        #: When some lane kept only totals.
+        self.pauses = NEVER
+        #: For each region: its calls, and those that are only in totals, were fenced, were not, or stayed
+        #: open.
+        self.calls, self.binned_calls, self.fenced, self.unfenced, self.unclosed = np.zeros((5, tree.size))
 
-        self._lasts = lasts
-        #: The spans in which some lane was paused.
-        self.pauses = np.c_[self.starts[pausing], self.starts[pausing] + self.lengths[pausing]]
+        self._is_sequence = len(lasts) <= 1 and not bins
+        times = np.concatenate([starts, bins.ends if bins else [], [self.end]])
+        if self._is_sequence:
+            super().__init__(times, lasts, lasts, regions, tree.size)
+        else:
+            order, places = np.argsort(times, kind="stable"), np.empty(len(times), np.intp)
+            places[order] = np.arange(len(times))
+            afters = places[1 : len(starts) + 1].copy()
+            afters[lasts] = len(times) - 1
+            super().__init__(times[order], places[: len(starts)], afters, regions, tree.size)
+            lanes = self.count(regions != ROOT)
+            self.holders = np.maximum(lanes + bins.lanes(self) if bins else lanes, 1)
 
-        self.unclosed += tree.with_descendants(sums_by(self.regions[lasts], None, tree.size))
-        self.unclosed[ROOT] = 0
-        self.binned_seconds = sums_by(totals["region"], totals["own_ns"] / 1e9, tree.size)
-        self.own_seconds = sums_by(self.regions, self.lengths, tree.size) + self.binned_seconds
-        self.own_seconds[ROOT] = 0
-        lent = 0 if one_lane else self._lent_seconds(edges, lasts)
-        self.seconds = tree.with_descendants(self.own_seconds - lent)
-
-        self._overlap: _Overlap | None = None
-        if not one_lane or len(totals):
-            self._overlap = _Overlap(self, pausing, lasts, rank, origin_ns)
-        self.knots = self._overlap.knots if self._overlap else np.append(self.starts, self.end)
+        #: Each region's own time, summed over lanes.
+        self.own_seconds = sums_by(regions, self.lengths, tree.size) + (bins.own_seconds if bins else 0)
+        #: The time that passed while any lane was in a region: in it alone, and in it or its descendants.
+        self.own_elapsed, self.seconds = self._elapsed()
         self.own_seconds[ROOT] = max(self.end - self.begin - self.divide(np.diff(self.knots)).sum(), 0)
-        self.seconds[ROOT] = self.end - self.begin
+        self.own_elapsed[ROOT], self.seconds[ROOT] = self.own_seconds[ROOT], self.end - self.begin
 
-    def _lent_seconds(self, edges: Ints, lasts: Ints) -> Floats:
-        """Return the time of helper threads inside each region. The thread that waited counts it too."""
-        is_outside = self.regions == ROOT
-        follows_outside = np.append(True, is_outside[:-1])
-        follows_outside[lasts[:-1] + 1] = True
-        entries = np.maximum.accumulate(np.arange(len(edges)) * follows_outside)
-        hosts = self.tree.parents[self.regions[entries]] * (edges[entries] == Edge.BEGIN)
-        lent = sums_by(hosts, self.lengths * ~is_outside, self.tree.size)
-        carried = np.flatnonzero((edges == Edge.RESUME) & (self.starts == self.begin))
-        was_open = self.tree.with_descendants(sums_by(self.regions[carried], None, self.tree.size))
-        lent[self.calls + was_open == 0] = 0  # No thread waited there.
-        return lent
+    @classmethod
+    def of_rank(cls, rank: Rank, tree: TreeIndex, origin_ns: int) -> Timeline:
+        life, events = ((rank.begin_ns - origin_ns) / 1e9, (rank.end_ns - origin_ns) / 1e9), rank.events
+        if len(events) and events["lane"].min() < events["lane"].max():
+            events = events.take(np.argsort(np.ascontiguousarray(events["lane"]), kind="stable"))
+        edges, named = np.ascontiguousarray(events["edge"]), events["region"].astype(np.intp)
+        is_leaving, is_pause = (edges == Edge.END) | (edges == Edge.FORCED_END), edges == Edge.PAUSE
+        regions = np.where(is_leaving, tree.parents[named], named)
+        regions[is_pause] = ROOT
+        starts = np.clip((events["time_ns"] - origin_ns) / 1e9, *life)
+        lasts = np.flatnonzero(np.append(events["lane"][1:] != events["lane"][:-1], True)[: len(events)])
+        bins = _Bins(rank.totals, is_pause, life, origin_ns, tree) if len(rank.totals) else None
+        timeline = cls(tree, life, starts, regions, lasts, bins)
+        timeline.pauses = Intervals(starts[is_pause], starts[is_pause] + timeline.lengths[is_pause])
+        timeline._count_calls(events["fencing"], edges, named, rank.totals)
+        return timeline
 
-    def _count_calls(self, fencing: Ints, edges: Ints, regions: Ints, rank: Rank) -> None:
-        size, totals = self.tree.size, rank.totals
-        begins = np.flatnonzero(edges == Edge.BEGIN)
-        by_fencing = sums_by(regions[begins] * 4 + (fencing[begins] & 3), None, 4 * size).reshape(size, 4)
-        self.binned_calls = sums_by(totals["region"], totals["calls"], size)
-        self.calls = by_fencing.sum(axis=1) + self.binned_calls
-        self.calls[ROOT] = 0
-        self.fenced = by_fencing[:, Fencing.FENCED] + sums_by(totals["region"], totals["fenced_calls"], size)
-        self.unfenced = by_fencing[:, Fencing.SKIPPED] + sums_by(
-            totals["region"], totals["unfenced_calls"], size
+    @classmethod
+    def of_sequence(cls, held: Intervals, tree: TreeIndex) -> Timeline:
+        """Make one of sorted intervals that follow one another with no gap."""
+        life = held.begins[0], held.ends.max()
+        held = held.subset(np.diff(held.labels, prepend=-1) != 0)
+        timeline = cls(tree, life, held.begins, held.labels, np.array([len(held) - 1]))
+        # A region is entered whenever one of its leaves follows a leaf that is not its own.
+        stayed = tree.common_ancestors(held.labels[:-1], held.labels[1:])
+        timeline.calls = tree.with_descendants(
+            sums_by(held.labels, None, tree.size) - sums_by(stayed, None, tree.size)
         )
-        self.mostly_unfenced = self.unfenced > _UNFENCED_CALLS * self.calls
-        self.unclosed = sums_by(regions[edges == Edge.FORCED_END], None, size)
+        return timeline
+
+    @property
+    def mostly_unfenced(self) -> Mask:
+        return self.unfenced > _UNFENCED_CALLS * self.calls
+
+    def segments(self) -> Intervals:
+        """Return those that are inside a region."""
+        every = Intervals(self.starts, self.starts + self.lengths, self.regions)
+        return every.subset((self.regions != ROOT) & (self.lengths > 0))
+
+    def _elapsed(self) -> tuple[Floats, Floats]:
+        tree = self.tree
+        if self._is_sequence or self.holders.max(initial=1) <= 1:
+            return self.own_seconds.copy(), tree.with_descendants(self.own_seconds)
+        # Counted in knots, which are exact.
+        inside = Intervals(self._firsts, self._afters, self.regions).subset(self.regions != ROOT)
+
+        def passed(during: Intervals) -> Floats:
+            return sums_by(during.labels, self.knots[during.ends] - self.knots[during.begins], tree.size)
+
+        inside = inside.union_by_label()
+        own, whole = passed(inside), np.zeros(tree.size)
+        for level in reversed(tree.levels):
+            here = inside.subset(is_here := np.isin(inside.labels, level)).union_by_label()
+            whole += passed(here)
+            inside = Intervals.joined([inside.subset(~is_here), here.relabelled(tree.parents)])
+        if self._bins:
+            binned_own, binned_whole = self._bins.elapsed()
+            own, whole = own + binned_own, whole + binned_whole
+        return np.minimum(own, self.end - self.begin), np.minimum(whole, self.end - self.begin)
+
+    def _count_calls(self, fencing: Ints, edges: Ints, regions: Ints, totals: Rows) -> None:
+        tree, begins = self.tree, np.flatnonzero(edges == Edge.BEGIN)
+        by_fencing = sums_by(regions[begins] * 4 + (fencing[begins] & 3), None, 4 * tree.size).reshape(-1, 4)
+        self.binned_calls, fenced, unfenced = (
+            sums_by(totals["region"], totals[name], tree.size)
+            for name in ("calls", "fenced_calls", "unfenced_calls")
+        )
+        self.calls = by_fencing.sum(axis=1) + self.binned_calls
+        self.fenced, self.unfenced = (
+            by_fencing[:, Fencing.FENCED] + fenced,
+            by_fencing[:, Fencing.SKIPPED] + unfenced,
+        )
+        self.unclosed = sums_by(regions[edges == Edge.FORCED_END], None, tree.size)
+        self.unclosed += tree.with_descendants(sums_by(self.regions[self._lasts], None, tree.size))
+        self.calls[ROOT] = self.unclosed[ROOT] = 0
 
     def changes(self, column_of: Ints) -> tuple[Floats, Ints, Ints]:
         """Return when each lane changed its column, with the columns before and after.
@@ -166,14 +222,9 @@ class Timeline:
         return np.append(self.starts, np.full(len(self._lasts), self.end)), before, after
 
     def divide(self, steps: Floats) -> Floats:
-        """Divide a quantity among the innermost regions, given how much accrued between each two ``knots``.
-
-        What accrues outside regions is left out.
-        """
-        if self._overlap:
-            own = self._overlap.divide(steps, self)
-        else:
-            own = sums_by(self.regions, steps, self.tree.size)
+        own = sums_by(self.regions, steps, self.size) if self._is_sequence else super().divide(steps)
+        if self._bins:
+            own += self._bins.divide(steps / self.holders)
         own[ROOT] = 0
         return own
 
@@ -186,9 +237,9 @@ class Timeline:
         tree = self.tree
         own = sums_by(self.regions, np.minimum(self.lengths, period / 2) * unfitted, tree.size)
         bin_seconds = 0.0
-        if self._overlap:
-            own += self._overlap.blurred_seconds(period, tree.size)
-            bin_seconds = self._overlap.longest_bin
+        if self._bins:
+            own += self._bins.blurred_seconds(period)
+            bin_seconds = float(self._bins.paused_seconds.max())
         own[ROOT] = min(own[ROOT] + period / 2, self.own_seconds[ROOT])
         whole = np.minimum(self.seconds, (self.calls * period + self.binned_calls * bin_seconds) / 2)
 
@@ -204,69 +255,57 @@ class Timeline:
         return np.minimum(own, whole + tree.of_children(whole)), whole
 
 
-class _Overlap:
-    """Several lanes at once, or paused ones. Each open lane has an equal part of each moment."""
+class _Bins:
+    """The totals of paused lanes. These have no place in time, so they are weights: paused lanes are taken
+    to be evenly busy over the part of a bin for which any is paused."""
 
-    def __init__(self, timeline: Timeline, pausing: Mask, lasts: Ints, rank: Rank, origin_ns: int) -> None:
-        count, totals = len(timeline.starts), rank.totals
-        bin_ends_ns, self._bin_of_row = np.unique(totals["time_ns"], return_inverse=True)
-        bin_ends = np.clip((bin_ends_ns - origin_ns) / 1e9, timeline.begin, timeline.end)
-        times = np.concatenate([timeline.starts, bin_ends, [timeline.end]])
-        order = np.argsort(times, kind="stable")
-        self.knots = times[order]
-        self._first = np.empty(len(times), np.intp)
-        self._first[order] = np.arange(len(times))
-        del times, order
-        self._first = self._first[:count]
-        self._after = np.append(self._first[1:], 0)[:count]
-        self._after[lasts] = len(self.knots) - 1
+    def __init__(
+        self, totals: Rows, is_pause: Mask, life: tuple[float, float], origin_ns: int, tree: TreeIndex
+    ) -> None:
+        ends_ns, self._bin_of_row = np.unique(totals["time_ns"], return_inverse=True)
+        self.ends = np.clip((ends_ns - origin_ns) / 1e9, *life)
+        self._tree, self._is_pause = tree, is_pause
+        self._regions, self._seconds = totals["region"].astype(np.intp), totals["own_ns"] / 1e9
+        self.own_seconds = sums_by(self._regions, self._seconds, tree.size)
+        self._busy_seconds = sums_by(self._bin_of_row, self._seconds, len(self.ends))
 
-        lanes = self._how_many(timeline.regions != ROOT)
-        self._rows = totals
-        self._bins = len(bin_ends)
-        self.longest_bin = 0.0
-        if self._bins:
-            # Paused lanes are taken to be evenly busy over the part of a bin for which any is paused.
-            paused = self._how_many(pausing) > 0
-            self._bin_of_knot = np.minimum(
-                np.searchsorted(bin_ends, self.knots[:-1], "right"), self._bins - 1
-            )
-            self._paused_seconds = sums_by(self._bin_of_knot, np.diff(self.knots) * paused, self._bins)
-            self._busy_seconds = sums_by(self._bin_of_row, totals["own_ns"] / 1e9, self._bins)
-            self._pooled = (
-                paused * (self._busy_seconds / np.maximum(self._paused_seconds, 1e-9))[self._bin_of_knot]
-            )
-            self.longest_bin = float(self._paused_seconds.max())
-            lanes += self._pooled
-        self._part = 1 / np.maximum(lanes, 1)
+    def lanes(self, timeline: Timeline) -> Floats:
+        """Place the bins on a timeline, and return how many paused lanes are busy between its knots."""
+        knots, is_paused = timeline.knots, timeline.count(self._is_pause) > 0
+        self._bin_of_knot = np.minimum(np.searchsorted(self.ends, knots[:-1], "right"), len(self.ends) - 1)
+        self.paused_seconds = sums_by(self._bin_of_knot, np.diff(knots) * is_paused, len(self.ends))
+        self._lanes: Floats = (
+            is_paused * (self._busy_seconds / np.maximum(self.paused_seconds, 1e-9))[self._bin_of_knot]
+        )
+        return self._lanes
 
-    def _how_many(self, segments: Mask) -> Floats:
-        """Count how many of these segments span each stretch between knots."""
-        size = len(self.knots)
-        changes = sums_by(self._first[segments], None, size) - sums_by(self._after[segments], None, size)
-        return np.cumsum(changes)[:-1]
+    def divide(self, shares: Floats) -> Floats:
+        """Divide what one lane gets between each two knots among the bins' regions."""
+        rates = sums_by(self._bin_of_knot, shares * self._lanes, len(self.ends)) / np.maximum(
+            self._busy_seconds, 1e-9
+        )
+        return sums_by(self._regions, rates[self._bin_of_row] * self._seconds, self._tree.size)
 
-    def divide(self, steps: Floats, timeline: Timeline) -> Floats:
-        """Divide what accrued between each two knots among the open lanes, and then the paused ones."""
-        steps = steps * self._part
-        accrued = running_sum(steps)
-        size = timeline.tree.size
-        own = sums_by(timeline.regions, accrued[self._after] - accrued[self._first], size)
-        if self._bins:
-            rate = sums_by(self._bin_of_knot, steps * self._pooled, self._bins) / np.maximum(
-                self._busy_seconds, 1e-9
-            )
-            own += sums_by(self._rows["region"], rate[self._bin_of_row] * self._rows["own_ns"] / 1e9, size)
-        return own
+    def elapsed(self) -> tuple[Floats, Floats]:
+        """Return each region's time, without and with its descendants. None is longer than its bin."""
+        tree, size = self._tree, self._tree.size
 
-    def blurred_seconds(self, period: float, size: int) -> Floats:
+        def capped(keys: Ints, seconds: Floats) -> tuple[Ints, Floats]:
+            keys, which = np.unique(keys, return_inverse=True)
+            return keys, np.minimum(sums_by(which, seconds, len(keys)), self.paused_seconds[keys // size])
+
+        keys, seconds = capped(self._bin_of_row * size + self._regions, self._seconds)
+        own, whole = sums_by(keys % size, seconds, size), np.zeros(size)
+        for level in reversed(tree.levels):
+            regions = keys % size
+            whole += sums_by(regions, seconds * (is_here := np.isin(regions, level)), size)
+            keys, seconds = capped(keys + (tree.parents[regions] - regions) * is_here, seconds)
+        return own, whole
+
+    def blurred_seconds(self, period: float) -> Floats:
         """Return each region's blurred time in bins. One that fills a bin is as sure as an absent one."""
-        if not self._bins:
-            return np.zeros(size)
-        seconds = self._rows["own_ns"] / 1e9
-        whole_bin = np.maximum(self._paused_seconds, self._busy_seconds)
-        rest = whole_bin[self._bin_of_row] - seconds
-        blurred = sums_by(self._rows["region"], np.minimum(seconds, rest), size)
-        blurred += np.minimum(sums_by(self._rows["region"], seconds, size), period / 2)
-        blurred[ROOT] = np.maximum(self._paused_seconds - self._busy_seconds, 0).sum()
+        rest = np.maximum(self.paused_seconds, self._busy_seconds)[self._bin_of_row] - self._seconds
+        blurred = sums_by(self._regions, np.minimum(self._seconds, rest), self._tree.size)
+        blurred += np.minimum(self.own_seconds, period / 2)
+        blurred[ROOT] = np.maximum(self.paused_seconds - self._busy_seconds, 0).sum()
         return blurred

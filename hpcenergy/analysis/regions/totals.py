@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis import spans
-from hpcenergy.analysis.arrays import padded_sum, running_sum
-from hpcenergy.analysis.power.curve import HIGH, LOW, Curve
-from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, UP, Attribution
+from hpcenergy.analysis.arrays import padded_sum, sums_by
+from hpcenergy.analysis.intervals import NEVER, Intervals
+from hpcenergy.analysis.ledger import DOWN, EXCLUSIVE, UP, Ledger
+from hpcenergy.analysis.power.curve import HIGH, LOW
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.model import roles
 from hpcenergy.model.recording import Floats, Mask, Rank
 from hpcenergy.model.results.figure import Basis
@@ -47,6 +46,7 @@ class RegionTimes:
         self._steady_seconds = np.zeros(1)
         #: Rows of the least, the most and the steady most. The least is negated, so that all are maxima.
         self._extremes = np.zeros((3, 0))
+        self._hulls: dict[roles.Launch, Intervals] = {}
 
     def add_rank(self, timeline: Timeline, entered: Mask, seconds: Floats, own_seconds: Floats) -> None:
         """Add a rank's calls, the regions that it newly entered, and its inclusive and own time in each."""
@@ -60,7 +60,21 @@ class RegionTimes:
         self._widen(np.array([-least, seconds.max(axis=0), steady_seconds.max(axis=0)]))
         self._steady_seconds = padded_sum(self._steady_seconds, steady_seconds.sum(axis=0))
 
+    def add_hulls(self, launch: roles.Launch, hulls: Intervals) -> None:
+        """Note from when to when a launch was in each region, which is its label."""
+        self._hulls[launch] = Intervals.joined([self._hulls.get(launch, NEVER), hulls]).hulls()
+
+    def _elapsed_part(self, size: int) -> Floats:
+        """Return the time that passed over the sum of the launches' times: below 1 if they ran at once."""
+        hulls = Intervals.joined(self._hulls.values())
+        passed, summed = (
+            sums_by(one.labels, one.lengths.astype(float), size) for one in (hulls.union_by_label(), hulls)
+        )
+        return np.where(summed > 0, passed / np.maximum(summed, 1), 1)
+
     def merge(self, other: RegionTimes) -> None:
+        for launch, hulls in other._hulls.items():
+            self.add_hulls(launch, hulls)
         self._sums = padded_sum(self._sums, other._sums)
         self._steady_seconds = padded_sum(self._steady_seconds, other._steady_seconds)
         self._widen(other._extremes)
@@ -70,7 +84,9 @@ class RegionTimes:
         least, most, steady_most = _padded(self._extremes, size)
         sums = padded_sum(np.zeros((8, size)), self._sums)
         steady_seconds = padded_sum(np.zeros(size), self._steady_seconds)
-        return TimeTable._make([*sums, steady_seconds, -least, most, steady_most])
+        part = self._elapsed_part(size)
+        sums[2:4] *= part
+        return TimeTable._make([*sums, steady_seconds, -least, most * part, steady_most])
 
     def _widen(self, extremes: Floats) -> None:
         size = max(self._extremes.shape[1], extremes.shape[1])
@@ -100,7 +116,7 @@ class RankTotals:
     steady_mpi_seconds: float = 0.0
 
 
-def totals_for(host: str, ranks: list[Rank], lives: list[Spans]) -> list[RankTotals]:
+def totals_for(host: str, ranks: list[Rank], lives: list[Intervals]) -> list[RankTotals]:
     """Start the totals of each of a node's ranks. The same rank of several job steps gets the same object.
 
     In a script that takes the same program too, and the script itself has no number.
@@ -112,7 +128,7 @@ def totals_for(host: str, ranks: list[Rank], lives: list[Spans]) -> list[RankTot
         is_apart = "step" in rank.facts or roles.role(rank)
         key = (number, program if is_apart else None) if number >= 0 else position
         totals = found.setdefault(key, RankTotals(number, host, program))
-        totals.seconds += spans.seconds(life)
+        totals.seconds += life.seconds
         if "mpi_size" in rank.notes:
             totals.mpi_seconds = 0.0
         by_position.append(totals)
@@ -129,38 +145,15 @@ def add_waits(totals: RankTotals, timeline: Timeline, steady_seconds: Floats) ->
         totals.steady_mpi_seconds += float(min(steady_seconds[mpi].sum(), seconds))
 
 
-def add_waiting_energy(ranks: list[RankTotals], timelines: list[Timeline], together: Attribution) -> None:
+def add_waiting_energy(ranks: list[RankTotals], timelines: list[Timeline], together: Ledger) -> None:
     """Divide the energy that some ranks spent in each MPI call among them, by their time in it."""
     mpi = timelines[0].tree.mpi_regions
     if not len(mpi):
         return
     joules = together.joules[:, mpi]
-    joules[LOW] -= together.lag_uncertainty[EXCLUSIVE, DOWN, mpi]
-    joules[HIGH] += together.lag_uncertainty[EXCLUSIVE, UP, mpi]
+    joules[LOW] -= together.errors[EXCLUSIVE, DOWN, mpi]
+    joules[HIGH] += together.errors[EXCLUSIVE, UP, mpi]
     seconds = np.array([timeline.own_seconds[mpi] for timeline in timelines])
     fractions = seconds / np.maximum(seconds.sum(axis=0), 1e-12)
     for totals, share in zip(ranks, fractions @ joules.clip(min=0).T, strict=True):
         totals.mpi_joules += share
-
-
-def equal_shares(lifetimes: Floats, curves: list[Curve]) -> Floats:
-    """Divide curves equally among the ``lifetimes`` (n, 2) that hold each moment, as (n, 3) joules."""
-    if not len(lifetimes):
-        return np.zeros((0, 3))
-    order = np.argsort(lifetimes.ravel(), kind="stable")
-    knots = lifetimes.ravel()[order]
-    alive = np.cumsum(1 - 2 * (order % 2))[:-1]
-    joules = np.zeros((3, len(knots)))
-    for curve in curves:
-        joules += curve.at(knots)
-    accrued = np.empty_like(joules)
-    accrued[:, order] = running_sum((joules[:, 1:] - joules[:, :-1]) / np.maximum(alive, 1))
-    return (accrued[:, 1::2] - accrued[:, ::2]).T
-
-
-def add_shares(ranks: list[RankTotals], lifetimes: Floats, curves: list[Curve]) -> None:
-    """Give ranks their equal shares of some curves. Each row of ``lifetimes`` has an entry in ``ranks``."""
-    bases = {basis for curve in curves for basis in curve.bases}
-    for totals, share in zip(ranks, equal_shares(lifetimes, curves), strict=True):
-        totals.joules += share
-        totals.bases |= bases

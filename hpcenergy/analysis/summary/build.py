@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.node.analyse import analyse_node
 from hpcenergy.analysis.node.result import NodeResult
@@ -95,7 +94,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
     steps = step_entries(totals, metadata, only_counted=settings.window is not None)
     times = totals.times.table(len(regions))
     figures = RegionFigures(totals, settings.regions)
-    entries = region_entries(regions, settings.regions, times, figures, totals)
+    entries = region_entries(regions, settings.regions, times, figures, totals, is_whole=not settings.window)
     kernels = kernel_table.kernel_entries(totals.kernels, regions, times)
     kernel_table.check_tracing(totals, regions, times, warnings)
     advice.check_options(totals, settings, warnings)
@@ -201,16 +200,16 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
         allocated_nodes=allocated,
         ranks=reported.ranks,
         gpus=len(totals.gpus_used),
-        seconds=spans.seconds(totals.spans),
+        seconds=totals.spans.seconds,
         begin_epoch_seconds=totals.spans[0][0] / 1e9 if totals.spans else None,
         hardware=sorted(totals.hardware),
         work=None
         if settings.window or is_unfinished
         else sum(completeness.work_by_input(reported, metadata)) or None,
         work_unit=next(filter(None, (one.get("work_unit") for one in metadata)), None),
-        kernels=reported.counts["kernels"],
-        fences=reported.counts["fences"],
-        fence_seconds=reported.counts["fence_ns"] / 1e9 / max(reported.ranks, 1),
+        kernels=None if settings.window else reported.counts["kernels"],
+        fences=None if settings.window else reported.counts["fences"],
+        fence_seconds=None if settings.window else reported.counts["fence_ns"] / 1e9 / max(reported.ranks, 1),
         kernel_timing=kernel_table.kernel_timing(totals, metadata),
         traced_fraction=kernel_table.traced_fraction(totals.kernels),
     )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hpcenergy.analysis import spans
+from hpcenergy.analysis.intervals import union_of
 from hpcenergy.analysis.node.lives import held_spans, host_names, watched_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.warnings import Warnings
@@ -213,7 +213,7 @@ def _is_watched_in_part(node: Node, settings: AnalysisSettings) -> bool:
         for one in files
         if "watched_from_ns" in one and not names.isdisjoint(expand_hosts(one.get("allocated_hosts", "")))
     ]
-    return spans.seconds(spans.without(wanted, watched_spans(node, settings))) > TAIL_NS / 1e9
+    return union_of(wanted).without(watched_spans(node, settings)).seconds > TAIL_NS / 1e9
 
 
 def _lacks_only_its_tail(rank: Rank, metadata: JobMetadata) -> bool:

@@ -156,7 +156,7 @@ _LARGE_SHARE, _LEAST_SECONDS = 0.2, 1.0
 
 def idle_between_kernels(entries: list[KernelEntry], totals: KernelTotals) -> Iterator[Finding]:
     for entry in [] if totals.is_shared else entries:
-        seconds = entry["seconds"]["value"] / max(totals.gpus, 1)
+        seconds = entry["seconds"]["value"] / max(len(totals.gpus), 1)
         joules, share = entry["joules"], entry["share"] or 0
         if entry["kind"] != "idle" or not joules or share < _LARGE_SHARE or seconds < _LEAST_SECONDS:
             continue
@@ -170,11 +170,11 @@ def idle_between_kernels(entries: list[KernelEntry], totals: KernelTotals) -> It
         yield Finding(
             code="idle_between_kernels",
             message=(
-                f"{'Each' if totals.gpus > 1 else 'The'} GPU stood idle between kernels for about "
+                f"{'Each' if len(totals.gpus) > 1 else 'The'} GPU stood idle between kernels for about "
                 f"{wording.duration(seconds)}, which took about {wording.energy(joules['value'])}, "
                 f"or {share:.0%} of the GPU energy. {cause}"
             ),
-            evidence=Evidence(gpus=totals.gpus, seconds=seconds, joules=joules, fraction=share),
+            evidence=Evidence(gpus=len(totals.gpus), seconds=seconds, joules=joules, fraction=share),
         )
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import figure, scaled
+from hpcenergy.analysis.intervals import NEVER
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import readings_of
 from hpcenergy.model.option_values import Factors
@@ -88,18 +88,18 @@ def setup_of(energy: NodeEnergy) -> Setup:
     records = {(record.sensor.id, record.sensor.source): record for record in node.sensors}
     found.cpu_limits_mhz = set(filter(None, [node.machine.get("cpu_limit_mhz")]))
     is_running = any(rank.counts.get("unseen_end") for rank in node.ranks)
-    present = spans.common(energy.spans, end_ns - _PRESENT_NS, end_ns) if is_running else []
+    present = energy.spans.within((end_ns - _PRESENT_NS, end_ns)) if is_running else NEVER
     for one in energy.contributions:
         sensor, record = one.meter.sensor, records.get((one.meter.id, one.meter.sensor.source))
         watts, method = _idle_watts(energy, one, record)
         found.merge(
             Setup(
-                idle_joules={one.domain: watts * spans.seconds(one.spans)},
+                idle_joules={one.domain: watts * one.spans.seconds},
                 idle_methods={one.domain: {method}},
             )
         )
         if present:
-            found.present_watts += one.curve.during(energy.seconds(present)) / spans.seconds(present)
+            found.present_watts += one.curve.during(energy.seconds(present)) / present.seconds
         if sensor.gpus and record:
             found.gpu_drivers.update(filter(None, [sensor.details.get("driver")]))
             found.gpu_limits_watts.update(filter(None, [sensor.limit_watts]))

@@ -10,10 +10,10 @@ import numpy as np
 from hpcenergy.analysis.figures import figure, scaled
 from hpcenergy.analysis.kernels.attribute import KernelTotals, Sum
 from hpcenergy.analysis.kernels.device import Time
+from hpcenergy.analysis.ledger import MARKED, resolution_of
 from hpcenergy.analysis.names import display_names, kernel_name
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.regions.totals import TimeTable
-from hpcenergy.analysis.summary.regions import MARKED, resolution_index
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.metadata import JobMetadata
@@ -55,6 +55,8 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
         rows.setdefault((kernel_name(regions, number, number), kind), []).append(number)
     entries = []
     for (name, kind), numbers in rows.items():
+        if not totals.kernels[[Sum.SECONDS, Sum.CALLS]][:, numbers].any():
+            continue  # It ran outside --from and --to.
         entries.append(_entry(name, kind, totals.kernels[:, numbers].sum(axis=1), totals))
         is_kokkos = [regions.kinds[number] in KOKKOS_WORK_KINDS for number in numbers]
         calls = np.where(is_kokkos, times.calls[numbers], totals.kernels[Sum.CALLS, numbers])
@@ -88,11 +90,18 @@ def _per_call(entry: KernelEntry) -> Figure | None:
     return scaled(joules, 1 / calls)
 
 
-def _joules(sums: Floats, bases: set[Basis], less_error: float = 0.0) -> Figure:
+def _joules(sums: Floats, bases: set[Basis], for_power: bool = False) -> Figure:
+    """For a power, an error in a kernel's time does not count, as its energy is off by as much."""
+    less_error = sums[Sum.TIME_ERROR_JOULES] if for_power else 0
     value, (down, up) = sums[Sum.VALUE], np.maximum(sums[[Sum.DOWN, Sum.UP]] - less_error, 0)
     joules = figure([value, sums[Sum.LOW] - down, sums[Sum.HIGH] + up], bases)
     joules["resolution"] = RESOLUTIONS[
-        int(resolution_index(value, down, up, *sums[[Sum.FITTED, Sum.REPLAYED]]))
+        int(
+            resolution_of(
+                value,
+                *sums[[Sum.FITTED, Sum.REPLAYED, Sum.UNRESOLVED_POWER if for_power else Sum.UNRESOLVED]],
+            )
+        )
     ]
     return joules
 
@@ -123,9 +132,7 @@ def _entry(name: str, kind: KernelKind, sums: Floats, totals: KernelTotals) -> K
         if kind != "replay":
             entry["share"] = joules["value"] / whole if whole else 0.0
         if held > 0:
-            watts = entry["watts"] = scaled(
-                _joules(sums, bases, sums[Sum.TIME_ERROR_JOULES]), float(1 / held)
-            )
+            watts = entry["watts"] = scaled(_joules(sums, bases, for_power=True), float(1 / held))
             watts["high"] = max(min(watts["high"], float(totals.most_watts)), watts["value"])
     if kind in ("kernel", "copy", "idle"):
         # It may have had any of the time that was not traced.

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import breakdown, figure, scaled
+from hpcenergy.analysis.intervals import Intervals, union_of
+from hpcenergy.analysis.ledger import RESOLVED
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.occupancy import Occupancy, divide
 from hpcenergy.analysis.power.curve import VALUE
-from hpcenergy.analysis.regions.attribute import RESOLVED
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model import roles
@@ -43,9 +43,9 @@ class _Stay(NamedTuple):
 @dataclass
 class PhaseTotals:
     #: When the job was in it, when it surely was, and when it may have been.
-    spans: Spans = field(default_factory=list)
-    surely: Spans = field(default_factory=list)
-    perhaps: Spans = field(default_factory=list)
+    spans: Intervals = field(default_factory=Intervals.of)
+    surely: Intervals = field(default_factory=Intervals.of)
+    perhaps: Intervals = field(default_factory=Intervals.of)
     #: What tells its stays apart, the same on every node.
     stays: set[object] = field(default_factory=set)
     #: For each domain: the curves' value, low and high, and how far the edges may move them down and up.
@@ -53,7 +53,7 @@ class PhaseTotals:
 
     def merge(self, other: PhaseTotals) -> None:
         for name in ("spans", "surely", "perhaps"):
-            setattr(self, name, spans.union(getattr(self, name) + getattr(other, name)))
+            setattr(self, name, getattr(self, name).union(getattr(other, name)))
         self.stays |= other.stays
         for domain, joules in other.joules.items():
             self.joules[domain] = self.joules.get(domain, 0) + joules
@@ -87,19 +87,15 @@ def phase_edges_ns(node: Node, settings: AnalysisSettings) -> list[int]:
     return [edge for _, stay in _stays(node, settings) for edge in stay[1:]]
 
 
-def _within(during: Spans, held: Spans) -> Spans:
-    return [piece for span in held for piece in spans.common(during, *span)]
-
-
 def phase_totals(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str, PhaseTotals]:
     by_name: dict[str, dict[object, _Stay]] = {}
     for key, stay in _stays(energy.node, settings):
-        if settings.window is None or spans.common([settings.window], stay.begin_ns, stay.end_ns):
+        if settings.window is None or Intervals.of([stay[1:3]]).within(settings.window):
             by_name.setdefault(stay.name, {})[key] = stay
     found = {}
     for name, stays in by_name.items():
         times = [
-            _within(spans.union(span for span in edges if span[0] < span[1]), energy.spans)
+            union_of(edges).within(energy.spans)
             for edges in zip(
                 *(((b, e), (b, early_e), (early_b, e)) for _, b, e, early_b, early_e in stays.values()),
                 strict=True,
@@ -107,9 +103,9 @@ def phase_totals(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str, Ph
         ]
         totals = found[name] = PhaseTotals(times[0], times[1], times[2], set(stays))
         for one in energy.contributions:
-            usual, least, most = (one.curve.during(energy.seconds(_within(own, one.spans))) for own in times)
+            usual, least, most = (divide(one.curve, Occupancy.of(energy.seconds(own)))[:, 0] for own in times)
             seen = one.curve.seen_watts[1] - one.curve.seen_watts[0]
-            lag = min(len(times[0]) * one.curve.period / 2, spans.seconds(times[0])) * seen
+            lag = min(len(times[0]) * one.curve.period / 2, times[0].seconds) * seen
             moved = np.array([usual[VALUE] - least[VALUE], most[VALUE] - usual[VALUE]]) + lag
             totals.joules[one.domain] = totals.joules.get(one.domain, 0) + np.append(usual, moved)
     return found
@@ -147,7 +143,7 @@ def with_phases(
     """
     entries = []
     for name, phase in totals.phases.items():
-        energy, seconds = _energy(phase, totals), spans.seconds(phase.spans)
+        energy, seconds = _energy(phase, totals), phase.spans.seconds
         if not phase.perhaps:
             continue
         none = breakdown({key: scaled(one, 0) for key in BREAKDOWN_KEYS if (one := energy[key])})
@@ -158,8 +154,8 @@ def with_phases(
                 kind=PHASE_KIND,
                 calls=len(phase.stays),
                 seconds=seconds,
-                seconds_min=spans.seconds(phase.surely),
-                seconds_max=spans.seconds(phase.perhaps),
+                seconds_min=phase.surely.seconds,
+                seconds_max=phase.perhaps.seconds,
                 self_seconds=0.0 if regions else seconds,
                 gpu_seconds=None,
                 ranks=totals.completeness.ranks,
@@ -189,8 +185,8 @@ def check_phases(totals: NodeResult, metadata: Sequence[JobMetadata], warnings: 
             advice = "" if job.get("phase_log") else "If it prints to a file, name that with --phase-log."
             warnings.add("no_phase", f"No line of {where} started the phase {some_of(never)}", advice=advice)
     for name, phase in totals.phases.items():
-        blur = spans.seconds(phase.perhaps) - spans.seconds(phase.surely)
-        if blur > max(_BLURRED * spans.seconds(phase.spans), 0.1):
+        blur = phase.perhaps.seconds - phase.surely.seconds
+        if blur > max(_BLURRED * phase.spans.seconds, 0.1):
             message = "A phase's start or end is uncertain, which widens its range"
             advice = "Lines arrive late if the program buffers its output."
             warnings.add(

@@ -6,18 +6,15 @@ import numpy as np
 
 from hpcenergy.analysis.arrays import padded_sum
 from hpcenergy.analysis.figures import add_figures, breakdown, figure
+from hpcenergy.analysis.ledger import DOWN, EXCLUSIVE, INCLUSIVE, MARKED, UP, Ledger, resolution_of
 from hpcenergy.analysis.names import display_names
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
-from hpcenergy.analysis.regions.attribute import DOWN, EXCLUSIVE, INCLUSIVE, RESOLVED, UP, Attribution
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.regions.totals import RankTotals, TimeTable
-from hpcenergy.model.recording import ROOT, Floats, Ints, RegionTree
+from hpcenergy.model.recording import ROOT, Floats, RegionTree
 from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Breakdown, BreakdownKey, Figure
 from hpcenergy.model.results.summary import ProgramEntry, RankEntry, RegionEntry
-
-#: A figure gets its mark if more than this part of it rests on a fit, on replays or on windows.
-MARKED = 0.05
 
 
 def job_energy(totals: NodeResult) -> Breakdown:
@@ -47,18 +44,17 @@ class RegionFigures:
         self._bases: dict[BreakdownKey, set[Basis]] = {
             name: one.bases for name, one in totals.domains.items()
         }
-        sums: dict[BreakdownKey, Attribution] = {}
-        total = Attribution.empty(tree.size)
+        sums: dict[BreakdownKey, Ledger] = {}
+        total = Ledger.empty(tree.size)
         for name, domain in totals.domains.items():
-            attribution = sums[name] = Attribution.empty(tree.size)
-            attribution.add(domain.regions)
-            attribution.joules[:, ROOT] = domain.joules - attribution.joules.sum(axis=1)
-            _spread_deficits(attribution.joules)
-            total.add(attribution)
+            ledger = sums[name] = Ledger.empty(tree.size) + domain.regions
+            ledger.joules[:, ROOT] = domain.joules - ledger.joules.sum(axis=1)
+            _spread_deficits(ledger.joules)
+            total += ledger
         if sums:
             sums["total"] = total
             self._bases["total"] = {basis for bases in self._bases.values() for basis in bases}
-        self._rows = {key: _rows(attribution, tree) for key, attribution in sums.items()}
+        self._rows = {key: _rows(ledger, tree) for key, ledger in sums.items()}
 
     def exclusive(self, region: int) -> Breakdown:
         return self._of(EXCLUSIVE, region)
@@ -87,31 +83,30 @@ def _spread_deficits(joules: Floats) -> None:
     joules[:, ROOT] = joules[:, ROOT].clip(0)
 
 
-def resolution_index(joules: Floats, down: Floats, up: Floats, fitted: Floats, replayed: Floats) -> Ints:
-    """Return the position in ``RESOLUTIONS`` for joules with these errors, and so many fitted or replayed."""
-    from_worst = [(down + up) / 2 > RESOLVED * joules, replayed > MARKED * joules, fitted > MARKED * joules]
-    return np.select(from_worst, [3, 2, 1], 0)
-
-
-def _rows(attribution: Attribution, tree: TreeIndex) -> list[list[list[float]]]:
+def _rows(ledger: Ledger, tree: TreeIndex) -> list[list[list[float]]]:
     """Return value, low, high, resolution and whether extrapolated, by [EXCLUSIVE or INCLUSIVE][region]."""
-    joules = np.array([attribution.joules, tree.with_descendants(attribution.joules)])
-    down, up = attribution.lag_uncertainty[:, DOWN], attribution.lag_uncertainty[:, UP]
-    resolution = resolution_index(joules[:, VALUE], down, up, attribution.fitted, attribution.replayed)
-    is_extrapolated = attribution.extrapolated > MARKED * joules[:, VALUE]
+    joules = np.array([ledger.joules, tree.with_descendants(ledger.joules)])
+    down, up = ledger.errors[:, DOWN], ledger.errors[:, UP]
+    resolution = resolution_of(joules[:, VALUE], ledger.fitted, ledger.replayed, ledger.unresolved)
+    is_extrapolated = ledger.extrapolated > MARKED * joules[:, VALUE]
     columns = [joules[:, VALUE], joules[:, LOW] - down, joules[:, HIGH] + up, resolution, is_extrapolated]
     rows: list[list[list[float]]] = np.stack(columns, axis=-1).tolist()
     return rows
 
 
 def region_entries(
-    regions: RegionTree, tree: TreeIndex, times: TimeTable, figures: RegionFigures, totals: NodeResult
+    regions: RegionTree,
+    tree: TreeIndex,
+    times: TimeTable,
+    figures: RegionFigures,
+    totals: NodeResult,
+    is_whole: bool,
 ) -> list[RegionEntry]:
-    """List the regions that any rank entered, depth first."""
+    """List the regions that any rank entered, depth first. Only a whole job has flops and bytes."""
     reported, kernels = totals.completeness, totals.kernels
     gpu_seconds = tree.with_descendants(padded_sum(np.zeros(tree.size), kernels.region_seconds))
     declared = np.zeros((3, tree.size))
-    for region, counts in reported.declared.items():
+    for region, counts in reported.declared.items() if is_whole else ():
         declared[:, region] = *np.sum(counts, axis=0), 1
     flops, moved, declares = tree.with_descendants(declared)
     entries, most_ranks, unknown = [], reported.ranks, kernels.never_traced - kernels.launchers.keys()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from hpcenergy.analysis import spans, wording
-from hpcenergy.analysis.intervals import union
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.intervals import NEVER, Intervals, union_of
 from hpcenergy.analysis.kernels.attribute import Sum
 from hpcenergy.analysis.kernels.coverage import sources_on
 from hpcenergy.analysis.names import demangled
@@ -44,7 +44,9 @@ def read_replays(nodes: Iterable[Node | StoredNode], metadata: Sequence[JobMetad
             _add_node(powers, MeasuredNode(node, AnalysisSettings.of(metadata, "node")).whole(with_rows=True))
         if not awaited:
             break
-    return Replays(powers, spans.union(pause for pause in pauses if pause[1] > pause[0]))
+    return Replays(
+        powers, union_of(pauses), frozenset(n for n, one in enumerate(metadata) if one.get("replay"))
+    )
 
 
 def _add_node(powers: KernelPowers, energy: NodeEnergy) -> None:
@@ -58,8 +60,8 @@ def _readings(energy: NodeEnergy, gpu: str) -> GpuReadings | None:
     for one in energy.contributions:
         if one.domain in ("gpu", "combined") and gpu in one.meter.sensor.gpus:
             calls = [source.calls for source in sources_on(one.meter.sensor.gpus, energy.node.ranks)]
-            busy = union(
-                *((np.c_[rows["time_ns"], rows["end_ns"]] - energy.origin_ns) / 1e9 for rows in calls)
+            busy = NEVER.union(*(Intervals(rows["time_ns"], rows["end_ns"]) for rows in calls)).since(
+                energy.origin_ns
             )
             return GpuReadings(one.meter.sensor, one.curve, energy.origin_ns, busy)
     return None
@@ -120,8 +122,7 @@ def replay_facts(totals: NodeResult, replays: Replays) -> ReplayFacts | None:
     return ReplayFacts(
         accepted=len(replays.powers.accepted),
         rejected=_rejected(replays.powers),
-        paused_seconds=spans.seconds(totals.spans)
-        - spans.seconds(spans.without(totals.spans, replays.pauses)),
+        paused_seconds=totals.spans.seconds - totals.spans.without(replays.pauses).seconds,
         replayed_fraction=float(known / whole) if whole else 0.0,
         predicted_watts=predicted / seconds if seconds else None,
         measured_watts=measured / seconds if seconds else None,

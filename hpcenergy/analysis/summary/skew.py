@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hpcenergy.analysis import spans
+from hpcenergy.analysis.intervals import Intervals, union_of
 from hpcenergy.analysis.node.result import NodeResult
-from hpcenergy.analysis.spans import Spans
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model import roles
 from hpcenergy.model.metadata import JobMetadata
@@ -29,7 +28,7 @@ def _launchers_span(launch: Launch, totals: NodeResult, metadata: JobMetadata) -
     return None
 
 
-def _skews(on_hosts: dict[str, Spans], launcher: _Span | None) -> dict[str, int]:
+def _skews(on_hosts: dict[str, Intervals], launcher: _Span | None) -> dict[str, int]:
     """Return by how much each host's clock is ahead, for those that are off."""
     lives = {host: (during[0][0], during[-1][1]) for host, during in on_hosts.items() if during}
 
@@ -69,9 +68,9 @@ def without_skew(totals: NodeResult, metadata: Sequence[JobMetadata], warnings: 
             for host, during in step.on_hosts.items()
             for begin, end in during
         )
-        steps[launch] = replace(step, spans=spans.union(moved))
+        steps[launch] = replace(step, spans=union_of(moved))
     if not is_moved:
         return totals
     return replace(
-        totals, steps=steps, spans=spans.union(span for step in steps.values() for span in step.spans)
+        totals, steps=steps, spans=union_of(span for step in steps.values() for span in step.spans)
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.lives import host_names
@@ -36,7 +35,7 @@ def check_against_slurm(energy: NodeEnergy, settings: AnalysisSettings, with_res
         ]
         held = energy.seconds(energy.spans)
         found = seen_on_node(counters, host_names(energy.node), energy.origin_ns, held, own)
-    found.node_seconds = spans.seconds(energy.spans)
+    found.node_seconds = energy.spans.seconds
     found.is_counted = any(meter.sensor.source == SLURM for meter in energy.counted)
     return found
 

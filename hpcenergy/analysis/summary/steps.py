@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hpcenergy.analysis import spans
 from hpcenergy.analysis.figures import figure
+from hpcenergy.analysis.intervals import Intervals, merge_into, union_of
 from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.lives import running_spans
-from hpcenergy.analysis.regions.totals import equal_shares
-from hpcenergy.analysis.spans import Spans
+from hpcenergy.analysis.occupancy import Occupancy, divide
 from hpcenergy.analysis.summary.completeness import LaunchRanks
 from hpcenergy.model import roles
 from hpcenergy.model.metadata import JobMetadata
@@ -32,16 +31,16 @@ if TYPE_CHECKING:
 class StepTotals:
     """Joules are an array of value, low and high."""
 
-    spans: Spans = field(default_factory=list)
+    spans: Intervals = field(default_factory=Intervals.of)
     #: The same on each host, by its own clock.
-    on_hosts: dict[str, Spans] = field(default_factory=dict)
+    on_hosts: dict[str, Intervals] = field(default_factory=dict)
     gpus: set[SensorKey] = field(default_factory=set)
     joules: Floats = field(default_factory=lambda: np.zeros(3))
     bases: set[Basis] = field(default_factory=set)
 
     def merge(self, other: StepTotals) -> None:
-        self.spans = spans.union(self.spans + other.spans)
-        spans.merge_into(self.on_hosts, other.on_hosts)
+        self.spans = self.spans.union(other.spans)
+        merge_into(self.on_hosts, other.on_hosts)
         self.gpus |= other.gpus
         self.joules = self.joules + other.joules
         self.bases |= other.bases
@@ -59,28 +58,27 @@ def step_totals(energy: NodeEnergy) -> dict[Launch | None, StepTotals]:
     found: dict[Launch | None, StepTotals] = {
         key: StepTotals(own, {energy.node.host: own}) for key, own in during.items()
     }
-    found[None] = StepTotals(
-        spans.without(energy.spans, spans.union(s for own in during.values() for s in own))
-    )
+    found[None] = StepTotals(energy.spans.without(*during.values()))
     for gpu, use in energy.uses.items():
         for key in {keys[position] for position in use.ranks} & found.keys():
             found[key].gpus.add(job_key(energy.node.host, gpu))
 
+    steps, places = list(found.values()), {key: place for place, key in enumerate(found)}
     for one in energy.contributions:
-        sharers = [
-            (keys[n], span)
-            for n in one.ranks
-            for span in (found[keys[n]].spans if keys[n] in members else energy.lives[n])
-        ]
-        shares = equal_shares(energy.seconds([span for _, span in sharers]), [one.curve])
+        # Each of a step's ranks holds the part for all of the step's time.
+        held = Intervals.joined(
+            (during[key] if key in members else energy.lives[n]).labelled(places[key])
+            for n, key in ((n, keys[n]) for n in one.ranks)
+            if key in places
+        )
+        shares = divide(one.curve, Occupancy.of(energy.seconds(held), len(steps)))
         # The range of a sensor's whole time also allows for its edges.
         whole = one.curve.during(energy.seconds(one.spans))
-        shares += (one.joules - whole) * shares[:, :1] / max(whole[0], 1e-30)
-        for (key, _), joules in zip(sharers, shares, strict=True):
-            found[key].joules += joules
-            found[key].bases |= one.curve.bases
-        found[None].joules += one.joules - shares.sum(axis=0)
-        found[None].bases |= one.curve.bases
+        shares += np.outer(one.joules - whole, shares[0] / max(whole[0], 1e-30))
+        shares[:, places[None]] += one.joules - shares.sum(axis=1)
+        for place in {places[None], *held.labels.tolist()}:
+            steps[place].joules += shares[:, place]
+            steps[place].bases |= one.curve.bases
     return found
 
 
@@ -108,7 +106,7 @@ def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata], only_count
         step = totals.steps.get((index, name), StepTotals())
         if only_counted and not step.spans:
             continue
-        during = step.spans or [launch.launcher_span]
+        during = step.spans or Intervals.of([launch.launcher_span])
         is_srun = launch.is_srun or (not is_step and metadata[index].get("launcher") in ("srun", "exec"))
         command = launch.command or shlex.join(metadata[index].get("command", []))
         entries.append(
@@ -118,7 +116,7 @@ def step_entries(totals: NodeResult, metadata: Sequence[JobMetadata], only_count
                 slurm_job_id=_job_id(launch, metadata[index]),
                 slurm_step_id=_only({*launch.slurm_steps}) if is_srun else None,
                 begin_epoch_seconds=during[0][0] / 1e9,
-                seconds=spans.seconds(during),
+                seconds=during.seconds,
                 nodes=len(launch.hosts),
                 ranks=launch.ranks,
                 gpus=len(step.gpus),
@@ -132,9 +130,9 @@ def outside_steps(totals: NodeResult, scope: str) -> OutsideSteps | None:
     """Return what no step has, or None if a job in the default scope is nothing but its steps."""
     if scope == "job" and not any(map(roles.is_step, totals.completeness.launches)):
         return None
-    in_steps = spans.union(span for key, step in totals.steps.items() if key for span in step.spans)
+    in_steps = union_of(span for key, step in totals.steps.items() if key for span in step.spans)
     rest = totals.steps.get(None, StepTotals())
-    return OutsideSteps(seconds=spans.seconds(spans.without(totals.spans, in_steps)), joules=_joules(rest))
+    return OutsideSteps(seconds=totals.spans.without(in_steps).seconds, joules=_joules(rest))
 
 
 def slurm_job(steps: list[StepEntry], metadata: Sequence[JobMetadata]) -> SlurmJob | None:

@@ -111,11 +111,11 @@ class JobFacts(TypedDict):
     #: The unit given when recording.
     work_unit: str | None
     #: How many kernels Kokkos launched, summed over ranks.
-    kernels: int
+    kernels: int | None
     #: How often we waited for a GPU, summed over ranks.
-    fences: int
+    fences: int | None
     #: The mean time that a rank spent in those waits.
-    fence_seconds: float
+    fence_seconds: float | None
     #: How --kernels timed the kernels, or None if it was not given or saw none.
     kernel_timing: Literal["cupti", "fences"] | None
     #: The part of the kernels' time that CUPTI traced, or None without it. The rest is extrapolated.
@@ -281,8 +281,9 @@ class RegionEntry(_UnresolvedKeys):
     kind: str
     #: Its calls, summed over ranks.
     calls: int
-    #: Its time with its children: summed over threads, and the mean over the ranks that entered it.
-    #: If it launched kernels that CUPTI traced, this is its time on the GPU's side, with the idle time.
+    #: Its time with its children: the time that passed while any thread was in it, and the mean over the
+    #: ranks that entered it. Launches that run at once count that time once. If it launched kernels that
+    #: CUPTI traced, this is its time on the GPU's side, with the idle time.
     seconds: float
     #: The least of those ranks' times.
     seconds_min: float

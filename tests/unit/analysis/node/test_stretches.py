@@ -25,12 +25,14 @@ from support.synthetic import (
     cpu,
     estimate,
     gpu,
+    joules,
     ns,
     one_rank,
     sensor,
     steady,
     visible,
 )
+from support.traced_jobs import Job, loop
 
 DATA = Path(__file__).parents[3] / "data"
 
@@ -175,8 +177,8 @@ def test_exports_hold_every_call_and_joule(varied, tmp_path):
         for row in csv.DictReader((tmp_path / "csv/power.csv").read_text().splitlines())
         if row["counted"] == "True"
     ]
-    joules = (float(row["watts"]) * (float(row["end_seconds"]) - float(row["begin_seconds"])) for row in rows)
-    assert sum(joules) == pytest.approx(total, rel=1e-6)
+    each = (float(row["watts"]) * (float(row["end_seconds"]) - float(row["begin_seconds"])) for row in rows)
+    assert sum(each) == pytest.approx(total, rel=1e-6)
     assert run(["import", str(tmp_path / "trace-v1"), "-o", str(tmp_path / "back.h5")]) == 0
     assert hpcenergy.load(tmp_path / "back.h5").summary()["energy"]["total"]["value"] == pytest.approx(total)
     events = json.loads((tmp_path / "perfetto").read_text())["traceEvents"]
@@ -198,3 +200,43 @@ def test_memory_does_not_grow_with_a_job_s_length(tmp_path):
         return most
 
     assert peak(32_000) < 1.3 * peak(4000)
+
+
+def traced_for(seconds, windows=None):
+    job = Job(seconds)
+    work = loop({"solve/hot": (7, 600), "solve/cool": (3, 280)}, 0.5, seconds - 0.5, 1e-4, seed=1)
+    job.process(work, [("solve", 0.4, seconds - 0.4)], windows)
+    return job.finish()
+
+
+@pytest.mark.parametrize("windows", [None, [(at, at + 5) for at in range(0, 120, 12)]])
+@pytest.mark.parametrize("window", [{}, {"begin": 31, "end": 77}])
+def test_a_long_trace_in_parts_gives_each_kernel_what_the_whole_does(windows, window, tmp_path, monkeypatch):
+    monkeypatch.setattr(stretches, "TRACED_ROWS", 3000)
+    path = traced_for(120, windows).write(tmp_path / "job.h5")
+    with long_from(9000):
+        assert len(stretches.traced_cuts(next(JobFile(str(path)).stored_nodes()))) > 3
+    cut, whole = both(path, 9000, **window)
+    assert_adds_up(cut)
+    assert sum(one["joules"]["value"] for one in cut["kernels"]) == pytest.approx(joules(whole, "gpu"))
+    for one, other in zip(cut["kernels"][:2], whole["kernels"], strict=False):
+        assert one["calls"] == pytest.approx(other["calls"], rel=0.01 if windows else 0)
+        assert one["seconds"]["value"] == pytest.approx(
+            other["seconds"]["value"], rel=0.01 if windows else 1e-9
+        )
+        assert one["joules"]["value"] == pytest.approx(other["joules"]["value"], rel=0.01)
+
+
+def test_memory_does_not_grow_with_a_trace_s_length(tmp_path, monkeypatch):
+    monkeypatch.setattr(stretches, "TRACED_ROWS", 5000)
+
+    def peak(seconds):
+        path = traced_for(seconds).write(tmp_path / f"{seconds}.h5")
+        with long_from(15_000):
+            tracemalloc.start()
+            hpcenergy.load(path).summary(gpus="auto")
+            most = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        return most
+
+    assert peak(800) < 1.3 * peak(100)
