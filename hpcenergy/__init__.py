@@ -55,7 +55,7 @@ def load(path: _Paths, *more: _Paths) -> Job:
     from hpcenergy.api.job import Job
 
     if not (paths := _listed(path, *more)):
-        raise Error("the list of job files is empty; give at least one")
+        raise Error("the list of job files is empty", "give at least one")
     return Job(paths)
 
 

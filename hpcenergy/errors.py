@@ -2,4 +2,11 @@
 
 
 class Error(Exception):
-    """Bad input. The message is one line that names the cause and the way out."""
+    """Bad input. Its text is one line: the cause and then, if there is any, the advice."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.advice}" if self.advice else self.cause

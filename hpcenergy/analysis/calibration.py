@@ -278,7 +278,9 @@ def analyse(run: CalibrationData) -> Profile:
             warnings.append(f"The {NAMES[quantity]} did not follow the load, so it is left out")
     # Jobs would use the first, so a profile without it would be calibrated in name only.
     if not offered or offered[0] not in quantities:
-        raise Error("the GPU's power did not follow the load; calibrate again when nothing else uses the GPU")
+        raise Error(
+            "the GPU's power did not follow the load", "calibrate again when nothing else uses the GPU"
+        )
     ratio = counter_ratio(run)
     if ratio is not None and abs(ratio - 1) > _COUNTER_TOLERANCE:
         warnings.append(f"The sample buffer gave {ratio:.0%} of the energy that the counter gave")

@@ -28,7 +28,7 @@ from hpcenergy.model.results.figure import DOMAINS, EnergyDomain
 
 def untimed_kernels(rank: Rank, regions: RegionTree) -> list[int]:
     """Return the Kokkos kernels and copies that have calls which were counted and not timed."""
-    if not rank.gpu_tracks:
+    if not rank.gpu_traces:
         return []
     counted = np.unique(rank.totals["region"][rank.totals["own_ns"] == 0]).tolist()
     return [region for region in counted if regions.kinds[region] in KOKKOS_WORK_KINDS]

@@ -25,6 +25,6 @@ def import_trace(
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
-        raise Error(f"cannot make the folder {folder}: {error.strerror}; give -o another") from None
+        raise Error(f"cannot make the folder {folder}: {error.strerror}", "give -o another") from None
     output_files.check_writable(path)
     return write_job(path, {**metadata, **given}, regions, nodes)

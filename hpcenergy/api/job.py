@@ -83,7 +83,7 @@ class Job:
         Watts times seconds sum to the total.
         """
         if step is not None and not step >= 0.001:
-            raise Error(f"step {step} is too short; give seconds, 0.001 or more")
+            raise Error(f"step {step} is too short", "give seconds, 0.001 or more")
         run = self._run(None, {"scope": scope, "gpus": gpus})
         return columns.power(self._stored.measured_nodes(parse_scope(scope), gpus), run, step)
 
@@ -129,5 +129,5 @@ class Job:
     def _nodes(self, host: str | None) -> Iterator[Node]:
         recording = self._stored.recording
         if host is not None and host not in recording.hosts:
-            raise Error(f"the job has no node {host!r}; its nodes are in Job.nodes")
+            raise Error(f"the job has no node {host!r}", "its nodes are in Job.nodes")
         return recording.nodes() if host is None else iter([recording.node(host)])

@@ -90,7 +90,7 @@ def merge_spool(
     sizes_read, reader = spool.sizes(), SpoolReader(spool)
     if not reader.hosts:
         raise Error(
-            f"the spool {spool.path} holds no recording; no rank started, or no node could write to it"
+            f"the spool {spool.path} holds no recording", "no rank started, or no node could write to it"
         )
     with (
         contextlib.nullcontext(pool) if pool else of_children(len(batches_of(reader))) as pool,
@@ -140,7 +140,8 @@ def _marked_draft(spool: SpoolFolder, path: str) -> Iterator[str]:
         with output_files.draft_of(marked) as draft:
             yield draft
     except Error as error:  # The user knows only the output's name.
-        raise Error(str(error).replace(draft, path).replace(marked, path)) from None
+        cause, advice = (text.replace(draft, path).replace(marked, path) for text in error.args)
+        raise Error(cause, advice) from None
 
 
 def _clear_drafts(spool: SpoolFolder, path: str) -> None:

@@ -42,6 +42,10 @@ if TYPE_CHECKING:
 NAME = "{name}"
 
 
+class EmptyWindowError(Error):
+    """--from and --to leave nothing of a job."""
+
+
 def log_of(path: str, metadata: JobMetadata, given: str | None) -> str:
     """Find a job's log. ``{name}`` stands for the job file without .h5, and ``%j`` for its Slurm job."""
     folder, name = os.path.split(path.removesuffix(".h5"))
@@ -54,7 +58,7 @@ def log_of(path: str, metadata: JobMetadata, given: str | None) -> str:
     usual = [f"logs/{name}.log", f"{name}.log", f"{name}.out", f"slurm-{job_id}.out"]
     found = next(filter(os.path.exists, (os.path.join(folder, one) for one in usual)), None)
     if found is None:
-        raise Error(f"--work-pattern needs the log of {path}; name it, as in --work-from '{NAME}.log'")
+        raise Error(f"--work-pattern needs the log of {path}", f"name it, as in --work-from '{NAME}.log'")
     return found
 
 
@@ -62,11 +66,11 @@ def work_of(path: str, metadata: JobMetadata, options: Options) -> tuple[float |
     """Return the work that the options give, if any, and what the user should know of it."""
     work, log, pattern = options.get("work"), options.get("work_from"), options.get("work_pattern")
     if (matches := options.get("work_matches")) not in (None, "last", "sum"):
-        raise Error(f"--work-matches {matches!r} is not known; give last or sum")
+        raise Error(f"--work-matches {matches!r} is not known", "give last or sum")
     if log is None and pattern is None:
         return None if work is None else parse_work(work), []
     if work is not None:
-        raise Error(f"--work and --work-{'from' if log else 'pattern'} both give the work; use one of them")
+        raise Error(f"--work and --work-{'from' if log else 'pattern'} both give the work", "use one of them")
     if pattern is None:
         raise Error(
             "--work-from and --work-pattern go together: --work-from run.log --work-pattern 'cells: (\\d+)'"
@@ -85,7 +89,7 @@ def _seconds(given: float | str, option: str, length: float) -> float:
     text = given if isinstance(given, str) else f"{given:.9f}"
     found = re.fullmatch(r"(-?)(\d{1,12}\.?\d*|\.\d+) ?([a-z]*)", text.strip())
     if not found or found[3] not in _UNITS:
-        raise Error(f"{option} {text!r} is not a time; give seconds, or a time such as 90s, 10m, 2h or -5m")
+        raise Error(f"{option} {text!r} is not a time", "give seconds, or a time such as 90s, 10m, 2h or -5m")
     seconds = float(found[2]) * _UNITS[found[3]]
     return length - seconds if found[1] else seconds
 
@@ -102,8 +106,8 @@ def time_range(
     first = 0 if begin is None else max(_seconds(begin, "--from", length), 0)
     last = length if end is None else min(_seconds(end, "--to", length), length)
     if first >= last:
-        raise Error(
-            f"--from and --to leave no time of a job that lasted {duration(length)}; give a wider range"
+        raise EmptyWindowError(
+            f"--from and --to leave no time of a job that lasted {duration(length)}", "give a wider range"
         )
     return round((start + first) * 1e9), round((start + last) * 1e9)
 
@@ -112,7 +116,7 @@ def _open(path: str) -> tuple[Recording, str | None]:
     """Open a job file or a spool. Also return what the user should know of where it came from."""
     if os.path.isdir(path):
         if not SpoolFolder(path).exists():
-            raise Error(f"{path} is a folder and not a spool; give the job files in it")
+            raise Error(f"{path} is a folder and not a spool", "give the job files in it")
         return SpoolReader(SpoolFolder(path)), None
     waiting = waiting_for(path)
     if not waiting:
@@ -153,12 +157,14 @@ def parse_scope(text: str) -> Scope:
     for scope in SCOPES:
         if text == scope:
             return scope
-    raise Error(f"scope {text!r} is not known; give one of {', '.join(SCOPES)}")
+    raise Error(f"scope {text!r} is not known", f"give one of {', '.join(SCOPES)}")
 
 
 def _of_window(summary: Summary, whole: Summary, span: tuple[int, int], has_work: bool) -> Summary:
     if not summary["job"]["seconds"]:
-        raise Error("--from and --to leave only time between the job's steps; give a wider range")
+        raise EmptyWindowError(
+            "--from and --to leave only time between the job's steps", "give a wider range"
+        )
     begin, end = (round(time_ns / 1e9 - (whole["job"]["begin_epoch_seconds"] or 0), 6) for time_ns in span)
     message = (
         "The recorded work is the whole job's. For an efficiency, give the work of this part with --work."
@@ -176,9 +182,9 @@ def _of_window(summary: Summary, whole: Summary, span: tuple[int, int], has_work
 class StoredJob:
     """One or more job files or spools, which count as one job. No file stays open."""
 
-    def __init__(self, paths: Sequence[AnyPath], crew: Pool | None = None, may_fork: bool = False) -> None:
-        """Open them. An analysis is shared with the ``crew``, or else with children if it ``may_fork``."""
-        self._workers = crew or (None if may_fork else Pool())
+    def __init__(self, paths: Sequence[AnyPath], pool: Pool | None = None, may_fork: bool = False) -> None:
+        """Open them. An analysis is shared with the ``pool``, or else with children if it ``may_fork``."""
+        self._workers = pool or (None if may_fork else Pool())
         opened = [_open(os.fspath(path)) for path in paths]
         self._inputs = _in_fixed_order([recording for recording, _ in opened])
         self.metadata = [recording.metadata for recording in self._inputs]
@@ -205,8 +211,8 @@ class StoredJob:
         work, remarks = work_of(self._inputs[0].path, self.metadata[0], options)
         if scope == "allocation" and not all("watched_from_ns" in one for one in self.metadata):
             raise Error(
-                "only this job's launches were recorded, and not its allocation; "
-                "submit it with hpcenergy sbatch, or record it with --allocation"
+                "only this job's launches were recorded, and not its allocation",
+                "submit it with hpcenergy sbatch, or record it with --allocation",
             )
         span = None
         if (edges := (options.get("begin"), options.get("end"))) != (None, None):
@@ -257,24 +263,28 @@ class StoredJob:
         """Summarize the job with the kernel powers of a --replay run, or say why they do not fit it."""
         job, powers = self._inputs[0].path, StoredJob([path])._replays().powers
         if powers is None:
-            raise Error(f"{path} was not recorded with --replay; give --kernel-power the file of such a run")
+            raise Error(
+                f"{path} was not recorded with --replay", "give --kernel-power the file of such a run"
+            )
         if not powers.accepted:
-            raise Error(f"no replay in {path} gave a power; hpcenergy summarize {shlex.quote(path)} says why")
+            raise Error(
+                f"no replay in {path} gave a power", f"hpcenergy summarize {shlex.quote(path)} says why"
+            )
         summary = self._analyse(scope, gpus, replace(self._replays(), powers=powers, inputs=None), span)
         if not summary["kernels"]:
             raise Error(
-                f"no kernel of {job} was traced, which --kernel-power needs; record it with --kernels"
+                f"no kernel of {job} was traced, which --kernel-power needs", "record it with --kernels"
             )
         models = sorted({one.model for one in powers.accepted})
         if not set(models) & set(summary["job"]["hardware"]):
             raise Error(
-                f"{path} was replayed on {some_of(models)}, which {job} did not measure; "
-                "replay on the job's kind of GPU"
+                f"{path} was replayed on {some_of(models)}, which {job} did not measure",
+                "replay on the job's kind of GPU",
             )
         if not (summary["replay"] and summary["replay"]["replayed_fraction"]):
             raise Error(
-                f"no replay in {path} fits the kernels, grids and times of {job}; "
-                "replay the same program at the same size"
+                f"no replay in {path} fits the kernels, grids and times of {job}",
+                "replay the same program at the same size",
             )
         return summary
 
@@ -288,6 +298,6 @@ class StoredJob:
             self.metadata, self.recording.regions, scope, gpus, replays, slurm_nodes, span, self._is_running
         )
         most = len(batches_of(self.recording))
-        with contextlib.nullcontext(self._workers) if self._workers else of_children(most) as crew:
-            go_through(self.recording, summarizer, crew)
+        with contextlib.nullcontext(self._workers) if self._workers else of_children(most) as pool:
+            go_through(self.recording, summarizer, pool)
         return summarizer.result()

@@ -63,7 +63,7 @@ class Pool:
         try:
             answer = self._links[member].recv()
         except (EOFError, OSError):
-            raise Error("a process of the analysis died; try again, where there is more memory") from None
+            raise Error("a process of the analysis died", "try again, where there is more memory") from None
         if isinstance(answer, Exception):
             raise answer
         return answer

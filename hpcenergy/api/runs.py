@@ -15,7 +15,7 @@ from hpcenergy.analysis.comparison.compare import compare
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.comparison.scaling import scaling
 from hpcenergy.api import columns
-from hpcenergy.api.open import NAME, StoredJob, log_of, work_of
+from hpcenergy.api.open import NAME, EmptyWindowError, StoredJob, log_of, work_of
 from hpcenergy.api.options import AnyPath, Options, checked
 from hpcenergy.errors import Error
 from hpcenergy.model.results.comparison import Comparison
@@ -51,7 +51,7 @@ def _files(path: str) -> list[str]:
     inner = sorted(glob.glob(os.path.join(glob.escape(path), "*", "*.h5"))) if not files else []
     files += [file for file in inner if os.path.basename(os.path.dirname(file)) not in _NOT_RESULTS]
     if not files:
-        raise Error(f"{path} holds no job file (*.h5); give a job file, or a folder of them")
+        raise Error(f"{path} holds no job file (*.h5)", "give a job file, or a folder of them")
     return files
 
 
@@ -78,22 +78,22 @@ def read_runs(
             log = beside if given and os.path.isfile(beside) else log_of(file, stored.metadata[0], given)
             if logs.setdefault(os.path.realpath(log), real) != real:
                 raise Error(
-                    f"several runs would take their work from {log}; "
-                    f"name each run's own, as in --work-from '{NAME}.log'"
+                    f"several runs would take their work from {log}",
+                    f"name each run's own, as in --work-from '{NAME}.log'",
                 )
             own["work_from"] = log
         work, remarks = work_of(file, stored.metadata[0], own)
         own |= {"work": work, "work_from": None, "work_pattern": None, "region": None}
         try:
             summary = stored.summary(kernel_power, **own)
-        except Error as error:
-            raise Error(f"{file}: {error}" if str(error).startswith("--from") else str(error)) from None
+        except EmptyWindowError as error:
+            raise Error(f"{file}: {error.cause}", error.advice) from None
         job = summary["job"].copy()
         job["work"], job["work_unit"] = work or job["work"], own.get("work_unit") or job["work_unit"]
         summary = {**summary, "job": job, "warnings": remarks + summary["warnings"]}
         runs.append(RunSummary(file, summary, tuple(stored.metadata[0].get("swept", []))))
     if not runs:
-        raise Error("there are no runs; give job files, or a folder of them")
+        raise Error("there are no runs", "give job files, or a folder of them")
     return runs
 
 
@@ -128,11 +128,11 @@ def comparison_of(
     ``kernel_power`` has one --replay run for all groups, or one for each path.
     """
     if fail_above is not None and not 0 <= fail_above < float("inf"):
-        raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more; write it like 5")
+        raise Error(f"--fail-above {fail_above:g} is not a percentage of 0 or more", "write it like 5")
     if len(kernel_power) not in (0, 1, len(paths)):
         raise Error(
-            f"--kernel-power is given {len(kernel_power)} times for {len(paths)} groups; "
-            "give it once, or once for each"
+            f"--kernel-power is given {len(kernel_power)} times for {len(paths)} groups",
+            "give it once, or once for each",
         )
     replays: Iterable[AnyPath | None] = itertools.cycle(kernel_power or [None])
     logs: dict[str, str] = {}

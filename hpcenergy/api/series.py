@@ -57,7 +57,7 @@ def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
         lowest = min(numbers, key=lambda number: (number < 0, number), default=None)
         if lowest is not None and (bars is None or lowest != bars.rank):
             steps = [
-                one.whole() if one.rank.gpu_tracks else one.with_events()
+                one.whole() if one.rank.gpu_traces else one.with_events()
                 for one in ranks
                 if one.rank.number == lowest
             ]

@@ -33,7 +33,7 @@ def doctor(
     from hpcenergy.render.text import doctor_table, json_csv
 
     if launcher and not launcher_kind(launcher[0]):
-        raise Error(f"{launcher[0]} is not a known launcher; write: {launcher[0]} ... hpcenergy doctor")
+        raise Error(f"{launcher[0]} is not a known launcher", f"write: {launcher[0]} ... hpcenergy doctor")
     rank = place()
     if not launcher and rank.local_rank:
         return  # One rank speaks for its node.
@@ -81,7 +81,7 @@ def calibrate(
     """Measure how a GPU's power sensor responds, or a CPU's power, for later jobs."""
     if cpu:
         if gpu is not None:
-            raise Error("--cpu and --gpu are two calibrations; run one after the other")
+            raise Error("--cpu and --gpu are two calibrations", "run one after the other")
         _calibrate_cpu(context.obj.options.sysfs, format, force, speed)
         return
 
@@ -93,7 +93,7 @@ def calibrate(
         try:
             profile = profile_of(json.loads(from_readings.read_bytes()))
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise Error(f"cannot use {from_readings} ({error!r}); name a file of --save-readings") from None
+            raise Error(f"cannot use {from_readings} ({error!r})", "name a file of --save-readings") from None
     else:
         readings = measure(gpu, force, say, speed)
         if save_readings:

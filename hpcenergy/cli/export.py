@@ -47,14 +47,16 @@ def export(
 
     job, is_file = StoredJob([file]), format is Format.perfetto
     if not is_file and (begin, end) != (None, None):
-        raise Error(f"--from and --to are for --format perfetto; a {format.value} export holds the whole job")
+        raise Error(
+            "--from and --to are for --format perfetto", f"a {format.value} export holds the whole job"
+        )
     path = (
         f"{Path(file).stem}-{format.value}{'.json' if is_file else ''}"
         if output is None
         else output_files.expand(output)
     )
     if os.path.realpath(path) == os.path.realpath(file):
-        raise Error(f"{path} is the job itself; give -o another name")
+        raise Error(f"{path} is the job itself", "give -o another name")
     data = export_data(job, lambda hosts: progress(hosts, "exporting nodes"))
     trace = functools.partial(perfetto.write, span=time_range(begin, end, data.summary), thin=not whole)
     writers: dict[Format, Callable[..., list[str]]] = {

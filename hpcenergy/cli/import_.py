@@ -28,7 +28,7 @@ def _parse_response(text: str) -> tuple[float, float]:
     except ValueError:
         delay = tau = math.nan
     if not (0 <= delay < math.inf and 0 <= tau < math.inf):
-        raise Error(f"--response {text!r} is not a delay and a time constant in ms; write it like 3.8,13.5")
+        raise Error(f"--response {text!r} is not a delay and a time constant in ms", "write it like 3.8,13.5")
     return delay, tau
 
 
@@ -46,7 +46,7 @@ def _import_runs(
     runs: list[ForeignTrace], folder: str, response: tuple[float, float] | None, given: JobMetadata
 ) -> None:
     if not os.path.isdir(folder) and (os.path.exists(folder) or folder.endswith(".h5")):
-        raise Error(f"there are {len(runs)} runs, and each gives a file; give -o a folder, not {folder}")
+        raise Error(f"there are {len(runs)} runs, and each gives a file", f"give -o a folder, not {folder}")
     taken: set[str] = set()
     failed = 0
     for run in progress(runs, "importing runs"):

@@ -80,7 +80,7 @@ def _takes_next_word(word: str, valued: dict[str, bool]) -> bool:
                 return valued[f"-{letter}"] and end == len(word)
     close = difflib.get_close_matches(name, valued, 1, 0.8)
     advice = f"did you mean {close[0]}?" if close else "a launcher's own options follow its name"
-    raise Error(f"unknown option {name}; {advice}")
+    raise Error(f"unknown option {name}", f"{advice}")
 
 
 class _Line(NamedTuple):
@@ -107,7 +107,8 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
         return _Line([*ours, "run"], "run", [first, *rest])
     if os.path.basename(first) in _START_ELSEWHERE:
         raise Error(
-            f"{first} starts the job on other machines; put hpcenergy before the launch lines inside the job"
+            f"{first} starts the job on other machines",
+            "put hpcenergy before the launch lines inside the job",
         )
     if first not in commands:
         close = difflib.get_close_matches(first, [*commands, "srun", "mpirun", "mpiexec", "sbatch"], 1, 0.8)
@@ -118,7 +119,7 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
         )
         if first in _OTHER_LAUNCHERS:
             advice = f"use: {first} ... hpcenergy --spool DIR exec -- PROGRAM, then: hpcenergy merge DIR"
-        raise Error(f"{first!r} is not a command or a known launcher; {advice}")
+        raise Error(f"{first!r} is not a command or a known launcher", f"{advice}")
     if rest and rest[0] in _HELP:
         return _Line(words, first, [])
     if rest[:1] == ["--"]:

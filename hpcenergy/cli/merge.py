@@ -41,7 +41,7 @@ def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, pool: 
     if not folder.exists():
         waiting = spool_folder.waiting_for(spool)
         if not waiting:
-            raise Error(f"{spool} is not a spool; give the folder that a job recorded into")
+            raise Error(f"{spool} is not a spool", "give the folder that a job recorded into")
         folder = waiting[-1]
         output = output or spool
     if folder.is_half_removed():

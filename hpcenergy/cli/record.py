@@ -90,19 +90,23 @@ def _check(context: typer.Context, command: str, chosen: Options) -> None:
     """Refuse bad options, and those that are not for this command."""
     chosen.check()
     if chosen.replay and command not in ("run", "exec"):
-        raise Error(f"--replay is for one diagnostic run, and not for {command}; put it before a launch line")
+        raise Error(
+            f"--replay is for one diagnostic run, and not for {command}", "put it before a launch line"
+        )
     if command != "run" and "allocation" in typed(context):
-        raise Error(f"--allocation is not for {command}; put it before a launch line, or before run")
+        raise Error(f"--allocation is not for {command}", "put it before a launch line, or before run")
     for name, text in chosen.phases.items():
         compiled(text, f"--phase {name}")
     if chosen.work_pattern is not None:
         compiled(chosen.work_pattern, "--work-pattern")
         if context.params["work"] is not None:
-            raise Error("--work and --work-pattern both give the work; use one of them")
+            raise Error("--work and --work-pattern both give the work", "use one of them")
     if command == "exec" and chosen.phases:
-        raise Error("exec does not see the job's output, which --phase needs; use summarize --from and --to")
+        raise Error(
+            "exec does not see the job's output, which --phase needs", "use summarize --from and --to"
+        )
     if command == "exec" and chosen.work_pattern and not chosen.work_from:
-        raise Error("exec does not see the job's output; name its log with --work-from")
+        raise Error("exec does not see the job's output", "name its log with --work-from")
 
 
 def _with_paths(context: typer.Context, command: str, chosen: Options) -> Options:
@@ -139,12 +143,14 @@ def options(context: typer.Context, version: bool, **given: Any) -> None:
         raise typer.Exit
     command = context.invoked_subcommand
     if command is None:
-        raise Error("nothing to run; put the launch line after the options: hpcenergy srun -n 2 ./solver")
+        raise Error("nothing to run", "put the launch line after the options: hpcenergy srun -n 2 ./solver")
     sysfs = os.environ.get("HPCENERGY_SYSFS") or "/sys"
     if command not in RECORDING_COMMANDS:
         context.obj.options = Options(sysfs=sysfs)
         for name in typed(context):
-            raise Error(f"--{name.replace('_', '-')} before {command} is for recording; see {command} --help")
+            raise Error(
+                f"--{name.replace('_', '-')} before {command} is for recording", f"see {command} --help"
+            )
         return
     values = {name: _value(context, flag, given[flag.replace("-", "_")]) for flag, name in FLAGS.items()}
     work = values.pop("work")

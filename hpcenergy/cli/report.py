@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from hpcenergy.render.report.page import Page
 
 _SUFFIXES = [".html", ".png", ".svg", ".pdf"]
-_KERNEL_POWER_USE = "--kernel-power is for a job, once, or for a comparison; leave it out"
+_KERNEL_POWER_USE = "--kernel-power is for a job, once, or for a comparison", "leave it out"
 
 
 class Kind(str, Enum):
@@ -39,11 +39,11 @@ def _suffix(path: str) -> str:
 def check_report(path: str, plot: str | None = None) -> None:
     """Refuse what can be refused before any work is done."""
     if _suffix(path) not in _SUFFIXES:
-        raise Error(f"cannot write a report as {path!r}; end the name in one of {', '.join(_SUFFIXES)}")
+        raise Error(f"cannot write a report as {path!r}", f"end the name in one of {', '.join(_SUFFIXES)}")
     if plot is not None and _suffix(path) == ".html":
-        raise Error("--plot picks the plot for an image; add -o NAME.png, NAME.svg or NAME.pdf")
+        raise Error("--plot picks the plot for an image", "add -o NAME.png, NAME.svg or NAME.pdf")
     if not all(map(importlib.util.find_spec, ["altair", "vl_convert"])):
-        raise Error("a report needs the plot extra; get it with: pip install altair vl-convert-python")
+        raise Error("a report needs the plot extra", "get it with: pip install altair vl-convert-python")
     output_files.check_writable(path)
 
 
@@ -56,7 +56,7 @@ def write_report(page: Page, path: str, plot: str | None = None, look: Look | No
         cause = "the plots need more address space than ulimit allows here"
         advice = "run hpcenergy report where `ulimit -v` and `ulimit -d` say unlimited"
         if _suffix(path) != ".html":
-            raise Error(f"{cause}; {advice}")
+            raise Error(f"{cause}", f"{advice}")
         missing = Messages(
             "This page has no plots", [f"A memory limit was too low. To get them, {advice}."], True
         )
@@ -88,16 +88,16 @@ def _roofline_page(paths: list[str], place: str | None) -> Page:
     from hpcenergy.roofline.read import roofline
 
     if len(paths) > 1:
-        raise Error("a roofline's report takes one file; to plot a job on it, give --place JOB")
+        raise Error("a roofline's report takes one file", "to plot a job on it, give --place JOB")
     return roofline_page(roofline(paths[0], place))
 
 
 def _page(given: Kind | None, paths: list[str], options: Options, by: list[str], replays: list[str]) -> Page:
     kind = given or _kind_of(paths, by)
     if by and kind is Kind.job:
-        raise Error("--by groups several runs; give a folder of them")
+        raise Error("--by groups several runs", "give a folder of them")
     if kind is not Kind.compare and len(replays) > (kind is Kind.job):
-        raise Error(_KERNEL_POWER_USE)
+        raise Error(*_KERNEL_POWER_USE)
     if kind is Kind.job:
         from hpcenergy.api.open import StoredJob
         from hpcenergy.api.series import job_timeline
@@ -169,18 +169,18 @@ def report(
     """
     check_report(output, plot)
     if (width or height) and _suffix(output) == ".html":
-        raise Error("--width and --height are for an image; add -o NAME.png, NAME.svg or NAME.pdf")
+        raise Error("--width and --height are for an image", "add -o NAME.png, NAME.svg or NAME.pdf")
     inputs = [*files, *filter(None, [place]), *(kernel_power or [])]
     if os.path.exists(output) and any(os.path.exists(f) and os.path.samefile(f, output) for f in inputs):
-        raise Error(f"{output} is one of the job files; give -o another name")
+        raise Error(f"{output} is one of the job files", "give -o another name")
     if place is None and kind is not Kind.roofline:
         page = _page(kind, files, reading.options_in(context), by or [], kernel_power or [])
     elif kernel_power:
-        raise Error(_KERNEL_POWER_USE)
+        raise Error(*_KERNEL_POWER_USE)
     elif kind in (None, Kind.roofline):
         page = _roofline_page(files, place)
     else:
-        raise Error("--place is for a roofline; leave out --kind")
+        raise Error("--place is for a roofline", "leave out --kind")
     from hpcenergy.render.report.files import Look
 
     write_report(

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.001, 60
 _FOR_MEASURING = ("on", "precision", "memory", "data", "seconds", "output")
 _NOT_BEFORE = {
-    "output": "-o before roofline names a job's file; put it after roofline",
-    "no_merge": "roofline needs its job file; drop --no-merge",
+    "output": ("-o before roofline names a job's file", "put it after roofline"),
+    "no_merge": ("roofline needs its job file", "drop --no-merge"),
 }
 
 
@@ -59,7 +59,7 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
     from hpcenergy.roofline.gpu import NO_CUPY
 
     if plan.on == "gpu" and importlib.util.find_spec("cupy") is None:
-        raise Error(NO_CUPY)
+        raise Error(*NO_CUPY)
     prepared = launch.prepare(
         [*launcher, *python_module("hpcenergy.roofline.worker", *plan.words())], options
     )
@@ -68,7 +68,7 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
     status = launch.record_workload(prepared, waits_after_ctrl_c=True)
     if not prepared.spool.files():
         prepared.spool.remove([])
-        raise Error(f"nothing was recorded, and the job ended with status {status}; see its messages above")
+        raise Error(f"nothing was recorded, and the job ended with status {status}", "see its messages above")
     merge_and_tell(prepared.spool, options.output, quiet=True, keep=False)
     return status
 
@@ -126,27 +126,29 @@ def roofline(
     words = words or []
     before = set(typed(cast(typer.Context, context.parent)))
     for name in sorted(before & _NOT_BEFORE.keys()):
-        raise Error(_NOT_BEFORE[name])
+        raise Error(*_NOT_BEFORE[name])
     if words and not launcher_kind(words[0]):
         if len(words) > 1:
             raise Error(
-                f"{words[0]} is not a known launcher; give one file, or after -- a launcher such as srun"
+                f"{words[0]} is not a known launcher", "give one file, or after -- a launcher such as srun"
             )
         for name in sorted(before | set(typed(context)).intersection(_FOR_MEASURING)):
-            raise Error(f"--{name.replace('_', '-')} is for measuring; drop it to show {words[0]}")
+            raise Error(f"--{name.replace('_', '-')} is for measuring", f"drop it to show {words[0]}")
         _show(words[0], place, format)
         return
 
     if place is not None:
         raise Error(
-            f"--place needs an earlier roofline; measure, then: hpcenergy roofline {output} --place JOB"
+            "--place needs an earlier roofline", f"measure, then: hpcenergy roofline {output} --place JOB"
         )
     if seconds is not None and not _SHORTEST_SECONDS <= seconds <= _LONGEST_SECONDS:
-        raise Error(f"--seconds {seconds:g} is out of range; give {_SHORTEST_SECONDS} to {_LONGEST_SECONDS}")
+        raise Error(
+            f"--seconds {seconds:g} is out of range", f"give {_SHORTEST_SECONDS} to {_LONGEST_SECONDS}"
+        )
     if memory and on is On.cpu and set(memory) != {Memory.system}:
-        raise Error("--memory chooses the GPU's memory; drop it, or --on cpu")
+        raise Error("--memory chooses the GPU's memory", "drop it, or --on cpu")
     if not words and rank_place().size > 1:
-        raise Error("roofline starts its own ranks; write: hpcenergy roofline -- srun -n 4")
+        raise Error("roofline starts its own ranks", "write: hpcenergy roofline -- srun -n 4")
     options = context.obj.options._replace(output=output_files.expand(output))
     plan = Plan(
         on=on.value,

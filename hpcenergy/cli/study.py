@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 SETTINGS = {"allow_interspersed_args": False}
 
 _NOT_FOR_STUDIES = {
-    "output": "-o before study names one job's file; put -o DIR after study",
-    "spool": "a study records into its own folder; drop --spool",
-    "no_merge": "a study needs each run's job file; drop --no-merge",
+    "output": ("-o before study names one job's file", "put -o DIR after study"),
+    "spool": ("a study records into its own folder", "drop --spool"),
+    "no_merge": ("a study needs each run's job file", "drop --no-merge"),
 }
 
 
@@ -137,9 +137,9 @@ def study(
     recording = cast(typer.Context, context.parent)
     for name, message in _NOT_FOR_STUDIES.items():
         if source_of(recording, name) == "COMMANDLINE":
-            raise Error(message)
+            raise Error(*message)
     if not output:
-        raise Error("-o is empty; name a folder for the study")
+        raise Error("-o is empty", "name a folder for the study")
     plan = Plan(
         command=list(command or []),
         ranks=parse_ranks(ranks),
@@ -157,7 +157,7 @@ def study(
     if sbatch is not None:
         submit = study_batch.sbatch_command(sbatch)
         if folder.path != output:
-            raise Error("a submitted study needs a folder of one name; drop the % codes from -o")
+            raise Error("a submitted study needs a folder of one name", "drop the % codes from -o")
         folder.check(plan)
         words = [*_given_options(recording, set(_NOT_FOR_STUDIES)), "study"]
         words += [*_given_options(context, {"sbatch", "command"}), "--", *plan.command]

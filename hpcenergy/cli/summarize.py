@@ -73,8 +73,8 @@ def summarize(
     from hpcenergy.render.text import answer, grids, json_csv, kernel_table, summary_table
     from hpcenergy.render.text.region_table import View
 
-    with launchers_pool(files[0], only_once=False) as crew:
-        summary = StoredJob(files, crew, may_fork=True).summary(kernel_power, **reading.options_in(context))
+    with launchers_pool(files[0], only_once=False) as pool:
+        summary = StoredJob(files, pool, may_fork=True).summary(kernel_power, **reading.options_in(context))
     if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")
     if kernels and not summary["kernels"]:

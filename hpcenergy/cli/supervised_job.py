@@ -91,7 +91,7 @@ def run_batch_script(words: list[str]) -> NoReturn:
             options = options._replace(allocation=True)
         except Error as error:
             options = options._replace(allocation=False)
-            say(f"only the script and its steps are recorded: {str(error).partition(';')[0]}")
+            say(f"only the script and its steps are recorded: {error.cause}")
         prepared = launch.prepare(sbatch.bare_command(words), options, shown)
     except Exception as error:
         say(f"this job is not recorded: {error}")

@@ -33,4 +33,4 @@ def template(
     elif (stem := name.removesuffix(".sbatch")) in scripts:
         print(scripts[stem], end="")
     else:
-        raise Error(f"there is no template {name!r}; choose from {', '.join(scripts)}")
+        raise Error(f"there is no template {name!r}", f"choose from {', '.join(scripts)}")

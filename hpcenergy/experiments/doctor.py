@@ -13,6 +13,7 @@ from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
 from hpcenergy.model import option_values
+from hpcenergy.model.facts import RankNotes
 from hpcenergy.model.options import Options
 from hpcenergy.model.recording import Node
 from hpcenergy.model.results import SCHEMA
@@ -79,7 +80,7 @@ def examine(launcher: list[str], options: Options) -> DoctorReport:
     with recorded(launcher, workload, options) as (spool, status):
         if not spool.hosts:
             raise Error(
-                f"the trial job recorded nothing, and ended with status {status}; see its messages above"
+                f"the trial job recorded nothing, and ended with status {status}", "see its messages above"
             )
         nodes = [_describe(node, spool) for node in spool.nodes()]
     is_under_slurm = spool.metadata.get("launcher") == "srun" or (
@@ -139,12 +140,11 @@ def _describe(node: Node, spool: SpoolReader) -> NodeCheck:
 
 
 def _check_cupti(node: Node) -> CuptiCheck:
-    notes = next((rank.notes for rank in node.ranks if "gpu_trace" in rank.notes), {})
-    status, path, version = (notes.get(key, [""])[-1] for key in ("gpu_trace", "cupti_path", "cupti_version"))
+    notes = next((rank.notes for rank in node.ranks if "gpu_trace" in rank.notes), RankNotes())
     return {
-        "path": path or None,
-        "version": int(version) if version else None,
-        "problem": _CUPTI_PROBLEMS.get(status, _NO_CUDA),
+        "path": (notes.get("cupti_path") or [""])[-1] or None,
+        "version": (notes.get("cupti_version") or [0])[-1] or None,
+        "problem": _CUPTI_PROBLEMS.get(notes.get("gpu_trace", [""])[-1], _NO_CUDA),
     }
 
 

@@ -22,7 +22,7 @@ def recorded(launcher: list[str], program: list[str], options: Options) -> Itera
         )
     except OSError as error:
         raise Error(
-            f"cannot write here: {error.strerror}; change to a folder that every node can write to"
+            f"cannot write here: {error.strerror}", "change to a folder that every node can write to"
         ) from None
     with folder as path:
         options = options._replace(output=f"{path}/job.h5", spool=options.spool or f"{path}/spool")

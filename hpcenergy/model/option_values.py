@@ -33,7 +33,9 @@ def checked_factors(given: Mapping[str, object]) -> Factors:
             except (TypeError, ValueError):
                 number = math.nan
             if not least <= number < 1e12:
-                raise Error(f"--{name} {value} is not a number of {least} or more; write it like {example}")
+                raise Error(
+                    f"--{name} {value} is not a number of {least} or more", f"write it like {example}"
+                )
             found[name] = number  # type: ignore[literal-required]
     return found
 
@@ -44,7 +46,9 @@ def parse_gpus(text: str | None) -> list[str] | None:
         return None
     entries = [entry.strip() for entry in text.split(",")]
     if text not in ("all", "none") and not all(e.isdecimal() or is_uuid(e) for e in entries):
-        raise Error(f"--gpus {text!r} is not understood; give auto, all, none, or indices or UUIDs like 0,2")
+        raise Error(
+            f"--gpus {text!r} is not understood", "give auto, all, none, or indices or UUIDs like 0,2"
+        )
     return entries
 
 
@@ -84,21 +88,21 @@ def parse_sensors(text: str | None) -> SensorChoice:
         source = name if domain else name.lstrip("-^!")
         if source == SLURM and domain:
             raise Error(
-                f"--sensors cannot choose {SLURM}, which counts only where no meter does; drop {entry}"
+                f"--sensors cannot choose {SLURM}, which counts only where no meter does", f"drop {entry}"
             )
         if source not in [*SOURCES, SLURM]:
             raise Error(
-                f"--sensors names {source!r}, which is not a source; use {', '.join([*SOURCES, SLURM])}"
+                f"--sensors names {source!r}, which is not a source", f"use {', '.join([*SOURCES, SLURM])}"
             )
         if domain and domain not in _DOMAINS:
-            raise Error(f"--sensors names {domain!r}, which is not a domain; use {', '.join(_DOMAINS)}")
+            raise Error(f"--sensors names {domain!r}, which is not a domain", f"use {', '.join(_DOMAINS)}")
         if domain:
             for_domain[domain] = source
         else:
             (only if source == name else excluded).append(source)
     required = list(dict.fromkeys([*only, *for_domain.values()]))
     if both := set(required) & set(excluded):
-        raise Error(f"--sensors both asks for and excludes {min(both)}; drop one of the two")
+        raise Error(f"--sensors both asks for and excludes {min(both)}", "drop one of the two")
     wanted = [
         name
         for name in [*SOURCES, SLURM]
@@ -116,9 +120,9 @@ def parse_pairs(texts: Iterable[str], option: str, example: str) -> dict[str, st
     for text in texts:
         key, _, value = text.partition("=")
         if not (_KEY.fullmatch(key) and value):
-            raise Error(f"{option} {text!r} is not a short name, = and a value; write it like {example}")
+            raise Error(f"{option} {text!r} is not a short name, = and a value", f"write it like {example}")
         if key in pairs:
-            raise Error(f"{option} gives {key} twice; give each name once")
+            raise Error(f"{option} gives {key} twice", "give each name once")
         pairs[key] = value
     return pairs
 

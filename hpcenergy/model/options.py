@@ -201,32 +201,32 @@ class Options(NamedTuple):
         """Raise Error for a value that cannot be, or for options that do not go together."""
         if (self.all_kernels or self.replay) and (self.spaced or self.fence == "always"):
             name = "replay" if self.replay else "all-kernels"
-            raise Error(f"--{name} traces kernels without fences; drop --spaced and --fence always")
+            raise Error(f"--{name} traces kernels without fences", "drop --spaced and --fence always")
         if self.spaced and (not self.kernels or self.fence == "never"):
-            raise Error("--spaced pauses between fenced kernels; add --kernels, and drop any --fence never")
+            raise Error("--spaced pauses between fenced kernels", "add --kernels, and drop any --fence never")
         if (self.mpi or self.roctx) and not self.preload:
             raise Error(
-                f"--{'mpi' if self.mpi else 'roctx'} works by preloading a library; drop --no-preload"
+                f"--{'mpi' if self.mpi else 'roctx'} works by preloading a library", "drop --no-preload"
             )
         if self.phase_log and not self.phases:
-            raise Error("--phase-log names the log for --phase; add --phase NAME=REGEX")
+            raise Error("--phase-log names the log for --phase", "add --phase NAME=REGEX")
         if self.work_from and self.work_pattern is None:
-            raise Error("--work-from names the log for --work-pattern; add --work-pattern 'cells: (\\d+)'")
+            raise Error("--work-from names the log for --work-pattern", "add --work-pattern 'cells: (\\d+)'")
         parse_gpus(self.gpus)
         parse_sensors(self.sensors)
         checked_factors(self._asdict())
         for flag, watts in (("--tdp", self.tdp_watts), ("--ram-watts", self.ram_watts)):
             if watts is not None and not 0 < watts < math.inf:
-                raise Error(f"{flag} {watts:g} is not a power; give positive watts")
+                raise Error(f"{flag} {watts:g} is not a power", "give positive watts")
         after, skips = self.replay_after, self.replay_skip or []
         if not self.replay and (self.replay_exit or after is not None or skips):
-            raise Error("--replay-exit, --replay-after and --replay-skip go with --replay; add that")
+            raise Error("--replay-exit, --replay-after and --replay-skip go with --replay", "add that")
         if after is not None and not 0 <= after < 1e8:
-            raise Error(f"--replay-after {after:g} is not a time; give seconds from the start, such as 120")
+            raise Error(f"--replay-after {after:g} is not a time", "give seconds from the start, such as 120")
         if len(skips) > _MOST_SKIPS or not all(0 < len(os.fsencode(text)) <= _SKIP_BYTES for text in skips):
             raise Error(
-                f"--replay-skip takes up to {_MOST_SKIPS} texts of 1 to {_SKIP_BYTES} characters; "
-                "give a part of each kernel's name"
+                f"--replay-skip takes up to {_MOST_SKIPS} texts of 1 to {_SKIP_BYTES} characters",
+                "give a part of each kernel's name",
             )
 
 

@@ -5,6 +5,7 @@ Times are nanoseconds since the epoch: a node's monotonic clock plus one offset 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcenergy.model.facts import RankCounts, RankFacts, RankNotes
 from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 
@@ -84,7 +86,7 @@ TOTAL = np.dtype([("time_ns", "<i8"), ("region", "<u4"), *((name, "<i8") for nam
 DECLARED = np.dtype([("region", "<u4"), ("flops", "<f8"), ("bytes", "<f8")])
 
 #: One kernel or copy on a GPU. ``region`` launched it, and ``name`` is the region that only holds its name.
-#: ``launch`` is the driver's count of launches, or 0. ``track`` is a position in ``Rank.gpu_tracks``.
+#: ``launch`` is the driver's count of launches, or 0. ``track`` is a position in ``Rank.gpu_traces``.
 #: ``starts_call`` marks the first work of each call of a Kokkos kernel. ``blocks`` is a kernel's grid, or 0.
 GPU_CALL = np.dtype(
     [
@@ -126,6 +128,26 @@ TRACKS = (
         time_columns=("time_ns", "end_ns"),
     ),
 )
+
+
+class Tracer(NamedTuple):
+    """A library that reports when each kernel ran on a GPU."""
+
+    #: As users know it.
+    title: str
+    #: The ``Gpu.runtime`` that it traces.
+    runtime: str
+    can_replay: bool
+
+
+#: By the name that a rank notes under "gpu_trace", and that a summary's ``kernel_timing`` gives.
+TRACERS = {"cupti": Tracer("CUPTI", "cuda", can_replay=True)}
+
+
+def are_tracers(statuses: Collection[str]) -> bool:
+    """Tell whether notes of "gpu_trace" say that tracing ran, and none says that it failed."""
+    return bool(statuses) and TRACERS.keys() >= set(statuses)
+
 
 #: The kinds of the regions that name GPU calls. They are children of the root, and no rank enters them.
 GPU_KERNEL_KIND, GPU_COPY_KIND = "gpu_kernel", "gpu_copy"
@@ -206,7 +228,7 @@ class SensorRecord:
 
 
 @dataclass
-class GpuTrack:
+class GpuTrace:
     """What is known of one process's work on one GPU. Spans are pairs of begin and end."""
 
     #: The GPU's UUID.
@@ -227,20 +249,18 @@ class Rank:
     #: Whether it ran its exit handlers, which a killed or static program does not.
     exited: bool = True
     work: float = 0.0
-    #: What the shim saw: the launcher's and the device variables.
-    facts: dict[str, str] = field(default_factory=dict)
-    #: What the program's processes reported, each key with its values in order.
-    notes: dict[str, list[str]] = field(default_factory=dict)
+    facts: RankFacts = field(default_factory=lambda: RankFacts())
+    notes: RankNotes = field(default_factory=lambda: RankNotes())
     #: The GPUs that it could see before its device variables apply, or None if unknown.
     gpus: list[Gpu] | None = None
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: RankCounts = field(default_factory=lambda: RankCounts())
     #: In time order within each lane.
     events: Rows = field(default_factory=EVENTS.empty)
     totals: Rows = field(default_factory=TOTALS.empty)
     declared: Rows = field(default_factory=lambda: np.empty(0, DECLARED))
     #: In order of their start.
     gpu_calls: Rows = field(default_factory=GPU_CALLS.empty)
-    gpu_tracks: list[GpuTrack] = field(default_factory=list)
+    gpu_traces: list[GpuTrace] = field(default_factory=list)
     #: In time order.
     replays: list[Replay] = field(default_factory=list)
     #: Which file it came from, when several are combined.

@@ -9,12 +9,6 @@ LAUNCHER, WATCHER = "launcher", "watcher"
 #: A rank's process that has a GPU or a number of its own; one that MPI_Comm_spawn started; and those of a
 #: rank's processes that hold no GPU while another does.
 WORKER, SPAWNED, HELPERS = "worker", "spawned", "helpers"
-#: Under --mpi, notes of a time: when a rank asked for the size of a communicator, as programs do
-#: straight after MPI_Init; or else when it first made a blocking call; and when it called MPI_Finalize.
-MPI_BEGIN, MPI_FIRST_CALL, MPI_END = "mpi_begin_ns", "mpi_first_call_ns", "mpi_end_ns"
-
-#: The fact that says how many launches under ``exec`` had used the spool before, if any had.
-LATER_LAUNCH = "later_launch"
 
 #: One of the job's files, and a step that its script started, or "" for the wrapper's own launch.
 #: A later launch under ``exec`` is "#1", and so on.
@@ -28,7 +22,7 @@ def role(rank: Rank) -> str:
 def launch_of(rank: Rank) -> Launch:
     """Return the launch that a rank belongs to. A launcher belongs to the one that it starts."""
     facts = rank.facts
-    later = f"#{facts[LATER_LAUNCH]}" if LATER_LAUNCH in facts else ""
+    later = f"#{facts['later_launch']}" if "later_launch" in facts else ""
     return rank.input_index, facts.get("starts") or facts.get("step", later)
 
 

@@ -38,7 +38,7 @@ REST = "rest"
 
 
 def is_uuid(name: str) -> bool:
-    """Tell whether a GPU's name is a UUID, which is the same under any host name."""
+    """Tell whether a GPU's name is a UUID, which is the same under any host name. AMD's look the same."""
     return name.startswith("GPU-")
 
 

@@ -102,7 +102,7 @@ class Cpu:
         size = min(max(8 * cache, _LEAST_BYTES, _LEAST_BYTES_A_THREAD * len(cpus)), host_bytes)
         self._blocks = (size // len(cpus) - _PAGE_BYTES) // _BLOCK_BYTES
         if size < 3 * cache or self._blocks < 3:
-            raise Error(f"{size >> 20} MiB of data would fit in the cache; give the job more memory")
+            raise Error(f"{size >> 20} MiB of data would fit in the cache", "give the job more memory")
         self._threads = [ThreadPoolExecutor(1, initializer=bind, initargs=(cpu,)) for cpu in cpus]
         # Each run goes on where the last one stopped, so that it never starts in the cache.
         self._positions = [0] * len(cpus)

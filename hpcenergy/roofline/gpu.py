@@ -96,7 +96,7 @@ def peaks(capability: str, multiprocessors: int, hertz: float) -> dict[str, floa
     return {precision: 2 * lanes * multiprocessors * hertz for precision, lanes in each}
 
 
-NO_CUPY = "CuPy is not installed; run pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13"
+NO_CUPY = "CuPy is not installed", "run pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13"
 
 _MOST_BYTES = {"device": 4 << 30, "managed": 4 << 30, "pinned": 1 << 30, "system": 1 << 30}
 _TILE_BYTES = max(vectors * threads for vectors, threads in SHAPES) * VECTOR_BYTES
@@ -114,14 +114,14 @@ def find() -> tuple[Any, list[str]]:
     try:
         cupy = importlib.import_module("cupy")
     except ModuleNotFoundError:
-        raise Error(NO_CUPY) from None
+        raise Error(*NO_CUPY) from None
     way_out = "run on a GPU node, as in: hpcenergy roofline -- srun --gpus 1"
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        raise Error(f"CuPy finds no GPU ({error}); {way_out}") from None
+        raise Error(f"CuPy finds no GPU ({error})", f"{way_out}") from None
     if not count:
-        raise Error(f"CuPy finds no GPU; {way_out}")
+        raise Error("CuPy finds no GPU", f"{way_out}")
     return cupy, [str(cupy.cuda.Device(index).pci_bus_id) for index in range(count)]
 
 
@@ -168,7 +168,7 @@ class Gpu:
     def allocate(self, precision: str, memory: str, data: str) -> None:
         """Allocate and fill a buffer in this kind of memory, larger than the cache."""
         if memory == "system" and not self._attributes.get("PageableMemoryAccess"):
-            raise Error("this GPU cannot address system memory; --memory pinned is the nearest")
+            raise Error("this GPU cannot address system memory", "--memory pinned is the nearest")
         limits = [_MOST_BYTES[memory]]
         if memory in ("device", "managed"):
             limits.append(self._runtime.memGetInfo()[0] // 2)
@@ -177,7 +177,7 @@ class Gpu:
             limits.append(self._host_bytes - _PAGE_BYTES)
         size = min(limits) // self._granule * self._granule
         if size < max(4 * self._attributes.get("L2CacheSize", 0), self._granule):
-            raise Error(f"{max(size, 0) >> 20} MiB of data would fit in the cache; free some memory")
+            raise Error(f"{max(size, 0) >> 20} MiB of data would fit in the cache", "free some memory")
         if memory == "device":
             self._address, self._free = self._runtime.malloc(size), self._runtime.free
         elif memory == "managed":

@@ -73,14 +73,14 @@ def key_of(path: list[str]) -> Key | None:
 
 
 def _fma_peaks(rank: Rank, gpus: int) -> dict[str, float]:
+    noted = {
+        "fp64": rank.notes.get("roofline_peak_gpu_fp64"),
+        "fp32": rank.notes.get("roofline_peak_gpu_fp32"),
+    }
     peaks = {}
-    for precision in ("fp64", "fp32"):
-        try:
-            peak = float(rank.notes[f"roofline_peak_gpu_{precision}"][-1])
-        except (LookupError, ValueError):
-            continue
-        if 0 < peak * gpus < math.inf:
-            peaks[precision] = peak * gpus / 1e9
+    for precision, values in noted.items():
+        if values and 0 < values[-1] * gpus < math.inf:
+            peaks[precision] = values[-1] * gpus / 1e9
     return peaks
 
 

@@ -110,7 +110,7 @@ def roofline(path: AnyPath, place: AnyPath | None = None) -> Rooflines:
     job = StoredJob([path])
     summary = job.summary()
     if not is_roofline(summary):
-        raise Error(f"{os.fspath(path)} holds no roofline; hpcenergy roofline records one")
+        raise Error(f"{os.fspath(path)} holds no roofline", "hpcenergy roofline records one")
     units, skipped, warnings = [], [], Warnings()
     for node in job.measured_nodes():
         if node.counts:

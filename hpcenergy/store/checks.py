@@ -32,9 +32,11 @@ def from_stored(kind: Callable[..., _T], stored: Mapping[str, Any]) -> _T:
 def check_type(value: object, kind: Any) -> None:
     """Raise one of ``DAMAGE`` unless a value is of a type. Unknown keys pass, and so does any array."""
     plain = msgspec.to_builtins(value, enc_hook=lambda array: None)
-    msgspec.convert(plain, kind, dec_hook=lambda *array: EVENTS.empty())
-    # Python's types also allow NaN, infinity, and whole numbers that no array can hold.
-    json.loads(json.dumps(plain, allow_nan=False), parse_int=lambda text: np.uint64(text.lstrip("-")))
+    # A byte that is not UTF-8 is replaced for the check only, as msgspec refuses it in a key.
+    text = json.dumps(plain, allow_nan=False, ensure_ascii=False).encode(errors="replace")
+    msgspec.json.decode(text, type=kind, dec_hook=lambda *array: EVENTS.empty())
+    # Python's int also allows whole numbers that no array can hold.
+    json.loads(text, parse_int=lambda digits: np.uint64(digits.lstrip("-")))
 
 
 def known_columns(rows: Rows, dtype: np.dtype[np.void]) -> Rows:
@@ -57,7 +59,7 @@ def check_facts(node: StoredNode, regions: RegionTree) -> None:
         rank, blocks = one.rank, [block for column in one.columns.values() for block in column.blocks]
         if rank.declared["region"].max(initial=0) >= len(regions):
             raise IndexError("a region")
-        ends = [rank.begin_ns, rank.end_ns, *(end for track in rank.gpu_tracks for end in track.life)]
+        ends = [rank.begin_ns, rank.end_ns, *(end for track in rank.gpu_traces for end in track.life)]
         check_times([*ends, *(end for block in blocks for end in (block.earliest_ns, block.latest_ns))])
 
 

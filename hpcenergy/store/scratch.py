@@ -65,6 +65,6 @@ class Scratch:
             return call()
         except OSError as error:
             raise Error(
-                f"cannot keep a temporary copy of a node's recording in {self._folder}: {error.strerror}; "
-                "make room there, and try again"
+                f"cannot keep a temporary copy of a node's recording in {self._folder}: {error.strerror}",
+                "make room there, and try again",
             ) from None

@@ -15,7 +15,7 @@ def native_path(name: str) -> str:
         path = os.path.abspath(os.path.join(folder, "_native", name))
         if os.path.exists(path):
             return path
-    raise Error(f"this installation lacks {name}; install hpcenergy again with pip")
+    raise Error(f"this installation lacks {name}", "install hpcenergy again with pip")
 
 
 def python_module(module: str, *words: str) -> list[str]:

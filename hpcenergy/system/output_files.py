@@ -51,7 +51,7 @@ def check_writable(path: str) -> None:
     Permissions alone do not tell: the file system may be read-only, full or over quota.
     """
     if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
-        raise Error(f"cannot write {path!r}: it is not a regular file; give -o a file name")
+        raise Error(f"cannot write {path!r}: it is not a regular file", "give -o a file name")
     with draft_of(path) as draft, open(draft, "wb") as file:
         file.write(b"\0")
 
@@ -65,7 +65,7 @@ def draft_of(path: str) -> Iterator[str]:
         yield draft
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        raise Error(f"cannot write {path}: {cause}; give -o a path in a writable folder") from None
+        raise Error(f"cannot write {path}: {cause}", "give -o a path in a writable folder") from None
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)

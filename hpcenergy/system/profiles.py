@@ -57,7 +57,7 @@ class ProfileFiles(Generic[_Profile]):
         else:
             fault = self._fault(profile)
         if fault:
-            raise Error(f"the profile {path} {fault}; remove it, and run {self._command} for a new one")
+            raise Error(f"the profile {path} {fault}", f"remove it, and run {self._command} for a new one")
         return profile
 
     def _file_stem(self, profile: _Profile) -> str:
@@ -99,7 +99,7 @@ class ProfileFiles(Generic[_Profile]):
         return found
 
     def _unwritable(self) -> Error:
-        return Error(f"cannot write to {self._user_folder}; set XDG_CONFIG_HOME to a writable folder")
+        return Error(f"cannot write to {self._user_folder}", "set XDG_CONFIG_HOME to a writable folder")
 
     def check_writable(self) -> None:
         """Raise Error unless a profile can be saved."""

@@ -36,9 +36,9 @@ def _read(path: str) -> dict[str, Any]:
         with open(path, encoding="utf-8-sig") as file:
             return tomllib.loads(file.read())
     except OSError as error:
-        raise Error(f"cannot read the settings {path}: {error.strerror}; check HPCENERGY_CONFIG") from None
+        raise Error(f"cannot read the settings {path}: {error.strerror}", "check HPCENERGY_CONFIG") from None
     except ValueError as error:
-        raise Error(f"{path} is not valid TOML: {error}; correct that line") from None
+        raise Error(f"{path} is not valid TOML: {error}", "correct that line") from None
 
 
 def _files() -> list[str]:
@@ -61,20 +61,20 @@ def load() -> SiteConfig:
     for path in _files():
         for section, table in _read(path).items():
             if section not in ("defaults", "tdp") or not isinstance(table, dict):
-                raise Error(f"{path} has {section!r} at its top; put settings under [defaults] or [tdp]")
+                raise Error(f"{path} has {section!r} at its top", "put settings under [defaults] or [tdp]")
             for key, value in table.items():
                 option = DECLARED.get(FLAGS.get(key.replace("_", "-"), ""))
                 if section == "tdp":
                     if type(value) not in (int, float) or not 0 < value < 1e5:
                         raise Error(
-                            f'{path}: the TDP of {key!r} is not a power; write it like "EPYC 7A53" = 280'
+                            f"{path}: the TDP of {key!r} is not a power", 'write it like "EPYC 7A53" = 280'
                         )
                     config.tdp[key] = value
                 elif option and option.command_line_only:
-                    raise Error(f"{path}: {key!r} can be given only on the command line; remove it there")
+                    raise Error(f"{path}: {key!r} can be given only on the command line", "remove it there")
                 elif not option or isinstance(value, dict | list):
                     raise Error(
-                        f"{path}: {key!r} is not a recording option with one value; see hpcenergy --help"
+                        f"{path}: {key!r} is not a recording option with one value", "see hpcenergy --help"
                     )
                 else:
                     config.defaults[key.replace("-", "_")] = [value] if option.pair else value

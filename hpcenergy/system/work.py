@@ -17,14 +17,14 @@ from hpcenergy.errors import Error
 
 def compiled(pattern: str, option: str) -> re.Pattern[str]:
     if found := re.search(r"\[:[a-z]+:\]", pattern):
-        raise Error(f"{option} has {found[0]}, which Python's patterns lack; write \\d, \\s or \\w")
+        raise Error(f"{option} has {found[0]}, which Python's patterns lack", "write \\d, \\s or \\w")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python remarks on what a later version may read differently.
             return re.compile(pattern, re.MULTILINE)
     except (re.error, OverflowError, RecursionError) as error:
         raise Error(
-            f"{option} is not a regular expression ({error}); put \\ before a ( or [ of the text"
+            f"{option} is not a regular expression ({error})", "put \\ before a ( or [ of the text"
         ) from None
 
 
@@ -33,7 +33,7 @@ def time_limit(seconds: float, option: str) -> Iterator[None]:
     """Stop a search after so much CPU time. This is for the main thread of a process of our own."""
 
     def stop(*_: object) -> None:
-        raise Error(f"{option} took too long to match; use a simpler pattern")
+        raise Error(f"{option} took too long to match", "use a simpler pattern")
 
     signal.signal(signal.SIGVTALRM, stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGVTALRM})
@@ -77,9 +77,9 @@ def parse_work(text: str | float, option: str = "--work") -> float:
     except (ValueError, SyntaxError, ArithmeticError, RecursionError, MemoryError):
         work = math.nan
     if not 0 < work < math.inf:
-        raise Error(f"{option} {text!r} is not a positive number; write it like 5e8 or '1024^2*500'")
+        raise Error(f"{option} {text!r} is not a positive number", "write it like 5e8 or '1024^2*500'")
     if not 1 / _MOST_WORK <= work <= _MOST_WORK:
-        raise Error(f"{option} {text!r} is too large or too small to compute with; give it in another unit")
+        raise Error(f"{option} {text!r} is too large or too small to compute with", "give it in another unit")
     return work
 
 
@@ -92,7 +92,7 @@ def _logged_number(text: str, where: str) -> float:
     except ValueError:
         number = math.nan
     if not 0 <= number < math.inf:
-        raise Error(f"{where}: --work-pattern matched {text!r}, which is not a number; narrow its group")
+        raise Error(f"{where}: --work-pattern matched {text!r}, which is not a number", "narrow its group")
     return number
 
 
@@ -107,8 +107,8 @@ def _refuse_part_of_number(match: re.Match[str], group: int, where: str) -> None
             number.start() < end == match.end() < number.end()
         ):
             raise Error(
-                f"{where}: --work-pattern matched {match[group]!r}, which is only part of {number[0]!r}; "
-                "match all of it with (\\S+), or put the separator in the pattern"
+                f"{where}: --work-pattern matched {match[group]!r}, which is only part of {number[0]!r}",
+                "match all of it with (\\S+), or put the separator in the pattern",
             )
 
 
@@ -141,7 +141,7 @@ def works_in_log(path: str, pattern: str) -> list[float]:
                 lines = enumerate((line.removeprefix("\ufeff") for line in log), 1)
                 works = [one for n, line in lines for one in works_in_line(regex, line, f"{path}, line {n}")]
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}; check --work-from") from None
+        raise Error(f"cannot read {path}: {error.strerror}", "check --work-from") from None
     if not works:
-        raise Error(f"no line of {path} matches '{pattern}'; check --work-pattern")
+        raise Error(f"no line of {path} matches '{pattern}'", "check --work-pattern")
     return works

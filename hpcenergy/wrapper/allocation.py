@@ -94,7 +94,7 @@ def _slurm_version() -> tuple[int, ...]:
     try:
         said = subprocess.run(["srun", "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
     except OSError as error:
-        raise Error(f"--allocation cannot run srun: {error.strerror}; load Slurm's module") from None
+        raise Error(f"--allocation cannot run srun: {error.strerror}", "load Slurm's module") from None
     version = re.search(rb"(\d+)\.(\d+)\.(\d+)", said)
     return tuple(map(int, version.groups())) if version else ()
 
@@ -103,10 +103,10 @@ def check_can_watch() -> None:
     """Raise Error unless we are in a job of a Slurm that can have watchers."""
     if not ("SLURM_JOB_ID" in os.environ and slurm_hostlists()):
         raise Error(
-            "--allocation needs a Slurm job; use it in sbatch or salloc, or write: hpcenergy sbatch FILE"
+            "--allocation needs a Slurm job", "use it in sbatch or salloc, or write: hpcenergy sbatch FILE"
         )
     if _slurm_version() < _OLDEST_SLURM:
-        raise Error("--allocation needs Slurm 22.05 or later, or our step would block yours; leave it out")
+        raise Error("--allocation needs Slurm 22.05 or later, or our step would block yours", "leave it out")
 
 
 def _all_gpus(group: int | None) -> list[str]:

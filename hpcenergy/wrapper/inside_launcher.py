@@ -84,7 +84,7 @@ def join(output: str, job: JobMetadata, me: Member, given: str | None) -> tuple[
             shutil.rmtree(draft.path, ignore_errors=True)
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise Error(
-                    f"cannot write the spool {path}: {error.strerror}; give -o another folder"
+                    f"cannot write the spool {path}: {error.strerror}", "give -o another folder"
                 ) from None
             if given and not (SpoolFolder(given).job().get("launch") == me.launch and _is_open(given, me)):
                 given = None  # It is closed, and the other ranks are running, so it is too late to refuse.

@@ -46,24 +46,24 @@ class Prepared(NamedTuple):
 
 def check_runnable(command: list[str], what: str) -> None:
     if not command:
-        raise Error("nothing to run; name a program after --")
+        raise Error("nothing to run", "name a program after --")
     name = command[0]
     if shutil.which(name):
         return
     if os.path.isfile(name) and os.access(name, os.X_OK):
-        raise Error(f"{what} {name} is not on PATH; write ./{name}")
+        raise Error(f"{what} {name} is not on PATH", f"write ./{name}")
     if os.path.isfile(name):
-        raise Error(f"{what} {name} is not executable; run chmod +x on it, or name its interpreter first")
-    raise Error(f"{what} {name} was not found; check the name, or load its module")
+        raise Error(f"{what} {name} is not executable", "run chmod +x on it, or name its interpreter first")
+    raise Error(f"{what} {name} was not found", "check the name, or load its module")
 
 
 def _check_output(path: str, spool: str | None, command: list[str]) -> None:
     output_files.check_writable(path)
     real = os.path.realpath(path)
     if spool and os.path.commonpath([real, os.path.realpath(spool)]) == real:
-        raise Error(f"the spool would take the place of the output {path}; give --spool another name")
+        raise Error(f"the spool would take the place of the output {path}", "give --spool another name")
     if output_files.job_file_header(path) and real in map(os.path.realpath, command):
-        raise Error(f"the job itself names {path}, which would be moved aside; give -o another name")
+        raise Error(f"the job itself names {path}, which would be moved aside", "give -o another name")
 
 
 def _description(command: list[str], options: Options, run: str, launcher: str) -> JobMetadata:
@@ -105,7 +105,9 @@ def _check(command: list[str], options: Options, launcher: str | None) -> launch
     if options.sensors and preflight.runs_here(command, launcher):
         preflight.check_sensors(options)
     if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
-        raise Error(f"--cupti {options.cupti} does not exist; give the path of libcupti.so, or of its folder")
+        raise Error(
+            f"--cupti {options.cupti} does not exist", "give the path of libcupti.so, or of its folder"
+        )
     return line
 
 
@@ -117,7 +119,7 @@ def _free_output(output: str, member: Member | None) -> str | None:
             return output_files.move_aside(output)
         return None
     except OSError as error:  # Another user's file in a sticky folder, for one.
-        raise Error(f"cannot move {output} aside: {error.strerror}; give -o another name") from None
+        raise Error(f"cannot move {output} aside: {error.strerror}", "give -o another name") from None
 
 
 def prepare(
@@ -139,7 +141,7 @@ def prepare(
         spool = SpoolFolder(options.spool or place.choose(options.output, run, (shown or command)[0]))
         if spool.exists():
             raise Error(
-                f"the spool {spool.path} holds another run; merge it first, or give --spool a new folder"
+                f"the spool {spool.path} holds another run", "merge it first, or give --spool a new folder"
             )
         spool.create(job)
         is_first = True
@@ -253,7 +255,7 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
     The ranks find each other by the spool's path.
     """
     if not options.spool:
-        raise Error("exec needs --spool DIR, a folder that every node sees; merge that folder afterwards")
+        raise Error("exec needs --spool DIR, a folder that every node sees", "merge that folder afterwards")
     check_runnable(command, "the program")
     spool = SpoolFolder(options.spool)
     spool.note_launch()

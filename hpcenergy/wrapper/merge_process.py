@@ -59,7 +59,7 @@ def _be_child(work: Callable[[], None], causes: int) -> NoReturn:
         work()
         status = 0
     except BaseException as error:
-        cause = str(error).partition(";")[0] if isinstance(error, Error) else f"the merge stopped ({error!r})"
+        cause = error.cause if isinstance(error, Error) else f"the merge stopped ({error!r})"
         os.write(causes, cause.encode(errors="backslashreplace")[:_CAUSE_BYTES])
     finally:
         os._exit(status)

@@ -52,9 +52,9 @@ def check_sensors(options: Options) -> None:
         ]
         if not domains:
             cause = f"cannot be read: {reason}" if reason else "is not on this machine"
-            raise Error(f"--sensors asks for {source}, which {cause}; hpcenergy doctor lists what is here")
+            raise Error(f"--sensors asks for {source}, which {cause}", "hpcenergy doctor lists what is here")
         if lacking:
-            raise Error(f"{source} has no {lacking[0]} sensor here; hpcenergy doctor lists what is here")
+            raise Error(f"{source} has no {lacking[0]} sensor here", "hpcenergy doctor lists what is here")
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ class PrintedLines:
             with work.time_limit(min(max(allowed, 0.001), _PATIENCE_SECONDS), option):
                 search()
         except Error as error:
-            self._problems.append(f"{str(error).partition(';')[0]}, so the later output was not searched")
+            self._problems.append(f"{error.cause}, so the later output was not searched")
             return False
         finally:
             self._spent += time.monotonic() - begin
@@ -172,6 +172,6 @@ def note_work_in_log(spool: SpoolFolder) -> None:
     except Error as error:
         found["output_problems"] = [
             *job.get("output_problems", []),
-            f"The work is unknown: {str(error).partition(';')[0]}",
+            f"The work is unknown: {error.cause}",
         ]
     spool.note_printed(found)

@@ -46,7 +46,9 @@ def _sbcast(srun: str, program: str, place: str, compress: bool) -> None:
     except OSError as error:
         cause = error.strerror or "it did not start"
     if cause:
-        raise Error(f"sbcast could not ship {program} to {place} ({cause}); give --bcast another destination")
+        raise Error(
+            f"sbcast could not ship {program} to {place} ({cause})", "give --bcast another destination"
+        )
 
 
 #: srun refuses a longer file.
@@ -69,12 +71,12 @@ class MultiProg:
                 self._lines = re.split(r"(?<!\\)\n", file.read(_MOST_BYTES + 1))
         except OSError as error:
             raise Error(
-                f"cannot read the --multi-prog file {path}: {error.strerror}; check its name"
+                f"cannot read the --multi-prog file {path}: {error.strerror}", "check its name"
             ) from None
         self._path = path
         self.programs = [_words(match[2]) for match in map(_LINE.fullmatch, self._lines) if match]
         if not self.programs:
-            raise Error(f"{path} names no program; write lines such as: 0-3 ./solver input.txt")
+            raise Error(f"{path} names no program", "write lines such as: 0-3 ./solver input.txt")
 
     def wrapped(self, shim_of: Callable[[int], list[str]]) -> str:
         """Rewrite the file's text with a shim before each program. The rest of each line stays as it is."""
@@ -82,7 +84,7 @@ class MultiProg:
         text = "".join(f"{m[1]} {' '.join(map(_quoted, shim_of(n)))} {m[2]}\n" for n, m in enumerate(matches))
         if len(text.encode(errors="surrogateescape")) > _MOST_BYTES:
             raise Error(
-                f"{self._path} has too many lines for srun once wrapped; join them with ranges and %t"
+                f"{self._path} has too many lines for srun once wrapped", "join them with ranges and %t"
             )
         return text
 

@@ -59,7 +59,7 @@ def _command() -> str:
     ]
     if found := shutil.which("hpcenergy", path=os.pathsep.join(beside)):
         return os.path.abspath(found)
-    raise Error("sbatch needs the hpcenergy command, which is not on PATH; install it with pip")
+    raise Error("sbatch needs the hpcenergy command, which is not on PATH", "install it with pip")
 
 
 def _as_written(script: bytes) -> bytes:
@@ -82,7 +82,7 @@ def with_our_lines(script: bytes, name: str, options: Options) -> bytes:
     script = _as_written(script)
     first = script.partition(b"\n")[0]
     if not first.startswith(b"#!") or not first[2:].strip():
-        raise Error(f"{name} does not start with #! and an interpreter; make its first line #!/bin/bash")
+        raise Error(f"{name} does not start with #! and an interpreter", "make its first line #!/bin/bash")
     interpreter = os.fsdecode(first[2:].strip()).split(maxsplit=1)
     header = found[0] if (found := _DIRECTIVES.match(script)) else b""
     if not header or script[len(header) :].lstrip().startswith(b"#"):
@@ -178,11 +178,11 @@ def _parse(words: list[str]) -> _Line:
         value = taken[-1] if value is None else value
         if name in ("o", "output") and value.lower().endswith((".h5", ".hdf5")):
             raise Error(
-                f"{value!r} would name the job's standard output, not the recording; "
-                "put -o before sbatch: hpcenergy -o FILE sbatch ..."
+                f"{value!r} would name the job's standard output, not the recording",
+                "put -o before sbatch: hpcenergy -o FILE sbatch ...",
             )
         if name in ("h", "help", "usage", "version") or taken[0] in ("-h", "-V"):
-            raise Error("this line submits no script; use: hpcenergy sbatch OPTIONS FILE")
+            raise Error("this line submits no script", "use: hpcenergy sbatch OPTIONS FILE")
         line.has_name |= name == "J" or name.startswith("job")
         line.is_external |= name == "external"
         line.folder = value if name == "D" or name.startswith("chd") else line.folder
@@ -204,7 +204,7 @@ def _read_script(line: _Line) -> tuple[bytes, str, str | None]:
     if not line.command:
         script = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
         if not script:
-            raise Error("this line names no script; use: hpcenergy sbatch OPTIONS -- FILE")
+            raise Error("this line names no script", "use: hpcenergy sbatch OPTIONS -- FILE")
         return script, "sbatch", None
     name = line.command[0]
     # sbatch looks in the job's own folder first.
@@ -215,7 +215,7 @@ def _read_script(line: _Line) -> tuple[bytes, str, str | None]:
             return file.read(), os.path.basename(name), path
     except OSError as error:
         raise Error(
-            f"cannot read the script {name}: {error.strerror}; check the name, or put -- before it"
+            f"cannot read the script {name}: {error.strerror}", "check the name, or put -- before it"
         ) from None
 
 

@@ -157,7 +157,7 @@ def run(
         child = os.fork()
     except OSError as error:
         raise Error(
-            f"cannot start the job: {error.strerror}; check `ulimit -u` and the free memory"
+            f"cannot start the job: {error.strerror}", "check `ulimit -u` and the free memory"
         ) from None
     if child == 0:
         signal.signal(signal.SIGCHLD, on_child)

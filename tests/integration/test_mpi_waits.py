@@ -48,7 +48,7 @@ def test_waits_show_by_region_and_rank_and_a_users_tool_still_gets_its_calls(she
     summary = shell.summary()
     # The tool's own MPI_Allreduce is part of the barrier.
     assert calls(summary) == STEP
-    assert worlds(shell) == {0: ["0", "2"], 1: ["1", "2"]}
+    assert worlds(shell) == {0: [0, 2], 1: [1, 2]}
     assert_adds_up(summary)
     waits = [region for region in summary["regions"] if region["kind"] == "mpi"]
     joules = sum(region["energy"]["total"]["value"] for region in waits)
@@ -111,7 +111,7 @@ def test_fortran_calls_count_once(shell, mpirun):
     summary = shell.record("--mpi", *mpirun, "-n", 2, "./waits")
     assert calls(summary) == {"MPI_Allreduce": 2, "MPI_Barrier": 2, "MPI_Finalize": 2}
     assert summary["regions"][-1]["kind"] == "phase"
-    assert worlds(shell) == {0: ["0", "2"], 1: ["1", "2"]}
+    assert worlds(shell) == {0: [0, 2], 1: [1, 2]}
 
 
 def run_collectives(shell, launch):
@@ -120,7 +120,7 @@ def run_collectives(shell, launch):
     result = shell.hpcenergy("--mpi", "run", "--", *launch, "-n", 2, *program)
     made = ["Allreduce", "Allgatherv", "Gatherv", "Scatterv", "Alltoallv", "Reduce_scatter", "Sendrecv"]
     assert calls(shell.summary()) == {f"MPI_{name}": 2 for name in [*made, "Finalize"]}
-    assert worlds(shell) == {0: ["0", "2"], 1: ["1", "2"]}
+    assert worlds(shell) == {0: [0, 2], 1: [1, 2]}
     return result.stdout
 
 

@@ -122,7 +122,7 @@ def test_a_helper_thread_s_range_is_part_of_the_region_that_waits_for_it(shell):
     }
     for form in ("perfetto", "trace-v1"):
         shell.hpcenergy("export", "job.h5", "--format", form)
-    assert found["backward"]["seconds"] == pytest.approx(1.5 + 0.2, abs=0.08)
+    assert found["backward"]["seconds"] == pytest.approx(1.5 + 0.1, abs=0.08)
     assert gpu_joules(found["backward"]) == pytest.approx(600 + 400 * 0.1 * 2 / 3, rel=0.05)
     assert_adds_up(summary)
 

@@ -78,7 +78,7 @@ class Traced:
 
     @property
     def track(self):
-        [track] = self.rank.gpu_tracks
+        [track] = self.rank.gpu_traces
         return track
 
     @property

@@ -16,7 +16,7 @@ from hpcenergy.model.recording import (
     ROOT,
     TOTAL,
     Edge,
-    GpuTrack,
+    GpuTrace,
 )
 from support.shapes import RESULTS, assert_is
 from support.simulation import IDLE_WATTS, readings
@@ -27,7 +27,7 @@ def track(windows=((0, 10),), lost=(), name="GPU-a", life=(0, 10)):
     def spans(pairs):
         return [tuple(ns(pair).tolist()) for pair in pairs]
 
-    return GpuTrack(name, *spans([life]), spans(windows), spans(lost))
+    return GpuTrace(name, *spans([life]), spans(windows), spans(lost))
 
 
 def call(name, begin, end, stream=7, track=0, in_solve=False):
@@ -44,7 +44,7 @@ def traced(calls, *tracks):
             (ns(begin), ns(end), job.region("solve") if in_solve else ROOT, named, 0, position, stream, 0, 0)
         )
     rank = job.nodes[0].ranks[0]
-    rank.gpu_calls, rank.gpu_tracks = np.array(rows, GPU_CALL), list(tracks or [track()])
+    rank.gpu_calls, rank.gpu_traces = np.array(rows, GPU_CALL), list(tracks or [track()])
     return job
 
 
@@ -144,7 +144,7 @@ class Job(Recording):
                 rows.append((*times, region, name, launch, gpus.index(one.gpu), 7, one.is_kokkos, one.blocks))
         rank.gpu_calls = np.array(rows, GPU_CALL)
         used, rank.gpu_calls["track"] = np.unique(rank.gpu_calls["track"], return_inverse=True)
-        rank.gpu_tracks = [track(windows, lost, gpus[number], life) for number in used]
+        rank.gpu_traces = [track(windows, lost, gpus[number], life) for number in used]
         rank.events = np.append(rank.events, np.array(events, EVENT))
         rank.events = rank.events[np.argsort(rank.events["time_ns"], kind="stable")]
         counts = zip(*np.unique(counted, return_counts=True), strict=True)

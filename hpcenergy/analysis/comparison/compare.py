@@ -268,8 +268,8 @@ def compare(
     """
     if len(groups) < 2 or not all(runs for _, runs in groups):
         raise Error(
-            "a comparison takes two or more job files, "
-            "or folders of repeats; write it like: compare old/ new/"
+            "a comparison takes two or more job files, or folders of repeats",
+            "write it like: compare old/ new/",
         )
     used = [repeats.usable(runs) for _, runs in groups]
     outliers = [_outliers(runs) for runs in used]

@@ -83,7 +83,7 @@ def cost_of(run: RunSummary, region: str | None) -> Cost:
     try:
         return Cost(run, *cost(run.summary, region))
     except Error as error:
-        raise Error(f"{run.name}: {error}") from None
+        raise Error(f"{run.name}: {error.cause}", error.advice) from None
 
 
 def seconds(costs: Sequence[Cost]) -> Repeats:
@@ -167,7 +167,7 @@ def with_region(run: RunSummary, region: str | None) -> RunSummary:
     try:
         return run._replace(summary=with_efficiency(run.summary, None, None, region))
     except Error as error:
-        raise Error(f"{run.name}: {error}") from None
+        raise Error(f"{run.name}: {error.cause}", error.advice) from None
 
 
 def tag_of(run: RunSummary, key: str) -> str | None:
@@ -181,9 +181,9 @@ def tags_to_use(runs: Sequence[RunSummary], asked: Sequence[str]) -> list[str]:
         if lacking := [run.name for run in runs if tag_of(run, key) is None]:
             known = sorted({key for run in runs for key in run.summary["job"]["tags"]})
             if len(lacking) < len(runs):
-                raise Error(f"{some_of(lacking)} of the runs lack the tag {key!r}; leave those out")
+                raise Error(f"{some_of(lacking)} of the runs lack the tag {key!r}", "leave those out")
             advice = f"they have {some_of(known, 8)}" if known else "record them with --tag KEY=VALUE"
-            raise Error(f"no run has the tag {key!r}; {advice}")
+            raise Error(f"no run has the tag {key!r}", f"{advice}")
     return list(dict.fromkeys([*asked, *(key for run in runs for key in run.swept)]))
 
 
@@ -224,9 +224,8 @@ def groups_of(
         )
     if len(groups) < 2:
         raise Error(
-            f"the runs all have one {'value of that tag' if by else 'label'}, "
-            "so there is nothing to compare; "
-            "give two folders, or group by a tag with --by"
+            f"the runs all have one {'value of that tag' if by else 'label'}, so there is nothing to compare",
+            "give two folders, or group by a tag with --by",
         )
     sizes = [{run.summary["job"]["ranks"] for run in own} for own in groups.values()]
     if all(len(own) == 1 for own in sizes) or not (common := set.intersection(*sizes)):

@@ -91,7 +91,7 @@ def _points(runs: Sequence[RunSummary], region: str | None, by: Sequence[str]) -
                 raise
             errors.append(error)
     if not points:
-        raise errors[0] if errors else Error("there are no runs; give job files, or a folder of them")
+        raise errors[0] if errors else Error("there are no runs", "give job files, or a folder of them")
     labels = list(dict.fromkeys(point.label for point in points))
     return sorted(
         points,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis.intervals import NEVER, Intervals, union_of
-from hpcenergy.model.recording import GpuTrack, Rank, Rows
+from hpcenergy.model.recording import GpuTrace, Rank, Rows
 
 #: A queue of work from before a window has surely ended so long after it opens.
 _QUEUE_SECONDS = 1.0
@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
     #: The rank's position in ``Node.ranks``.
     position: int
-    track: GpuTrack
+    track: GpuTrace
     calls: Rows
 
 
@@ -52,7 +52,7 @@ def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
     return [
         Source(position, track, calls)
         for position, rank in enumerate(ranks)
-        for number, track in enumerate(rank.gpu_tracks)
+        for number, track in enumerate(rank.gpu_traces)
         if track.gpu in gpus and len(calls := rank.gpu_calls[rank.gpu_calls["track"] == number])
     ]
 

@@ -38,7 +38,7 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
         if not measured.is_cut:
             energy = measured.whole()
             division.add(_without_replays(energy, energy.node.ranks, settings))
-        elif any(rank.gpu_tracks for rank in measured.outline.ranks):
+        elif any(rank.gpu_traces for rank in measured.outline.ranks):
             energy = _divide_traced(measured, division, settings)
         else:
             energy = _divide_in_stretches(measured, division, settings)

@@ -20,7 +20,7 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power.curve import VALUE, Curve, only_during
 from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
 from hpcenergy.analysis.replay import Replays
-from hpcenergy.model.recording import Floats, Mask, Rank
+from hpcenergy.model.recording import Floats, Mask, Rank, are_tracers
 from hpcenergy.model.sensor import job_key
 
 #: With more of its time untraced, a GPU's time for a region would be only a part of the region's.
@@ -83,7 +83,7 @@ class NodeKernels:
         host = Host([(ranks[n], t) for n, t in timelines.items()], tree, calls.times, coverage, origin_ns)
         del timelines
 
-        is_all = len(sources) == sum(len(ranks[n].gpu_tracks) for n in sharers) and not len(coverage.untraced)
+        is_all = len(sources) == sum(len(ranks[n].gpu_traces) for n in sharers) and not len(coverage.untraced)
         device = Device(calls, coverage, host, tree)
         kept, window = _in_part(one, part), None
         if part:
@@ -134,7 +134,7 @@ def _turns(energy: NodeEnergy, one: Contribution) -> dict[tuple[int, ...], Inter
     """Return each file's ranks with their time, if several files used a traced GPU one after another."""
     ranks = energy.node.ranks
     groups = [tuple(n for n in one.ranks if ranks[n].input_index == file) for file in _files_of(energy, one)]
-    if len(groups) < 2 or not (one.meter.sensor.gpus and any(ranks[n].gpu_tracks for n in one.ranks)):
+    if len(groups) < 2 or not (one.meter.sensor.gpus and any(ranks[n].gpu_traces for n in one.ranks)):
         return {}
     times = [running_spans(ranks[n] for n in group).within(one.spans) for group in groups]
     if NEVER.union(*times).lengths.sum() < sum(part.lengths.sum() for part in times):
@@ -175,7 +175,7 @@ def _in_part(one: Contribution | None, part: NodeEnergy | None) -> Contribution 
 def trace_node(energy: NodeEnergy, settings: AnalysisSettings, part: NodeEnergy | None) -> NodeKernels:
     """Divide the energy of each traced GPU, and keep what lies in a ``part`` of the time."""
     found, ranks = NodeKernels(), energy.node.ranks
-    unread = {track.gpu for rank in ranks for track in rank.gpu_tracks}
+    unread = {track.gpu for rank in ranks for track in rank.gpu_traces}
     for one in energy.contributions:
         gpus = list(one.meter.sensor.gpus) if one.domain in ("gpu", "combined") else []
         unread.difference_update(gpus)
@@ -212,15 +212,15 @@ def _is_blind(energy: NodeEnergy, one: Contribution, position: int) -> bool:
     """Tell whether a rank may have run kernels on this GPU that nothing traced."""
     rank: Rank = energy.node.ranks[position]
     if statuses := rank.notes.get("gpu_trace"):
-        # Where tracing failed half way, the track says from when.
-        has_failed = statuses != ["cupti"] and not any(track.lost for track in rank.gpu_tracks)
-        return has_failed or not (rank.gpu_tracks or rank.exited)
+        # Where tracing failed half way, the trace says from when.
+        has_failed = not are_tracers(statuses) and not any(track.lost for track in rank.gpu_traces)
+        return has_failed or not (rank.gpu_traces or rank.exited)
     # It may never have started CUDA.
     records = (
         record for record in energy.node.sensors if set(record.sensor.gpus) & set(one.meter.sensor.gpus)
     )
     is_step_traced = any(
-        other.gpu_tracks for other in energy.node.ranks if other.input_index == rank.input_index
+        other.gpu_traces for other in energy.node.ranks if other.input_index == rank.input_index
     )
     return any(position in record.users for record in records) or not is_step_traced
 

@@ -121,7 +121,7 @@ def traced_cuts(node: StoredNode) -> Intervals:
 
     They are cut only while every process is traced, so that each gap keeps the windows on both of its sides.
     """
-    tracks = [track for one in node.ranks for track in one.rank.gpu_tracks]
+    tracks = [track for one in node.ranks for track in one.rank.gpu_traces]
     gaps = (Intervals.of([track.life]).without(Intervals.of(track.windows)) for track in tracks)
     free = _cut_at(np.zeros(0, np.int64), node).without(*gaps)
     moments = _even_cuts((rows for one in node.ranks for rows in (one.events, one.gpu_calls)), TRACED_ROWS)
@@ -156,7 +156,9 @@ def readings_in(node: StoredNode, begin_ns: int, end_ns: int) -> Node:
 
 def cut_rank(rank: Rank, begin_ns: int, end_ns: int) -> Rank:
     ends_here = begin_ns < rank.end_ns <= end_ns
-    counts = {key: count for key, count in rank.counts.items() if ends_here or key != "unseen_end"}
+    counts = rank.counts.copy()
+    if not ends_here:
+        counts.pop("unseen_end", None)
     first_ns, last_ns = (min(max(time_ns, begin_ns), end_ns) for time_ns in (rank.begin_ns, rank.end_ns))
     return replace(rank, begin_ns=first_ns, end_ns=last_ns, counts=counts)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from hpcenergy.analysis.power import gpu_identity
 from hpcenergy.model import roles
+from hpcenergy.model.facts import values_of_variable
 from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import is_uuid
 
@@ -97,21 +98,17 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
     names = [gpu.id for gpu in rank.gpus]
     gpus = [gpu for number, gpu in enumerate(rank.gpus) if gpu.id not in names[:number]]
     for runtime in {gpu.runtime for gpu in gpus} & gpu_identity.VARIABLES.keys():
-        # What the program's own processes saw outranks what the shim saw before a binding script.
         settings = {
-            name: rank.notes.get(name) or [rank.facts[name]]
+            name: seen
             for name in gpu_identity.VARIABLES[runtime]
-            if name in rank.notes or name in rank.facts
+            if (seen := values_of_variable(rank.facts, rank.notes, name))
         }
         choice.explicit |= bool(settings)
         for values in itertools.product(*settings.values()):
             ids = gpu_identity.selected(gpus, runtime, dict(zip(settings, values, strict=True)))
             # With a worker for each GPU, frameworks give each the GPU of its number.
-            if (
-                rank.facts.get("local_workers") == str(len(ids))
-                and (local := rank.facts["LOCAL_RANK"]).isdecimal()
-            ):
-                ids, choice.explicit = ids[int(local) :][:1] or ids, True
+            if rank.facts.get("local_workers") == len(ids) and "LOCAL_RANK" in rank.facts:
+                ids, choice.explicit = ids[rank.facts["LOCAL_RANK"] :][:1] or ids, True
             choice.allowed.update(ids)
             ordinals = [f"{gpu_identity.KOKKOS_NAMES.get(runtime)}:{ordinal}" for ordinal in range(len(ids))]
             choice.taken.update(

@@ -9,6 +9,7 @@ import numpy as np
 from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.analysis.power.meters import Meter
 from hpcenergy.analysis.warnings import Warnings
+from hpcenergy.model.facts import values_of_variable
 from hpcenergy.model.recording import Floats, Node
 
 #: Some sites keep a few cores back for the system.
@@ -25,8 +26,8 @@ def held_cpus(node: Node) -> int | None:
     facts = node.ranks[0].facts
     # The job's list, such as "24(x2),16", does not say which entry is this node's. The step's count does.
     counts = set(re.findall(r"(?:^|,)(\d+)", facts.get("SLURM_JOB_CPUS_PER_NODE", "")))
-    held = counts.pop() if len(counts) == 1 else facts.get("SLURM_CPUS_ON_NODE", "")
-    count = int(held) if held.isdecimal() else node.machine.get("allowed_cpus", cpus)
+    allowed = node.machine.get("allowed_cpus", cpus)
+    count = int(counts.pop()) if len(counts) == 1 else facts.get("SLURM_CPUS_ON_NODE", allowed)
     # Some sites have Slurm count cores, not threads, so that number may be the whole node.
     return count if 0 < count < _WHOLE_NODE * cpus and count * threads != cpus else None
 
@@ -70,7 +71,7 @@ def fraction(node: Node, meter: Meter, uses: list[Use], warnings: Warnings) -> F
 def _mig_part(node: Node, meter: Meter, use: Use) -> float:
     ranks = [node.ranks[position] for position in use.ranks]
     slices = {name for rank in ranks for gpu in rank.gpus or [] if gpu.id == meter.id for name in gpu.aliases}
-    variable = "CUDA_VISIBLE_DEVICES"
-    lists = [value for rank in ranks for value in rank.notes.get(variable) or [rank.facts.get(variable, "")]]
+    seen = (values_of_variable(rank.facts, rank.notes, "CUDA_VISIBLE_DEVICES") for rank in ranks)
+    lists = [value for values in seen for value in values or [""]]
     held = {name for value in lists for name in value.split(",")}
     return min(len(held) / max(len(slices), 2), 1.0)

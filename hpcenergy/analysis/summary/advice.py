@@ -13,7 +13,7 @@ from hpcenergy.analysis.regions.totals import TimeTable
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import KOKKOS_WORK_KINDS, MPI_KIND, Floats, RegionTree
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS, MPI_KIND, TRACERS, Floats, RegionTree, are_tracers
 from hpcenergy.model.results.summary import JobFacts, RegionEntry
 
 
@@ -65,7 +65,7 @@ def check_regions(
         message = f"{plural(binned, 'call')} beyond {cause} are kept only as totals"
         advice = "Calls and time are exact; the energy between two totals is shared by time."
         warnings.add("binned", message, advice=advice)
-    if totals.gpus_used and times.unfenced.any() and not (is_traced and reported.gpu_notes == {"cupti"}):
+    if totals.gpus_used and times.unfenced.any() and not (is_traced and are_tracers(reported.gpu_notes)):
         message = f"GPU energy is uncertain in regions that did not wait for the GPU: {names(times.unfenced)}"
         warnings.add("unfenced", message, advice="--fence always makes them wait, which slows the program.")
     has_ranges = "ranges" in reported.noted
@@ -166,7 +166,7 @@ def advise(regions: list[RegionEntry], recorded: Recorded, warnings: Warnings) -
         else:
             region["advice"] = _remedy(region, recorded)
             # The table of kernels says why these are unresolved.
-            if recorded.job["kernel_timing"] == "cupti" and region["kind"] in KOKKOS_WORK_KINDS:
+            if recorded.job["kernel_timing"] in TRACERS and region["kind"] in KOKKOS_WORK_KINDS:
                 continue
             names.setdefault(region["advice"], []).append(repr(region["path"][-1][:40]))
     for remedy, some in names.items():

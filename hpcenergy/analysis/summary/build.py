@@ -34,10 +34,9 @@ from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entr
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.option_values import Factors
-from hpcenergy.model.recording import ROOT, Node, RegionTree
+from hpcenergy.model.recording import ROOT, TRACERS, Node, RegionTree
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.summary import Finding, JobFacts, Scope, SetupFacts, Summary
-from hpcenergy.model.sensor import is_uuid
 from hpcenergy.model.stored import StoredNode
 
 #: What a job that is still running would be warned of, only because it has not ended.
@@ -172,8 +171,12 @@ def _past_budget(
 
 
 def _can_replay(totals: NodeResult) -> bool:
-    """Tell whether the job's GPUs are NVIDIA's, and nothing stood in the way of CUPTI."""
-    return any(map(is_uuid, totals.gpus_used)) and totals.completeness.gpu_notes <= {"cupti"}
+    """Tell whether a tracer can replay kernels on the job's GPUs, and nothing stood in its way."""
+    reported = totals.completeness
+    return bool(totals.gpus_used) and any(
+        tracer.can_replay and tracer.runtime in reported.gpu_runtimes and reported.gpu_notes <= {name}
+        for name, tracer in TRACERS.items()
+    )
 
 
 def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warnings) -> JobFacts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from hpcenergy.analysis.intervals import union_of
 from hpcenergy.analysis.node.lives import held_spans, host_names, watched_spans
@@ -53,6 +54,7 @@ class LaunchRanks:
     is_srun: bool = False
     launcher_span: tuple[int, int] = (0, 0)
     trouble: str = ""
+    trouble_advice: str = ""
     #: Whether all of its ranks were on the launcher's node even so.
     stays_here: bool = False
     #: Whether its launcher outlasted the script.
@@ -81,6 +83,7 @@ class LaunchRanks:
         if other.command:
             self.command, self.is_srun, self.launcher_span = other.command, other.is_srun, other.launcher_span
             self.runs, self.trouble, self.stays_here = other.runs, other.trouble, other.stays_here
+            self.trouble_advice = other.trouble_advice
             self.is_left_running = other.is_left_running
 
 
@@ -100,7 +103,9 @@ class Completeness:
     noted: set[str] = field(default_factory=set)
     #: What any rank noted of how tracing its kernels went.
     gpu_notes: set[str] = field(default_factory=set)
-    #: And of why it gave up replaying them.
+    #: The runtimes, such as "cuda", of the GPUs that any rank could see.
+    gpu_runtimes: set[str] = field(default_factory=set)
+    #: What any rank noted of why it gave up replaying kernels.
     replay_notes: set[str] = field(default_factory=set)
     has_events: bool = False
     containers: set[str] = field(default_factory=set)
@@ -116,6 +121,7 @@ class Completeness:
         self.counts.update(other.counts)
         self.noted |= other.noted
         self.gpu_notes |= other.gpu_notes
+        self.gpu_runtimes |= other.gpu_runtimes
         self.replay_notes |= other.replay_notes
         self.has_events |= other.has_events
         self.containers |= other.containers
@@ -159,11 +165,12 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
             continue
         launch = found.launches.setdefault(roles.launch_of(rank), LaunchRanks())
         launch.merge(_one_rank(rank, node.host, metadata))
-        found.counts.update(rank.counts)
+        found.counts.update(cast("dict[str, int]", rank.counts))
         found.noted.update(rank.notes)
         found.gpu_notes.update(rank.notes.get("gpu_trace", []))
+        found.gpu_runtimes.update(gpu.runtime for gpu in rank.gpus or [])
         found.replay_notes.update(rank.notes.get("replay", []))
-        found.has_events |= bool(len(rank.events) or rank.work or rank.gpu_tracks)
+        found.has_events |= bool(len(rank.events) or rank.work or rank.gpu_traces)
         found.containers.update(rank.notes.get("container") or filter(None, [rank.facts.get("container")]))
         for region, *counts in rank.declared.tolist():
             found.declared.setdefault(region, []).append(counts)
@@ -175,11 +182,12 @@ def check_node(node: Node, settings: AnalysisSettings, warnings: Warnings) -> Co
 
 def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
     facts, role = rank.facts, roles.role(rank)
-    found = LaunchRanks(work=rank.work, more=int(facts.get("workers", 1)) - 1 + (role == roles.SPAWNED))
+    found = LaunchRanks(work=rank.work, more=facts.get("workers", 1) - 1 + (role == roles.SPAWNED))
     if role == roles.LAUNCHER:
         found.command, found.is_srun = facts["command"], facts["launcher"] == "srun"
         found.runs, found.launcher_span = facts.get("runs", ""), (rank.begin_ns, rank.end_ns)
         found.trouble, found.stays_here = facts.get("trouble", ""), "stays_here" in facts
+        found.trouble_advice = facts.get("trouble_advice", "")
         found.is_left_running = (
             not rank.exited and abs(rank.end_ns - metadata.get("end_epoch_ns", 0)) < _SAME_NS
         )
@@ -190,15 +198,14 @@ def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
     if role not in ("", roles.LAUNCHER):
         return found
     world_sizes = {*rank.notes.get("mpi_size", []), *rank.notes.get("mpi4py_size", [])}
-    found.numbers, found.size = [rank.number], 0 if "joined_ranks" in metadata else int(facts.get("size", 0))
+    found.numbers, found.size = [rank.number], 0 if "joined_ranks" in metadata else facts.get("size", 0)
     if facts.get("launcher", metadata.get("launcher")) == "srun":
         found.hostlist = facts.get("SLURM_STEP_NODELIST", "")
     found.programs = {facts["program"]} if "program" in facts and not role else set()
     found.unclean = [] if rank.exited else [rank.number]
-    found.alone, found.joined = {rank.number} if world_sizes == {"1"} else set(), bool(world_sizes - {"1"})
-    found.slurm_jobs, found.slurm_steps = (
-        {facts[key]} if key in facts else set() for key in ("SLURM_JOB_ID", "SLURM_STEP_ID")
-    )
+    found.alone, found.joined = {rank.number} if world_sizes == {1} else set(), bool(world_sizes - {1})
+    found.slurm_jobs = {facts["SLURM_JOB_ID"]} if "SLURM_JOB_ID" in facts else set()
+    found.slurm_steps = {facts["SLURM_STEP_ID"]} if "SLURM_STEP_ID" in facts else set()
     if "step" in facts and rank.counts.get("unseen_end"):
         found.cut_short = {host: rank.end_ns}
     return found
@@ -312,10 +319,9 @@ def _check_step(step: LaunchRanks, warnings: Warnings) -> bool:
     """Tell whether a step of a script was recorded whole."""
     line = repr(step.command[:60])
     if step.trouble:
-        cause = step.trouble.partition(";")[0]
         result = "are recorded as one" if step.stays_here else "on other nodes are missing"
-        advice = f"To record them: {step.trouble.partition(';')[2].strip()}." if ";" in step.trouble else ""
-        warnings.add("unrecorded_step", f"The ranks of {line} {result}: {cause}", advice=advice)
+        advice = f"To record them: {step.trouble_advice}." if step.trouble_advice else ""
+        warnings.add("unrecorded_step", f"The ranks of {line} {result}: {step.trouble}", advice=advice)
         return step.stays_here
     if step.is_left_running:
         warnings.add("left_running", f"{line} was still running when its script ended, and counts until then")

@@ -30,7 +30,7 @@ def find_regions(summary: Summary, name: str) -> list[RegionEntry]:
     if not found:
         known = list(dict.fromkeys(repr(region["display_name"][:40]) for region in regions))
         advice = f"it has {some_of(known, 8)}" if known else "omit --region"
-        raise Error(f"the job has no region {name!r}; {advice}")
+        raise Error(f"the job has no region {name!r}", f"{advice}")
     paths = {tuple(region["path"]) for region in found}
     return [r for r in found if not any(tuple(r["path"][:n]) in paths for n in range(1, len(r["path"])))]
 
@@ -43,7 +43,9 @@ def matches(text: str, name: str, display_name: str) -> bool:
 def _by_part(regions: list[RegionEntry], text: str) -> list[RegionEntry]:
     found = [one for one in regions if text and matches(text, one["path"][-1], one["display_name"])]
     if len(names := list(dict.fromkeys(repr(one["display_name"][:60]) for one in found))) > 1:
-        raise Error(f"{text!r} is part of {len(names)} regions' names; give more of one: {some_of(names, 5)}")
+        raise Error(
+            f"{text!r} is part of {len(names)} regions' names", f"give more of one: {some_of(names, 5)}"
+        )
     return found
 
 

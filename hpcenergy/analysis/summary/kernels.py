@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Literal
 
 import numpy as np
 
@@ -17,7 +16,14 @@ from hpcenergy.analysis.regions.totals import TimeTable
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import GPU_COPY_KIND, KOKKOS_WORK_KINDS, Floats, RegionTree
+from hpcenergy.model.recording import (
+    GPU_COPY_KIND,
+    KOKKOS_WORK_KINDS,
+    TRACERS,
+    Floats,
+    RegionTree,
+    are_tracers,
+)
 from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Figure
 from hpcenergy.model.results.summary import KernelEntry, KernelKind
 
@@ -154,17 +160,18 @@ def traced_fraction(totals: KernelTotals) -> float | None:
     return float(min(traced / whole, _NEARLY_ALL if is_extrapolated else 1))
 
 
-def kernel_timing(totals: NodeResult, metadata: list[JobMetadata]) -> Literal["cupti", "fences"] | None:
+def kernel_timing(totals: NodeResult, metadata: list[JobMetadata]) -> str | None:
+    """Name the tracer that timed the kernels, or else say "fences" if the host timed them."""
     if totals.kernels.gpus:
-        return "cupti"
+        return min(TRACERS.keys() & totals.completeness.gpu_notes, default=next(iter(TRACERS)))
     is_asked = any(one.get("kernels") and one.get("fence") != "never" for one in metadata)
     return "fences" if is_asked and totals.completeness.counts["kernels"] else None
 
 
 def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, warnings: Warnings) -> None:
-    """Warn of what CUPTI could not trace, and of fences that a graph's capture ruled out."""
+    """Warn of what could not be traced, and of fences that a graph's capture ruled out."""
     notes, kernels = totals.completeness.gpu_notes, totals.kernels
-    if notes == {"cupti"} and totals.gpus_used and not kernels.gpus:
+    if are_tracers(notes) and totals.gpus_used and not kernels.gpus:
         notes = {"unusable" if kernels.has_calls else "blind"}
     for status in sorted(notes & _FAILURES.keys()):
         cause, advice = _FAILURES[status]

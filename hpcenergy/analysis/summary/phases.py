@@ -59,12 +59,6 @@ class PhaseTotals:
             self.joules[domain] = self.joules.get(domain, 0) + joules
 
 
-def _noted_ns(ranks: list[Rank], key: str) -> list[int]:
-    return [
-        int(text) for rank in ranks for text in rank.notes.get(key, []) if text.isdecimal() and len(text) < 20
-    ]
-
-
 def _stays(node: Node, settings: AnalysisSettings) -> Iterator[tuple[object, _Stay]]:
     for index in sorted({rank.input_index for rank in node.ranks}):
         job = settings.inputs[index].metadata
@@ -73,12 +67,14 @@ def _stays(node: Node, settings: AnalysisSettings) -> Iterator[tuple[object, _St
         for number, (one, end) in enumerate(zip(starts, ends, strict=False)):
             yield (index, number), _Stay(one["name"], one["time_ns"], end[0], one["earliest_ns"], end[1])
     launches: dict[roles.Launch, list[Rank]] = {}
-    for rank in (rank for rank in node.ranks if rank.notes.keys() & {roles.MPI_BEGIN, roles.MPI_FIRST_CALL}):
+    for rank in (rank for rank in node.ranks if rank.notes.keys() & {"mpi_begin_ns", "mpi_first_call_ns"}):
         launches.setdefault(roles.launch_of(rank), []).append(rank)
     for launch, ranks in launches.items():
-        begun = _noted_ns(ranks, roles.MPI_BEGIN)
-        if first_ns := min(begun + _noted_ns(ranks, roles.MPI_FIRST_CALL), default=0):
-            end_ns = max(_noted_ns(ranks, roles.MPI_END) or [rank.end_ns for rank in ranks])
+        begun = [ns for rank in ranks for ns in rank.notes.get("mpi_begin_ns", [])]
+        called = [ns for rank in ranks for ns in rank.notes.get("mpi_first_call_ns", [])]
+        ended = [ns for rank in ranks for ns in rank.notes.get("mpi_end_ns", [])]
+        if first_ns := min(begun + called, default=0):
+            end_ns = max(ended or [rank.end_ns for rank in ranks])
             earliest_ns = first_ns if first_ns in begun else min(rank.begin_ns for rank in ranks)
             yield launch, _Stay(MPI_PHASE, first_ns, end_ns, earliest_ns, end_ns)
 

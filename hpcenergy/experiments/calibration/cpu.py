@@ -37,8 +37,8 @@ def _check_counters(machine: Machine) -> None:
     if covered >= {f"cpu:{socket}" for socket in machine.sockets}:
         return
     if problem := next((problem for one in found for problem in one.problems if problem.fix), None):
-        raise Error(f"{problem.reason}; run this as root, or ask an administrator for: {problem.fix}")
-    raise Error("this machine has no power counter for its processors; calibrate on one that has RAPL")
+        raise Error(f"{problem.reason}", f"run this as root, or ask an administrator for: {problem.fix}")
+    raise Error("this machine has no power counter for its processors", "calibrate on one that has RAPL")
 
 
 def _is_busy(machine: Machine) -> bool:
@@ -62,7 +62,7 @@ def _measurement(region: RegionEntry, sockets: int) -> CpuMeasurement:
     work, count = region["path"][-1].split()
     package = watts(region["energy"]["cpu"])
     if not package:
-        raise Error("the processors' power counters gave no usable readings; hpcenergy doctor says why")
+        raise Error("the processors' power counters gave no usable readings", "hpcenergy doctor says why")
     return CpuMeasurement(
         work=work, busy_threads=int(count), package_watts=package, ram_watts=watts(region["energy"]["ram"])
     )
@@ -88,13 +88,13 @@ def _record(machine: Machine, counts: list[int], speed: float) -> tuple[list[Cpu
     options = Options(sysfs=machine.sysfs, sensors=without_others, gpus="none")
     with recorded([], workload, options) as (spool, status):
         if status:
-            raise Error(f"the calibration's load ended with status {status}; see its messages above")
+            raise Error(f"the calibration's load ended with status {status}", "see its messages above")
         summarizer = Summarizer([spool.metadata], spool.regions)
         for node in spool.nodes():
             summarizer.add(node)
         summary = summarizer.result()
     if not summary["regions"]:
-        raise Error("the calibration's load was not recorded; hpcenergy doctor says why")
+        raise Error("the calibration's load was not recorded", "hpcenergy doctor says why")
     troubles = [one["message"].rstrip(".") for one in summary["warnings"] if one["code"] in _TROUBLES]
     return [_measurement(region, len(machine.sockets)) for region in summary["regions"]], troubles
 
@@ -105,12 +105,12 @@ def measure(sysfs: str, force: bool, say: Callable[[str], None], speed: float = 
     _check_counters(machine)
     if (usable := min(machine.allowed_cpus, machine.held_cpus)) < machine.cpus:
         raise Error(
-            f"this job may use only {usable} of the {machine.cpus} CPUs; "
-            "calibrate on a whole node, as with srun --exclusive"
+            f"this job may use only {usable} of the {machine.cpus} CPUs",
+            "calibrate on a whole node, as with srun --exclusive",
         )
     warnings = ["Other work was running, so these figures are too high"] if _is_busy(machine) else []
     if warnings and not force:
-        raise Error("other work keeps this node's CPUs busy; calibrate on an idle node, or give --force")
+        raise Error("other work keeps this node's CPUs busy", "calibrate on an idle node, or give --force")
     threads = machine.cpus // len(machine.sockets)
     counts = busy_counts(threads, machine.threads_per_core)
     say(f"measuring {machine.cpu_model} from idle to full load, which takes up to a minute")

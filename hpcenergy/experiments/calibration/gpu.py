@@ -55,7 +55,7 @@ def _cuda(doing: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise Error(
-            f"CuPy could not {doing} ({cause}); check that it suits the CUDA version in nvidia-smi"
+            f"CuPy could not {doing} ({cause})", "check that it suits the CUDA version in nvidia-smi"
         ) from None
 
 
@@ -63,7 +63,7 @@ def import_cupy() -> Any:
     """Import CuPy, or raise an Error that says how to install it."""
     with _cuda("start"), contextlib.suppress(ModuleNotFoundError):
         return importlib.import_module("cupy")
-    raise Error("calibrate needs CuPy; run pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13")
+    raise Error("calibrate needs CuPy", "run pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13")
 
 
 def pci_addresses(cupy: Any) -> list[str]:
@@ -180,7 +180,7 @@ class _Watcher(threading.Thread):
         present = device.power_samples(0)
         self._buffer = None if present is None else SampleBuffer(device.power_samples, present)
         if not self._fields and not present:
-            raise Error(f"NVML gives no power for GPU {device.index}; hpcenergy doctor lists what is here")
+            raise Error(f"NVML gives no power for GPU {device.index}", "hpcenergy doctor lists what is here")
         self.series: dict[str, list[tuple[int, float]]] = {name: [] for name in ["power", *self._fields]}
         self.polling = False
         self.done = threading.Event()
@@ -210,12 +210,12 @@ def _devices() -> list[Device]:
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        raise Error(f"there is no NVIDIA driver here; {way_out}") from None
+        raise Error("there is no NVIDIA driver here", f"{way_out}") from None
     from hpcenergy.sensors.nvidia.device import open_devices
 
     devices, failures = open_devices(library)
     if not devices:
-        raise Error(f"{failures[0] if failures else 'there is no NVIDIA GPU here'}; {way_out}")
+        raise Error(f"{failures[0] if failures else 'there is no NVIDIA GPU here'}", f"{way_out}")
     return devices
 
 
@@ -228,7 +228,7 @@ def _choose(devices: list[Device], addresses: list[str], index: int | None) -> t
             if device.pci_address() == address and index in (None, device.index):
                 return device, cuda_index
     which = "any of the GPUs" if index is None else f"GPU {index}"
-    raise Error(f"CUDA does not see {which}; check CUDA_VISIBLE_DEVICES")
+    raise Error(f"CUDA does not see {which}", "check CUDA_VISIBLE_DEVICES")
 
 
 def _open(index: int | None, force: bool) -> tuple[Device, GpuLoad, list[int]]:
@@ -236,18 +236,20 @@ def _open(index: int | None, force: bool) -> tuple[Device, GpuLoad, list[int]]:
     devices = _devices()
     if index is not None and index not in [device.index for device in devices]:
         numbers = ", ".join(str(device.index) for device in devices)
-        raise Error(f"there is no GPU {index} here; give --gpu one of: {numbers}")
+        raise Error(f"there is no GPU {index} here", f"give --gpu one of: {numbers}")
     # Before CUDA starts, since a container's pids do not tell which of them is ours.
     users = {device: device.pids() or [] for device in devices}
     cupy = import_cupy()
     device, cuda_index = _choose(devices, pci_addresses(cupy), index)
     if device.mig:
         raise Error(
-            f"GPU {device.index} is split by MIG, and its parts share a sensor; calibrate a whole one"
+            f"GPU {device.index} is split by MIG, and its parts share a sensor", "calibrate a whole one"
         )
     if users[device] and not force:
         pids = ", ".join(map(str, users[device][:5]))
-        raise Error(f"GPU {device.index} is in use (pid {pids}); wait, choose another --gpu, or give --force")
+        raise Error(
+            f"GPU {device.index} is in use (pid {pids})", "wait, choose another --gpu, or give --force"
+        )
     return device, GpuLoad(cupy, cuda_index), users[device]
 
 

@@ -61,13 +61,14 @@ class StudyFolder:
                 earlier = masked({**identity, "sweeps": {}, **json.load(file)})
         except (OSError, ValueError, TypeError, AttributeError):
             raise Error(
-                f"{self.path} holds job files and no readable {_PLAN}; give -o a new folder"
+                f"{self.path} holds job files and no readable {_PLAN}", "give -o a new folder"
             ) from None
         for name, value in identity.items():
             if earlier.get(name) != value:
                 raise Error(
                     f"{self.path} holds another study, with {name.replace('_', ' ')} "
-                    f"{json.dumps(earlier.get(name))}; repeat its command, or give -o a new folder"
+                    f"{json.dumps(earlier.get(name))}",
+                    "repeat its command, or give -o a new folder",
                 )
 
     def make(self, *names: str) -> None:
@@ -75,7 +76,7 @@ class StudyFolder:
             os.makedirs(self._at(*names), exist_ok=True)
         except OSError as error:
             raise Error(
-                f"cannot make {self._at(*names)!r}: {error.strerror}; give -o another folder"
+                f"cannot make {self._at(*names)!r}: {error.strerror}", "give -o another folder"
             ) from None
 
     def write(self, name: str, text: str) -> str:
@@ -98,7 +99,7 @@ class StudyFolder:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise Error(
-                    f"a study is running in {self.path}; wait for it, or give -o a new folder"
+                    f"a study is running in {self.path}", "wait for it, or give -o a new folder"
                 ) from None
             except OSError:
                 pass  # Some parallel file systems have no locks.
@@ -139,11 +140,13 @@ def sbatch_command(options: str) -> list[str]:
     try:
         words = shlex.split(options)
     except ValueError as error:
-        raise Error(f"--sbatch: {str(error).lower()}; quote its words as for a shell") from None
+        raise Error(f"--sbatch: {str(error).lower()}", "quote its words as for a shell") from None
     if words and not words[0].startswith("-"):
-        raise Error(f"--sbatch takes sbatch's options, not {words[0]!r}; write it like '--nodes=2 --time=30'")
+        raise Error(
+            f"--sbatch takes sbatch's options, not {words[0]!r}", "write it like '--nodes=2 --time=30'"
+        )
     if not shutil.which("sbatch"):
-        raise Error("sbatch was not found; load Slurm's module, or drop --sbatch to run the study here")
+        raise Error("sbatch was not found", "load Slurm's module, or drop --sbatch to run the study here")
     return ["sbatch", *words]
 
 

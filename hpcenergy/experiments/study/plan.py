@@ -49,7 +49,7 @@ def parse_ranks(text: str | None) -> list[int]:
     if text is None:
         return []
     if not re.fullmatch(r" *[1-9][0-9]{0,8}( *, *[1-9][0-9]{0,8})* *", text):
-        raise Error(f"--ranks {text!r} is not a list of rank counts; write it like 1,2,4")
+        raise Error(f"--ranks {text!r} is not a list of rank counts", "write it like 1,2,4")
     return sorted({int(word) for word in text.split(",")})
 
 
@@ -60,15 +60,15 @@ def parse_variants(texts: list[str]) -> dict[str, list[str]]:
         name, equals, arguments = text.partition("=")
         if not equals or not _NAME.fullmatch(name):
             raise Error(
-                f"--variant {text!r} does not start with a short name of letters, digits and .+-_; "
-                "write it like fused='--fuse 4', or plain= for no arguments"
+                f"--variant {text!r} does not start with a short name of letters, digits and .+-_",
+                "write it like fused='--fuse 4', or plain= for no arguments",
             )
         if name in variants:
-            raise Error(f"two variants are called {name}; give each its own name")
+            raise Error(f"two variants are called {name}", "give each its own name")
         try:
             variants[name] = shlex.split(arguments)
         except ValueError as error:
-            raise Error(f"--variant {name}: {str(error).lower()}; quote its words as for a shell") from None
+            raise Error(f"--variant {name}: {str(error).lower()}", "quote its words as for a shell") from None
     return variants
 
 
@@ -79,11 +79,13 @@ def parse_sweeps(texts: list[str]) -> dict[str, list[str]]:
         sweeps[name] = list(dict.fromkeys(value.strip() for value in text.split(",")))
         if not all(map(_VALUE.fullmatch, sweeps[name])) or not _NAME.fullmatch(name):
             raise Error(
-                f"--sweep {name} has a name or a value that is not a short word or number; "
-                "use --variant for those"
+                f"--sweep {name} has a name or a value that is not a short word or number",
+                "use --variant for those",
             )
         if f"{{{name}}}" in (RANKS, VARIANT):
-            raise Error(f"{{{name}}} is a built-in placeholder; use --{name}, or give the sweep another name")
+            raise Error(
+                f"{{{name}}} is a built-in placeholder", f"use --{name}, or give the sweep another name"
+            )
     return sweeps
 
 
@@ -114,22 +116,22 @@ class Plan:
 
     def __post_init__(self) -> None:
         if not self.command:
-            raise Error("nothing to run; end with a launch line: study --ranks 1,2 -o DIR -- srun ./solver")
+            raise Error("nothing to run", "end with a launch line: study --ranks 1,2 -o DIR -- srun ./solver")
         text = " ".join([*self.command, *itertools.chain(*self.variants.values()), self.work or ""])
         if misspelt := _MISSPELT.search(text):
-            raise Error(f"{misspelt[0]} is not a placeholder; write {RANKS} or {VARIANT}")
+            raise Error(f"{misspelt[0]} is not a placeholder", f"write {RANKS} or {VARIANT}")
         if RANKS in text and not self.ranks:
-            raise Error(f"{RANKS} has no values; add --ranks 1,2,4")
+            raise Error(f"{RANKS} has no values", "add --ranks 1,2,4")
         if VARIANT in text and not self.variants:
-            raise Error(f"{VARIANT} has no values; add --variant NAME=ARGS")
+            raise Error(f"{VARIANT} has no values", "add --variant NAME=ARGS")
         for name in self.sweeps:
             if f"{{{name}}}" not in " ".join([*self.command, *itertools.chain(*self.variants.values())]):
                 raise Error(
-                    f"--sweep {name} is not used; "
-                    f"put {{{name}}} in the launch line, as in --gpu-freq={{{name}}}"
+                    f"--sweep {name} is not used",
+                    f"put {{{name}}} in the launch line, as in --gpu-freq={{{name}}}",
                 )
         if any(self.variants.values()) and not any(VARIANT in word for word in self.command):
-            raise Error(f"the variants' arguments are not used; put {VARIANT} in the launch line")
+            raise Error("the variants' arguments are not used", f"put {VARIANT} in the launch line")
 
     def configurations(self, repeat: int = 1) -> list[PlannedRun]:
         """List one run for each variant at each rank count."""
@@ -189,8 +191,8 @@ class Plan:
             if any(placed):
                 return line
             if own:
-                raise Error(f"the launch line has a rank count of its own; drop it, or write -n {RANKS}")
-            raise Error(f"cannot tell where the rank count goes; put {RANKS} in the launch line")
+                raise Error("the launch line has a rank count of its own", f"drop it, or write -n {RANKS}")
+            raise Error("cannot tell where the rank count goes", f"put {RANKS} in the launch line")
         # srun would spread two ranks over two nodes, and both nodes' CPUs would count.
         if (
             parsed.kind == "srun"

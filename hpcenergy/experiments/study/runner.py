@@ -138,7 +138,7 @@ class Runner:
                 try:
                     problem = self._record(run, log.fileno(), tick)
                 except Error as error:
-                    problem = str(error).partition(";")[0]
+                    problem = error.cause
                     log.write(os.fsencode(f"hpcenergy: {error}\n"))
             # A program that was told to stop may well exit with 0, with part of its work done.
             if self.stop_signal():
@@ -149,7 +149,7 @@ class Runner:
                 self._folder.keep(run)
         except OSError as error:
             raise Error(
-                f"cannot write in {self._folder.path}: {error.strerror}; fix that, then run it again"
+                f"cannot write in {self._folder.path}: {error.strerror}", "fix that, then run it again"
             ) from None
         return Result(problem, path, time.monotonic() - begin)
 

@@ -116,8 +116,8 @@ class JobFacts(TypedDict):
     fences: int | None
     #: The mean time that a rank spent in those waits.
     fence_seconds: float | None
-    #: How --kernels timed the kernels, or None if it was not given or saw none.
-    kernel_timing: Literal["cupti", "fences"] | None
+    #: What timed the kernels of --kernels: a tracer ("cupti") or "fences". None if nothing did.
+    kernel_timing: str | None
     #: The part of the kernels' time that CUPTI traced, or None without it. The rest is extrapolated.
     traced_fraction: float | None
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hpcenergy.analysis.names import kernel_name, short_name
-from hpcenergy.model.recording import GPU_COPY_KIND, GpuTrack, Rank, RegionTree
+from hpcenergy.model.recording import GPU_COPY_KIND, GpuTrace, Rank, RegionTree
 from hpcenergy.render.text.cells import shorten
 
 
@@ -64,7 +64,7 @@ class CallNames:
         )
 
 
-def trace_states(track: GpuTrack) -> Iterator[tuple[str, int, int]]:
+def trace_states(track: GpuTrace) -> Iterator[tuple[str, int, int]]:
     """Divide a track's life into stretches, each with its state, begin and end. A loss overrides a window."""
     life = track.life
     if track.windows and 0 < life[1] - track.windows[-1][1] < _EXIT_NS:
@@ -94,7 +94,7 @@ class TracedTime:
         self._ns: Counter[str] = Counter()
 
     def add(self, rank: Rank) -> None:
-        for track in rank.gpu_tracks:
+        for track in rank.gpu_traces:
             for state, begin_ns, end_ns in trace_states(track):
                 self._ns[state] += end_ns - begin_ns
 

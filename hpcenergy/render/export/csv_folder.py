@@ -68,7 +68,7 @@ class _Tables:
             columns = (found[key] for key in ("region", "time_ns", "calls", "own_ns"))
             for region, time_ns, count, own_ns in rows(*columns):
                 # Between CUPTI's windows a Kokkos kernel is counted and not timed.
-                is_untimed = not own_ns and rank.gpu_tracks and self._kinds[region] in KOKKOS_WORK_KINDS
+                is_untimed = not own_ns and rank.gpu_traces and self._kinds[region] in KOKKOS_WORK_KINDS
                 seconds = None if is_untimed else own_ns / 1e9
                 yield [*who, *self._region(region), self._seconds(time_ns), count, seconds]
 
@@ -79,9 +79,9 @@ class _Tables:
     def gpu_calls(self, rank: Rank, host: str) -> _Rows:
         """Give the stretches in which a rank's GPU calls are missing, and then the calls."""
         whose = [
-            [*_texts(host), rank.number, *_texts(track.gpu), n] for n, track in enumerate(rank.gpu_tracks)
+            [*_texts(host), rank.number, *_texts(track.gpu), n] for n, track in enumerate(rank.gpu_traces)
         ]
-        for who, track in zip(whose, rank.gpu_tracks, strict=True):
+        for who, track in zip(whose, rank.gpu_traces, strict=True):
             for state, *times in trace_states(track):
                 if state != TRACED:
                     yield [

@@ -32,7 +32,9 @@ def _check_folder(path: str) -> None:
     if os.path.samefile(path, ".") or not all(
         name in HEADERS or re.fullmatch(r"rank_\d+", name) for name in os.listdir(path)
     ):
-        raise Error(f"the folder {path} is in use for other things; give -o a new one, such as {path}/export")
+        raise Error(
+            f"the folder {path} is in use for other things", f"give -o a new one, such as {path}/export"
+        )
 
 
 def to_folder(path: str, write: Writer) -> list[str]:

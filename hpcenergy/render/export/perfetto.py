@@ -177,9 +177,9 @@ class _Events:
         keys = calls["track"].astype(np.uint32) << 16 | calls["stream"]
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
-        gpus = [f"GPU {_short(track.gpu, host)}" for track in rank.gpu_tracks]
+        gpus = [f"GPU {_short(track.gpu, host)}" for track in rank.gpu_traces]
         for position, (track, gpu, number) in enumerate(
-            zip(rank.gpu_tracks, gpus, numbered(gpus), strict=True)
+            zip(rank.gpu_traces, gpus, numbered(gpus), strict=True)
         ):
             title, tid = f"{gpu} (process {number + 1})" if number else gpu, next(self._ids)
             yield self._name("thread", pid, tid, f"{title} tracing")

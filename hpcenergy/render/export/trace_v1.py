@@ -21,6 +21,7 @@ from hpcenergy.analysis.regions.calls import slices
 from hpcenergy.api.series import ExportData
 from hpcenergy.errors import Error
 from hpcenergy.model import roles
+from hpcenergy.model.facts import stored_facts
 from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
 from hpcenergy.render.export.calls import numbered
 from hpcenergy.render.text.json_csv import spreadsheet_text
@@ -205,7 +206,11 @@ def _rank_facts(rank: Rank, position: int, uses: dict[str, Use]) -> dict[str, ob
         "end_ns": rank.end_ns,
         "exited": rank.exited,
         "counts": rank.counts,
-        "facts": {key: value for key, value in rank.facts.items() if key.startswith(("SLURM_", "size"))},
+        "facts": {
+            key: value
+            for key, value in stored_facts(rank.facts).items()
+            if key.startswith(("SLURM_", "size"))
+        },
         "gpus": [gpu for gpu, use in uses.items() if position in use.ranks],
         "gpus_shared_with_others": [gpu for gpu, use in uses.items() if use.has_foreign_processes],
     }
@@ -237,7 +242,7 @@ def _binned(rank: Rank, regions: RegionTree) -> dict[str, object]:
 def write(source: ExportData, folder: str) -> list[str]:
     """Write a folder for each rank, and return what the format could not hold."""
     if not source.summary["sensors"]:
-        raise Error("the job has no power readings, which trace format v1 needs; use --format csv")
+        raise Error("the job has no power readings, which trace format v1 needs", "use --format csv")
     writer = _Writer(source, Path(folder))
     for node in source.nodes:
         if node.counts:

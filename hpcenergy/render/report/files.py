@@ -84,7 +84,7 @@ def image(page: Page, suffix: str, name: str | None = None, look: Look | None = 
         raise Error("there is nothing to plot, since no energy or region was recorded")
     plots = [plot for plot in page.plots if name in (None, plot.name)]
     if not plots:
-        raise Error(f"there is no plot {name!r} here; give {', '.join(plot.name for plot in page.plots)}")
+        raise Error(f"there is no plot {name!r} here", f"give {', '.join(plot.name for plot in page.plots)}")
     chart = plots[0].chart
     if name is None:
         chart = alt.vconcat(*(alt.vconcat(plot.chart, title=plot.title) for plot in plots), spacing=36)

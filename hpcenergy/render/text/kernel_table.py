@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import joule_unit
 from hpcenergy.api.columns import kernel_rows, marks, with_range
+from hpcenergy.model.recording import TRACERS
 from hpcenergy.model.results.figure import Figure, Resolution
 from hpcenergy.model.results.summary import JobFacts, KernelEntry, Summary
 from hpcenergy.render.text.cells import shorten, value_of
@@ -37,12 +38,13 @@ _CSV_FIELDS = [
 
 def timing_sentence(job: JobFacts) -> str:
     """Say which way the kernels were timed, or nothing if they were not."""
-    if job["kernel_timing"] != "cupti":
+    if not (tracer := TRACERS.get(job["kernel_timing"] or "")):
         return "Kokkos kernels were timed on the host, with fences." if job["kernel_timing"] else ""
     traced = job["traced_fraction"] or 0.0
     if traced > _ALL:
-        return "CUPTI traced every kernel on the GPU."
-    return f"CUPTI traced {traced:.{0 if 0.095 < traced < 0.99 else 1}%} of the kernels' time on the GPU."
+        return f"{tracer.title} traced every kernel on the GPU."
+    digits = 0 if 0.095 < traced < 0.99 else 1
+    return f"{tracer.title} traced {traced:.{digits}%} of the kernels' time on the GPU."
 
 
 def _is(figure: Figure | None, resolution: Resolution) -> bool:

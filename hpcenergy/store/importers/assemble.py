@@ -160,13 +160,13 @@ def _rank(process: Process, regions: RegionTree) -> Rank:
     if begin == end:
         raise Error(f"{process.path} has samples of only one moment, and energy needs at least two")
     if all(0 < (update_period(power) or 0) < _ABSURD_SPACING_SECONDS for power in powers):
-        raise Error(f"{process.path}: the samples are under a microsecond apart; give times in nanoseconds")
+        raise Error(f"{process.path}: the samples are under a microsecond apart", "give times in nanoseconds")
     if len(events):
         first, last = int(events["time_ns"][0]), int(events["time_ns"][-1])
         if first > end or last < begin:
             raise Error(
-                f"{process.path}: its times ({begin} to {end}) miss those of the events ({first} to {last}); "
-                "both must be nanoseconds of one run"
+                f"{process.path}: its times ({begin} to {end}) miss those of the events ({first} to {last})",
+                "both must be nanoseconds of one run",
             )
         begin, end = min(begin, first), max(end, last)
     kernels = sum(call.kind.startswith("parallel") for call in process.calls)
@@ -192,7 +192,7 @@ def _node(
     """Make a node from the processes of one host."""
     ranks = [_rank(process, regions) for process in processes]
     for rank in ranks:
-        rank.facts = {"size": str(size)}
+        rank.facts = {"size": size}
     # Every rank records all of its host's devices.
     records = splice_records([r for at, one in enumerate(processes) for r in _records(one, host, at)])
     parts = [part for record in records for part in record.sensor.covers if part != REST]
@@ -244,7 +244,7 @@ def assemble(
     regions = RegionTree()
     is_export = any(process.exported is not None for process in processes)
     if is_export and response:
-        raise Error(f"{run.path} is an exported job, which holds no raw samples; leave out --response")
+        raise Error(f"{run.path} is an exported job, which holds no raw samples", "leave out --response")
     nodes = [
         trace_v1_metadata.node(host, group, regions)
         if is_export

@@ -39,14 +39,14 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise Error(f"{path} is a workbook or is compressed; save it as plain text")
+        raise Error(f"{path} is a workbook or is compressed", "save it as plain text")
     # All bytes must decode. How the text looks must not count, since names and comments can be anything.
     choices = [json.detect_encoding(data), "cp1252"]
     found = from_bytes(
         data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=choices, preemptive_behaviour=False
     ).best()
     if found is None:
-        raise Error(f"{path} is damaged or is not text; copy it again, or save it as UTF-8")
+        raise Error(f"{path} is damaged or is not text", "copy it again, or save it as UTF-8")
     # Files that were joined have a mark at the start of each, and DOS ends a file with Ctrl-Z.
     text = str(found).replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
@@ -82,7 +82,7 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> _Header:
     header, missing = nearest
     if header.line:
         raise Error(f"{path}, line {header.line}: the header has no column {', '.join(missing)}")
-    raise Error(f"{path}, line 1: there is no header; it should name the columns {','.join(required)}")
+    raise Error(f"{path}, line 1: there is no header", f"it should name the columns {','.join(required)}")
 
 
 class Table:
@@ -100,7 +100,7 @@ class Table:
         self._lines: list[int] = []
         text = read_text(path) if text is None else text
         if not text.strip():
-            raise Error(f"{path} is empty, without even a header; copy it again, or remove it")
+            raise Error(f"{path} is empty, without even a header", "copy it again, or remove it")
         self._header = _find_header(path, text, required)
         self._read(text, free_text)
 
@@ -145,19 +145,19 @@ class Table:
         row += [""] * (width - len(row))
         return True
 
-    def _error_at(self, line: int, cause: str) -> Error:
-        return Error(f"{self.path}, line {line}: {cause}")
+    def _error_at(self, line: int, cause: str, advice: str = "") -> Error:
+        return Error(f"{self.path}, line {line}: {cause}", advice)
 
-    def error(self, row: int, cause: str) -> Error:
+    def error(self, row: int, cause: str, advice: str = "") -> Error:
         """Make an Error that names the file and this row's line."""
-        return self._error_at(self._lines[row], cause)
+        return self._error_at(self._lines[row], cause, advice)
 
     def refuse(self, rows: Mask, cause: str) -> None:
         """Raise an Error for the first of the marked rows, if there is one."""
         if rows.any():
             raise self.error(int(rows.argmax()), cause)
 
-    def _bad_cell(self, name: str, cell: str, cause: str) -> Error:
+    def _bad_cell(self, name: str, cell: str, cause: str, advice: str = "") -> Error:
         shown = cell if len(cell) <= 40 else cell[:40] + "..."
         return self.error(
             self.texts(name).index(cell), f"{name} {shown!r} {cause}" if cell else f"{name} is empty"

@@ -52,11 +52,11 @@ def _times(table: Table) -> Ints:
                 seconds[key] = int(datetime(*map(int, clock)).timestamp())  # type: ignore[arg-type]
         except (AttributeError, ValueError, OverflowError):
             raise table.error(
-                row, f"timestamp {cell[:40]!r} is not like 2026/01/31 14:05:59.123; use the original file"
+                row, f"timestamp {cell[:40]!r} is not like 2026/01/31 14:05:59.123", "use the original file"
             ) from None
         times.append(seconds[key] * 10**9 + int(fraction.ljust(9, "0")))
     if times and not 0 < min(times) <= max(times) < 2**62:
-        raise table.error(0, "a timestamp is before 1970 or after 2115; use the original file")
+        raise table.error(0, "a timestamp is before 1970 or after 2115", "use the original file")
     return np.array(times, np.int64)
 
 
@@ -77,7 +77,8 @@ def _gpus(table: Table, times_ns: Ints) -> Ints:
     sizes = np.diff(firsts, append=len(times_ns))
     if len(set(sizes[:-1].tolist())) != 1:
         raise Error(
-            f"{table.path} seems to hold several GPUs, and no column says which is which; log with: {QUERY}"
+            f"{table.path} seems to hold several GPUs, and no column says which is which",
+            f"log with: {QUERY}",
         )
     return np.asarray(np.arange(len(times_ns)) - firsts.repeat(sizes))
 
@@ -87,9 +88,9 @@ def read(path: Path) -> list[Process]:
     head = text[:8192].lower()
     if not (power := next((name for name in _POWERS if re.search(rf"{re.escape(name)}(?!\.)", head)), None)):
         lacks = "no column power.draw" if "timestamp" in head else "no CSV header, so its columns are unknown"
-        raise Error(f"{path} has {lacks}; log with: {QUERY}")
+        raise Error(f"{path} has {lacks}", f"log with: {QUERY}")
     if "timestamp" not in head:
-        raise Error(f"{path} has no column timestamp, so its energy is unknown; log with: {QUERY}")
+        raise Error(f"{path} has no column timestamp, so its energy is unknown", f"log with: {QUERY}")
     # A logger that was killed leaves half a line, whose number may have lost digits.
     lines = text.splitlines(keepends=True)
     is_cut = (

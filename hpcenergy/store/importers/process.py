@@ -92,7 +92,7 @@ def events(calls: list[Call], parents: list[int], regions: RegionTree, source: s
             heapq.heappush(free, heapq.heappop(busy)[1])
         lane = heapq.heappop(free) if free else len(busy)
         if lane >= _MAX_LANES:
-            raise Error(f"{source}: over {_MAX_LANES:,} calls overlap without nesting; check their times")
+            raise Error(f"{source}: over {_MAX_LANES:,} calls overlap without nesting", "check their times")
         heapq.heappush(busy, (calls[top].end_ns, lane))
         stack = [(ROOT, 0, iter([top]))]
         while stack:

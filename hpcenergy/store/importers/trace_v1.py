@@ -135,8 +135,8 @@ def _connector_calls(path: Path) -> list[Call]:
     if "duration_ns" in table and not any(t % _SPREADSHEET_NS for call in calls for t in call[2:]):
         for row, (call, cell) in enumerate(zip(calls, table.texts("duration_ns"), strict=True)):
             if cell.isdecimal() and 0 < abs(int(cell) - (call.end_ns - call.start_ns)) <= _SPREADSHEET_NS:
-                cause = "the times were rounded to 15 digits, as spreadsheets do; use the original file"
-                raise table.error(row, cause)
+                cause = "the times were rounded to 15 digits, as spreadsheets do"
+                raise table.error(row, cause, "use the original file")
     return calls
 
 

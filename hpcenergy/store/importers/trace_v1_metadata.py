@@ -10,6 +10,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from hpcenergy.errors import Error
+from hpcenergy.model.facts import RankCounts, read_facts
 from hpcenergy.model.metadata import JobMetadata, MachineFacts
 from hpcenergy.model.recording import (
     EVENT,
@@ -40,14 +41,14 @@ def _reading(process: Process) -> Iterator[dict[str, Any]]:
     """Yield what the export added to a process's metadata. Any misfit in the block becomes an Error."""
     path = process.path.with_name("metadata.json")
     if process.exported is None:
-        raise Error(f'{path} lacks the "{KEY}" key that other ranks have; export the job again')
+        raise Error(f'{path} lacks the "{KEY}" key that other ranks have', "export the job again")
     try:
         if process.exported["version"] != VERSION:
-            raise Error(f"{path} was written by a newer hpcenergy; upgrade to import it")
+            raise Error(f"{path} was written by a newer hpcenergy", "upgrade to import it")
         yield process.exported
     except DAMAGE:
         cause = f'its "{KEY}" key is damaged, or does not fit the files beside it'
-        raise Error(f"{path}: {cause}; export the job again") from None
+        raise Error(f"{path}: {cause}", "export the job again") from None
 
 
 def job(process: Process) -> JobMetadata:
@@ -113,9 +114,9 @@ def _rank(process: Process, extra: dict[str, Any], regions: RegionTree) -> Rank:
         int(facts["begin_ns"]),
         int(facts["end_ns"]),
         bool(facts["exited"]),
-        facts={key: str(value) for key, value in facts["facts"].items()},
+        facts=read_facts({key: str(value) for key, value in facts["facts"].items()}),
         gpus=[Gpu(str(gpu), "cuda", []) for gpu in facts["gpus"]],
-        counts={key: int(value) for key, value in facts["counts"].items()},
+        counts=cast(RankCounts, {key: int(value) for key, value in facts["counts"].items()}),
         events=events,
         totals=totals,
     )

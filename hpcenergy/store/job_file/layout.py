@@ -1,6 +1,6 @@
 """The datasets of a job file, and the rows of its tables to and from the model's classes.
 
-docs/file-format.md describes them. The fields of Sensor, Gpu, Problem, Replay and GpuTrack are stored under
+docs/file-format.md describes them. The fields of Sensor, Gpu, Problem, Replay and GpuTrace are stored under
 their names. Decoding passes over keys and columns that it does not know.
 """
 
@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hpcenergy.model import secrets
+from hpcenergy.model.facts import read_facts, read_notes, stored_facts, stored_notes
 from hpcenergy.model.recording import (
     DECLARED,
     TRACKS,
     Floats,
-    GpuTrack,
+    GpuTrace,
     Node,
     Rank,
     Replay,
@@ -100,8 +100,8 @@ def decode_node(row: Any) -> Node:
 def encode_rank(rank: Rank, node: int, index: list[int]) -> Row:
     """Encode a rank, given the first row and the count of each track that this table indexes."""
     details = {
-        "facts": rank.facts,
-        "notes": rank.notes,
+        "facts": stored_facts(rank.facts),
+        "notes": stored_notes(rank.notes),
         "gpus": None if rank.gpus is None else [gpu._asdict() for gpu in rank.gpus],
         "counts": rank.counts,
         "declared": rank.declared.tolist(),
@@ -120,8 +120,8 @@ def decode_rank(row: Any) -> Rank:
         end_ns=int(row["end_ns"]),
         exited=bool(row["exited"]),
         work=float(row["work"]),
-        facts=secrets.mask_facts(details["facts"]),
-        notes=details["notes"],
+        facts=read_facts(details["facts"]),
+        notes=read_notes(details["notes"]),
         gpus=details["gpus"] and [from_stored(Gpu, gpu) for gpu in details["gpus"]],
         counts=details["counts"],
         declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
@@ -134,12 +134,12 @@ def _decode_replay(stored: dict[str, Any]) -> Replay:
 
 
 def encode_gpu_trace(rank: Rank, row: int, index: list[int]) -> Row:
-    """Encode a rank's ``gpu_tracks``, given its row in /ranks, and an index as for ``encode_rank``."""
-    return row, *index, as_json(list(map(vars, rank.gpu_tracks)))
+    """Encode a rank's ``gpu_traces``, given its row in /ranks, and an index as for ``encode_rank``."""
+    return row, *index, as_json(list(map(vars, rank.gpu_traces)))
 
 
-def decode_gpu_tracks(row: Any) -> list[GpuTrack]:
-    return msgspec.json.decode(bytes(row["tracks"]), type=list[GpuTrack])
+def decode_gpu_traces(row: Any) -> list[GpuTrace]:
+    return msgspec.json.decode(bytes(row["tracks"]), type=list[GpuTrace])
 
 
 def encode_sensor(record: SensorRecord, node: int) -> Row:

@@ -65,7 +65,7 @@ def _check_rows(track: Track, rank: Rank, regions: int, rows: Rows) -> None:
         raise IndexError("a region")
     for column in track.time_columns[1:]:  # check_facts has the range of the first.
         check_times([rank.begin_ns, int(rows[column].min()), int(rows[column].max())])
-    if "track" in (rows.dtype.names or ()) and rows["track"].max() >= len(rank.gpu_tracks):
+    if "track" in (rows.dtype.names or ()) and rows["track"].max() >= len(rank.gpu_traces):
         raise IndexError("a GPU track")
 
 
@@ -78,10 +78,10 @@ class JobFile(Recording):
             found = file.attrs.get("format")
             if not isinstance(found, bytes) or found != layout.FORMAT.encode():
                 raise Error(
-                    f"{path} is an HDF5 file but not an hpcenergy job; give a file that hpcenergy wrote"
+                    f"{path} is an HDF5 file but not an hpcenergy job", "give a file that hpcenergy wrote"
                 )
             if file.attrs["format_version"] > layout.VERSION:
-                raise Error(f"{path} was written by a newer hpcenergy; upgrade to read it")
+                raise Error(f"{path} was written by a newer hpcenergy", "upgrade to read it")
             self.metadata: JobMetadata = json.loads(file["job"][0])
             check_type(self.metadata, JobMetadata)
             self.metadata = secrets.mask_job(self.metadata)
@@ -92,16 +92,16 @@ class JobFile(Recording):
             # Through a Python file HDF5 takes no lock, which many parallel file systems would refuse.
             raw = open(self._absolute, "rb")  # noqa: SIM115
         except OSError as error:
-            raise Error(f"cannot read {self.path}: {error.strerror}; check the path") from None
+            raise Error(f"cannot read {self.path}: {error.strerror}", "check the path") from None
         with raw:
             identity = _identity(os.fstat(raw.fileno()))
             if self._identity not in (None, identity):
-                raise Error(f"{self.path} has been replaced since it was loaded; load it again")
+                raise Error(f"{self.path} has been replaced since it was loaded", "load it again")
             self._identity = identity
             with _refusing_damage(self.path):
                 if raw.read(8) != b"\x89HDF\r\n\x1a\n":
                     raise Error(
-                        f"{self.path} is not an hpcenergy job file; give the .h5 file that a job wrote"
+                        f"{self.path} is not an hpcenergy job file", "give the .h5 file that a job wrote"
                     )
                 with h5py.File(raw, "r", rdcc_nbytes=_CACHE_BYTES) as file:
                     yield file
@@ -186,7 +186,7 @@ class JobFile(Recording):
         for rows in index.ranks:
             node.ranks.append(one := StoredRank(layout.decode_rank(rows["ranks"]), {}))
             if "gpu_traces" in rows:
-                one.rank.gpu_tracks = layout.decode_gpu_tracks(rows["gpu_traces"])
+                one.rank.gpu_traces = layout.decode_gpu_traces(rows["gpu_traces"])
             for track in TRACKS:
                 read = partial(data.known_rows, track)
                 check = partial(_check_rows, track, one.rank, len(self.regions))
@@ -254,7 +254,7 @@ def _refusing_damage(path: str) -> Iterator[None]:
         yield
     except DAMAGE:
         raise Error(
-            f"{path} is damaged or cut short, or was edited; copy it again, or merge its spool"
+            f"{path} is damaged or cut short, or was edited", "copy it again, or merge its spool"
         ) from None
 
 

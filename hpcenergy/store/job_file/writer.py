@@ -79,7 +79,7 @@ class Packer:
             for track in TRACKS:
                 index.setdefault(track.table, []).extend(self._column(track.name, one.columns[track.name]))
             row = self._row("ranks", layout.encode_rank(one.rank, number, index["ranks"]))
-            if one.rank.gpu_tracks:
+            if one.rank.gpu_traces:
                 self._row("gpu_traces", layout.encode_gpu_trace(one.rank, row, index["gpu_traces"]))
         for sensor in node.sensors:
             row = self._row("sensors", layout.encode_sensor(sensor.record, number))

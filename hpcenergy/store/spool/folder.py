@@ -114,7 +114,7 @@ class SpoolFolder:
             self._write(_BEGIN, job)
         except OSError as error:
             raise Error(
-                f"cannot write the spool {self.path}: {error.strerror}; give --spool a writable folder"
+                f"cannot write the spool {self.path}: {error.strerror}", "give --spool a writable folder"
             ) from None
 
     def _make(self) -> None:
@@ -165,7 +165,7 @@ class SpoolFolder:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(os.fsencode(text))
         except OSError as error:
-            raise Error(f"cannot write {path}: {error.strerror}; give --spool a writable folder") from None
+            raise Error(f"cannot write {path}: {error.strerror}", "give --spool a writable folder") from None
         return path
 
     def note_exit(self, **fields: Unpack[JobMetadata]) -> None:

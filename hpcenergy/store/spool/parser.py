@@ -144,7 +144,7 @@ def parse(stream: IO[bytes], name: str, scratch: Scratch, latest: bytes = b"") -
     if file.damaged or len(head) <= len(MAGIC):
         return file
     if head[-1] > VERSION:
-        raise Error(f"{name} was recorded by a newer hpcenergy; upgrade to read it")
+        raise Error(f"{name} was recorded by a newer hpcenergy", "upgrade to read it")
     dtypes = DTYPES if head[-1] >= 3 else _OLDER_DTYPES
     for payloads in _segments(stream, file, dtypes):
         _add(file, payloads, dtypes, scratch)
@@ -167,7 +167,7 @@ def read(path: str, scratch: Scratch) -> SpoolFile:
         with open(path, "rb") as stream:
             return parse(stream, path, scratch, latest)
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}; check its permissions and try again") from None
+        raise Error(f"cannot read {path}: {error.strerror}", "check its permissions and try again") from None
 
 
 def split(rows: Rows, column: str) -> dict[int, Rows]:

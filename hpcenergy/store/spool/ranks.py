@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from hpcenergy.model import roles, secrets
+from hpcenergy.model import roles
+from hpcenergy.model.facts import MPI_TIMES, RankCounts, read_facts, read_notes
 from hpcenergy.model.recording import (
     DECLARED,
     EVENTS,
@@ -23,7 +24,7 @@ from hpcenergy.model.recording import (
     TOTALS,
     TRACKS,
     Floats,
-    GpuTrack,
+    GpuTrace,
     Ints,
     Rank,
     RegionTree,
@@ -82,7 +83,7 @@ def _add_gpu_rows(
     for position, number in enumerate(numbers.tolist()):
         process, _, gpu = texts.get(number, "").partition(" ")
         its_marks = marks[[texts.get(track) == process for track in marks["track"].tolist()]]
-        rank.gpu_tracks.append(_track(gpu, its_marks, calls[calls["track"] == position], rank.end_ns))
+        rank.gpu_traces.append(_track(gpu, its_marks, calls[calls["track"] == position], rank.end_ns))
     pids = (texts.get(number, "").partition("-")[0] for number in numbers.tolist())
     return [int(pid) if pid.isdecimal() else 0 for pid in pids]
 
@@ -109,7 +110,7 @@ def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: R
     return replays
 
 
-def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrack:
+def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrace:
     def of(kind: GpuRow) -> list[tuple[int, int]]:
         return sorted(marks[marks["kind"] == kind][["time_ns", "end_ns"]].tolist())
 
@@ -124,7 +125,7 @@ def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrack:
             close_ns = int(calls["end_ns"][calls["time_ns"] < next_ns].max(initial=open_ns))
             lost.append((close_ns, max(next_ns, close_ns)))
         windows.append((open_ns, close_ns))
-    return GpuTrack(gpu, (min([*opens, int(calls["time_ns"][0])]), end_ns), windows, lost)
+    return GpuTrace(gpu, (min([*opens, int(calls["time_ns"][0])]), end_ns), windows, lost)
 
 
 @dataclass
@@ -148,7 +149,7 @@ def gather_ranks(files: list[SpoolFile]) -> dict[str, RankParts]:
     ranks: dict[str, RankParts] = {}
     for file in files:
         numbered = {
-            record["rank"]: ranks.setdefault(record["name"], RankParts(secrets.mask_facts(record["facts"])))
+            record["rank"]: ranks.setdefault(record["name"], RankParts(dict(record["facts"])))
             for record in file.of_type("rank")
         }
         for record in file.of_type("paths"):
@@ -170,12 +171,15 @@ def gather_ranks(files: list[SpoolFile]) -> dict[str, RankParts]:
 def _rank(name: str, parts: RankParts, offset_ns: int) -> Rank:
     """Make a rank with its life and its counts."""
     begin_ns, last_ns = int(name.rpartition("-")[2]), parts.last_ns
-    rank = Rank(int(parts.facts.pop("rank", -1)), begin_ns, last_ns, exited=False, facts=parts.facts)
+    number = int(parts.facts.pop("rank", -1))
+    rank = Rank(number, begin_ns, last_ns, exited=False, facts=read_facts(parts.facts))
     if parts.statuses:
         status = parts.statuses[-1]
         rank.begin_ns, rank.exited = int(status["begin_ns"]), bool(status["exited"])
         rank.work = float(status["work"])
-        rank.counts = {key: int(status[key]) for key in STATUS_COUNTS + STATUS_FLAGS if status[key]}
+        rank.counts = cast(
+            RankCounts, {key: int(status[key]) for key in STATUS_COUNTS + STATUS_FLAGS if status[key]}
+        )
         # A sampler that took over notices an earlier death only then.
         rank.end_ns = min(
             (int(status["end_ns"]) for status in parts.statuses if status["end_ns"]), default=last_ns
@@ -191,13 +195,15 @@ def _add_paths(rank: Rank, parts: RankParts, regions: RegionTree) -> Ints:
     """Give a rank its notes and what it declared, and return the region of each of its paths."""
     # One more stands for any that a cut has left with no record.
     region_of_path = np.full(min(max(parts.paths, default=0) + 2, 1 << 16), ROOT, np.uint32)
+    notes: dict[str, list[str]] = {}
     for number, (parent, kind, label) in sorted(parts.paths.items()):
         if kind == NOTE_KIND:
             key, _, value = label.partition("=")
-            rank.notes[key] = list(dict.fromkeys([*rank.notes.get(key, []), value]))
+            notes[key] = list(dict.fromkeys([*notes.get(key, []), value]))
         elif kind < len(KINDS):
             above = region_of_path[parent] if 0 <= parent < number else ROOT
             region_of_path[number] = regions.add(int(above), label, KINDS[kind])
+    rank.notes = read_notes(notes)
     declared: dict[int, Floats] = {}
     for number in parts.counts.keys() & parts.paths.keys():
         region = int(region_of_path[parts.paths[number][0]])
@@ -214,10 +220,11 @@ def family_of(name: str, parts: RankParts, offset_ns: int, regions: RegionTree, 
         for time_ns, pid, lane, identity, is_main in parts.claims
     )
     region_of_path = _add_paths(rank, parts, regions)
-    for key in rank.notes.keys() & {roles.MPI_BEGIN, roles.MPI_FIRST_CALL, roles.MPI_END}:
-        rank.notes[key] = [str(int(text) + offset_ns) for text in rank.notes[key] if text.isdecimal()]
-    if rank.number < 0 and rank.notes.get("mpi4py_rank", [""])[0].isdigit():
-        rank.number = int(rank.notes["mpi4py_rank"][0])
+    for key in MPI_TIMES:
+        if key in rank.notes:
+            rank.notes[key] = [time_ns + offset_ns for time_ns in rank.notes[key]]
+    if rank.number < 0 and (numbers := rank.notes.get("mpi4py_rank")):
+        rank.number = numbers[0]
     if roles.role(rank):  # Its number is of another world than the launch's.
         rank.number = -1
         rank.facts.pop("size", None)

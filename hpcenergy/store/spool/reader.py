@@ -113,7 +113,7 @@ class SpoolReader(Recording):
             check_type(self.metadata, JobMetadata)
         except DAMAGE:
             raise Error(
-                f"the .json files in {self.path} were edited or damaged; move them away, and try again"
+                f"the .json files in {self.path} were edited or damaged", "move them away, and try again"
             ) from None
         self.metadata = secrets.mask_job(self.metadata)
         self.damaged_files: list[str] = []
@@ -142,7 +142,7 @@ class SpoolReader(Recording):
             check_facts(node, self.regions)
         except DAMAGE:
             which = f"a file of {host} in {self.path}" if paths[1:] else paths[0]
-            raise Error(f"{which} is damaged or was edited; move it away to read the rest") from None
+            raise Error(f"{which} is damaged or was edited", "move it away to read the rest") from None
         if self.metadata.get("launcher") == "exec":
             _number_launches([one.rank for one in node.ranks])
         self.damaged_files += [path for path, file in zip(paths, files, strict=True) if file.damaged]
@@ -159,7 +159,7 @@ def _number_launches(ranks: list[Rank]) -> None:
             numbers.add(rank.number)
         end_ns = max(end_ns, rank.end_ns)
         if launch:
-            rank.facts[roles.LATER_LAUNCH] = str(launch)
+            rank.facts["later_launch"] = launch
 
 
 def assemble(host: str, files: list[SpoolFile], regions: RegionTree, scratch: Scratch) -> StoredNode:
@@ -217,13 +217,17 @@ def _boot(
         for file in files
         for record in file.of_type("view")
     }
-    families = {}
+    families, parents = {}, {}
     for name in sorted(parts, key=lambda name: int(parts[name].facts.get("rank", -1))):
+        view, parents[name] = parts[name].facts.pop("view", ""), parts[name].facts.pop("parent", "")
         families[name] = family_of(name, parts.pop(name), node.clock_offset_ns, regions, scratch)
         rank = families[name].stored.rank
-        rank.gpus = views.get(rank.facts.pop("view", ""))
+        rank.gpus = views.get(view)
         if is_cut:
             rank.counts["cut"] = 1
+    for name, parent in parents.items():
+        if parent in families and "starts" in families[name].stored.rank.facts:
+            families[parent].stored.rank.facts["has_steps"] = True
     whole = StoredNode(node)
     users = _add_ranks(whole, families, files, scratch)
     whole.sensors = splice_sensors([s for file in files for s in _sensors(file, node.clock_offset_ns)])
@@ -237,9 +241,6 @@ def _add_ranks(
 ) -> dict[str, set[int]]:
     """Give a node its ranks with their workers, and return each GPU sensor's ``users``."""
     ranks = {name: family.stored.rank for name, family in families.items()}
-    for rank in ranks.values():
-        if (parent := rank.facts.pop("parent", None)) in ranks and "starts" in rank.facts:
-            ranks[parent].facts["has_steps"] = "1"
     seen = sightings([file.records for file in files], ranks, node.node.clock_offset_ns)
     for one in seen:
         if one.rank and one.pid:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.model import roles
+from hpcenergy.model.facts import read_facts, read_notes
 from hpcenergy.model.recording import ROOT, TOTAL, TOTALS, Edge, Ints, Mask, Rank, RegionTree, Rows
 from hpcenergy.model.stored import Column, StoredRank
 from hpcenergy.store.checks import known_columns
@@ -201,7 +202,7 @@ def _divide(family: Family, scratch: Scratch) -> tuple[list[StoredRank], dict[in
     divided = [StoredRank(one, {}) for one in ranks]
     of_tracks = places(np.array(family.track_pids))
     for position, own in enumerate(divided):
-        own.rank.gpu_tracks = [rank.gpu_tracks[track] for track in np.flatnonzero(of_tracks == position)]
+        own.rank.gpu_traces = [rank.gpu_traces[track] for track in np.flatnonzero(of_tracks == position)]
         own.columns = {name: Column(column.dtype) for name, column in stored.columns.items()}
     for name, column in stored.columns.items():
         for rows in column.pieces():
@@ -212,7 +213,7 @@ def _divide(family: Family, scratch: Scratch) -> tuple[list[StoredRank], dict[in
                     its_rows["track"] = np.flatnonzero(of_tracks == position).searchsorted(its_rows["track"])
                 own.columns[name].blocks += scratch.blocks(its_rows)
     if workers:
-        ranks[0].facts = rank.facts | {"workers": str(at_once)}
+        ranks[0].facts = rank.facts | {"workers": int(at_once)}
         staying = [unit for unit in units if unit.holds_gpu and positions.keys().isdisjoint(unit.pids)]
         if any(one.holds_gpu for one in workers) and not staying:
             ranks[0].gpus = []
@@ -224,7 +225,7 @@ def _processes(family: Family) -> list[Process]:
     rank, known = family.stored.rank, list(family.listed)
     known += [
         Process({pid}, *track.life, True)
-        for pid, track in zip(family.track_pids, rank.gpu_tracks, strict=True)
+        for pid, track in zip(family.track_pids, rank.gpu_traces, strict=True)
     ]
     lives = []
     for rows in (rows for column in (family.stored.events, family.stored.totals) for rows in column.pieces()):
@@ -275,11 +276,13 @@ def _split_off(rank: Rank, part: Process, is_worker: bool, workers: int) -> Rank
     """Make a rank with no rows yet. The work, the counts and the replays stay with its parent."""
     variables = part.variables if is_worker else {}
     number = variables.pop("RANK", "")
-    facts = {key: value for key, value in rank.facts.items() if key != "size"}
+    facts = rank.facts.copy()
+    facts.pop("size", None)
     facts["program"] = f"{rank.facts.get('program', '')} ({'workers' if is_worker else 'helpers'})"
     facts["role"] = roles.WORKER if is_worker else roles.HELPERS
     if "LOCAL_RANK" in variables:
-        facts |= {"LOCAL_RANK": variables.pop("LOCAL_RANK"), "local_workers": str(workers)}
+        facts |= read_facts({"LOCAL_RANK": variables.pop("LOCAL_RANK")})
+        facts["local_workers"] = int(workers)
     begin_ns, end_ns = (min(max(ns, rank.begin_ns), rank.end_ns) for ns in (part.begin_ns, part.end_ns))
     return Rank(
         int(number) if number.isdecimal() and len(number) < 10 else -1,
@@ -287,6 +290,6 @@ def _split_off(rank: Rank, part: Process, is_worker: bool, workers: int) -> Rank
         end_ns,
         exited=rank.exited,
         facts=facts,
-        notes=rank.notes | {name: [value] for name, value in variables.items()},
+        notes=rank.notes | read_notes({name: [value] for name, value in variables.items()}),
         gpus=rank.gpus if is_worker else [],
     )

@@ -123,13 +123,13 @@ class _Reader:
         name = self._grammar.name
         given, equals, attached = words[0].partition("=")
         if option is None and given.startswith("--") and given[2:] in _RECORDING_OPTIONS:
-            raise Error(f"{given} is an option of hpcenergy; put it before {name}")
+            raise Error(f"{given} is an option of hpcenergy", f"put it before {name}")
         if given in ("-o", "--output") or (option and option.name == "output"):
             values = option.values if option else [attached] if equals else words[1:2]
             if values and values[0].lower().endswith((".h5", ".hdf5")):
                 raise Error(
-                    f"{values[0]!r} would go to {name}, and would not name the recording; "
-                    f"put -o before {name}: hpcenergy -o FILE {name} ..."
+                    f"{values[0]!r} would go to {name}, and would not name the recording",
+                    f"put -o before {name}: hpcenergy -o FILE {name} ...",
                 )
 
     def _refuse_unsupported(self, given: str, option: Option) -> None:
@@ -142,11 +142,11 @@ class _Reader:
             raise in_container(name, f"{name} {given}")
         if option.name in _SHIPS_PROGRAM:
             raise Error(
-                f"{name} {given} would ship hpcenergy in place of the program; "
-                f"drop {given}, and keep the program on a shared file system"
+                f"{name} {given} would ship hpcenergy in place of the program",
+                f"drop {given}, and keep the program on a shared file system",
             )
         if option.name == "immediate" and self._grammar.kind in ("jsrun", "lrun"):
-            raise Error(f"{name} {given} does not wait for the job; drop it, or use: {exec_form(name)}")
+            raise Error(f"{name} {given} does not wait for the job", f"drop it, or use: {exec_form(name)}")
 
     def _resolve_doubts(self, segment: Segment) -> None:
         """Accept the words after unknown options as their values, or raise Error.
@@ -210,7 +210,7 @@ class LaunchLine:
     def __init__(self, argv: list[str]) -> None:
         grammar = grammar_of(argv[0]) if argv else None
         if grammar is None:
-            raise Error(f"not a known launcher; use: {exec_form('LAUNCHER')}")
+            raise Error("not a known launcher", f"use: {exec_form('LAUNCHER')}")
         self.launcher = argv[0]
         self.kind = grammar.kind
         self._argv = argv
@@ -229,8 +229,8 @@ class LaunchLine:
             raise programs_in_file(grammar, "--multi-prog with ':' segments")
         if len(self._segments) > 1 and self.bcast is not None:
             raise Error(
-                "cannot wrap --bcast with ':' segments; ship the programs with sbcast, "
-                "and drop --bcast and SLURM_BCAST"
+                "cannot wrap --bcast with ':' segments",
+                "ship the programs with sbcast, and drop --bcast and SLURM_BCAST",
             )
 
     def _bcast(self) -> str | None:
@@ -240,7 +240,7 @@ class LaunchLine:
             given = ["", *self._segments.values("bcast")][-1]
         if given is not None and ("SLURM_JOB_ID" not in os.environ or self.is_multi_prog):
             raise Error(
-                "--bcast works with one program inside an allocation; run this line in sbatch or salloc"
+                "--bcast works with one program inside an allocation", "run this line in sbatch or salloc"
             )
         return given
 

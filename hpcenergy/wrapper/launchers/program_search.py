@@ -36,21 +36,22 @@ class ProgramSearch:
         program, name = segment.command[0], self._grammar.name
         status = self.status(program, segment)
         if status == "not_executable":
-            raise Error(f"{program!r} is not an executable file; check the name, or run chmod +x on it")
+            raise Error(f"{program!r} is not an executable file", "check the name, or run chmod +x on it")
         if status == "missing":
             where = "" if "/" in program else " on PATH"
             if segment.folders != ["."] and not os.path.isabs(program):
                 where += f" (the ranks start in {segment.folders[0]!r})"
             raise Error(
-                f"no such program{where}: {program!r}; check the name, or if only the compute nodes "
-                f"have it, write: hpcenergy {name} OPTIONS sh -c 'exec PROGRAM ARGS'"
+                f"no such program{where}: {program!r}",
+                "check the name, or if only the compute nodes "
+                f"have it, write: hpcenergy {name} OPTIONS sh -c 'exec PROGRAM ARGS'",
             )
         # The ranks start in our folder, so every node has that one.
         shipped = self._shipped(program)
         if shipped.startswith(_SURELY_NODE_LOCAL) and not shipped.startswith(os.path.join(os.getcwd(), "")):
             raise Error(
-                f"{name} cannot ship {shipped} to the nodes under hpcenergy; move it to a shared file "
-                f"system, or add {self._grammar.no_shipping} if every node has it"
+                f"{name} cannot ship {shipped} to the nodes under hpcenergy",
+                f"move it to a shared file system, or add {self._grammar.no_shipping} if every node has it",
             )
 
     def could_be_program(self, word: str, segment: Segment) -> bool:

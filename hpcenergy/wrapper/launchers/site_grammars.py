@@ -54,16 +54,16 @@ class FluxRun(_Flux):
         if at and command == "run":
             return argv[: at + 1]
         if command == "batch":
-            raise Error(f"flux batch only queues its script; write this in the script instead: {form}")
+            raise Error("flux batch only queues its script", f"write this in the script instead: {form}")
         if command in ("alloc", "start", "proxy"):
-            raise Error(f"hpcenergy must run inside flux {command}; write: flux {command} ... {form}")
+            raise Error(f"hpcenergy must run inside flux {command}", f"write: flux {command} ... {form}")
         if command in ("submit", "bulksubmit"):
             raise Error(
-                f"flux {command} does not wait for the job; write: {form}, "
-                f"or use: {grammar.exec_form('flux submit')}"
+                f"flux {command} does not wait for the job",
+                f"write: {form}, or use: {grammar.exec_form('flux submit')}",
             )
         if command == "exec":
-            raise Error(f"flux exec does not number its processes as ranks; write: {form}")
+            raise Error("flux exec does not number its processes as ranks", f"write: {form}")
         raise grammar.no_program(self.name)
 
 

@@ -84,7 +84,7 @@ def test_traced_kokkos_kernels_have_their_labels_and_no_fence(shell):
 )
 def test_kokkos_kernels_that_are_not_traced_are_fenced(shell, options, status):
     traced = FakeCuda(shell).record(KOKKOS + "tell(gpu.loaded_cuptis())", ["--kernels", *options])
-    assert (traced.told, traced.status, traced.rank.gpu_tracks) == ([6, []], status, [])
+    assert (traced.told, traced.status, traced.rank.gpu_traces) == ([6, []], status, [])
 
 
 def test_each_replay_of_a_graph_gives_its_kernels_and_capturing_gives_none(shell):
@@ -105,7 +105,7 @@ def test_each_gpu_of_a_rank_is_a_track_under_the_name_that_nvml_gives_it(shell):
     cuda = FakeCuda(shell, [FakeGpu(), FakeGpu(), FakeGpu()])
     script = 'gpu.launch("first", device=0); gpu.launch("second", device=1); gpu.sync()'
     traced = cuda.record(script, env={"CUDA_VISIBLE_DEVICES": "2,0"})
-    gpus = [traced.rank.gpu_tracks[track].gpu for track in traced.rank.gpu_calls["track"]]
+    gpus = [traced.rank.gpu_traces[track].gpu for track in traced.rank.gpu_calls["track"]]
     assert dict(zip(traced.names(), gpus, strict=True)) == {"first": cuda.uuids[2], "second": cuda.uuids[0]}
 
 
@@ -117,7 +117,7 @@ def test_ranks_that_share_a_gpu_each_keep_their_own_kernels(shell):
         ["of rank 0", "common"],
         ["of rank 1", "common"],
     ]
-    assert [[track.gpu for track in rank.gpu_tracks] for rank in traced.ranks] == [cuda.uuids] * 2
+    assert [[track.gpu for track in rank.gpu_traces] for rank in traced.ranks] == [cuda.uuids] * 2
 
 
 def test_files_that_are_combined_keep_their_names_regions_and_tracks(shell):

@@ -19,7 +19,7 @@ def assert_traced_with(traced, path):
 
 def test_a_recording_without_kernels_never_loads_cupti(shell):
     traced = FakeCuda(shell).record(SCRIPT + "; tell(os.environ.get('CUDA_INJECTION64_PATH'))", [])
-    assert (traced.told, traced.status, traced.rank.gpu_tracks) == ([[], None], None, [])
+    assert (traced.told, traced.status, traced.rank.gpu_traces) == ([[], None], None, [])
 
 
 def test_the_copy_that_the_program_has_loaded_is_the_only_one_used(shell):
@@ -83,7 +83,7 @@ def test_a_path_that_does_not_exist_is_refused_before_the_launch(shell):
 def test_the_program_runs_untraced_with_one_that_cannot_be_used(shell, library, status):
     path = put_cupti(shell.folder / "mine", **library)
     traced = FakeCuda(shell).record(SCRIPT, ["--kernels", "--cupti", path])
-    assert (traced.status, traced.rank.gpu_tracks) == ([status], [])
+    assert (traced.status, traced.rank.gpu_traces) == ([status], [])
 
 
 class TestDoctor:

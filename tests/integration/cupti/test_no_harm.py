@@ -20,7 +20,7 @@ def test_a_tool_that_cuda_is_told_to_load_keeps_its_place(shell, by_script):
         launcher=["run", "--", *["env", f"CUDA_INJECTION64_PATH={tool}"] * by_script],
         env=None if by_script else {"CUDA_INJECTION64_PATH": tool},
     )
-    assert (traced.told, traced.status, traced.rank.gpu_tracks) == ([1, []], ["other_tool"], [])
+    assert (traced.told, traced.status, traced.rank.gpu_traces) == ([1, []], ["other_tool"], [])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ kokkos.parallel_for("flux")
 tell(kokkos.fences)
 """
     traced = FakeCuda(shell).record(script, ["--kernels", *options])
-    assert (traced.told, traced.status[-1], traced.rank.gpu_tracks) == ([0, 2], "other_tool", [])
+    assert (traced.told, traced.status[-1], traced.rank.gpu_traces) == ([0, 2], "other_tool", [])
 
 
 @pytest.mark.parametrize("first", ["", "gpu.graph_of('a')"], ids=["plain", "with_graphs"])
@@ -82,7 +82,7 @@ def test_forked_children_have_their_own_tracks_and_do_not_end_their_parents(shel
         gpu.launch("after")
         gpu.sync()
     """)
-    rows, (child, parent) = traced.rank.gpu_calls, traced.rank.gpu_tracks
+    rows, (child, parent) = traced.rank.gpu_calls, traced.rank.gpu_traces
     assert (traced.told, traced.names()) == ([3, 3], ["child", "before", "after"])
     assert rows["track"].tolist() == [0, 1, 1]
     assert child.life[1] < parent.life[0] < rows["time_ns"][-1] - 25e6 < parent.life[1]

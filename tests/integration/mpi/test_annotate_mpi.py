@@ -52,7 +52,7 @@ def test_rank_and_size_are_recorded_and_work_is_summed(comm, shell):
         launch = [BIN / "mpiexec", "-iface", "lo", "-n", 2, sys.executable, "-c", PROGRAM]
         shell.run(*outside_this_job(), HPCENERGY, "run", "--", *launch)
         summary = json.loads(shell.hpcenergy("summarize", "job.h5", "--format", "json").stdout)
-        assert worlds(shell.folder) == {0: ["0", "2"], 1: ["1", "2"]}
+        assert worlds(shell.folder) == {0: [0, 2], 1: [1, 2]}
         assert calls(summary) == {"start": 2, "reduce": 2}
         assert summary["efficiency"]["work"] == 41
 
@@ -65,4 +65,4 @@ def test_ranks_that_run_as_separate_worlds_are_recorded_as_such(comm, tmp_path):
     assert comm.allgather(result.returncode) == [0] * comm.size, result.stderr
     if comm.rank == 0:
         shell.hpcenergy("merge", "spool", "-o", "job.h5")
-        assert worlds(shell.folder) == {rank: ["0", "1"] for rank in range(comm.size)}
+        assert worlds(shell.folder) == {rank: [0, 1] for rank in range(comm.size)}

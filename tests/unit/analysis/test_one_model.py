@@ -40,7 +40,7 @@ def later(job, seconds):
             one.stretches = [
                 each._replace(begin_ns=each[0] + shift, end_ns=each[1] + shift) for each in one.stretches
             ]
-        for track in rank.gpu_tracks:
+        for track in rank.gpu_traces:
             track.life, *track.windows = (
                 (begin + shift, end + shift) for begin, end in (track.life, *track.windows)
             )
@@ -169,13 +169,13 @@ def test_threads_in_one_region_have_the_time_that_passed():
 @pytest.mark.parametrize(("second", "seconds"), [(0, 2), (1, 3), (4, 4)])
 def test_two_launches_in_one_region_have_the_time_that_passed(second, seconds):
     job = Recording(launcher="none", end_epoch_ns=int(ns(7)))
-    ranks = [job.rank(0, 0, 7, facts={"has_steps": "1"})]
+    ranks = [job.rank(0, 0, 7, facts={"has_steps": True})]
     for number, begin in enumerate([0, second]):
         facts = {"role": "launcher", "starts": str(number), "command": "srun a", "launcher": "srun"}
         ranks.append(job.rank(-1, begin, begin + 2, facts=facts))
         ranks.append(
             job.rank(
-                0, begin, begin + 2, [("solve", begin, begin + 2)], facts={"step": str(number), "size": "1"}
+                0, begin, begin + 2, [("solve", begin, begin + 2)], facts={"step": str(number), "size": 1}
             )
         )
     solve = regions(job.node(ranks, [cpu(energy=counter(100, 7))]).summary())["solve"]

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import GpuTrack, Rank
+from hpcenergy.model.recording import GpuTrace, Rank
 from hpcenergy.model.sensor import Gpu
 from hpcenergy.store.checks import DAMAGE, check_type
 
@@ -33,7 +33,7 @@ def test_unknown_keys_and_bytes_that_are_not_utf8_pass_and_are_kept(value, kind)
         ({"begin_epoch_ns": -(2**64)}, JobMetadata),
         ({"slurm": {"job_id": "1"}}, JobMetadata),
         (Rank(0, 1, 2, gpus=[Gpu("a", "cuda", [1])]), Rank),
-        (Rank(0, 1, 2, gpu_tracks=[GpuTrack("a", (1,), [], [])]), Rank),
+        (Rank(0, 1, 2, gpu_traces=[GpuTrace("a", (1,), [], [])]), Rank),
     ],
 )
 def test_a_wrong_type_or_an_impossible_number_is_damage(value, kind):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hpcenergy.model.recording import EVENT, GPU_CALL, TRACKS, GpuTrack, Rank
+from hpcenergy.model.recording import EVENT, GPU_CALL, TRACKS, GpuTrace, Rank
 from hpcenergy.model.stored import StoredRank
 from hpcenergy.store.combine import Combined, InMemory
 from hpcenergy.store.job_file import layout
@@ -30,7 +30,7 @@ def test_rows_keep_their_regions_when_two_files_are_one_job(track):
     inputs = []
     for name in ("first", "second"):
         job = Recording()
-        rank = job.rank(0, 0, 1, gpu_tracks=[GpuTrack("GPU-a", (1, 2), [], [])])
+        rank = job.rank(0, 0, 1, gpu_traces=[GpuTrace("GPU-a", (1, 2), [], [])])
         rows = np.zeros(3, track.dtype)
         for column in track.region_columns:
             rows[column] = job.regions.add(0, f"{name} {column}", "region")
@@ -45,7 +45,7 @@ def test_rows_keep_their_regions_when_two_files_are_one_job(track):
 
 
 def test_each_worker_gets_the_rows_of_its_own_lanes_and_gpus():
-    rank = Rank(0, 1, 100, gpu_tracks=[GpuTrack(gpu, (1, 100), [], []) for gpu in "abc"])
+    rank = Rank(0, 1, 100, gpu_traces=[GpuTrace(gpu, (1, 100), [], []) for gpu in "abc"])
     rank.events = np.array([(10, 1, 0, 0, 0), (11, 2, 1, 0, 0), (12, 3, 2, 0, 0)], EVENT)
     rank.totals = np.array([(20, 0, 0, 0, 0, 0, 0), (21, 1, 5, 0, 0, 0, 1)], LANE_TOTAL)
     rank.gpu_calls = np.zeros(4, GPU_CALL)
@@ -56,5 +56,5 @@ def test_each_worker_gets_the_rows_of_its_own_lanes_and_gpus():
     assert positions == {7: 1, 8: 2}
     assert [one.events["time_ns"].tolist() for one in ranks] == [[12], [10], [11]]
     assert [one.totals["time_ns"].tolist() for one in ranks] == [[20], [20], [20, 21]]
-    gpus = [[one.gpu_tracks[track].gpu for track in one.gpu_calls["track"]] for one in ranks]
+    gpus = [[one.gpu_traces[track].gpu for track in one.gpu_calls["track"]] for one in ranks]
     assert gpus == [[], ["c", "a", "c"], ["b"]]

@@ -162,5 +162,5 @@ def test_uneven_region_times_name_the_innermost_region():
 
 @pytest.mark.parametrize(("ranks", "size", "holds"), [(2, "1", True), (2, "2", False), (1, "1", False)])
 def test_separate_worlds_need_several_ranks_of_size_one(ranks, size, holds):
-    summary = on_cpus(*[[]] * ranks, seconds=1, notes={"mpi4py_size": [size]})
+    summary = on_cpus(*[[]] * ranks, seconds=1, notes={"mpi4py_size": [int(size)]})
     assert ("separate_worlds" in found(summary)) == holds

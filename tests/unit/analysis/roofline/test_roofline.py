@@ -79,7 +79,7 @@ class Sweep:
         return synthetic.cpu(power=self.power("cpu"))
 
     def rank(self, recording, number=0, **notes):
-        notes = {"roofline_peak_gpu_fp64": ["34e12"]} | notes
+        notes = {"roofline_peak_gpu_fp64": [34e12]} | notes
         rank = recording.rank(number, 0, self.now, self.calls, notes=notes)
         rank.declared = np.array([(recording.region(p), *pair) for p, pair in self.counts.items()], DECLARED)
         return rank

@@ -10,11 +10,11 @@ from support.synthetic import Recording, counter, cpu, gpu, joules, ns, steady, 
 def scripted(steps, watched=None, seconds=100):
     """A script on n1. A step has its one rank's host, begin and end, the launcher's end, and more fields."""
     job = Recording(launcher="none", allocated_hosts="n[1-2]", end_epoch_ns=int(ns(seconds)))
-    ranks = {"n1": [job.rank(0, 0, seconds, facts={"has_steps": "1"})], "n2": []}
+    ranks = {"n1": [job.rank(0, 0, seconds, facts={"has_steps": True})], "n2": []}
     for number, (host, begin, end, launcher_end, fields) in enumerate(steps):
         facts = {"role": "launcher", "starts": str(number), "command": f"srun s{number}", "launcher": "srun"}
         ranks["n1"].append(job.rank(-1, begin, launcher_end, facts=facts))
-        own = {"step": str(number), "size": "1"} | fields.pop("facts", {})
+        own = {"step": str(number), "size": 1} | fields.pop("facts", {})
         ranks[host].append(job.rank(0, begin, end, facts=own, **fields))
     for host, life in (watched or {}).items():
         job.job["watched_from_ns"] = int(ns(0))
@@ -46,7 +46,7 @@ def test_a_sampler_that_was_killed_with_its_step_is_judged_by_the_launcher_s_end
 
 
 def test_a_step_that_lacks_a_rank_makes_the_job_incomplete_although_another_step_has_that_number():
-    summary = scripted([("n2", 10, 20, 20, {}), ("n2", 30, 40, 40, {"facts": {"size": "2"}})]).summary()
+    summary = scripted([("n2", 10, 20, 20, {}), ("n2", 30, 40, 40, {"facts": {"size": 2}})]).summary()
     assert ("missing_ranks" in codes(summary), summary["job"]["complete"]) == (True, False)
 
 
@@ -68,7 +68,7 @@ def test_many_steps_fold_into_a_row_and_their_lines_stay_text():
 
 def test_a_region_at_a_step_s_edge_loses_nothing_to_the_time_between_steps():
     job = Recording(launcher="none", allocated_hosts="n1")
-    ranks = [job.rank(0, 0, 4, facts={"has_steps": "1"}, gpus=[])]
+    ranks = [job.rank(0, 0, 4, facts={"has_steps": True}, gpus=[])]
     for name, begin in ("a", 1), ("b", 2.5):
         calls = [(name, begin + 0.06 * n, begin + 0.06 * n + 0.05) for n in range(10)]
         ranks.append(job.rank(0, begin, begin + 0.6, calls, facts={"step": name}, gpus=visible("GPU-a")))

@@ -28,7 +28,7 @@ def export(job, format):
     assert run(["export", str(job.write("job.h5")), "--format", format]) == 0
 
 
-def gpu_tracks(job):
+def gpu_traces(job):
     """Each GPU track of the Perfetto export, with its slices as (name, begin, end, arguments)."""
     export(job, "perfetto")
     titles, tracks = {}, defaultdict(list)
@@ -53,7 +53,7 @@ def table(job, name="gpu_calls.csv"):
 def test_perfetto_has_a_track_for_each_stream_of_each_gpu_and_process():
     calls = [call("_Z4fluxPd", 1, 2, in_solve=True), call("copy to GPU", 1, 3, stream=13)]
     calls += [call("other", 4, 5, track=1), call("child", 6, 7, track=2)]
-    assert gpu_tracks(traced(calls, track(), track(name="GPU-b"), track())) == {
+    assert gpu_traces(traced(calls, track(), track(name="GPU-b"), track())) == {
         "GPU a tracing": [("traced", 0, 10)],
         "GPU a stream 7": [("flux(double*)", 1, 2, {"region": "solve"})],
         "GPU a stream 13": [("copy to GPU", 1, 3, {})],
@@ -66,7 +66,7 @@ def test_perfetto_has_a_track_for_each_stream_of_each_gpu_and_process():
 
 def test_perfetto_keeps_the_times_of_overlapping_kernels_on_further_tracks():
     spans = [("a", 1, 3), ("b", 2, 5), ("c", 2.5, 2.6), ("d", 4, 6), ("touches d", 6, 7)]
-    tracks = gpu_tracks(traced([call(*span) for span in spans]))
+    tracks = gpu_traces(traced([call(*span) for span in spans]))
     rows = [tracks[f"GPU a stream 7{more}"] for more in ("", ", overlap 1", ", overlap 2")]
     assert [[one[0] for one in row] for row in rows] == [["a", "d"], ["b", "touches d"], ["c"]]
     assert {one[:3] for row in rows for one in row} == set(spans)
@@ -74,7 +74,7 @@ def test_perfetto_keeps_the_times_of_overlapping_kernels_on_further_tracks():
 
 def test_perfetto_shows_when_calls_are_missing(capsys):
     job = traced([call("a", 1, 1.5)], track([(0, 2), (5, 8)], lost=[(6, 7), (9, 10)]))
-    assert gpu_tracks(job)["GPU a tracing"] == [
+    assert gpu_traces(job)["GPU a tracing"] == [
         *(("traced", 0, 2), ("not traced", 2, 5), ("traced", 5, 6), ("trace lost", 6, 7)),
         *(("traced", 7, 8), ("not traced", 8, 9), ("trace lost", 9, 10)),
     ]
@@ -88,13 +88,13 @@ def test_a_process_that_is_traced_until_it_exits_misses_nothing(capsys):
 
 
 def test_perfetto_names_a_kokkos_kernel_by_its_label():
-    first, _ = gpu_tracks(kokkos_in_a_window())["GPU a stream 7"]
+    first, _ = gpu_traces(kokkos_in_a_window())["GPU a stream 7"]
     assert first == ("flux", 0.25, 0.75, {"region": "solve/flux"})
 
 
 def test_long_names_stay_apart_and_are_written_in_full_once():
     job = traced([call(LONG[n % 2], n / 100, (n + 0.5) / 100) for n in range(1000)])
-    slices, rows = gpu_tracks(job)["GPU a stream 7"], table(job)
+    slices, rows = gpu_traces(job)["GPU a stream 7"], table(job)
     names = [one[0] for one in slices]
     assert names == [row["name"] for row in rows] == names[:2] * 500
     assert names[0] != names[1]

@@ -79,6 +79,6 @@ def test_the_timeline_has_no_bars_for_the_launches_of_traced_kokkos_kernels(stor
 def test_kokkos_kernels_that_were_not_traced_keep_their_bars():
     job = kokkos_in_a_window()
     rank = job.nodes[0].ranks[0]
-    rank.gpu_calls, rank.gpu_tracks = rank.gpu_calls[:0], []
+    rank.gpu_calls, rank.gpu_traces = rank.gpu_calls[:0], []
     bars = call_bars([rank], job.regions, EPOCH_NS).bars
     assert sorted(job.regions.names[bar.region] for bar in bars) == ["flux", "flux", "solve"]

@@ -10,7 +10,7 @@ import pytest
 from numpy.lib import recfunctions
 
 import hpcenergy
-from hpcenergy.model.recording import GpuTrack, Replay
+from hpcenergy.model.recording import GpuTrace, Replay
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.store.spool.format import FRAME, MAGIC, Frame
 from hpcenergy.store.spool.writer import frame_bytes, record_bytes
@@ -82,7 +82,7 @@ def test_a_spool_with_unknown_fields_opens_whole(tmp_path):
         (Gpu, "id runtime aliases"),
         (Problem, "source domain reason fix"),
         (Replay, "gpu symbol label blocks call_ns begin_ns end_ns outcome stretches"),
-        (GpuTrack, "gpu life windows lost"),
+        (GpuTrace, "gpu life windows lost"),
     ],
 )
 def test_no_field_is_renamed_that_stored_files_have_as_a_key(kind, keys):
