@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.node.measured import MeasuredNode
+from hpcenergy.analysis.summary.efficiency import has_mean_power
 from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure
 from hpcenergy.model.results.summary import RegionEntry, Summary
 
@@ -80,8 +81,10 @@ def job_row(summary: Summary) -> Row:
 
 
 def region_row(region: RegionEntry, summary: Summary) -> Row:
+    row = breakdown_row(region["display_name"], region["energy"], region["seconds"], summary)
     return {
-        **breakdown_row(region["display_name"], region["energy"], region["seconds"], summary),
+        **row,
+        "watts": row["watts"] if has_mean_power(region) else None,
         **{key: region[key] for key in ("kind", "calls", "gpu_seconds")},
         "full_name": region["path"][-1],
         "path": "/".join(region["path"]),

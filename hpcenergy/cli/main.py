@@ -80,7 +80,7 @@ def _takes_next_word(word: str, valued: dict[str, bool]) -> bool:
                 return valued[f"-{letter}"] and end == len(word)
     close = difflib.get_close_matches(name, valued, 1, 0.8)
     advice = f"did you mean {close[0]}?" if close else "a launcher's own options follow its name"
-    raise Error(f"unknown option {name}", f"{advice}")
+    raise Error(f"unknown option {name}", advice)
 
 
 class _Line(NamedTuple):
@@ -119,7 +119,7 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
         )
         if first in _OTHER_LAUNCHERS:
             advice = f"use: {first} ... hpcenergy --spool DIR exec -- PROGRAM, then: hpcenergy merge DIR"
-        raise Error(f"{first!r} is not a command or a known launcher", f"{advice}")
+        raise Error(f"{first!r} is not a command or a known launcher", advice)
     if rest and rest[0] in _HELP:
         return _Line(words, first, [])
     if rest[:1] == ["--"]:

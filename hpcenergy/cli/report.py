@@ -56,7 +56,7 @@ def write_report(page: Page, path: str, plot: str | None = None, look: Look | No
         cause = "the plots need more address space than ulimit allows here"
         advice = "run hpcenergy report where `ulimit -v` and `ulimit -d` say unlimited"
         if _suffix(path) != ".html":
-            raise Error(f"{cause}", f"{advice}")
+            raise Error(cause, advice)
         missing = Messages(
             "This page has no plots", [f"A memory limit was too low. To get them, {advice}."], True
         )

@@ -223,7 +223,9 @@ class TestDoctor:
         nvml(shell, FakeGpu(200))
         FakeRapl(node.cpus(1, 8).root, *packages(100, root_only=True))
         text = shell.hpcenergy("doctor").stdout
-        assert ["nvml", "measured", "20", "ms", "200"] in [line.split()[2:] for line in text.splitlines()]
+        assert ["nvml", "measured", "20", "ms", "200", "W"] in [
+            line.split()[2:] for line in text.splitlines()
+        ]
         assert all(
             words in text for words in ("CPU package is estimated", "chmod", "The hook loads.", "numpy")
         )

@@ -183,7 +183,7 @@ def tags_to_use(runs: Sequence[RunSummary], asked: Sequence[str]) -> list[str]:
             if len(lacking) < len(runs):
                 raise Error(f"{some_of(lacking)} of the runs lack the tag {key!r}", "leave those out")
             advice = f"they have {some_of(known, 8)}" if known else "record them with --tag KEY=VALUE"
-            raise Error(f"no run has the tag {key!r}", f"{advice}")
+            raise Error(f"no run has the tag {key!r}", advice)
     return list(dict.fromkeys([*asked, *(key for run in runs for key in run.swept)]))
 
 

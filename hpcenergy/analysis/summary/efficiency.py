@@ -9,7 +9,7 @@ from hpcenergy.analysis.names import in_full
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import PHASE_KIND
-from hpcenergy.model.results.figure import BREAKDOWN_KEYS, Breakdown
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown
 from hpcenergy.model.results.summary import Efficiency, RegionEntry, Summary
 
 
@@ -30,7 +30,7 @@ def find_regions(summary: Summary, name: str) -> list[RegionEntry]:
     if not found:
         known = list(dict.fromkeys(repr(region["display_name"][:40]) for region in regions))
         advice = f"it has {some_of(known, 8)}" if known else "omit --region"
-        raise Error(f"the job has no region {name!r}", f"{advice}")
+        raise Error(f"the job has no region {name!r}", advice)
     paths = {tuple(region["path"]) for region in found}
     return [r for r in found if not any(tuple(r["path"][:n]) in paths for n in range(1, len(r["path"])))]
 
@@ -66,6 +66,14 @@ def cost(summary: Summary, region: str | None) -> tuple[float, Breakdown]:
     found = find_regions(summary, region)
     energy = {key: add_figures([one["energy"][key] for one in found]) for key in BREAKDOWN_KEYS}
     return sum(one["seconds"] for one in found), breakdown(energy)
+
+
+def has_mean_power(region: RegionEntry) -> bool:
+    """Tell whether all of a region's energy was drawn in its ``seconds``.
+
+    One that launched traced kernels is timed on the GPU, but has the host's energy of the host's time.
+    """
+    return not (region["gpu_seconds"] and any(region["energy"][key] for key in DOMAINS if key != "gpu"))
 
 
 def with_efficiency(summary: Summary, work: float | None, unit: str | None, region: str | None) -> Summary:

@@ -110,7 +110,7 @@ class JobFacts(TypedDict):
     work: float | None
     #: The unit given when recording.
     work_unit: str | None
-    #: How many kernels Kokkos launched, summed over ranks.
+    #: How many kernels Kokkos launched, summed over ranks. This and the next two are None in a window.
     kernels: int | None
     #: How often we waited for a GPU, summed over ranks.
     fences: int | None
@@ -300,9 +300,9 @@ class RegionEntry(_UnresolvedKeys):
     unclosed: int
     #: Calls whose fence was skipped to keep the cost low.
     unfenced: int
-    #: The flops that it and its children declared.
+    #: The flops that it and its children declared. None if they declared none, and in a window.
     flops: float | None
-    #: The bytes that it and its children declared.
+    #: The bytes that it and its children declared, or None as for ``flops``.
     bytes: float | None
     #: Joules with its children, summed over ranks.
     energy: Breakdown

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from hpcenergy.analysis.calibration import NAMES
 from hpcenergy.analysis.wording import number
-from hpcenergy.model.profiles import CpuProfile, LoadCurve, Profile
-from hpcenergy.render.text.cells import columns, paragraph
+from hpcenergy.api.columns import Row
+from hpcenergy.model.profiles import CpuProfile, Profile
+from hpcenergy.render.text.cells import paragraph
+from hpcenergy.render.text.grids import Column, Table, as_text, name_column
 
 
 def text(profile: Profile) -> str:
     """Lay out a profile as a table, with its advice and warnings below."""
-    rows = [["In ms", "Every", "Window", "Delay", "Time constant"]]
-    for quantity, figures in profile["quantities"].items():
-        period, window = f"{figures['period_ms']:.0f}", f"{figures['window_ms']:.0f}"
-        delay = f"{figures['delay_ms']:.1f} +- {figures['delay_error_ms']:.1f}"
-        tau = f"{figures['tau_ms']:.1f} +- {figures['tau_error_ms']:.1f}"
-        rows.append([NAMES[quantity], period, window, delay, tau])
+    rows = [
+        {
+            "name": NAMES[quantity],
+            "Every": f"{figures['period_ms']:.0f}",
+            "Window": f"{figures['window_ms']:.0f}",
+            "Delay": f"{figures['delay_ms']:.1f} +- {figures['delay_error_ms']:.1f}",
+            "Time constant": f"{figures['tau_ms']:.1f} +- {figures['tau_error_ms']:.1f}",
+        }
+        for quantity, figures in profile["quantities"].items()
+    ]
+    columns = [Column(key, key) for key in ("Every", "Window", "Delay", "Time constant")]
     lines = paragraph(f"{profile['model']}, driver {profile['driver'] or 'unknown'}")
-    lines += ["  " + line for line in columns(rows)]
+    lines.append(as_text([Table("Response", [name_column("In ms"), *columns], rows)]))
     if profile["idle_watts"] is not None:
         lines.append(f"Idle, with a program holding the GPU: {number(profile['idle_watts'])} W")
     quantity, best = next(iter(profile["quantities"].items()))
@@ -31,23 +38,18 @@ def text(profile: Profile) -> str:
     return "\n".join(lines)
 
 
-def _watts(curve: LoadCurve | None, point: int) -> list[str]:
-    if not curve:
-        return []
-    return [
-        number(curve["value"][point], 3),
-        f"{number(curve['low'][point], 3)} to {number(curve['high'][point], 3)}",
-    ]
-
-
 def cpu_text(profile: CpuProfile) -> str:
     """Lay out a processor's curves as a table."""
-    rows = [["Busy threads", "Package, W", "Range", *(["RAM, W", "Range"] if profile["ram"] else [])]]
-    for point, load in enumerate(profile["package"]["load"]):
-        busy = f"{load * profile['threads']:.0f} of {profile['threads']}"
-        rows.append([busy, *_watts(profile["package"], point), *_watts(profile["ram"], point)])
+    threads = profile["threads"]
+    rows: list[Row] = [{"name": f"{load * threads:.0f} of {threads}"} for load in profile["package"]["load"]]
+    columns = [name_column("Busy threads")]
+    for part, curve in ("Package", profile["package"]), ("RAM", profile["ram"]):
+        if curve:
+            columns += [Column(f"{part}, W", part), Column("Range", part, is_range=True)]
+            for row, value, low, high in zip(rows, curve["value"], curve["low"], curve["high"], strict=True):
+                row[part] = {"value": value, "low": low, "high": high}
     lines = paragraph(f"{profile['model']}, for each socket with its {profile['ram_gib']:.0f} GiB")
-    lines += ["  " + line for line in columns(rows)]
+    lines.append(as_text([Table("Power", columns, rows)]))
     lines += paragraph("Each range holds waiting, memory traffic and vector arithmetic, with 10% to spare.")
     if not profile["ram"]:
         lines += paragraph("The RAM has no working counter here, so it keeps the general estimate.")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from hpcenergy.analysis.wording import PREFIXES, Scale, amount, number, prefixed
@@ -91,20 +91,6 @@ def paragraph(text: str, first: str = "", rest: str = "  ", room: int = WIDTH) -
     return textwrap.wrap(
         printable(text), room, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
-
-
-def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """Lay out rows of cells. The first ``left`` columns are set left and the others right."""
-    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        pads = [" " * (room - width(cell)) for cell, room in zip(row, widths, strict=True)]
-        cells = [
-            cell + pad if n < left else pad + cell
-            for n, (cell, pad) in enumerate(zip(row, pads, strict=True))
-        ]
-        lines.append("  ".join(cells).rstrip())
-    return lines
 
 
 DOUBT_LEGEND = "~ marks what is estimated or unresolved."

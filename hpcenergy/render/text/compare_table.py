@@ -203,12 +203,6 @@ def _region_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
     return rows, len(pairs)
 
 
-def _per_call(side: KernelMedians) -> str:
-    """Write a call's energy. One word cannot say which side of a row was replayed, so ``^`` does."""
-    median = side["joules_per_call"]
-    return written(median, joule_unit) + ("^" if marks(median)["resolution"] == "replayed" else "")
-
-
 def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[list[Row], int]:
     """Return the rows of the largest kernels, and the number of all."""
     pairs = [(a, b) for a, b in zip(base["kernels"], table["kernels"], strict=True) if a["runs"] or b["runs"]]
@@ -218,8 +212,8 @@ def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
         rows.append(
             {
                 "name": names[after["name"]],
-                "before": _per_call(before),
-                "after": _per_call(after),
+                "before": written(before["joules_per_call"], joule_unit),
+                "after": written(after["joules_per_call"], joule_unit),
                 **change_cells(after["change"]),
                 "last": " to ".join(dict.fromkeys(calls)),
                 "joules": after["change"] or after["joules_per_call"] or before["joules_per_call"],
@@ -251,9 +245,7 @@ def part_tables(result: Comparison, most: int | None = MOST_REGIONS) -> Iterator
                     else ""
                 )
                 if rows:
-                    has_replays = any("^" in row["before"] + row["after"] for row in rows)
-                    notes = ["^ marks the side that was replayed." if has_replays else "", note]
-                    yield Table(title, columns, rows, notes, [KNOWN_BY.heading, last])
+                    yield Table(title, columns, rows, [note], [KNOWN_BY.heading, last])
 
 
 def outlier_sentences(result: Comparison) -> list[str]:

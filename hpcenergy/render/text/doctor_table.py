@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from hpcenergy.analysis.wording import number, plural
+from hpcenergy.analysis.wording import plural
 from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck, SlurmCheck
 from hpcenergy.model.slurm import COVERS_WORDS
-from hpcenergy.render.text.cells import DOMAIN_NAMES, columns, paragraph, shorten
+from hpcenergy.render.text.cells import DOMAIN_NAMES, paragraph, shorten
+from hpcenergy.render.text.grids import POWER, Column, Table, as_text, name_column
 
 
 def _cupti(check: CuptiCheck) -> list[str]:
@@ -31,30 +32,31 @@ def _slurm(check: SlurmCheck) -> str:
     )
 
 
+def _sensor_table(node: NodeCheck) -> Table:
+    rows = []
+    for sensor in node["sensors"]:
+        unused = "scope node" if sensor["domain"] == "node" else "cross-check"
+        rows.append(
+            {
+                "name": DOMAIN_NAMES.get(sensor["domain"], "node"),
+                "sensor": shorten(sensor["id"].removeprefix(node["host"] + ":"), 20),
+                "source": sensor["source"],
+                "use": sensor["basis"] if sensor["counted"] else unused,
+                "period": f"{sensor['period_seconds'] * 1000:.0f} ms",
+                "watts": {"value": sensor["watts"], "basis": "estimated" if sensor["method"] else "measured"},
+            }
+        )
+    words = [Column(key.capitalize(), key, is_text=True) for key in ("sensor", "source", "use")]
+    return Table("Sensors", [name_column("Part"), *words, Column("Every", "period"), POWER], rows)
+
+
 def _node(node: NodeCheck) -> list[str]:
     machine = node["machine"]
     facts = [machine["cpu_model"], plural(machine["sockets"], "socket"), plural(machine["cpus"], "CPU")]
     facts += [f"{machine['ram_bytes'] / 2**30:.0f} GiB", *(["virtual"] if machine["virtual"] else [])]
     lines = paragraph(f"{node['host']}: {', '.join([*facts, *(f'driver {d}' for d in node['drivers'])])}")
 
-    rows = [["Part", "Sensor", "Source", "", "Every", "Watts"]]
-    for sensor in node["sensors"]:
-        state = (
-            sensor["basis"]
-            if sensor["counted"]
-            else "scope node"
-            if sensor["domain"] == "node"
-            else "cross-check"
-        )
-        name = shorten(sensor["id"].removeprefix(node["host"] + ":"), 20)
-        period, watts = (
-            f"{sensor['period_seconds'] * 1000:.0f} ms",
-            ("~" if sensor["method"] else "") + number(sensor["watts"]),
-        )
-        rows.append(
-            [DOMAIN_NAMES.get(sensor["domain"], "node"), name, sensor["source"], state, period, watts]
-        )
-    lines += ["  " + line for line in columns(rows, left=4)]
+    lines.append(as_text([_sensor_table(node)]))
 
     for estimate in node["estimated"]:
         method = next(
@@ -84,6 +86,7 @@ def text(report: DoctorReport, with_versions: bool = True) -> str:
     if report["slurm_energy"]:
         blocks.append(paragraph(_slurm(report["slurm_energy"]), rest=""))
     if with_versions:
-        versions = [[name, version or "not installed"] for name, version in report["versions"].items()]
-        blocks.append(["Versions", *("  " + line for line in columns(versions, left=2))])
+        rows = [{"name": name, "version": one or "not installed"} for name, one in report["versions"].items()]
+        columns = [name_column("Versions"), Column("", "version", is_text=True)]
+        blocks.append([as_text([Table("Versions", columns, rows)])])
     return "\n\n".join("\n".join(block) for block in blocks)

@@ -206,12 +206,15 @@ def _lines(table: Table, room: int) -> list[str]:
     room = max(room - sum(one + 2 for one in widths), 12)
     names = [" " * min(2 * n, room // 3) + row[0] for n, row in zip(table.depths(), rows, strict=True)]
     for row, name in zip(rows, shorten_apart(names, room), strict=True):
-        others = zip(table.columns[1:], row[1:], widths, strict=True)
-        row[:] = [
-            name,
-            *(text + " " * (n - width(text)) if column.is_text else text for column, text, n in others),
-        ]
-    return cells.columns(rows, left=int(table.columns[0].is_text))
+        row[0] = name
+    lines, widths = [], _widths(rows)
+    for row in rows:
+        padded = []
+        for column, text, most in zip(table.columns, row, widths, strict=True):
+            pad = " " * (most - width(text))
+            padded.append(text + pad if column.is_text else pad + text)
+        lines.append("  ".join(padded).rstrip())
+    return lines
 
 
 def _sentences(notes: Notes, blocks: Sequence[Block]) -> list[str]:

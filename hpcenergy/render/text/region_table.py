@@ -73,10 +73,13 @@ def region_weight(region: RegionEntry) -> float:
 
 
 def _in_order(regions: list[RegionEntry], view: View) -> list[RegionEntry]:
-    return sorted(
-        regions,
-        key=lambda one: view.sort_key(region_weight(one), one["seconds"], one["calls"], one["display_name"]),
-    )
+    def key(one: RegionEntry) -> Any:
+        # The table's power is the GPU's, if there is one.
+        gpu = one["energy"]["gpu"] if view.sort == "power" else None
+        joules = gpu["value"] if gpu else region_weight(one)
+        return view.sort_key(joules, one["seconds"], one["calls"], one["display_name"])
+
+    return sorted(regions, key=key)
 
 
 def _summed(breakdowns: list[Breakdown]) -> Breakdown:

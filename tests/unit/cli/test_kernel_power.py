@@ -18,7 +18,7 @@ CHEAPER = CYCLE | {"solve/hot": (0.5, 400)}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     other_gpu = undisturbed()
-    other_gpu.nodes[0].sensors[0].sensor.name = "H200"
+    other_gpu.nodes[0].sensors[0].sensor.name = "H100"
     jobs = {
         "replay": replayed(),
         "job": undisturbed(),
@@ -32,8 +32,6 @@ def folder(tmp_path_factory):
     }
     path = tmp_path_factory.mktemp("replays")
     for name, job in jobs.items():
-        sensor = job.nodes[0].sensors[0].sensor
-        sensor.name = sensor.name or "H100"
         job.write(path / f"{name}.h5")
     return path
 
@@ -84,7 +82,7 @@ def test_a_capped_and_a_rejected_replay_are_explained(printed):
         ("replay", "job", "job.h5 was not recorded with --replay"),
         ("job", "rejected", "no replay in rejected.h5 gave a power"),
         ("untraced", "replay", "record it with --kernels"),
-        ("other-gpu", "replay", "was replayed on H100"),
+        ("other-gpu", "replay", "was replayed on H200"),
         ("other-kernels", "replay", "replay the same program at the same size"),
     ],
 )
@@ -106,7 +104,7 @@ def test_compare_shows_which_kernel_became_cheaper(printed, files):
     assert changes["hot"]["value"] == pytest.approx(-1 / 3, abs=0.01)
     assert changes["hot"]["high"] < 0 < changes["cool"]["high"]
     assert changes["hot"]["verdict"] != changes["cool"]["verdict"] == changes["warm"]["verdict"]
-    assert re.search(r"hot +(\d+ mJ\^ +)+-3[234]\.\d%", printed(f"compare {files}"))
+    assert re.search(r"hot +(\d+ mJ +)+-3[234]\.\d%", printed(f"compare {files}"))
     assert ",hot," in printed(f"compare {files} --format csv")
 
 

@@ -1,8 +1,10 @@
 """Text, Markdown and the page show the same tables, with doubt shown in one way."""
 
+import csv
 import html
 import re
 
+import numpy as np
 import pytest
 
 import hpcenergy
@@ -80,10 +82,25 @@ def test_the_power_of_a_region_that_waits_for_the_gpu_follows_from_its_row():
     assert "also has what the host drew while it waited" in " ".join(text.split())
 
 
+def test_a_region_that_is_timed_on_the_gpu_has_no_power_if_its_energy_has_the_hosts(tmp_path):
+    for name, more in ("both", [cpu(energy=counter(100, 6))]), ("gpu", []):
+        job = Job(6)
+        work = [Work("gemm", 650, 1, 5, "heavy"), Work("norm", 350, 5, 5.0001, "log")]
+        job.process(work, regions=[("heavy", 0.99, 1), ("log", 1, 5.0002)])
+        job.finish(more=more).write(tmp_path / f"{name}.h5")
+    both, only_gpu = hpcenergy.load(tmp_path / "both.h5"), hpcenergy.load(tmp_path / "gpu.h5")
+    assert np.isnan(both.regions()["watts"]).tolist() == [True, True]
+    rows = {row["path"]: row for row in csv.DictReader(summary_table.csv(both.summary()).splitlines())}
+    assert rows["log"]["watts"] == "" != rows["(job)"]["watts"]
+    assert only_gpu.regions()["watts"][0] == pytest.approx(650, rel=0.02)
+    by_power = rows_in_text(as_text(summary_table.blocks(both.summary(), View(sort="power"))), "Region")
+    assert [row[0] for row in by_power[1:3]] == ["heavy", "log"]
+
+
 def test_a_comparison_shows_doubt_as_a_summary_does_and_explains_only_what_it_shows():
     blocks = compare_table.blocks(hpcenergy.compare(REPLAYS / "euler.h5", REPLAYS / "euler-kernels.h5"))
     wide, narrow = as_text(blocks, room=300), as_text(blocks, room=80)
-    assert re.search(r"^cupy_subtract\w+ +96.4 mJ\^ +~\d+ mJ .* time share$", wide, re.M)
+    assert re.search(r"^cupy_subtract\w+ +96.4 mJ +~\d+ mJ .* time share$", wide, re.M)
     assert "Time share: " in as_markdown(blocks)
     assert "~ marks what is estimated or unresolved." in narrow
     assert "time share" not in " ".join(narrow.lower().split())
