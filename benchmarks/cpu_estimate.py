@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcenergy.sensors.cpu import curves
-from hpcenergy.sensors.cpu.curves import PackageFit, RamFit
+from hpcenergy.sensors.cpu import estimate
+from hpcenergy.sensors.cpu.estimate import PackageFit, RamFit
 
 DATA = Path(__file__).resolve().parents[1] / "tests/data"
 #: A range leaves out this much at each end, of the errors on CPUs that the curve had not seen.
@@ -90,12 +90,12 @@ def at(curve, load):
 
 
 def package_watts(row, fit):
-    kind, small = curves.family(row.cpu), curves.is_small(row.cpu, row.tdp_watts)
-    return at(curves.package_curve(kind, small, row.threads_per_core, fit), row.load) * row.tdp_watts
+    kind, small = estimate.family(row.cpu), estimate.is_small(row.cpu, row.tdp_watts)
+    return at(estimate.package_curve(kind, small, row.threads_per_core, fit), row.load) * row.tdp_watts
 
 
 def ram_watts(row, fit):
-    return at(curves.ram_curve(curves.family(row.cpu), row.is_at_aws, row.socket_gib, fit), row.load)
+    return at(estimate.ram_curve(estimate.family(row.cpu), row.is_at_aws, row.socket_gib, fit), row.load)
 
 
 def nearness(rows):
@@ -111,8 +111,8 @@ def nearness(rows):
 def fit_package_curve(rows):
     """Fit six numbers to the logarithm of power: four points, recent chips' idle, and small chips."""
     near, weight = nearness(rows), weights(rows)
-    recent = np.array([curves.family(row.cpu) == "recent" for row in rows])
-    small = np.array([curves.is_small(row.cpu, row.tdp_watts) for row in rows])
+    recent = np.array([estimate.family(row.cpu) == "recent" for row in rows])
+    small = np.array([estimate.is_small(row.cpu, row.tdp_watts) for row in rows])
     terms = np.column_stack([near, recent * (near @ FADING)])
     logs = np.log([row.watts / row.tdp_watts for row in rows])
     found = np.array([0.2, 0.4, 0.7, 0.9, 0.1, 0.0])
@@ -135,9 +135,9 @@ def fit_ram_curve(rows):
     """Fit four numbers to the logarithm of power."""
     terms = np.array(
         [
-            (1, row.load, math.log(row.socket_gib / curves.USUAL_SOCKET_GIB), is_high)
+            (1, row.load, math.log(row.socket_gib / estimate.USUAL_SOCKET_GIB), is_high)
             for row in rows
-            for is_high in [row.is_at_aws and curves.family(row.cpu) == "early_scalable"]
+            for is_high in [row.is_at_aws and estimate.family(row.cpu) == "early_scalable"]
         ]
     )
     idle, rise, exponent, at_aws = least_squares(terms, np.log(measured(rows)), weights(rows))
@@ -238,7 +238,7 @@ def main():
         found = score([row for row in memories if not row.is_at_aws], predicted)
         print(f"DRAM away from AWS: median error {found.median_error:.1%}, range holds {found.held:.1%}")
     unseen = fit_package([row for row in packages if row.cpu != SHOCK_BOX_CPU])
-    for name, fit in {"its CPU left out": unseen, "as shipped": curves.PACKAGE}.items():
+    for name, fit in {"its CPU left out": unseen, "as shipped": estimate.PACKAGE}.items():
         errors = shock_box_errors(fit)
         print(f"The shock box's GPU runs, {name}: {min(errors):+.1%} to {max(errors):+.1%}")
 

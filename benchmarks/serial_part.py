@@ -14,10 +14,10 @@ from hpcenergy.store.spool.folder import SpoolFolder
 class Timed(Pool):
     shared = 0.0
 
-    def answer(self, member):
+    def result(self, member):
         begin = time.perf_counter()
         try:
-            return super().answer(member)
+            return super().result(member)
         finally:
             self.shared += time.perf_counter() - begin
 

@@ -18,17 +18,17 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from hpcenergy.api.job import Job
-    from hpcenergy.api.options import Options
+    from hpcenergy.api.open import ReadOptions
     from hpcenergy.api.runs import Runs
-    from hpcenergy.model.results.comparison import Comparison
-    from hpcenergy.model.results.scaling import Scaling
+    from hpcenergy.model.results.comparison import Comparison, Scaling
     from hpcenergy.model.results.summary import Summary
 else:
 
     def __getattr__(name: str) -> object:
         if name not in ("Comparison", "Scaling", "Summary"):
             raise AttributeError(f"module 'hpcenergy' has no attribute {name!r}")
-        return getattr(import_module(f"hpcenergy.model.results.{name.lower()}"), name)
+        module = "summary" if name == "Summary" else "comparison"
+        return getattr(import_module(f"hpcenergy.model.results.{module}"), name)
 
 
 __version__ = "0.1.0"
@@ -59,7 +59,7 @@ def load(path: _Paths, *more: _Paths) -> Job:
     return Job(paths)
 
 
-def load_runs(*paths: _Paths, kernel_power: _Path | None = None, **options: Unpack[Options]) -> Runs:
+def load_runs(*paths: _Paths, kernel_power: _Path | None = None, **options: Unpack[ReadOptions]) -> Runs:
     """Open job files, or folders of them, each as a run of its own. The options are ``Job.summary``'s."""
     from hpcenergy.api.runs import Runs
 
@@ -71,7 +71,7 @@ def compare(
     by: str | Sequence[str] = (),
     fail_above: float | None = None,
     kernel_power: _Paths = (),
-    **options: Unpack[Options],
+    **options: Unpack[ReadOptions],
 ) -> Comparison:
     """Return what ``hpcenergy compare --format json`` prints, with the same paths and options."""
     from hpcenergy.api.runs import comparison_of, plain
@@ -80,7 +80,7 @@ def compare(
 
 
 def scaling(
-    *paths: _Paths, by: str | Sequence[str] = (), weak: bool | None = None, **options: Unpack[Options]
+    *paths: _Paths, by: str | Sequence[str] = (), weak: bool | None = None, **options: Unpack[ReadOptions]
 ) -> Scaling:
     """Return what ``hpcenergy scaling --format json`` prints, with the same paths and options."""
     from hpcenergy.api.runs import plain, scaling_of

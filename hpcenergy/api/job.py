@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.regions.calls import calls
 from hpcenergy.api import columns
-from hpcenergy.api.open import StoredJob, parse_scope
-from hpcenergy.api.options import AnyPath, Options, checked
+from hpcenergy.api.open import AnyPath, ReadOptions, StoredJob, checked_options, parse_scope
 from hpcenergy.api.runs import plain
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Node, SensorRecord, Trace
@@ -62,15 +61,15 @@ class Job:
 
         ``begin`` and ``end`` are --from and --to.
         """
-        options = {name: value for name, value in locals().items() if name in Options.__annotations__}
+        options = {name: value for name, value in locals().items() if name in ReadOptions.__annotations__}
         summary = self._stored.summary(kernel_power, **options)
         return plain(summary)
 
-    def regions(self, **options: Unpack[Options]) -> columns.Columns:
+    def regions(self, **options: Unpack[ReadOptions]) -> columns.Columns:
         """Return the summary's regions and phases as columns. The options are those of ``summary``."""
         return columns.table([self._run(None, options)], "regions")
 
-    def kernels(self, kernel_power: AnyPath | None = None, **options: Unpack[Options]) -> columns.Columns:
+    def kernels(self, kernel_power: AnyPath | None = None, **options: Unpack[ReadOptions]) -> columns.Columns:
         """Return the summary's table of kernels as columns."""
         return columns.table([self._run(kernel_power, options)], "kernels")
 
@@ -87,8 +86,8 @@ class Job:
         run = self._run(None, {"scope": scope, "gpus": gpus})
         return columns.power(self._stored.measured_nodes(parse_scope(scope), gpus), run, step)
 
-    def _run(self, kernel_power: AnyPath | None, options: Options) -> RunSummary:
-        return RunSummary(self._name, self._stored.summary(kernel_power, **checked(options)))
+    def _run(self, kernel_power: AnyPath | None, options: ReadOptions) -> RunSummary:
+        return RunSummary(self._name, self._stored.summary(kernel_power, **checked_options(options)))
 
     def traces(self, node: str | None = None) -> dict[tuple[str, str, str], Trace]:
         """Return the raw readings by (sensor id, source, quantity), each with ``time_ns`` and ``values``.

@@ -1,4 +1,4 @@
-"""Writing job files, and turning a spool into one without ever losing what it holds."""
+"""Writing job files: from a spool, without ever losing what it holds, or from another tool's trace."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
 from hpcenergy.analysis.summary.replays import read_replays
-from hpcenergy.api.digest import analysis_digest
-from hpcenergy.api.pool import Pool, Progress, batches_of, go_through, of_children
+from hpcenergy.api.open import analysis_digest
+from hpcenergy.api.pool import Pool, Progress, analyse_nodes, batches_of, of_children
 from hpcenergy.errors import Error
 from hpcenergy.model import secrets
 from hpcenergy.model.metadata import JobMetadata
@@ -27,7 +27,10 @@ from hpcenergy.store.job_file.writer import JobWriter, writing
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import inside_launcher
+from hpcenergy.wrapper import ranks
+
+if TYPE_CHECKING:
+    from hpcenergy.store.importers.assemble import ForeignTrace
 
 
 class Written(NamedTuple):
@@ -72,7 +75,7 @@ def _write(
     """Write a recording with its summary. Return that, and the files that could be read only in part."""
     replays = replays or read_replays(recording.stored_nodes(), [recording.metadata])
     summarizer = Summarizer([recording.metadata], recording.regions, replays=replays)
-    damaged_files = go_through(recording, summarizer, pool, writer, progress)
+    damaged_files = analyse_nodes(recording, summarizer, pool, writer, progress)
     writer.finish(recording.metadata, recording.regions, summary := summarizer.result(), analysis_digest())
     return with_efficiency(summary, None, None, None), damaged_files
 
@@ -123,7 +126,7 @@ def _take_in_earlier_ranks(spool: SpoolFolder, path: str) -> bool:
         with output_files.draft_of(os.path.join(spool.path, name)) as draft:
             Path(draft).write_bytes(data)
             os.rename(draft, os.path.join(spool.path, name))
-    inside_launcher.note_ranks(spool)
+    ranks.note_ranks(spool)
     return True
 
 
@@ -149,3 +152,21 @@ def _clear_drafts(spool: SpoolFolder, path: str) -> None:
         for draft in glob.glob(os.path.join(glob.escape(folder), f".*{_draft_mark(spool)}.*.tmp")):
             with contextlib.suppress(OSError):
                 os.unlink(draft)
+
+
+def import_trace(
+    trace: ForeignTrace, path: str, response: tuple[float, float] | None, given: JobMetadata
+) -> Written:
+    """Write one run as a job file. ``response`` is its GPU sensor's delay and time constant in ms."""
+    from hpcenergy.store.importers.assemble import assemble
+
+    metadata, regions, nodes = assemble(
+        trace, {"delay_ms": response[0], "tau_ms": response[1]} if response else None
+    )
+    folder = os.path.dirname(path) or "."
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the folder {folder}: {error.strerror}", "give -o another") from None
+    output_files.check_writable(path)
+    return write_job(path, {**metadata, **given}, regions, nodes)

@@ -1,28 +1,28 @@
-"""Opening job files and spools as one job, and going through its nodes."""
+"""Opening job files and spools as one job, and summarizing it with the options for reading."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
 
 from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.summary.build import Summarizer
-from hpcenergy.analysis.summary.efficiency import with_efficiency
-from hpcenergy.analysis.summary.footprint import footprint
+from hpcenergy.analysis.summary.efficiency import footprint, with_efficiency
 from hpcenergy.analysis.summary.replays import read_replays
 from hpcenergy.analysis.summary.slurm_energy import beyond_the_parts
 from hpcenergy.analysis.wording import duration, some_of
-from hpcenergy.api.digest import analysis_digest
-from hpcenergy.api.options import AnyPath, Options
-from hpcenergy.api.pool import Pool, batches_of, go_through, of_children
+from hpcenergy.api.pool import Pool, analyse_nodes, batches_of, of_children
 from hpcenergy.errors import Error
 from hpcenergy.model import option_values
 from hpcenergy.model.metadata import JobMetadata
@@ -37,6 +37,58 @@ from hpcenergy.system.work import parse_work, works_in_log
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+AnyPath = str | os.PathLike[str]
+
+
+class ReadOptions(TypedDict, total=False):
+    """Each is the command's option of that name. ``begin`` and ``end`` are --from and --to."""
+
+    scope: str
+    region: str | None
+    begin: float | str | None
+    end: float | str | None
+    gpus: str | None
+    work: float | str | None
+    work_unit: str | None
+    work_from: AnyPath | None
+    work_pattern: str | None
+    work_matches: str | None
+    pue: float | None
+    carbon: float | None
+    price: float | None
+
+
+def checked_options(options: ReadOptions) -> ReadOptions:
+    """Refuse a keyword that is no option, as a function with those parameters would."""
+    if unknown := options.keys() - ReadOptions.__annotations__.keys():
+        raise TypeError(
+            f"{min(unknown)!r} is not an option; there are {', '.join(ReadOptions.__annotations__)}"
+        )
+    return options
+
+
+#: Folders that no summary depends on. Any other code counts, so a new folder is covered unasked.
+UNRELATED = {"cli", "experiments", "render", "roofline"}
+
+
+def digest_of(package: Path) -> str:
+    """Hash the code in a package's folder, less the folders in ``UNRELATED``."""
+    digest = hashlib.sha256()
+    # Some installations keep only the compiled files, in place of the sources.
+    for folder, inner, names in os.walk(package):
+        inner[:] = sorted(set(inner) - {"__pycache__"} - (UNRELATED if folder == str(package) else set()))
+        for name in sorted(name for name in names if ".py" in name):
+            with open(os.path.join(folder, name), "rb") as file:
+                digest.update(os.fsencode(file.name.removeprefix(str(package))) + file.read())
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def analysis_digest() -> str:
+    """Return a mark of this installation's analysis, which changes whenever its code does."""
+    return digest_of(Path(__file__).parents[1])
 
 
 NAME = "{name}"
@@ -62,7 +114,7 @@ def log_of(path: str, metadata: JobMetadata, given: str | None) -> str:
     return found
 
 
-def work_of(path: str, metadata: JobMetadata, options: Options) -> tuple[float | None, list[Message]]:
+def work_of(path: str, metadata: JobMetadata, options: ReadOptions) -> tuple[float | None, list[Message]]:
     """Return the work that the options give, if any, and what the user should know of it."""
     work, log, pattern = options.get("work"), options.get("work_from"), options.get("work_pattern")
     if (matches := options.get("work_matches")) not in (None, "last", "sum"):
@@ -201,7 +253,7 @@ class StoredJob:
             for one in self._inputs
         )
 
-    def summary(self, kernel_power: AnyPath | None = None, **options: Unpack[Options]) -> Summary:
+    def summary(self, kernel_power: AnyPath | None = None, **options: Unpack[ReadOptions]) -> Summary:
         """Summarize the job, with the options of ``hpcenergy summarize``. Its parts are cached."""
         scope, gpus, given = (
             parse_scope(options.get("scope", "job")),
@@ -299,5 +351,5 @@ class StoredJob:
         )
         most = len(batches_of(self.recording))
         with contextlib.nullcontext(self._workers) if self._workers else of_children(most) as pool:
-            go_through(self.recording, summarizer, pool)
+            analyse_nodes(self.recording, summarizer, pool)
         return summarizer.result()

@@ -1,9 +1,9 @@
 """Sharing a job's nodes among a pool of processes, which read, analyse and compress them.
 
-Its members are this process, and the other ranks of an MPI launch, or children of its own.
+Member 0 is this process. The others are ranks of an MPI launch, or children of this process.
 
-Each member does one task at a time. A task is a function of the member's desk, on which it may leave things
-for the next. Member 0 is this process, which does its task when the answer is asked for.
+Each member runs one task at a time. A task is a function of the member's ``state``, which it keeps from one
+task to the next. Member 0 runs its task only when the result is asked for.
 """
 
 from __future__ import annotations
@@ -45,30 +45,30 @@ class _Link(Protocol):
 class Pool:
     def __init__(self, links: Sequence[_Link] = ()) -> None:
         self.size = len(links) + 1
-        self._links, self._desk = dict(enumerate(links, 1)), SimpleNamespace()
+        self._links, self._state = dict(enumerate(links, 1)), SimpleNamespace()
         self._tasks: dict[int, Task] = {}
 
-    def ask(self, member: int, task: Task) -> None:
+    def submit(self, member: int, task: Task) -> None:
         self._tasks[member] = task
-        # If it has died, the answer says so.
+        # If it has died, the result says so.
         with contextlib.suppress(ConnectionError):
             if member:
                 self._links[member].send(task)
 
-    def answer(self, member: int) -> Any:
+    def result(self, member: int) -> Any:
         """Return what a member's task returned, or raise what it raised."""
         task = self._tasks.pop(member)
         if not member:
-            return task(self._desk)
+            return task(self._state)
         try:
-            answer = self._links[member].recv()
+            result = self._links[member].recv()
         except (EOFError, OSError):
             raise Error("a process of the analysis died", "try again, where there is more memory") from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         """Let the other members finish what they are doing, and end."""
         for member, link in self._links.items():
             if member in self._tasks:
@@ -77,14 +77,14 @@ class Pool:
 
 
 def _serve(link: _Link) -> None:
-    desk = SimpleNamespace()
+    state = SimpleNamespace()
     while task := link.recv():
         try:
-            answer = task(desk)
+            result = task(state)
         except Exception as error:
-            answer = error
-        link.send(answer)
-        del answer
+            result = error
+        link.send(result)
+        del result
 
 
 @contextlib.contextmanager
@@ -152,7 +152,7 @@ def of_ranks(world: Any) -> Iterator[Pool]:
     try:
         yield pool
     finally:
-        pool.dismiss()
+        pool.close()
 
 
 BATCH_BYTES = 48 << 20
@@ -171,7 +171,7 @@ def batches_of(recording: Recording) -> list[list[str]]:
     return batches
 
 
-class _Offer(NamedTuple):
+class _BatchContents(NamedTuple):
     """What a member has found in its batch."""
 
     regions: RegionTree
@@ -180,39 +180,39 @@ class _Offer(NamedTuple):
     damaged_files: Sequence[str]
 
 
-def _read(part: Recording, desk: SimpleNamespace) -> _Offer:
-    desk.nodes, desk.folder = list(part.stored_nodes()), os.path.dirname(os.path.abspath(part.path))
-    sensors = ((node.node.host, one.record.sensor) for node in desk.nodes for one in node.sensors)
+def _read(part: Recording, state: SimpleNamespace) -> _BatchContents:
+    state.nodes, state.folder = list(part.stored_nodes()), os.path.dirname(os.path.abspath(part.path))
+    sensors = ((node.node.host, one.record.sensor) for node in state.nodes for one in node.sensors)
     gpus = {job_key(host, sensor.id) for host, sensor in sensors if sensor.gpus}
-    return _Offer(part.regions, sizes(desk.nodes), gpus, part.damaged_files)
+    return _BatchContents(part.regions, sizes(state.nodes), gpus, part.damaged_files)
 
 
-def _work(
-    numbers: Ints, firsts: Counter[str] | None, settings: AnalysisSettings, desk: SimpleNamespace
+def _analyse(
+    numbers: Ints, firsts: Counter[str] | None, settings: AnalysisSettings, state: SimpleNamespace
 ) -> list[NodeResult]:
     """Analyse a batch, and pack it if it has a place in a file."""
-    nodes, results = deque(desk.nodes), []
-    counted, desk.nodes = dict(settings.counted_elsewhere), None
+    nodes, results = deque(state.nodes), []
+    counted, state.nodes = dict(settings.counted_elsewhere), None
     if firsts is not None:
-        desk.packer = Packer(firsts, Scratch(desk.folder if nodes[0].is_long else None))
+        state.packer = Packer(firsts, Scratch(state.folder if nodes[0].is_long else None))
     while nodes:
         renumber(node := nodes.popleft(), numbers)
         if firsts is not None:
-            desk.packer.add(node)
+            state.packer.add(node)
         results.append(analyse_node(node, replace(settings, counted_elsewhere=counted)))
         merge_into(counted, results[-1].gpu_spans)
     if firsts is not None:
-        desk.packer.finish()
+        state.packer.finish()
     return results
 
 
-def _take(desk: SimpleNamespace) -> Parcel | None:
-    parcel: Parcel | None = desk.packer.take()
-    desk.packer = parcel and desk.packer
+def _take(state: SimpleNamespace) -> Parcel | None:
+    parcel: Parcel | None = state.packer.take()
+    state.packer = parcel and state.packer
     return parcel
 
 
-def go_through(
+def analyse_nodes(
     recording: Recording,
     summarizer: Summarizer,
     pool: Pool,
@@ -231,7 +231,7 @@ def go_through(
 
     def start(member: int) -> bool:
         if has_more := bool(waiting):
-            pool.ask(member, partial(_read, recording.part(waiting.popleft())))
+            pool.submit(member, partial(_read, recording.part(waiting.popleft())))
         return has_more
 
     members = [member for member in range(pool.size) if start(member)]
@@ -239,23 +239,23 @@ def go_through(
     while members:
         held_back = {}
         for member in members:
-            offer: _Offer = pool.answer(member)
-            damaged += offer.damaged_files
-            numbers = recording.regions.adopt(offer.regions)
-            work = partial(_work, numbers, writer.reserve(offer.sizes) if writer else None)
+            contents: _BatchContents = pool.result(member)
+            damaged += contents.damaged_files
+            numbers = recording.regions.adopt(contents.regions)
+            work = partial(_analyse, numbers, writer.reserve(contents.sizes) if writer else None)
             # A GPU that several hosts report counts once, so its batch needs the earlier ones' results.
-            if shared := offer.gpus & seen_gpus:
+            if shared := contents.gpus & seen_gpus:
                 held_back[member] = work, summarizer.settings(), shared
             else:
-                pool.ask(member, partial(work, summarizer.settings()))
-            seen_gpus |= offer.gpus
+                pool.submit(member, partial(work, summarizer.settings()))
+            seen_gpus |= contents.gpus
         busy, members = members, []
         for member in busy:
             if member in held_back:
                 work, settings, shared = held_back[member]
                 counted = {gpu: summarizer.totals.gpu_spans.get(gpu, NEVER) for gpu in shared}
-                pool.ask(member, partial(work, replace(settings, counted_elsewhere=counted)))
-            for result in pool.answer(member):
+                pool.submit(member, partial(work, replace(settings, counted_elsewhere=counted)))
+            for result in pool.result(member):
                 summarizer.totals.merge(result)
                 next(ticks, None)
             while writer and (parcel := _next_parcel(pool, member)):
@@ -266,6 +266,6 @@ def go_through(
 
 
 def _next_parcel(pool: Pool, member: int) -> Parcel | None:
-    pool.ask(member, _take)
-    parcel: Parcel | None = pool.answer(member)
+    pool.submit(member, _take)
+    parcel: Parcel | None = pool.result(member)
     return parcel

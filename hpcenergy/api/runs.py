@@ -15,12 +15,19 @@ from hpcenergy.analysis.comparison.compare import compare
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.analysis.comparison.scaling import scaling
 from hpcenergy.api import columns
-from hpcenergy.api.open import NAME, EmptyWindowError, StoredJob, log_of, work_of
-from hpcenergy.api.options import AnyPath, Options, checked
+from hpcenergy.api.open import (
+    NAME,
+    AnyPath,
+    EmptyWindowError,
+    ReadOptions,
+    StoredJob,
+    checked_options,
+    log_of,
+    work_of,
+)
 from hpcenergy.errors import Error
-from hpcenergy.model.results.comparison import Comparison
+from hpcenergy.model.results.comparison import Comparison, Scaling
 from hpcenergy.model.results.figure import Message
-from hpcenergy.model.results.scaling import Scaling
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.store.spool.folder import SpoolFolder
 
@@ -57,7 +64,7 @@ def _files(path: str) -> list[str]:
 
 def read_runs(
     paths: Iterable[AnyPath],
-    options: Options,
+    options: ReadOptions,
     kernel_power: AnyPath | None = None,
     logs: dict[str, str] | None = None,
 ) -> list[RunSummary]:
@@ -66,7 +73,7 @@ def read_runs(
     ``logs`` has the run that each log has given its work to so far.
     """
     files: dict[str, str] = {}
-    checked(options)
+    checked_options(options)
     for file in (file for path in paths for file in _files(os.fspath(path))):
         files.setdefault(os.path.realpath(file), file)
     runs, logs = [], {} if logs is None else logs
@@ -107,7 +114,7 @@ def _variants(paths: Sequence[AnyPath]) -> list[str]:
 
 
 def scaling_of(
-    paths: Sequence[AnyPath], by: Sequence[str] = (), weak: bool | None = None, **options: Unpack[Options]
+    paths: Sequence[AnyPath], by: Sequence[str] = (), weak: bool | None = None, **options: Unpack[ReadOptions]
 ) -> Scaling:
     """Tabulate the runs in these files and folders by label, tags and size. ``work`` is that of each run."""
     runs = repeats.in_order(read_runs(paths, options), _variants(paths))
@@ -120,7 +127,7 @@ def comparison_of(
     fail_above: float | None = None,
     kernel_power: Sequence[AnyPath] = (),
     most_regions: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ReadOptions],
 ) -> tuple[Comparison, list[list[RunSummary]]]:
     """Compare groups of repeats with the first. Also return each one's runs, for a plot.
 
@@ -152,7 +159,7 @@ class Runs:
     """Several jobs, each a run of its own. Every table has the file, label, Slurm id and tags to join on."""
 
     def __init__(
-        self, paths: Sequence[AnyPath], options: Options, kernel_power: AnyPath | None = None
+        self, paths: Sequence[AnyPath], options: ReadOptions, kernel_power: AnyPath | None = None
     ) -> None:
         self._runs = [
             repeats.with_region(run, options.get("region")) for run in read_runs(paths, options, kernel_power)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hpcenergy.analysis.downsample import CallBars, Power, PowerSeries, call_bars
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.api.open import StoredJob
+from hpcenergy.api.pool import Progress
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import RegionTree
 from hpcenergy.model.results.summary import Summary
@@ -26,7 +27,7 @@ class ExportData(NamedTuple):
         return int((self.summary["job"]["begin_epoch_seconds"] or 0) * 1e6 - 1) * 1000
 
 
-def export_data(job: StoredJob, progress: Callable[[list[str]], Iterable[str]] = iter) -> ExportData:
+def export_data(job: StoredJob, progress: Progress = iter) -> ExportData:
     """Summarize a job, and prepare to go through its nodes. ``progress`` passes their hosts on."""
     summary = job.summary()
     nodes = (node for _, node in zip(progress(job.recording.hosts), job.measured_nodes(), strict=True))

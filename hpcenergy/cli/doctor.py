@@ -13,7 +13,7 @@ from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
 from hpcenergy.system import profiles
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
-from hpcenergy.wrapper.ranks import place
+from hpcenergy.wrapper.ranks import own_rank
 
 
 class Format(str, Enum):
@@ -30,22 +30,22 @@ def doctor(
 ) -> None:
     """Show what can be measured here, what is estimated and why."""
     from hpcenergy.experiments.doctor import examine
-    from hpcenergy.render.text import doctor_table, json_csv
+    from hpcenergy.render.text import grids, machine_tables
 
     if launcher and not launcher_kind(launcher[0]):
         raise Error(f"{launcher[0]} is not a known launcher", f"write: {launcher[0]} ... hpcenergy doctor")
-    rank = place()
+    rank = own_rank()
     if not launcher and rank.local_rank:
         return  # One rank speaks for its node.
     report = examine(launcher or [], context.obj.options)
     if format is Format.table:
         print(
-            doctor_table.text(report, with_versions=bool(launcher) or not rank.rank)
+            machine_tables.doctor_text(report, with_versions=bool(launcher) or not rank.rank)
             + ("\n" if rank.size > 1 else "")
         )
     else:
         # Launchers interleave their ranks' lines, so there each node's report is one line.
-        print(json.dumps(report) if rank.size > 1 and not launcher else json_csv.as_json(report))
+        print(json.dumps(report) if rank.size > 1 and not launcher else grids.as_json(report))
 
 
 def _saved(path: str, older: str | None) -> None:
@@ -54,11 +54,11 @@ def _saved(path: str, older: str | None) -> None:
 
 def _calibrate_cpu(sysfs: str, format: Format, force: bool, speed: float) -> None:
     from hpcenergy.experiments.calibration.cpu import measure
-    from hpcenergy.render.text import calibration_table, json_csv
+    from hpcenergy.render.text import grids, machine_tables
 
     profiles.CPU_FILES.check_writable()
     profile = measure(sysfs, force, say, speed)
-    print(calibration_table.cpu_text(profile) if format is Format.table else json_csv.as_json(profile))
+    print(machine_tables.cpu_text(profile) if format is Format.table else grids.as_json(profile))
     _saved(*profiles.CPU_FILES.save(profile))
     say("for all users' jobs, copy it to /etc/hpcenergy/profiles/cpu/ on the nodes where jobs are launched")
 
@@ -86,7 +86,7 @@ def calibrate(
         return
 
     from hpcenergy.experiments.calibration.gpu import measure, profile_of
-    from hpcenergy.render.text import calibration_table, json_csv
+    from hpcenergy.render.text import grids, machine_tables
 
     profiles.GPU_FILES.check_writable()
     if from_readings:
@@ -105,5 +105,5 @@ def calibrate(
     try:
         path, older = profiles.GPU_FILES.save(profile)
     finally:
-        print(calibration_table.text(profile) if format is Format.table else json_csv.as_json(profile))
+        print(machine_tables.gpu_text(profile) if format is Format.table else grids.as_json(profile))
     _saved(path, older)

@@ -8,29 +8,44 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import typer
 
-from hpcenergy.cli import (
-    compare,
-    doctor,
-    export,
-    import_,
-    merge,
-    record,
-    report,
-    roofline,
-    start,
-    study,
-    summarize,
-    template,
-)
+from hpcenergy.cli import convert, doctor, merge, reading, record, report, roofline, start, study
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
-from hpcenergy.system import limits, site_config
+from hpcenergy.system import installation, site_config
+from hpcenergy.system.installation import native_path
 from hpcenergy.wrapper import sbatch
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
+
+
+def include_path() -> None:
+    """Print the folder of hpcenergy.h and hpcenergy.f90."""
+    print(native_path("include"))
+
+
+def _purpose(script: str) -> str:
+    """Return what a template is for, which it says after its first empty comment."""
+    return script.partition("\n#\n# ")[2].partition("\n")[0].rstrip(":")
+
+
+def template(
+    name: Annotated[str | None, typer.Argument(help="Without a name, the templates are listed.")] = None,
+) -> None:
+    """Print a Slurm batch script to start from."""
+    paths = sorted(Path(native_path("templates")).glob("*.sbatch"))
+    scripts = {path.stem: path.read_text() for path in paths}
+    if name is None:
+        for known, script in scripts.items():
+            print(f"{known:<9}{_purpose(script)}")
+    elif (stem := name.removesuffix(".sbatch")) in scripts:
+        print(scripts[stem], end="")
+    else:
+        raise Error(f"there is no template {name!r}", f"choose from {', '.join(scripts)}")
+
 
 USAGE_ERROR = 2
 
@@ -51,18 +66,18 @@ app.callback(invoke_without_command=True, subcommand_metavar="LAUNCHER ARGS... |
 app.command("run")(record.run)
 app.command("exec")(record.exec_)
 app.command("merge")(merge.merge)
-app.command("import")(import_.import_)
-app.command("summarize")(summarize.summarize)
-app.command("scaling")(compare.scaling)
-app.command("compare")(compare.compare)
+app.command("import")(convert.import_)
+app.command("summarize")(reading.summarize)
+app.command("scaling")(reading.scaling)
+app.command("compare")(reading.compare)
 app.command("report")(report.report)
-app.command("export")(export.export)
-app.command("include-path")(template.include_path)
+app.command("export")(convert.export)
+app.command("include-path")(include_path)
 app.command("doctor")(doctor.doctor)
 app.command("calibrate")(doctor.calibrate)
 app.command("roofline")(roofline.roofline)
 app.command("study", context_settings=study.SETTINGS)(study.study)
-app.command("template")(template.template)
+app.command("template")(template)
 
 
 def _takes_next_word(word: str, valued: dict[str, bool]) -> bool:
@@ -140,7 +155,7 @@ def run(words: Sequence[str]) -> int:
         if command in record.RECORDING_COMMANDS:
             config = site_config.load()
         else:
-            limits.lift()  # No job inherits them from here.
+            installation.lift_limits()  # No job inherits them from here.
         request = record.Request(job, config.tdp)
         status = group.main(
             ours, "hpcenergy", standalone_mode=False, obj=request, default_map=config.defaults

@@ -1,22 +1,56 @@
-"""hpcenergy merge."""
+"""hpcenergy merge, and sharing a command's work when a launcher starts it once per rank."""
 
 from __future__ import annotations
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpcenergy.cli.console import say
-from hpcenergy.cli.ranks import launchers_pool
 from hpcenergy.cli.supervised_job import merge_and_tell
 from hpcenergy.errors import Error
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
+from hpcenergy.wrapper import ranks
 from hpcenergy.wrapper.printed_lines import note_work_in_log
+from hpcenergy.wrapper.ranks import BarrierResult, file_barrier
 
 if TYPE_CHECKING:
     from hpcenergy.api.pool import Pool
+
+
+@contextlib.contextmanager
+def launchers_pool(path: str, only_once: bool) -> Iterator[Pool | None]:
+    """Give the pool of the launch that started us, if all its ranks run this command on this ``path``.
+
+    Work that is ``only_once`` must not repeat.
+    """
+    # A shell may have run an MPI program before us, and a rank cannot start MPI twice.
+    is_from_shell = ranks.has_replaced_a_shell()
+    may_share = ranks.offers_mpi() and not is_from_shell
+    if not (may_share or only_once) or not ranks.is_launched_directly():
+        yield None
+        return
+    from hpcenergy.api import pool
+
+    me = ranks.own_rank()
+    barrier = file_barrier(me, path) if me.size > 1 else BarrierResult.work_alone
+    if barrier is BarrierResult.all_came and may_share and (world := pool.mpi_world()):
+        with pool.of_ranks(world) as shared:
+            yield shared
+        return
+    if only_once and barrier is not BarrierResult.work_alone:
+        if barrier is BarrierResult.stand_by or me.rank:
+            sys.exit(0)
+        if is_from_shell:
+            say("rank 0 works alone; to share the work, let the launcher start hpcenergy without a shell")
+        else:
+            say("mpi4py is missing, or does not fit this launcher, so rank 0 works alone")
+    yield None
 
 
 def merge(

@@ -1,4 +1,4 @@
-"""The options that the commands which read jobs have in common."""
+"""hpcenergy summarize, scaling and compare, and the options of all commands that read jobs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from hpcenergy.cli.console import say
+from hpcenergy.cli.merge import launchers_pool
+
 if TYPE_CHECKING:
-    from hpcenergy.api.options import Options
+    from hpcenergy.api.open import ReadOptions
+    from hpcenergy.model.results.comparison import Comparison, Scaling
 
 
 class Format(str, Enum):
@@ -99,9 +103,186 @@ KernelPowersOption = Annotated[
 ]
 
 
-def options_in(context: typer.Context) -> Options:
+def options_in(context: typer.Context) -> ReadOptions:
     """Collect those of these options that a command has."""
-    from hpcenergy.api.options import Options
+    from hpcenergy.api.open import ReadOptions
 
     given = {name: getattr(value, "value", value) for name, value in context.params.items()}
-    return cast(Options, {name: value for name, value in given.items() if name in Options.__annotations__})
+    return cast(
+        ReadOptions, {name: value for name, value in given.items() if name in ReadOptions.__annotations__}
+    )
+
+
+class Sort(str, Enum):
+    energy = "energy"
+    time = "time"
+    power = "power"
+    calls = "calls"
+    name_ = "name"
+
+
+def summarize(
+    context: typer.Context,
+    files: Annotated[list[str], typer.Argument(help="Job files or spools. Several count as one job.")],
+    format: FormatOption = Format.table,
+    scope: ScopeOption = Scope.job,
+    region: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Give this region's or phase's efficiency. Part of its name is enough."
+        ),
+    ] = None,
+    begin: BeginOption = None,
+    end: EndOption = None,
+    work: WorkOption = None,
+    work_unit: WorkUnitOption = None,
+    work_from: WorkFromOption = None,
+    work_pattern: WorkPatternOption = None,
+    work_matches: MatchesOption = None,
+    pue: PueOption = None,
+    carbon: CarbonOption = None,
+    price: PriceOption = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="The GPUs that count: auto, all, none, or a list such as 0,2."),
+    ] = None,
+    show_all: AllOption = False,
+    sort: Annotated[Sort, typer.Option(help="The order of the tables' rows.")] = Sort.energy,
+    flat: Annotated[
+        bool, typer.Option("--flat", help="List each region once, without its children's energy.")
+    ] = False,
+    filter: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="List only the regions and kernels with this in their names."),
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("-v", "--verbose", help="Add each sensor, and every note.")
+    ] = False,
+    methods: Annotated[
+        bool, typer.Option("--methods", help="Print a paragraph for a paper's methods section.")
+    ] = False,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="With --format csv, print the table of kernels.")
+    ] = False,
+    kernel_power: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Give the kernels the powers of this --replay run.")
+    ] = None,
+) -> None:
+    """Print a job's energy, and where it went."""
+    from hpcenergy.api.open import StoredJob
+    from hpcenergy.render.text import answer, grids, kernel_table, summary_table
+    from hpcenergy.render.text.region_table import View
+
+    with launchers_pool(files[0], only_once=False) as pool:
+        summary = StoredJob(files, pool, may_fork=True).summary(kernel_power, **options_in(context))
+    if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
+        say("--region gives the efficiency of a region, which needs an amount of work; add --work")
+    if kernels and not summary["kernels"]:
+        say("no kernel was traced, so there is no table of kernels; record a CUDA program with --kernels")
+    if methods:
+        print(grids.as_prose(answer.methods(summary), format.value))
+    elif format is Format.json:
+        print(grids.as_json(summary))
+    elif format is Format.csv:
+        print(kernel_table.csv(summary) if kernels else summary_table.csv(summary))
+        if summary["kernels"] and not kernels:
+            say("this is the table of regions; add --kernels for the table of kernels")
+        for warning in summary["warnings"]:
+            say(warning["message"])
+    else:
+        view = View(show_all, sort.value, flat, filter, verbose, for_paper=format is not Format.table)
+        print(grids.FORMS[format.value](summary_table.blocks(summary, view)))
+
+
+#: The exit status of --fail-above for each outcome, and how it is told. Bad input has 2.
+_OUTCOMES = {"pass": (0, "within"), "regression": (1, "above"), "undecided": (3, "cannot be judged against")}
+
+
+def _say_warnings(result: Comparison | Scaling) -> None:
+    for warning in result["warnings"]:
+        say(warning["message"])
+
+
+def scaling(
+    context: typer.Context,
+    files: Annotated[list[str], typer.Argument(help="Job files, or folders of them. Each file is one run.")],
+    format: FormatOption = Format.table,
+    by: ByOption = None,
+    scope: ScopeOption = Scope.job,
+    region: RegionOption = None,
+    begin: BeginOption = None,
+    end: EndOption = None,
+    work: WorkOption = None,
+    work_unit: WorkUnitOption = None,
+    work_from: WorkFromOption = None,
+    work_pattern: WorkPatternOption = None,
+    work_matches: MatchesOption = None,
+    weak: Annotated[
+        bool | None,
+        typer.Option(
+            "--weak/--strong", help="Whether the work grows with the size, if the runs do not give it."
+        ),
+    ] = None,
+) -> None:
+    """Tabulate speed, power and energy by label, tag, GPUs and ranks."""
+    from hpcenergy.api.runs import scaling_of
+    from hpcenergy.render.text import grids, scaling_table
+
+    result = scaling_of(files, by or (), weak, **options_in(context))
+    if format is Format.json:
+        print(grids.as_json(result))
+    elif format is Format.csv:
+        print(scaling_table.csv(result))
+        _say_warnings(result)
+    else:
+        print(grids.FORMS[format.value](scaling_table.blocks(result, format is not Format.table)))
+
+
+def compare(
+    context: typer.Context,
+    groups: Annotated[
+        list[str],
+        typer.Argument(
+            help="Job files or folders of repeats; the first is the baseline. One folder is grouped by label."
+        ),
+    ],
+    format: FormatOption = Format.table,
+    by: ByOption = None,
+    scope: ScopeOption = Scope.job,
+    region: RegionOption = None,
+    begin: BeginOption = None,
+    end: EndOption = None,
+    work: WorkOption = None,
+    work_unit: WorkUnitOption = None,
+    work_from: WorkFromOption = None,
+    work_pattern: WorkPatternOption = None,
+    work_matches: MatchesOption = None,
+    fail_above: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT", help="Exit 1 if energy rose by more than this, and 3 if that cannot be judged."
+        ),
+    ] = None,
+    show_all: AllOption = False,
+    kernel_power: KernelPowersOption = None,
+) -> int:
+    """Tell how time, energy and power changed between versions."""
+    from hpcenergy.api.runs import comparison_of
+    from hpcenergy.render.text import compare_table, grids
+
+    most = None if show_all or format in (Format.json, Format.csv) else compare_table.MOST_REGIONS
+    result, _ = comparison_of(groups, by or (), fail_above, kernel_power or (), most, **options_in(context))
+    check = result["check"]
+    if format is Format.json:
+        print(grids.as_json(result))
+    elif format is Format.csv:
+        print(compare_table.csv(result))
+        _say_warnings(result)
+    else:
+        print(grids.FORMS[format.value](compare_table.blocks(result, show_all, format is not Format.table)))
+    if check is None:
+        return 0
+    for group in check["groups"]:
+        told = _OUTCOMES[group["outcome"]][1]
+        say(f"{group['name']}: {told} the limit of {fail_above:g}%: {group['reason']}")
+    return _OUTCOMES[check["outcome"]][0]

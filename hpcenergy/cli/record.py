@@ -18,7 +18,7 @@ from hpcenergy.model.option_values import parse_pairs
 from hpcenergy.model.options import DECLARED, DEFAULT_OUTPUT, FLAGS, TASK_OUTPUT, Options
 from hpcenergy.system import output_files
 from hpcenergy.system.work import compiled, parse_work
-from hpcenergy.wrapper import allocation, inside_launcher, launch, sbatch, supervise
+from hpcenergy.wrapper import allocation, launch, ranks, sbatch, supervise
 
 #: The commands to which the recording options apply.
 RECORDING_COMMANDS = {"run", "exec", "doctor", "roofline", "study"}
@@ -190,7 +190,7 @@ def run(context: typer.Context) -> None:
     options = request.options
     if options.allocation:
         allocation.check_can_watch()
-    member = None if options.allocation else inside_launcher.member()
+    member = None if options.allocation else ranks.member()
     record_and_merge(launch.prepare(request.command, options, member=member))
 
 

@@ -17,7 +17,7 @@ from hpcenergy.render.text.cells import shorten
 from hpcenergy.system import output_files
 
 if TYPE_CHECKING:
-    from hpcenergy.api.options import Options
+    from hpcenergy.api.open import ReadOptions
     from hpcenergy.render.report.files import Look
     from hpcenergy.render.report.page import Page
 
@@ -92,7 +92,9 @@ def _roofline_page(paths: list[str], place: str | None) -> Page:
     return roofline_page(roofline(paths[0], place))
 
 
-def _page(given: Kind | None, paths: list[str], options: Options, by: list[str], replays: list[str]) -> Page:
+def _page(
+    given: Kind | None, paths: list[str], options: ReadOptions, by: list[str], replays: list[str]
+) -> Page:
     kind = given or _kind_of(paths, by)
     if by and kind is Kind.job:
         raise Error("--by groups several runs", "give a folder of them")

@@ -18,7 +18,7 @@ from hpcenergy.system import output_files
 from hpcenergy.system.installation import python_module
 from hpcenergy.wrapper import launch
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind
-from hpcenergy.wrapper.ranks import place as rank_place
+from hpcenergy.wrapper.ranks import own_rank
 
 if TYPE_CHECKING:
     from hpcenergy.roofline.plan import Plan
@@ -74,12 +74,12 @@ def _measure(launcher: list[str], plan: Plan, options: Options) -> int:
 
 
 def _show(path: str, place: str | None, format: Format) -> None:
-    from hpcenergy.render.text import json_csv
+    from hpcenergy.render.text import grids
     from hpcenergy.roofline import table
     from hpcenergy.roofline.read import roofline
 
     result = roofline(path, place=place)
-    print(table.text(result) if format is Format.table else json_csv.as_json(result))
+    print(table.text(result) if format is Format.table else grids.as_json(result))
 
 
 def roofline(
@@ -147,7 +147,7 @@ def roofline(
         )
     if memory and on is On.cpu and set(memory) != {Memory.system}:
         raise Error("--memory chooses the GPU's memory", "drop it, or --on cpu")
-    if not words and rank_place().size > 1:
+    if not words and own_rank().size > 1:
         raise Error("roofline starts its own ranks", "write: hpcenergy roofline -- srun -n 4")
     options = context.obj.options._replace(output=output_files.expand(output))
     plan = Plan(

@@ -128,10 +128,8 @@ def study(
     as -n. Both work in --work, which like all recording options comes before study. The same command
     resumes a study.
     """
-    from hpcenergy.experiments.study import folder as study_batch
-    from hpcenergy.experiments.study.folder import StudyFolder
     from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_sweeps, parse_variants
-    from hpcenergy.experiments.study.runner import Runner, rehearse
+    from hpcenergy.experiments.study.runner import Runner, StudyFolder, rehearse, sbatch_command, submit
     from hpcenergy.system.output_files import expand
 
     recording = cast(typer.Context, context.parent)
@@ -155,13 +153,13 @@ def study(
     rehearse(plan, here=sbatch is None)
 
     if sbatch is not None:
-        submit = study_batch.sbatch_command(sbatch)
+        sbatch_words = sbatch_command(sbatch)
         if folder.path != output:
             raise Error("a submitted study needs a folder of one name", "drop the % codes from -o")
         folder.check(plan)
         words = [*_given_options(recording, set(_NOT_FOR_STUDIES)), "study"]
         words += [*_given_options(context, {"sbatch", "command"}), "--", *plan.command]
-        study_batch.submit(submit, words, folder)
+        submit(sbatch_words, words, folder)
 
     with folder.taken(plan):
         runner, counted = Runner(plan, folder), plan.counted()

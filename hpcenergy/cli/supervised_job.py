@@ -13,7 +13,7 @@ from hpcenergy.model.options import DEFAULT_OUTPUT, TASK_OUTPUT
 from hpcenergy.store.spool import folder as spool_folder
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import allocation, inside_launcher, launch, sbatch, shared_merge, supervise
+from hpcenergy.wrapper import allocation, launch, merge_process, ranks, sbatch, supervise
 from hpcenergy.wrapper.merge_process import MergeProcess
 from hpcenergy.wrapper.printed_lines import note_work_in_log
 
@@ -125,9 +125,9 @@ def record_and_merge(prepared: launch.Prepared) -> NoReturn:
             if not options.quiet:
                 say(f"recorded; to write {options.output}, run: {command}")
         elif member:
-            inside_launcher.wait_for_earlier_merges(options.output, spool, member)
+            ranks.wait_for_earlier_merges(options.output, spool, member)
             merge_and_tell(spool, options.output, options.quiet, keep=False)
-        elif not shared_merge.merged_on_allocation(spool, options.output, options.quiet):
+        elif not merge_process.merged_on_allocation(spool, options.output, options.quiet):
             merge_and_tell(spool, options.output, options.quiet, keep=False)
         say_what_waits(options.output)
 
@@ -139,6 +139,6 @@ def record_and_merge(prepared: launch.Prepared) -> NoReturn:
 
     outcome, is_last = launch.record(prepared, say, get_ready)
     # From here on nothing may change the job's exit status.
-    if is_last and (cause := merge.run(is_as_forked="spool_error" not in spool.job())):
+    if is_last and (cause := merge.run(may_reuse_child="spool_error" not in spool.job())):
         say(f"{cause}; the recording is kept: {later()}" if spool.exists() else cause)
     supervise.exit_like(outcome)

@@ -31,8 +31,8 @@ from hpcenergy.model.sensor import Domain
 from hpcenergy.model.slurm import PLUGINS
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system.installation import python_module
-from hpcenergy.wrapper.ranks import place
-from hpcenergy.wrapper.slurm_energy import Asker
+from hpcenergy.wrapper.ranks import own_rank
+from hpcenergy.wrapper.slurm_energy import SlurmCommands
 
 _GET_CUPTI = (
     "load the CUDA module, or pip install nvidia-cuda-cupti (nvidia-cuda-cupti-cu12 for CUDA 12), "
@@ -84,7 +84,7 @@ def examine(launcher: list[str], options: Options) -> DoctorReport:
             )
         nodes = [_describe(node, spool) for node in spool.nodes()]
     is_under_slurm = spool.metadata.get("launcher") == "srun" or (
-        "SLURM_JOB_ID" in os.environ and not place().rank
+        "SLURM_JOB_ID" in os.environ and not own_rank().rank
     )
     slurm = (
         _check_slurm() if is_under_slurm and option_values.parse_sensors(options.sensors).asks_slurm else None
@@ -93,7 +93,7 @@ def examine(launcher: list[str], options: Options) -> DoctorReport:
 
 
 def _check_slurm() -> SlurmCheck | None:
-    if (plugin := Asker().plugin()) is None:
+    if (plugin := SlurmCommands().plugin()) is None:
         return None
     return {"plugin": plugin or None, "covers": PLUGINS[plugin].covers if plugin in PLUGINS else None}
 
@@ -149,7 +149,7 @@ def _check_cupti(node: Node) -> CuptiCheck:
 
 
 def _why_estimated(domain: Domain, node: Node, summary: Summary) -> Estimated:
-    # RAM counters sit behind the same door as the package's.
+    # RAM counters need the same permission as the package's.
     problem = next((p for p in node.problems if p.domain in (domain, "cpu")), None)
     cpu_measured = any(
         s["domain"] == "cpu" and s["joules"]["basis"] == "measured" for s in summary["sensors"]

@@ -115,13 +115,13 @@ def find() -> tuple[Any, list[str]]:
         cupy = importlib.import_module("cupy")
     except ModuleNotFoundError:
         raise Error(*NO_CUPY) from None
-    way_out = "run on a GPU node, as in: hpcenergy roofline -- srun --gpus 1"
+    advice = "run on a GPU node, as in: hpcenergy roofline -- srun --gpus 1"
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        raise Error(f"CuPy finds no GPU ({error})", f"{way_out}") from None
+        raise Error(f"CuPy finds no GPU ({error})", advice) from None
     if not count:
-        raise Error("CuPy finds no GPU", f"{way_out}")
+        raise Error("CuPy finds no GPU", advice)
     return cupy, [str(cupy.cuda.Device(index).pci_bus_id) for index in range(count)]
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from hpcenergy.analysis.figures import add_figures, joint_basis, scaled_rate
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
-from hpcenergy.api.open import StoredJob
-from hpcenergy.api.options import AnyPath
+from hpcenergy.api.open import AnyPath, StoredJob
 from hpcenergy.errors import Error
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import RegionEntry, Summary

@@ -22,7 +22,7 @@ from hpcenergy.roofline import plan
 from hpcenergy.roofline.cpu import Cpu
 from hpcenergy.roofline.gpu import Gpu
 from hpcenergy.roofline.plan import Counts, Point
-from hpcenergy.wrapper.ranks import place
+from hpcenergy.wrapper.ranks import own_rank
 
 _LOG_SECONDS = 10.0
 _CLEAR_LINE = "\r\033[K"
@@ -119,7 +119,7 @@ class RankGroup:
     """
 
     def __init__(self) -> None:
-        self.rank, self.size, _ = place()
+        self.rank, self.size, _ = own_rank()
         #: Why the ranks cannot reach each other, if so.
         self.problem: str | None = None
         self._world: Any = None

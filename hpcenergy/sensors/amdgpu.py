@@ -1,7 +1,5 @@
 """AMD GPUs through sysfs: which dies share a sensor, and their power from the driver's hwmon files.
 
-AMD GPUs as sysfs shows them: which dies share a sensor, and which this process may use.
-
 Both AMD sources take their IDs from here, so they agree. A GPU's ID is its PCI address.
 """
 
@@ -13,9 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
-from hpcenergy.sensors import sysfs as hwmon
 from hpcenergy.sensors.base import Found
-from hpcenergy.sensors.sysfs import FileReader, entries, read_int, read_text
+from hpcenergy.sensors.sysfs import FileReader, chips, entries, pci_address, read_int, read_text
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine
@@ -121,9 +118,9 @@ def survey(machine: Machine) -> tuple[list[Card], list[Gpu]]:
 def _devices(sysfs: str) -> list[Device]:
     driver = f"{sysfs}/bus/pci/drivers/amdgpu"
     addresses = [name for name in entries(driver) if ":" in name]
-    chips = {hwmon.pci_address(chip): chip for chip in hwmon.chips(sysfs, "amdgpu")} if addresses else {}
+    folders = {pci_address(chip): chip for chip in chips(sysfs, "amdgpu")} if addresses else {}
     return [
-        Device(name, f"{driver}/{name}", chips.get(name, ""), read_text(f"{driver}/{name}/device"))
+        Device(name, f"{driver}/{name}", folders.get(name, ""), read_text(f"{driver}/{name}/device"))
         for name in addresses
     ]
 

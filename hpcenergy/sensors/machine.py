@@ -9,7 +9,7 @@ from functools import cached_property
 
 from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.sensor import REST, Domain, Sensor
-from hpcenergy.sensors.cpu import curves
+from hpcenergy.sensors.cpu import estimate
 from hpcenergy.sensors.sysfs import ROOT, cpu_list, entries, read_int, read_text, zones
 from hpcenergy.system.sampler_settings import MachineOptions
 
@@ -110,7 +110,7 @@ class Machine:
     def _packages_per_chip(self, packages: int) -> int:
         """Some Arm firmware shows each group of cores as a package, so that one A64FX looks like six."""
         is_arm = "CPU implementer" in self._cpuinfo and not self.is_grace
-        chip = curves.look_up(self.cpu_model) if is_arm and packages > 2 else None
+        chip = estimate.look_up(self.cpu_model) if is_arm and packages > 2 else None
         if not chip or not chip.cores:
             return 1
         chips = max(round(self.cpus / self.threads_per_core / chip.cores), 1)

@@ -12,7 +12,7 @@ from hpcenergy.sensors.base import Found, Reader
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine
 
-#: For each of ``model.sensor_selection.SOURCES``: its module, and what is missing if it fails.
+#: For each of ``model.option_values.SOURCES``: its module, and what is missing if it fails.
 _TABLE: dict[str, tuple[str, Domain]] = {
     "rapl": ("cpu.powercap", "cpu"),
     "perf": ("cpu.perf", "cpu"),

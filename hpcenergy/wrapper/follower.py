@@ -38,13 +38,13 @@ def follow(settings: list[str], file: str, name: str, *arguments: str) -> None:
     except NoProgramError:
         facts = {}
     except Exception as error:
-        from hpcenergy.wrapper import allocation, preflight
+        from hpcenergy.wrapper import allocation, launch
 
         trouble = str(error) if isinstance(error, Error) else repr(error)
         for word, masked in zip(arguments, shown[1:], strict=True):
             trouble = trouble.replace(word, masked)
         facts["trouble"] = trouble[:500]
-        if kind == "mpirun" and len(allocation.host_names()) <= 1 and not preflight.names_hosts(command):
+        if kind == "mpirun" and len(allocation.host_names()) <= 1 and not launch.names_hosts(command):
             facts["stays_here"] = "1"
     words = [shim_word("fact", f"{key}={' '.join(value.splitlines())}") for key, value in facts.items()]
     supervise.become([*for_launcher([*settings, shim_word("role", "launcher"), *words], "none"), *command])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -21,11 +22,11 @@ from hpcenergy.store.spool import place
 from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.store.spool.format import SCRIPT_END
 from hpcenergy.system import output_files, profiles
-from hpcenergy.system.installation import own_environment
-from hpcenergy.wrapper import allocation, inside_launcher, preflight, rewrite, slurm_energy, supervise
-from hpcenergy.wrapper.inside_launcher import Member
+from hpcenergy.system.installation import own_environment, python_module
+from hpcenergy.wrapper import allocation, ranks, rewrite, slurm_energy, supervise
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.output_tap import Tap
+from hpcenergy.wrapper.ranks import Member
 from hpcenergy.wrapper.shim_command import shim_settings
 from hpcenergy.wrapper.shim_words import for_launcher, shim_word
 
@@ -102,9 +103,9 @@ def _check(command: list[str], options: Options, launcher: str | None) -> launch
         line.check_programs()
     _check_output(options.output, options.spool, command)
     profiles.CPU_FILES.load()  # to refuse a damaged one
-    if options.sensors and preflight.runs_here(command, launcher):
-        preflight.check_sensors(options)
-    if options.cupti and not os.path.exists(options.cupti) and preflight.runs_here(command, launcher):
+    if options.sensors and runs_here(command, launcher):
+        check_sensors(options)
+    if options.cupti and not os.path.exists(options.cupti) and runs_here(command, launcher):
         raise Error(
             f"--cupti {options.cupti} does not exist", "give the path of libcupti.so, or of its folder"
         )
@@ -134,7 +135,7 @@ def prepare(
     line, member = _check(command, options, launcher), None if launcher else member
     job = _description(shown or command, options, run, launcher or "none")
     if member:
-        spool, is_first = inside_launcher.join(options.output, job, member, options.spool)
+        spool, is_first = ranks.join_spool(options.output, job, member, options.spool)
         run = spool.job().get("run", run)
         spool.note_printed({"begin_epoch_ns": job["begin_epoch_ns"]})
     else:
@@ -213,7 +214,7 @@ def _run(prepared: Prepared, started: Callable[[], None]) -> tuple[supervise.Out
                 spool.add_launch_file(SCRIPT_END, str(ending["end_epoch_ns"]))
     tap.stop(is_hurried=outcome.interrupted)
     accounting.stop(is_hurried=outcome.interrupted)
-    return outcome, not member or inside_launcher.leave(spool, member, ending, closes=options.merge)
+    return outcome, not member or ranks.leave_spool(spool, member, ending, closes=options.merge)
 
 
 def record(
@@ -265,3 +266,58 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
             spool.create(_description(command, options, os.urandom(6).hex(), "exec"))
     run = hashlib.sha256(os.fsencode(os.path.realpath(spool.path))).hexdigest()[:12]
     supervise.become(for_launcher(shim_settings(options, run, spool.path), "exec") + command)
+
+
+_PATIENCE_SECONDS = 20
+_HOST_OPTIONS = {"h", "host", "hosts", "hostfile", "machinefile", "f"}
+
+
+def names_hosts(command: list[str]) -> bool:
+    """Tell whether a launch line has an option that lists the hosts to run on."""
+    return any(
+        w.startswith("-") and w.lstrip("-").partition("=")[0].lower() in _HOST_OPTIONS for w in command
+    )
+
+
+def runs_here(command: list[str], launcher: str | None) -> bool:
+    """Tell whether this machine is one of the job's. A login node says nothing of the compute nodes."""
+    if launcher is None or "SLURMD_NODENAME" in os.environ:
+        return True
+    return launcher == "mpirun" and "SLURM_JOB_ID" not in os.environ and not names_hosts(command)
+
+
+def check_sensors(options: Options) -> None:
+    """Raise Error if a source that --sensors names cannot be read on this machine."""
+    asked = option_values.parse_sensors(options.sensors)
+    for source in asked.required:
+        # In a process of its own, since a vendor's library may crash or hang.
+        command = python_module(__name__, source, options.sysfs)
+        try:
+            answer = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env=own_environment(),
+                timeout=_PATIENCE_SECONDS,
+            )
+            domains, reason = json.loads(answer.stdout.splitlines()[-1])
+        except (subprocess.TimeoutExpired, ValueError, IndexError):
+            domains, reason = [], "its library crashed or hung"
+        lacking = [
+            domain for domain, name in asked.for_domain.items() if name == source and domain not in domains
+        ]
+        if not domains:
+            cause = f"cannot be read: {reason}" if reason else "is not on this machine"
+            raise Error(f"--sensors asks for {source}, which {cause}", "hpcenergy doctor lists what is here")
+        if lacking:
+            raise Error(f"{source} has no {lacking[0]} sensor here", "hpcenergy doctor lists what is here")
+
+
+if __name__ == "__main__":
+    from hpcenergy.sensors import registry
+    from hpcenergy.sensors.machine import Machine
+
+    found = registry.probe(sys.argv[1], Machine(sys.argv[2]))
+    offered = [sensor.domain for reader in found.readers for sensor in reader.sensors]
+    print("\n" + json.dumps([offered, found.problems[0].reason if found.problems else ""]), flush=True)
+    os._exit(0)

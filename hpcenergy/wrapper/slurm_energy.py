@@ -27,7 +27,7 @@ _MOST_STEPS = 64
 
 
 def pause_seconds(elapsed: float, nodes: int, answer_seconds: float, age_seconds: float) -> float:
-    """Choose the time until the next question, which goes to the controller and to each node."""
+    """Choose the time until the next query, which goes to the controller and to each node."""
     growing = min(elapsed / 4, _LONGEST_PAUSE_SECONDS)
     return max(_SHORTEST_PAUSE_SECONDS, growing, nodes / 10, 100 * answer_seconds, 2 * age_seconds)
 
@@ -41,7 +41,7 @@ def plugin_in(config: str) -> str:
     return "" if {"none", "(null)"} & set(names) else names[0]
 
 
-class Asker:
+class SlurmCommands:
     """Runs Slurm's commands, one at a time. Another thread can cut that short."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Accounting:
     """Keeps the energy counters of a job's steps in its spool."""
 
     def __init__(self, spool: SpoolFolder) -> None:
-        self._spool, self._asker, self._ended = spool, Asker(), threading.Event()
+        self._spool, self._commands, self._ended = spool, SlurmCommands(), threading.Event()
         self._has_counters = False
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
@@ -95,11 +95,11 @@ class Accounting:
             self._thread.start()
 
     def stop(self, is_hurried: bool) -> None:
-        """Allow a moment for a last question, which the step of a batch script can still answer."""
+        """Allow a moment for a last query, which the step of a batch script can still answer."""
         self._ended.set()
         if self._has_counters and not is_hurried:
             self._thread.join(_LAST_PATIENCE_SECONDS)
-        self._asker.close()
+        self._commands.close()
         if self._thread.is_alive():
             self._thread.join(_LAST_PATIENCE_SECONDS)
 
@@ -114,7 +114,7 @@ class Accounting:
 
     def _ask(self, job: str) -> SlurmAnswer | None:
         begin_ns = time.time_ns()
-        printed = self._asker.output(
+        printed = self._commands.output(
             ["sstat", "-nPa", "-j", job, "-o", "JobID,Nodelist,NTasks,ConsumedEnergyRaw"]
         )
         if printed is None:
@@ -126,7 +126,7 @@ class Accounting:
 
     def _follow(self) -> None:
         job = self._wait_for_job()
-        plugin = job and self._asker.plugin()
+        plugin = job and self._commands.plugin()
         if not job or not plugin or plugin not in PLUGINS:
             return
         counters: SlurmCounters = {"plugin": plugin, "answers": []}

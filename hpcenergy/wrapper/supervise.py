@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.system import limits
+from hpcenergy.system import installation
 from hpcenergy.system.installation import native_path
 from hpcenergy.wrapper import caller_state
 
@@ -203,7 +203,7 @@ def exit_like(outcome: Outcome) -> NoReturn:
     """End as the launcher did, so that the shell sees the same status."""
     if outcome.code < 0:
         number = -outcome.code
-        limits.forbid_core_file()
+        installation.forbid_core_file()
         if number != signal.SIGKILL:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})

@@ -178,7 +178,7 @@ def test_a_launch_that_begins_during_a_merge_is_not_deleted(shell, monkeypatch, 
         shell.hpcenergy("--spool", "run.spool", "exec", "--", *WORK.split(), "none", 0, name)
         wait_until(lambda: not spool.is_recording())
 
-    spool, owner, name = SpoolFolder(str(shell.folder / "run.spool")), merge, "go_through"
+    spool, owner, name = SpoolFolder(str(shell.folder / "run.spool")), merge, "analyse_nodes"
     owner, name = (owner, name) if when == "reading" else (SpoolFolder, "remove")
     launch("first")
     with monkeypatch.context() as patch:

@@ -8,7 +8,7 @@ import h5py
 import pytest
 
 from hpcenergy.store.spool.folder import SpoolFolder
-from hpcenergy.wrapper import shared_merge
+from hpcenergy.wrapper import merge_process
 from support.jobs import HPCENERGY, Shell, codes, need_program
 from support.spools import wide_spool
 
@@ -19,8 +19,8 @@ import os, sys
 from hpcenergy.api import pool
 from hpcenergy.cli import main
 from hpcenergy.store.job_file import layout
-from hpcenergy.wrapper import shared_merge
-pool.BATCH_BYTES, shared_merge.LEAST_BYTES = 20_000, 0
+from hpcenergy.wrapper import merge_process
+pool.BATCH_BYTES, merge_process.LEAST_BYTES = 20_000, 0
 layout.CHUNK_ROWS, layout.FILTERS["chunks"] = 64, (64,)
 def read(*given, real=pool._read):
     open(f"read-by-{os.getpid()}", "w").close()
@@ -162,6 +162,6 @@ def test_the_merge_under_mpirun_asks_for_one_worker_on_each_node(shell, mpirun):
     """Each MPI's own launcher must take the words, and this machine is one node."""
     spool = SpoolFolder(str(shell.folder / "spool"))
     spool.create({"launcher": "mpirun", "command": mpirun})
-    _, *words = shared_merge._launch_words(spool, 1)
+    _, *words = merge_process._launch_words(spool, 1)
     assert words[2:] == (["--map-by", "ppr:1:node"] if "openmpi" in mpirun[0] else ["-ppn", "1"])
     assert shell.run(*mpirun, *words, "echo", "ran").stdout == "ran\n"

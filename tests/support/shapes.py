@@ -5,9 +5,8 @@ import types
 import typing
 
 from hpcenergy.model.profiles import CpuProfile, Profile
-from hpcenergy.model.results.comparison import Comparison
+from hpcenergy.model.results.comparison import Comparison, Scaling
 from hpcenergy.model.results.doctor import DoctorReport
-from hpcenergy.model.results.scaling import Scaling
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.roofline.result import Rooflines
 

@@ -49,7 +49,7 @@ def codes(runs: Sequence[RunSummary]) -> list[str]:
 def messages(given: Sequence[RunSummary], used: Sequence[RunSummary]) -> list[Message]:
     """Give each kind of warning once, in the words of the first run that has it, and name the others.
 
-    Of the runs that are left out, only those whose sensors are the reason are heard.
+    Of the runs that are left out, only those that were left out for their sensors give warnings.
     """
     kept = {id(run) for run in used}
     runs = [run for run in given if id(run) in kept or not flaw(run)]

@@ -1,8 +1,4 @@
-"""Groups of repeats against the first: what ``hpcenergy compare`` prints.
-
-A call is what compares: runs that --replay-exit ended make different numbers of them. One run of each version
-is enough for a verdict, as its figure already rests on many calls and has its own range.
-"""
+"""Groups of repeats against the first: what ``hpcenergy compare`` prints."""
 
 from __future__ import annotations
 
@@ -18,7 +14,7 @@ from hpcenergy.analysis.comparison import comparability, repeats, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, best_trade_offs
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import joint_marks
-from hpcenergy.analysis.summary.efficiency import whole_name
+from hpcenergy.analysis.summary.efficiency import has_mean_power, whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
 from hpcenergy.errors import Error
@@ -51,7 +47,11 @@ def _repeats(figures: Sequence[Figure | None]) -> Repeats | None:
 
 
 def kernel_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[KernelMedians]]:
-    """List the same kernels for each group, ranked by the most energy that they took in any run."""
+    """List the same kernels for each group, ranked by the most energy that they took in any run.
+
+    Kernels are compared per call, since runs that --replay-exit ended make different numbers of calls. One
+    run of each version gives a verdict, as its figure already rests on many calls and has its own range.
+    """
     found: dict[str, list[list[KernelEntry]]] = {}
     entries = [
         (n, entry) for n, runs in enumerate(groups) for run in runs for entry in run.summary["kernels"]
@@ -128,10 +128,11 @@ def check(result: Comparison, percent: float) -> Check:
 
 def _quantities(costs: Sequence[Cost]) -> dict[Quantity, Repeats | None]:
     joules = repeats.joules(costs)
+    watts = joules and joules.times(1 / repeats.seconds(repeats.metered(costs)).values)
     return {
         "seconds": repeats.seconds(costs) if costs else None,
         "joules": joules,
-        "watts": joules and joules.times(1 / repeats.seconds(repeats.metered(costs)).values),
+        "watts": watts if all(one.has_power for one in costs) else None,
     }
 
 
@@ -168,7 +169,7 @@ def _rates(groups: Sequence[Sequence[Cost]]) -> Sequence[Rates | None]:
         return np.array([repeats.work_of(one.run) for one in costs], float)
 
     speeds = [repeats.seconds(costs).into(works(costs)) for costs in groups]
-    thrifts = [
+    efficiencies = [
         joules.into(1000 * works(repeats.metered(costs)))
         if (joules := repeats.joules(costs)) and joules.values.all()
         else None
@@ -179,11 +180,13 @@ def _rates(groups: Sequence[Sequence[Cost]]) -> Sequence[Rates | None]:
         Rates(
             unit=repeats.unit_of(runs[0]),
             per_second={**statistics.median(speed), "quartiles": statistics.quartiles(speed)},
-            per_kilojoule=statistics.with_quartiles(thrift),
+            per_kilojoule=statistics.with_quartiles(efficiency),
             per_second_change=_change(speed, speeds[0], flawed) if number else None,
-            per_kilojoule_change=_change(thrift, thrifts[0], flawed or is_partial) if number else None,
+            per_kilojoule_change=_change(efficiency, efficiencies[0], flawed or is_partial)
+            if number
+            else None,
         )
-        for number, (speed, thrift) in enumerate(zip(speeds, thrifts, strict=True))
+        for number, (speed, efficiency) in enumerate(zip(speeds, efficiencies, strict=True))
     ]
 
 
@@ -212,7 +215,7 @@ def _by_region(groups: Sequence[Sequence[RunSummary]]) -> dict[tuple[str, ...], 
             for region in run.summary["regions"]:
                 same_path.setdefault(tuple(region["path"]), []).append(region)
             for path, (region, *namesakes) in same_path.items():
-                cost = Cost(run, region["seconds"], region["energy"])
+                cost = Cost(run, region["seconds"], region["energy"], has_mean_power(region))
                 cost = repeats.cost_of(run, "/".join(path)) if namesakes else cost
                 found.setdefault(path, [[] for _ in groups])[number].append(cost)
     # A region that only a later group has still belongs under its parent.

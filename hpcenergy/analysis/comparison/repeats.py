@@ -12,13 +12,13 @@ import numpy as np
 from hpcenergy.analysis.comparison import statistics
 from hpcenergy.analysis.comparison.statistics import Repeats
 from hpcenergy.analysis.figures import breakdown, figure, joint_marks, with_marks
-from hpcenergy.analysis.summary.efficiency import cost, with_efficiency
+from hpcenergy.analysis.summary.efficiency import cost, find_regions, has_mean_power, with_efficiency
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.errors import Error
 from hpcenergy.model.option_values import value_order
 from hpcenergy.model.recording import Floats
+from hpcenergy.model.results.comparison import Flaw
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown, BreakdownKey, Figure, Message
-from hpcenergy.model.results.scaling import Flaw
 from hpcenergy.model.results.summary import Summary
 
 #: With these warnings a run's range holds errors that may well be the same in every run.
@@ -46,6 +46,8 @@ class Cost(NamedTuple):
     run: RunSummary
     seconds: float
     energy: Breakdown
+    #: Whether energy over time is a power. See ``has_mean_power``.
+    has_power: bool = True
 
 
 def work_of(run: RunSummary) -> float | None:
@@ -81,7 +83,8 @@ def usable(runs: Sequence[RunSummary]) -> list[RunSummary]:
 
 def cost_of(run: RunSummary, region: str | None) -> Cost:
     try:
-        return Cost(run, *cost(run.summary, region))
+        regions = find_regions(run.summary, region) if region is not None else []
+        return Cost(run, *cost(run.summary, region), all(map(has_mean_power, regions)))
     except Error as error:
         raise Error(f"{run.name}: {error.cause}", error.advice) from None
 
@@ -144,7 +147,7 @@ def joules(costs: Sequence[Cost], key: BreakdownKey = "total", seconds_power: in
 def median_breakdown(costs: Sequence[Cost], seconds_power: int = 0) -> Breakdown:
     """Return the breakdown of the median run, since medians of the parts would not sum to the total."""
     costs, total = metered(costs), joules(costs, "total", seconds_power)
-    if total is None:
+    if total is None or (seconds_power < 0 and not all(one.has_power for one in costs)):
         return breakdown({})
     order = np.argsort(total.values)
     middle = [costs[order[n]] for n in ((len(costs) - 1) // 2, len(costs) // 2)]
@@ -219,9 +222,8 @@ def groups_of(
     for label, run in sorted(
         zip(names, runs, strict=True), key=lambda one: (labels.index(one[0]), tag_order(tags_of(one[1], by)))
     ):
-        groups.setdefault(name_of(label * (len(labels) > 1), tags_of(run, by)) or "(no label)", []).append(
-            run
-        )
+        name = name_of(label if len(labels) > 1 else None, tags_of(run, by))
+        groups.setdefault(name or "(no label)", []).append(run)
     if len(groups) < 2:
         raise Error(
             f"the runs all have one {'value of that tag' if by else 'label'}, so there is nothing to compare",

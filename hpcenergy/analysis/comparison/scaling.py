@@ -15,8 +15,8 @@ from hpcenergy.analysis.summary.efficiency import whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.errors import Error
 from hpcenergy.model.results import SCHEMA
+from hpcenergy.model.results.comparison import Flaw, Leader, LeaderVerdict, Mode, Point, Scaling
 from hpcenergy.model.results.figure import Figure, Rate
-from hpcenergy.model.results.scaling import Flaw, Leader, LeaderVerdict, Mode, Point, Scaling
 from hpcenergy.model.sensor import job_key
 
 #: Meshes seldom divide evenly, so the work of a GPU or rank may vary by this factor in weak scaling.
@@ -50,8 +50,8 @@ class _Point:
     def is_partial(self) -> bool:
         return any(map(repeats.is_partial, self.runs))
 
-    def price(self, by_work: bool, energy: bool = False) -> Repeats | None:
-        """Return the seconds or joules per unit of work; without work, per job or per weak share."""
+    def unit_cost(self, by_work: bool, energy: bool = False) -> Repeats | None:
+        """Return the seconds or joules per unit of work, or else per job (per GPU or rank if weak)."""
         if energy and self.is_partial:
             return None
         costs = repeats.metered(self.costs) if energy else self.costs
@@ -74,17 +74,10 @@ def _points(runs: Sequence[RunSummary], region: str | None, by: Sequence[str]) -
         job, tags = run.summary["job"], tuple(repeats.tags_of(run, by).items())
         found.setdefault((job["label"] or None, tags, job["gpus"], job["ranks"]), []).append(run)
     points, errors = [], []
-    for (label, pairs, *size), group in found.items():
+    for (label, pairs, gpus, ranks), group in found.items():
         try:
-            points.append(
-                _Point(
-                    label,
-                    dict(pairs),
-                    size[0],
-                    size[1],
-                    [repeats.cost_of(run, region) for run in repeats.usable(group)],
-                )
-            )
+            costs = [repeats.cost_of(run, region) for run in repeats.usable(group)]
+            points.append(_Point(label, dict(pairs), gpus, ranks, costs))
         except Error as error:
             # A run that died before the region must not cost the others their table.
             if not all(map(repeats.flaw, group)):
@@ -122,12 +115,12 @@ def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> Mo
     return mode
 
 
-def _rate(amount: float, price: Repeats | None) -> Rate | None:
-    if price is None:
+def _rate(amount: float, unit_cost: Repeats | None) -> Rate | None:
+    if unit_cost is None:
         return None
-    # The median of rates, which for an even count is not the inverse of the median price.
-    bounds = inverse(amount, statistics.median(price))
-    return {**bounds, "value": float(np.median(amount / price.values))}
+    # The median of rates, which for an even count is not the inverse of the median cost.
+    bounds = inverse(amount, statistics.median(unit_cost))
+    return {**bounds, "value": float(np.median(amount / unit_cost.values))}
 
 
 def _speedup(point: _Point, base: _Point, by_work: bool) -> Figure | None:
@@ -135,7 +128,7 @@ def _speedup(point: _Point, base: _Point, by_work: bool) -> Figure | None:
         return None
     if point is base:
         return figure([1.0] * 3)
-    before, after = base.price(by_work), point.price(by_work)
+    before, after = base.unit_cost(by_work), point.unit_cost(by_work)
     return statistics.ratio(before, after) if before and after else None
 
 
@@ -177,8 +170,8 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
         "energy_delay": statistics.median(delay) if delay else None,
         "speedup": speedup,
         "parallel_efficiency": scaled(speedup, base.size / point.size) if speedup else None,
-        "per_second": _rate(1, point.price(True)) if has_rate else None,
-        "per_kilojoule": _rate(1000, point.price(True, energy=True)) if has_rate else None,
+        "per_second": _rate(1, point.unit_cost(True)) if has_rate else None,
+        "per_kilojoule": _rate(1000, point.unit_cost(True, energy=True)) if has_rate else None,
     }
 
 
@@ -195,10 +188,12 @@ def _set_against_each_other(points: Sequence[_Point], rows: list[Point]) -> None
     if not _can_be_ranked(sound):
         return
     by_work, firsts = _has_work(sound), dict[tuple[int, int], int]()
-    prices = [
-        [None if one.flaw else one.price(by_work, energy) for energy in (False, True)] for one in points
+    unit_costs = [
+        [None if one.flaw else one.unit_cost(by_work, energy) for energy in (False, True)] for one in points
     ]
-    costs = [(float(np.median(t.values)), float(np.median(e.values))) if t and e else None for t, e in prices]
+    costs = [
+        (float(np.median(t.values)), float(np.median(e.values))) if t and e else None for t, e in unit_costs
+    ]
     for number, (point, row, is_best) in enumerate(
         zip(points, rows, repeats.best_trade_offs(costs), strict=True)
     ):
@@ -206,7 +201,7 @@ def _set_against_each_other(points: Sequence[_Point], rows: list[Point]) -> None
         if not point.flaw and (first := firsts.setdefault((point.gpus, point.ranks), number)) != number:
             row["against"] = first
             row["seconds_change"], row["joules_change"] = map(
-                statistics.change, prices[number], prices[first]
+                statistics.change, unit_costs[number], unit_costs[first]
             )
 
 
@@ -215,14 +210,16 @@ def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
     by_work = _has_work(sound)
     if not _can_be_ranked(sound):
         return None
-    prices = {points.index(point): price for point in sound if (price := point.price(by_work, energy))}
-    if len(prices) < 2:
+    unit_costs = {
+        points.index(point): unit_cost for point in sound if (unit_cost := point.unit_cost(by_work, energy))
+    }
+    if len(unit_costs) < 2:
         return None
-    best = min(prices, key=lambda n: float(np.median(prices[n].values)))
+    best = min(unit_costs, key=lambda n: float(np.median(unit_costs[n].values)))
     tied, verdicts = [], set()
-    for number, price in prices.items():
-        if number != best and (quotient := statistics.ratio(price, prices[best])):
-            fewest = min(len(price.values), len(prices[best].values))
+    for number, unit_cost in unit_costs.items():
+        if number != best and (quotient := statistics.ratio(unit_cost, unit_costs[best])):
+            fewest = min(len(unit_cost.values), len(unit_costs[best].values))
             verdicts.add(statistics.verdict(quotient, fewest))
             tied += [number] if statistics.verdict(quotient, MIN_RUNS) != "higher" else []
     return Leader(

@@ -15,7 +15,7 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.stretches import RankCutter, traced_cuts
 from hpcenergy.analysis.replay import without_pauses
 from hpcenergy.analysis.summary.completeness import check_node
-from hpcenergy.analysis.summary.footprint import setup_of
+from hpcenergy.analysis.summary.efficiency import setup_of
 from hpcenergy.analysis.summary.phases import phase_totals
 from hpcenergy.analysis.summary.slurm_energy import check_against_slurm
 from hpcenergy.analysis.summary.steps import step_totals

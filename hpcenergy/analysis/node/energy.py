@@ -11,7 +11,7 @@ from hpcenergy.analysis.intervals import NEVER, Intervals
 from hpcenergy.analysis.node.lives import held_spans, lives, running_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power import curve as curves
-from hpcenergy.analysis.power import gpu_use, job_share, slurm_counters
+from hpcenergy.analysis.power import gpu_use, slurm_counters
 from hpcenergy.analysis.power.curve import AGREEMENT, HIGH, LOW, VALUE, Curve
 from hpcenergy.analysis.power.gpu_identity import match_accelerators
 from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
@@ -276,7 +276,7 @@ def _contribution(
     if during != held:
         energy.warnings.add("shared_gpu", "A GPU that several hosts report counts once", meter.id)
     curve = meter.curve if during == energy.spans else curves.only_during(meter.curve, energy.seconds(during))
-    fraction = job_share.fraction(energy.node, meter, energy.uses_of(meter), energy.warnings)
+    fraction = gpu_use.job_fraction(energy.node, meter, energy.uses_of(meter), energy.warnings)
     return Contribution(
         meter, domain, during, curve, energy.joules(curve, during), energy.ranks_of(meter), fraction
     )
@@ -295,7 +295,7 @@ def _node_meters(energy: NodeEnergy, settings: AnalysisSettings, parts: list[Met
     """Offer the node's own meter, and then one that rests on Slurm's accounting."""
     if energy.node_meter:
         yield energy.node_meter
-    if settings.slurm_nodes and not job_share.part_of_node(energy.node):
+    if settings.slurm_nodes and not gpu_use.part_of_node(energy.node):
         inside, seconds = _while_held(energy, settings, parts), (energy.spans[-1][1] - energy.origin_ns) / 1e9
         yield slurm_counters.node_meter(energy.node.host, inside, seconds, settings.slurm_nodes)
 

@@ -13,7 +13,7 @@ from hpcenergy.analysis.node.gpu_activity import Activity
 from hpcenergy.analysis.power.slurm_counters import Seen
 from hpcenergy.analysis.regions.totals import RankTotals, RegionTimes
 from hpcenergy.analysis.summary.completeness import Completeness
-from hpcenergy.analysis.summary.footprint import Setup
+from hpcenergy.analysis.summary.efficiency import Setup
 from hpcenergy.analysis.summary.phases import PhaseTotals
 from hpcenergy.analysis.summary.steps import StepTotals
 from hpcenergy.analysis.warnings import Warnings

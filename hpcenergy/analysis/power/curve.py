@@ -119,7 +119,7 @@ class Curve:
     seen_watts: tuple[float, float]
     #: The least and the most that the part may have drawn for a moment.
     possible_watts: tuple[float, float]
-    #: For each stretch between knots, whether nothing was read in it.
+    #: For each interval between knots, whether nothing was read in it.
     unread: Mask
     #: The quantity that it mainly rests on.
     quantity: str = ""
@@ -145,7 +145,7 @@ class Curve:
         return float(np.diff(self.unread_up_to(spans.edges))[::2].sum())
 
     def unread_at(self, knots: Floats) -> Mask:
-        """Return ``unread`` for the stretches between other, finer knots."""
+        """Return ``unread`` for the intervals between other, finer knots."""
         if not self.unread.any():
             return np.zeros(len(knots) - 1, bool)
         return self.unread[
@@ -163,8 +163,7 @@ def add(curves: Sequence[Curve]) -> Curve:
     unread = np.zeros(len(knots) - 1, bool)
     for curve in curves:
         joules += curve.at(knots)
-        if curve.unread.any():
-            unread |= curve.unread_at(knots)
+        unread |= curve.unread_at(knots)
     seen = np.sum([curve.seen_watts for curve in curves], axis=0)
     possible = np.sum([curve.possible_watts for curve in curves], axis=0)
     return Curve(

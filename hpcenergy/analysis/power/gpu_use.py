@@ -1,8 +1,9 @@
-"""Which of a node's GPUs the job used, and through which ranks."""
+"""Which of a node's GPUs the job used, through which ranks, and its part of hardware that others shared."""
 
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -10,21 +11,23 @@ from enum import Enum
 import numpy as np
 
 from hpcenergy.analysis.power import gpu_identity
+from hpcenergy.analysis.power.meters import Meter
+from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model import roles
 from hpcenergy.model.facts import values_of_variable
-from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Node, Rank, SensorRecord
+from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Floats, Node, Rank, SensorRecord
 from hpcenergy.model.sensor import is_uuid
 
 #: Sources that may list a process on every GPU, whichever it uses (ROCm issue 2292).
 _LISTS_EVERYWHERE = {"amdsmi"}
-#: How often a GPU must have been seen at rest for that to mean much.
-_LOOKS_AT_REST = 2
+#: How often a GPU must be read during a rank's life before zero use, or a missing process, is evidence.
+_LEAST_READINGS = 2
 
 
-def _utilization(record: SensorRecord, rank: Rank) -> list[float]:
-    if "utilization" not in record.traces:
+def _readings_during(record: SensorRecord, quantity: str, rank: Rank) -> list[float]:
+    if quantity not in record.traces:
         return []
-    time_ns, values = record.traces["utilization"]
+    time_ns, values = record.traces[quantity]
     return list(values[(time_ns > rank.begin_ns) & (time_ns < rank.end_ns) & np.isfinite(values)])
 
 
@@ -39,17 +42,16 @@ def false_sightings(node: Node, choices: Sequence[set[str]]) -> set[tuple[str, i
     for position in {user for record in records for user in record.users if user >= 0}:
         listed = [record for record in records if position in record.users]
         chosen = [record for record in listed if choices[position] & set(record.sensor.gpus)] or listed
-        looks = {record.sensor.id: _utilization(record, node.ranks[position]) for record in chosen}
+        looks = {
+            record.sensor.id: _readings_during(record, "utilization", node.ranks[position])
+            for record in chosen
+        }
         any_busy = any(map(any, looks.values()))
         used = {
-            name for name, seen in looks.items() if any(seen) or len(seen) < _LOOKS_AT_REST or not any_busy
+            name for name, seen in looks.items() if any(seen) or len(seen) < _LEAST_READINGS or not any_busy
         }
         found |= {(record.sensor.id, position) for record in listed if record.sensor.id not in used}
     return found
-
-
-#: How often the process list must have been read during a rank's life for absence to mean much.
-_LOOKS = 2
 
 
 class UseEvidence(Enum):
@@ -118,16 +120,11 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
 
 
 def _shown_absent(rank: Rank, records: list[SensorRecord], pids_match: bool) -> bool:
+    """Tell whether a GPU's process list shows that a rank did not use it."""
     for record in records:
-        if "processes" not in record.traces:
-            continue
-        during = {
-            quantity: values[(time_ns > rank.begin_ns) & (time_ns < rank.end_ns) & np.isfinite(values)]
-            for quantity, (time_ns, values) in record.traces.items()
-            if quantity in ("processes", "utilization")
-        }
+        processes, busy = (_readings_during(record, name, rank) for name in ("processes", "utilization"))
         # In a container the list may hold other pids, or none. Then only an idle GPU is proof.
-        if len(during["processes"]) >= _LOOKS and (pids_match or not any(map(np.any, during.values()))):
+        if len(processes) >= _LEAST_READINGS and (pids_match or not any(processes + busy)):
             return True
     return False
 
@@ -238,3 +235,68 @@ def _by_address(gpus: Iterable[str], node: Node) -> list[str]:
 def _names(entry: str, gpu: str, number: int) -> bool:
     """Tell whether an entry of --gpus names the GPU that has this ID and this index."""
     return entry in ("all", str(number)) or (is_uuid(entry) and gpu.startswith(entry))
+
+
+#: Some sites keep a few cores back for the system.
+_WHOLE_NODE = 0.85
+#: The system's own services stay below this part of the node, or else below this many CPUs.
+_NOISE, _NOISE_CPUS = 0.1, 0.75
+
+
+def held_cpus(node: Node) -> int | None:
+    """Return how many of the node's CPUs the job was given, or None if it had them all."""
+    cpus, threads = node.machine.get("cpus", 0), node.machine.get("threads_per_core", 1)
+    if (confined := node.machine.get("held_cpus", cpus)) < _WHOLE_NODE * cpus:
+        return confined
+    facts = node.ranks[0].facts
+    # The job's list, such as "24(x2),16", does not say which entry is this node's. The step's count does.
+    counts = set(re.findall(r"(?:^|,)(\d+)", facts.get("SLURM_JOB_CPUS_PER_NODE", "")))
+    allowed = node.machine.get("allowed_cpus", cpus)
+    count = int(counts.pop()) if len(counts) == 1 else facts.get("SLURM_CPUS_ON_NODE", allowed)
+    # Some sites have Slurm count cores, not threads, so that number may be the whole node.
+    return count if 0 < count < _WHOLE_NODE * cpus and count * threads != cpus else None
+
+
+def part_of_node(node: Node) -> tuple[float, str] | None:
+    """Estimate the job's part of a node that it shared, and say what shows that it did."""
+    cpus, others = node.machine.get("cpus", 0), node.machine.get("others_cpus", 0)
+    if held := held_cpus(node):
+        return held / cpus, f"The job held {held} of {cpus} CPUs"
+    if others < max(_NOISE * cpus, _NOISE_CPUS):
+        return None
+    own = max(node.machine.get("busy_cpus", 0) - others, 1)
+    return own / (own + others), f"Other processes kept {others:.0f} of {cpus} CPUs busy"
+
+
+def job_fraction(node: Node, meter: Meter, uses: list[Use], warnings: Warnings) -> Floats | None:
+    """Estimate the job's part of a meter as value, low and high, or None if it was not shared."""
+    if meter.sensor.domain != "gpu":
+        if not (shared := part_of_node(node)):
+            return None
+        part, reason = shared
+        warnings.add("shared_node", f"{reason}; the total counts the whole packages and RAM", node.host)
+        # The others may have been busier than the job, or idle.
+        return np.array([part, part / 2, 1.0])
+
+    used = [use for use in uses if use.ranks]
+    if not used:
+        return None
+    if any(use.has_foreign_processes for use in used):
+        reason, part = "Other processes used a GPU", 0.5
+    elif meter.sensor.details.get("mig"):
+        reason, part = "The job had MIG slices of a GPU", _mig_part(node, meter, used[0])
+    elif len(used) < len(uses):
+        reason, part = "The job used only some of the dies behind one GPU sensor", len(used) / len(uses)
+    else:
+        return None
+    warnings.add("shared_gpu", f"{reason}; the total counts it whole", meter.id)
+    return np.array([part, 0.0 if any(use.has_foreign_processes for use in used) else part / 2, 1.0])
+
+
+def _mig_part(node: Node, meter: Meter, use: Use) -> float:
+    ranks = [node.ranks[position] for position in use.ranks]
+    slices = {name for rank in ranks for gpu in rank.gpus or [] if gpu.id == meter.id for name in gpu.aliases}
+    seen = (values_of_variable(rank.facts, rank.notes, "CUDA_VISIBLE_DEVICES") for rank in ranks)
+    lists = [value for values in seen for value in values or [""]]
+    held = {name for value in lists for name in value.split(",")}
+    return min(len(held) / max(len(slices), 2), 1.0)

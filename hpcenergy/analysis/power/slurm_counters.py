@@ -1,4 +1,4 @@
-"""From Slurm's answers to stretches of known energy, and from those to a meter of a node.
+"""From Slurm's answers to increments of known energy, and from those to a meter of a node.
 
 A step's counter is a sum over its nodes, and was read only now and then. So it can only be set against
 the sum of what we counted on those same nodes in that same time.
@@ -26,13 +26,13 @@ from hpcenergy.model.results.figure import Basis
 from hpcenergy.model.sensor import REST, Sensor
 from hpcenergy.model.slurm import PLUGINS, expand_hosts
 
-#: A stretch counts if the job held its nodes for this much of it. The last question comes after the end.
+#: An increment counts if the job held its nodes for this much of it. The last query comes after the end.
 _MOSTLY_HELD = 0.8
 #: How far a node's power may be from our guess, in the time that Slurm did not see.
 _UNSEEN_ERROR = 0.25
 
 
-class Stretch(NamedTuple):
+class Increment(NamedTuple):
     """What one step's counter gained between two answers."""
 
     step: str
@@ -52,7 +52,7 @@ class Stretch(NamedTuple):
 class Counters:
     plugin: str = ""
     #: By their start, and of those that start together the widest first.
-    stretches: list[Stretch] = field(default_factory=list)
+    stretches: list[Increment] = field(default_factory=list)
 
     @classmethod
     def of(cls, metadata: Sequence[JobMetadata]) -> Counters:
@@ -60,7 +60,7 @@ class Counters:
         plugins = {one["plugin"] for one in asked}
         if len(plugins) != 1 or not plugins <= PLUGINS.keys():
             return cls()
-        found = (stretch for one in asked for stretch in _stretches(one))
+        found = (increment for one in asked for increment in _increments(one))
         return cls(plugins.pop(), sorted(found, key=lambda one: (one.begin_ns, -len(one.hosts), one.step)))
 
     @property
@@ -68,7 +68,7 @@ class Counters:
         return bool(self.stretches) and PLUGINS[self.plugin].covers == "node"
 
 
-def _stretches(counters: SlurmCounters) -> list[Stretch]:
+def _increments(counters: SlurmCounters) -> list[Increment]:
     age, found = PLUGINS[counters["plugin"]].age_seconds, []
     hosts_of = cache(lambda hosts: frozenset(expand_hosts(hosts)))
     highest: dict[tuple[object, ...], float] = {}
@@ -81,7 +81,7 @@ def _stretches(counters: SlurmCounters) -> list[Stretch]:
             # After a false drop, the way back up is no energy.
             if before[key] < highest.get(key, 0):
                 continue
-            one = Stretch(str(key[0]), hosts_of(key[1]), begin_ns, end_ns, after[key] - before[key], slack)
+            one = Increment(str(key[0]), hosts_of(key[1]), begin_ns, end_ns, after[key] - before[key], slack)
             if one.seconds > 0 and 0 < one.joules <= MOST_NODE_WATTS * len(one.hosts) * (one.seconds + slack):
                 found.append(one)
                 highest[key] = after[key]
@@ -90,9 +90,9 @@ def _stretches(counters: SlurmCounters) -> list[Stretch]:
 
 @dataclass
 class Seen:
-    """What nodes counted during each stretch."""
+    """What nodes counted during each increment."""
 
-    #: Rows with an entry for each stretch: the nodes, their seconds, and their joules' value, low and high.
+    #: Rows with an entry for each increment: the nodes, their seconds, and their joules' value, low and high.
     sums: Floats = field(default_factory=lambda: np.zeros((5, 0)))
     bases: set[Basis] = field(default_factory=set)
     #: All the time for which the job held nodes.
@@ -110,7 +110,7 @@ class Seen:
 def seen_on_node(
     counters: Counters, names: set[str], origin_ns: int, held: Intervals, own: list[Curve]
 ) -> Seen:
-    """Read a node's curves in each stretch. ``held`` is when the job had the node, on the curves' clock."""
+    """Read a node's curves in each increment. ``held`` is when the job had the node, on the curves' clock."""
     edges = (np.array([(one.begin_ns, one.end_ns) for one in counters.stretches]) - origin_ns) / 1e9
     seconds_held = np.repeat(np.append(0, np.cumsum(held.lengths)), 2)[1:-1]
     inside = np.diff(np.interp(edges, held.edges, seconds_held))[:, 0]
@@ -134,9 +134,9 @@ class SlurmAndOwn(NamedTuple):
 
 
 def compare(counters: Counters, seen: Seen) -> SlurmAndOwn | None:
-    """Add up the stretches whose nodes were all the job's alone. Steps that overlap count once."""
+    """Add up the increments whose nodes were all the job's alone. Steps that overlap count once."""
     joules, error, sums = 0.0, 0.0, np.zeros(4)
-    recent: list[Stretch] = []
+    recent: list[Increment] = []
     for one, (nodes, *column) in zip(counters.stretches, seen.sums.T, strict=False):
         recent = [other for other in recent if other.end_ns >= one.begin_ns]
         overlaps = (other.end_ns > one.begin_ns and not other.hosts.isdisjoint(one.hosts) for other in recent)
@@ -145,7 +145,7 @@ def compare(counters: Counters, seen: Seen) -> SlurmAndOwn | None:
         part = column[0] / nodes / one.seconds
         joules += part * one.joules
         error += (1 - part) * one.joules
-        # Where one stretch follows another of the same counter, the errors at their common end cancel.
+        # Where one increment follows another of the same counter, the errors at their common end cancel.
         if not any(other[:2] == one[:2] for other in recent):
             error += one.slack_seconds * one.joules / one.seconds
         sums += column

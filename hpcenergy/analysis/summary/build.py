@@ -14,7 +14,7 @@ from hpcenergy.analysis.power.slurm_counters import SlurmAndOwn
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.regions.totals import TimeTable
 from hpcenergy.analysis.replay import Replays
-from hpcenergy.analysis.summary import advice, completeness, footprint, phases
+from hpcenergy.analysis.summary import advice, completeness, efficiency, phases
 from hpcenergy.analysis.summary import findings as idle_between_kernels
 from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary import replays as replay_table
@@ -133,10 +133,10 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
             gpu_clock_mhz=totals.setup.gpu_clock_mhz or None,
             cpu_limits_mhz=sorted(map(float, totals.setup.cpu_limits_mhz)),
         ),
-        footprint=footprint.footprint(
-            energy, factors, footprint.left_out(totals, settings.scope, is_partial)
+        footprint=efficiency.footprint(
+            energy, factors, efficiency.left_out(totals, settings.scope, is_partial)
         ),
-        above_idle=footprint.above_idle(totals),
+        above_idle=efficiency.above_idle(totals),
         energy=energy,
         outside_regions=outside,
         job_share=job_share(totals),

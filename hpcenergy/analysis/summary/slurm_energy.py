@@ -9,7 +9,7 @@ from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.lives import host_names
 from hpcenergy.analysis.node.measured import measure_nodes
 from hpcenergy.analysis.node.settings import AnalysisSettings
-from hpcenergy.analysis.power import job_share
+from hpcenergy.analysis.power import gpu_use
 from hpcenergy.analysis.power.curve import AGREEMENT, HIGH, LOW
 from hpcenergy.analysis.power.slurm_counters import Counters, Seen, SlurmAndOwn, compare, seen_on_node
 from hpcenergy.analysis.warnings import Warnings
@@ -26,7 +26,7 @@ _DOMAINS = {"node": {"gpu", "cpu", "ram", "combined", "other"}, "cpu_ram": {"cpu
 def check_against_slurm(energy: NodeEnergy, settings: AnalysisSettings, with_rest: bool = True) -> Seen:
     counters, found = settings.slurm_counters, Seen()
     # Slurm gives each job all that its nodes drew, also what other jobs caused.
-    if counters.stretches and not job_share.part_of_node(energy.node):
+    if counters.stretches and not gpu_use.part_of_node(energy.node):
         domains = _DOMAINS[PLUGINS[counters.plugin].covers] - (set() if with_rest else {"other"})
         own = [
             one.curve

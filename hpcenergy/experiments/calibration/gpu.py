@@ -206,16 +206,16 @@ class _Watcher(threading.Thread):
 
 
 def _devices() -> list[Device]:
-    way_out = "run calibrate on a GPU node, as in: srun --gpus 1 hpcenergy calibrate"
+    advice = "run calibrate on a GPU node, as in: srun --gpus 1 hpcenergy calibrate"
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        raise Error("there is no NVIDIA driver here", f"{way_out}") from None
+        raise Error("there is no NVIDIA driver here", advice) from None
     from hpcenergy.sensors.nvidia.device import open_devices
 
     devices, failures = open_devices(library)
     if not devices:
-        raise Error(f"{failures[0] if failures else 'there is no NVIDIA GPU here'}", f"{way_out}")
+        raise Error(str(failures[0]) if failures else "there is no NVIDIA GPU here", advice)
     return devices
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from hpcenergy.analysis.intervals import union_of
 from hpcenergy.analysis.names import kernel_name, short_name
 from hpcenergy.model.recording import GPU_COPY_KIND, GpuTrace, Rank, RegionTree
 from hpcenergy.render.text.cells import shorten
@@ -64,27 +64,15 @@ class CallNames:
         )
 
 
-def trace_states(track: GpuTrace) -> Iterator[tuple[str, int, int]]:
-    """Divide a track's life into stretches, each with its state, begin and end. A loss overrides a window."""
-    life = track.life
-    if track.windows and 0 < life[1] - track.windows[-1][1] < _EXIT_NS:
-        life = life[0], track.windows[-1][1]
-    changes = sorted(
-        (time_ns, state, step)
-        for state, spans in ((UNTRACED, [life]), (TRACED, track.windows), (LOST, track.lost))
-        for span in spans
-        for time_ns, step in zip(span, (1, -1), strict=True)
-    )
-    depths: Counter[str] = Counter()
-    current, begin_ns = None, 0
-    for time_ns, group in itertools.groupby(changes, lambda change: change[0]):
-        for _, changed, step in group:
-            depths[changed] += step
-        state = next((state for state in (LOST, TRACED, UNTRACED) if depths[state] > 0), None)
-        if state != current:
-            if current:
-                yield current, begin_ns, time_ns
-            current, begin_ns = state, time_ns
+def trace_states(trace: GpuTrace) -> list[tuple[str, int, int]]:
+    """Divide a trace's life into intervals, each with its state, begin and end. A loss overrides a window."""
+    life = trace.life
+    if trace.windows and 0 < life[1] - trace.windows[-1][1] < _EXIT_NS:
+        life = life[0], trace.windows[-1][1]
+    lost, traced = union_of(trace.lost), union_of(trace.windows)
+    times = {LOST: lost, TRACED: traced.without(lost), UNTRACED: union_of([life]).without(traced, lost)}
+    states = [(state, begin, end) for state, own in times.items() for begin, end in own if end > begin]
+    return sorted(states, key=lambda one: one[1])
 
 
 class TracedTime:
@@ -94,8 +82,8 @@ class TracedTime:
         self._ns: Counter[str] = Counter()
 
     def add(self, rank: Rank) -> None:
-        for track in rank.gpu_traces:
-            for state, begin_ns, end_ns in trace_states(track):
+        for trace in rank.gpu_traces:
+            for state, begin_ns, end_ns in trace_states(trace):
                 self._ns[state] += end_ns - begin_ns
 
     def notes(self, where: str) -> list[str]:

@@ -20,7 +20,7 @@ from hpcenergy.model.recording import KOKKOS_WORK_KINDS, ROOT, Rank
 from hpcenergy.model.sensor import UNITS
 from hpcenergy.model.stored import StoredNode
 from hpcenergy.render.export.calls import STATE_NAMES, TRACED, CallNames, TracedTime, trace_states
-from hpcenergy.render.text.json_csv import spreadsheet_text
+from hpcenergy.render.text.grids import spreadsheet_text
 
 _SENSOR = ["node", "sensor", "domain", "source"]
 #: Written only if the job has some.
@@ -79,20 +79,13 @@ class _Tables:
     def gpu_calls(self, rank: Rank, host: str) -> _Rows:
         """Give the stretches in which a rank's GPU calls are missing, and then the calls."""
         whose = [
-            [*_texts(host), rank.number, *_texts(track.gpu), n] for n, track in enumerate(rank.gpu_traces)
+            [*_texts(host), rank.number, *_texts(trace.gpu), n] for n, trace in enumerate(rank.gpu_traces)
         ]
-        for who, track in zip(whose, rank.gpu_traces, strict=True):
-            for state, *times in trace_states(track):
+        for who, trace in zip(whose, rank.gpu_traces, strict=True):
+            for state, *times in trace_states(trace):
                 if state != TRACED:
-                    yield [
-                        *who,
-                        None,
-                        None,
-                        f"({STATE_NAMES[state]})",
-                        state,
-                        *map(self._seconds, times),
-                        None,
-                    ]
+                    label = f"({STATE_NAMES[state]})"
+                    yield [*who, None, None, label, state, *map(self._seconds, times), None]
         columns = (rank.gpu_calls[key] for key in ("track", "stream", "region", "name", "time_ns", "end_ns"))
         for position, stream, region, name, *times in rows(*columns):
             called, full = self._call_names.of(region, name), None

@@ -177,13 +177,13 @@ class _Events:
         keys = calls["track"].astype(np.uint32) << 16 | calls["stream"]
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
-        gpus = [f"GPU {_short(track.gpu, host)}" for track in rank.gpu_traces]
-        for position, (track, gpu, number) in enumerate(
+        gpus = [f"GPU {_short(trace.gpu, host)}" for trace in rank.gpu_traces]
+        for position, (trace, gpu, number) in enumerate(
             zip(rank.gpu_traces, gpus, numbered(gpus), strict=True)
         ):
             title, tid = f"{gpu} (process {number + 1})" if number else gpu, next(self._ids)
             yield self._name("thread", pid, tid, f"{title} tracing")
-            for state, begin_ns, end_ns in trace_states(track):
+            for state, begin_ns, end_ns in trace_states(trace):
                 yield from self._span(pid, tid, STATE_NAMES[state], begin_ns, end_ns)
             for key in np.unique(keys[keys >> 16 == position]):
                 own = order[np.searchsorted(keys, key) : np.searchsorted(keys, key, "right")]
@@ -206,7 +206,8 @@ class _Events:
         name = f"rank {rank.number}" if rank.number >= 0 else "process"
         if roles.role(rank) or roles.is_parent(rank):
             name = rank.facts.get("command") or rank.facts.get("program", name)
-        yield self._name("process", pid, pid, f"{name} on {host}{', longest calls only' * bool(left_out)}")
+        remark = ", longest calls only" if left_out else ""
+        yield self._name("process", pid, pid, f"{name} on {host}{remark}")
         yield self._name("thread", pid, pid, "lifetime")
         yield from self._span(pid, pid, name, rank.begin_ns, rank.end_ns)
         found = enumerate(slices(rank, self._source.regions))

@@ -1,4 +1,4 @@
-"""Writing trace format v1. ``store/importers/trace_v1_metadata.py`` reads what it adds to metadata.json."""
+"""Writing trace format v1. ``store/importers/trace_v1.py`` reads what it adds to metadata.json."""
 
 from __future__ import annotations
 
@@ -22,11 +22,10 @@ from hpcenergy.api.series import ExportData
 from hpcenergy.errors import Error
 from hpcenergy.model import roles
 from hpcenergy.model.facts import stored_facts
-from hpcenergy.model.recording import Edge, Fencing, Node, Rank, RegionTree
+from hpcenergy.model.recording import KOKKOS_WORK_KINDS, Edge, Fencing, Node, Rank, RegionTree
 from hpcenergy.render.export.calls import numbered
-from hpcenergy.render.text.json_csv import spreadsheet_text
-from hpcenergy.store.importers import trace_v1_metadata
-from hpcenergy.store.importers.process import KERNELS
+from hpcenergy.render.text.grids import spreadsheet_text
+from hpcenergy.store.importers import trace_v1
 from hpcenergy.store.importers.trace_v1 import EVENTS, METADATA, POWER
 
 _DOMAINS = {"gpu": "GPU", "cpu": "CPU_PKG", "ram": "CPU_DRAM", "node": "NODE", "combined": "GPU"}
@@ -60,7 +59,7 @@ class _Writer:
         self._cells = functools.cache(self._name_and_category)
         self.lost: set[str] = set()
         job, about = source.metadata, source.summary["job"]
-        self._job = {key: value for key in trace_v1_metadata.JOB_KEYS if (value := job.get(key)) is not None}
+        self._job = {key: value for key in trace_v1.JOB_KEYS if (value := job.get(key)) is not None}
         self._job |= {"work": about["work"]} if about["work"] else {}
         # The format has one mark for a run that we paused, in whichever way.
         self._job |= {"spaced": True} if about["perturbed"] else {}
@@ -69,10 +68,10 @@ class _Writer:
         """Return a region's two cells, and whether they alone give the region back."""
         name, kind = self._source.regions.names[region], self._source.regions.kinds[region]
         cell = unicodedata.normalize("NFC", spreadsheet_text(name)).strip() or "(unnamed)"
-        if kind not in (*KERNELS, "region"):
+        if kind not in (*KOKKOS_WORK_KINDS, "region"):
             self.lost.add("kind")
             return cell, "USER_REGION", False
-        return cell, kind.upper() if kind in KERNELS else "USER_REGION", cell == name
+        return cell, kind.upper() if kind in KOKKOS_WORK_KINDS else "USER_REGION", cell == name
 
     def _events(self, rank: Rank, path: Path) -> list[dict[str, object]]:
         """Write a rank's calls. Return what is unusual about some of them, with the ranges of their ids."""
@@ -134,7 +133,7 @@ class _Writer:
             changes = np.flatnonzero(np.diff(series.unread, prepend=False, append=False))
             facts["gaps_ns"] = series.time_ns[changes].reshape(-1, 2).tolist()
             self.lost |= {"estimate"} | ({"mixed"} & {series.basis})
-        elif series.spread[1] - series.spread[0] > trace_v1_metadata.NEGLIGIBLE_RANGE:
+        elif series.spread[1] - series.spread[0] > trace_v1.NEGLIGIBLE_RANGE:
             self.lost.add("range")
         self.lost |= {"combined"} & {sensor.domain}
         self.lost |= {"fit"} if curve.samples else set()
@@ -181,7 +180,7 @@ class _Writer:
             self.lost |= {"gpu_calls"} if len(rank.gpu_calls) else set()
             machine = {key: node.machine.get(key) for key in _MACHINE if key in node.machine}
             extra = {
-                "version": trace_v1_metadata.VERSION,
+                "version": trace_v1.EXPORT_VERSION,
                 "job": self._job,
                 "node": {"complete": node.complete, "machine": machine},
                 "rank": _rank_facts(rank, position, energy.uses),
@@ -194,7 +193,7 @@ class _Writer:
                 "app_name": self._source.summary["job"]["command"],
                 "hostname": node.host,
                 "start_epoch_ns": rank.begin_ns,
-                trace_v1_metadata.KEY: extra,
+                trace_v1.EXPORT_KEY: extra,
             }
             (folder / METADATA).write_text(json.dumps(metadata) + "\n", "ascii")
 

@@ -33,7 +33,7 @@ _MOST_REGIONS = 12
 
 
 def _percent(change: Change | None) -> str:
-    return ("~ " if in_doubt(change) else "") + (change_cells(change)["change"] or "-")
+    return ("~" if in_doubt(change) else "") + (change_cells(change)["change"] or "-")
 
 
 def _verdict(change: Change | None) -> str:

@@ -21,7 +21,7 @@ from hpcenergy.render.report.page import Messages, Page, Plot, Section
 from hpcenergy.render.report.plots import CONFIG, WIDTH, view_of
 from hpcenergy.render.text.cells import DOUBT_LEGEND, printable, shorten
 from hpcenergy.render.text.grids import Column, Table, explanations, split_to_fit
-from hpcenergy.system import limits
+from hpcenergy.system import installation
 from hpcenergy.system.installation import own_environment
 
 _HERE = Path(__file__).parent
@@ -67,13 +67,13 @@ def _version() -> str | None:
 
 def can_draw() -> bool:
     """Tell whether vl-convert runs here. It reserves tens of GB of addresses, and aborts if it cannot."""
-    if not limits.is_memory_limited():
+    if not installation.is_memory_limited():
         return True
     trial = subprocess.run(
         [sys.executable, "-c", "import vl_convert; vl_convert.javascript_bundle()"],
         env=own_environment(),
         capture_output=True,
-        preexec_fn=limits.forbid_core_file,
+        preexec_fn=installation.forbid_core_file,
     )
     return trial.returncode == 0
 

@@ -1,22 +1,233 @@
-"""The report of one job."""
+"""The report of one job, and its plots other than the timeline."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
-from hpcenergy.analysis.wording import duration, joule_unit, some_of, watt_unit
+import altair as alt
+
+from hpcenergy.analysis import wording
+from hpcenergy.analysis.wording import duration, joule_unit, plural, some_of, watt_unit
 from hpcenergy.api.columns import mean_power
 from hpcenergy.api.series import JobTimeline
+from hpcenergy.model.recording import PHASE_KIND
+from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import plots
-from hpcenergy.render.report.job_plots import flame, rank_spread, top_consumers
-from hpcenergy.render.report.page import Headline, Page, headline, messages
+from hpcenergy.render.report.page import Headline, Page, Plot, Records, headline, messages
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer
-from hpcenergy.render.text.cells import rate_unit, shorten
+from hpcenergy.render.text.answer import consumers
+from hpcenergy.render.text.cells import (
+    in_doubt,
+    is_unresolved,
+    meanings,
+    ranged,
+    rate_unit,
+    shorten,
+    value_of,
+    written,
+)
+from hpcenergy.render.text.grids import ENERGY, KNOWN_BY, SHARE, folded
 from hpcenergy.render.text.kernel_table import kernel_table, rejection_sentences
 from hpcenergy.render.text.region_table import View, phase_table, region_table, region_weight
 from hpcenergy.render.text.summary_table import part_table, step_table
+
+_MOST_BARS = 10
+#: A name has room for its characters, or the plot would cut off the end that tells it apart.
+_NAME_CHARACTERS, _NAME_ROOM, _LABEL_ROOM = 46, 380, 190
+
+
+def top_consumers(summary: Summary) -> list[Plot]:
+    noun, whole, ranked = consumers(summary)
+    if len(ranked) > _MOST_BARS + 1:
+        ranked[_MOST_BARS:] = [folded(ranked[_MOST_BARS:], noun)]
+    words = [KNOWN_BY.text(one) for one in ranked]
+    labels = plots.distinct((one["name"] for one in ranked), _NAME_CHARACTERS)
+    rows = [
+        {
+            "name": label,
+            "full": shorten(one["name"], 300),
+            "percent": plots.rounded(100 * one["share"]),
+            "label": f"{SHARE.text(one)}, {ENERGY.text(one)}" + ("" if word == "sensor" else f" ({word})"),
+            "range": ENERGY.range(one),
+            "colour": plots.STRONG[0] if one.get("is_work") else plots.STRONG[-1],
+            "doubt": in_doubt(one["joules"]),
+        }
+        for one, label, word in zip(ranked, labels, words, strict=True)
+    ]
+    if not any(row["percent"] for row in rows):
+        return []
+    y = alt.Y("name:N").title(None).sort(None)
+    y = y.axis(
+        ticks=False,
+        domain=False,
+        labelPadding=6,
+        labelColor=plots.INK,
+        labelLimit=_NAME_ROOM,
+        labelFontSize=12,
+    )
+    x = alt.X("percent:Q").title(f"Share of {whole} (%)").axis(tickCount=6)
+    base = plots.source("top").encode(x=x, y=y, tooltip=[alt.Tooltip("full:N", title=noun), "range:N"])
+    bars = base.mark_bar(fillOpacity=alt.expr("datum.doubt ? 0.5 : 1")).encode(
+        fill=alt.Fill("colour:N").scale(None)
+    )
+    width = plots.WIDTH + 50 - _LABEL_ROOM - min(7 * max(len(str(row["name"])) for row in rows), _NAME_ROOM)
+    chart = alt.layer(
+        bars, base.mark_text(align="left", dx=5).encode(text="label:N"), width=width, height=22 * len(rows)
+    )
+    notes = ["A region's bar leaves out its children."] if noun == "region" else []
+    return [
+        Plot(
+            "top", f"Energy by {noun}, largest first", chart, {"top": rows}, " ".join(notes + meanings(words))
+        )
+    ]
+
+
+_MOST_FLAME_BARS = 1000
+_MOST_DEPTH = 16
+_ROW_HEIGHT = 24
+
+
+def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> list[Plot]:
+    """Draw the regions by their energy, if there are any."""
+    total, regions = summary["energy"]["total"], summary["regions"]
+    # A phase overlaps the other regions.
+    regions = [one for one in regions if one["kind"] != PHASE_KIND] or regions
+    if not (total and total["value"] and regions):
+        return []
+    unit, size = wording.joule_unit(total["value"])
+    rows: Records = []
+    figures: list[Figure] = []
+
+    def add(path: list[str], depth: int, begin: float, figure: Figure) -> None:
+        path = [names.get(name, name) for name in path]
+        name = plots.region_label(path[-1])
+        figures.append(figure)
+        rows.append(
+            {
+                "depth": depth,
+                "begin": float(f"{begin / size:.9g}"),
+                "end": float(f"{(begin + figure['value']) / size:.9g}"),
+                "label": f"{name}  {written(figure, (unit, size))}",
+                "region": shorten("/".join(map(plots.region_label, path)), 120),
+                "energy": ranged(figure, (unit, size)),
+                "share": f"{figure['value'] / total['value']:.1%}",
+                "colour": colours.get(name, plots.FAINT),
+                "unresolved": is_unresolved(figure),
+            }
+        )
+
+    add(["whole job"], 0, 0.0, total)
+    joules = [value_of(region["energy"]["total"]) or 0.0 for region in regions]
+    shallow = (n for n, region in enumerate(regions) if joules[n] and len(region["path"]) <= _MOST_DEPTH)
+    # A parent weighs at least as much as its child and comes before it, so the tree stays whole.
+    shown = set(sorted(shallow, key=lambda n: -joules[n])[:_MOST_FLAME_BARS])
+    # For each depth, where its next bar begins.
+    free = [0.0]
+    for n, region in enumerate(regions):
+        if (
+            n in shown
+            and (figure := region["energy"]["total"])
+            and (depth := len(region["path"])) <= len(free)
+        ):
+            begin = free[depth - 1]
+            free[depth - 1 :] = [begin + joules[n], begin]
+            add(region["path"], depth, begin, figure)
+    left_out = len(regions) - (len(rows) - 1)
+    if (outside := summary["outside_regions"]["total"]) and outside["value"]:
+        add(["(outside regions)"], 1, total["value"] - outside["value"], outside)
+
+    title = plots.qualified(f"Energy ({unit})", figures)
+    title += "; dashed: unresolved" if any(map(is_unresolved, figures)) else ""
+    x = alt.X("begin:Q").title(title).scale(domain=alt.expr(plots.view_of("flame")), nice=False)
+    y = alt.Y("depth:O").title(None).axis(labels=False, ticks=False, domain=False, minExtent=62)
+    base = plots.source("flame").encode(
+        x=x.axis(grid=False, tickCount=10),
+        y=y.scale(paddingInner=0.1),
+        tooltip=["region:N", "energy:N", "share:N"],
+    )
+
+    bars = base.mark_rect(
+        clip=True,
+        strokeWidth=0.8,
+        fillOpacity=alt.expr("datum.unresolved ? 0.5 : 1"),
+        stroke=alt.expr(f"datum.unresolved ? '{plots.MUTED}' : 'white'"),
+        strokeDash=alt.expr("datum.unresolved ? [3, 2] : []"),
+    ).encode(x2="end:Q", fill=alt.Fill("colour:N").scale(None))
+    chart = alt.layer(
+        bars,
+        plots.bar_labels(base, "begin", "end", plots.view_of("flame")).encode(text="label:N"),
+        width=plots.WIDTH,
+        height=_ROW_HEIGHT * (max(row["depth"] for row in rows) + 1),
+    )
+    note = "Each region is as wide as its energy, and lies below its parent. Drag a box to zoom."
+    note += f" {plural(left_out, 'smaller or deeper region')} left out." if left_out else ""
+    return [Plot("flame", "Energy by region", chart, {"flame": rows}, note, whole=total["value"] / size)]
+
+
+_MOST_RANKS = 4096
+
+
+def _extremes(rows: Records, fields: list[str]) -> Records:
+    """Thin many ranks to the least and the most, by each field, of each block of neighbours."""
+    if len(rows) <= _MOST_RANKS:
+        return rows
+    size = math.ceil(len(rows) * 2 * len(fields) / _MOST_RANKS)
+    kept = set()
+    for first in range(0, len(rows), size):
+        for field in fields:
+            known = [(rows[n][field], n) for n in range(first, min(first + size, len(rows)))]
+            known = [entry for entry in known if entry[0] is not None]
+            kept |= {min(known)[1], max(known)[1]} if known else set()
+    return [rows[n] for n in sorted(kept)]
+
+
+def rank_spread(summary: Summary) -> list[Plot]:
+    """Draw each rank's energy and time, if there are several."""
+    # A script, a parent or helpers have no number, and no place among those that have.
+    entries = [entry for entry in summary["ranks"] if entry["rank"] >= 0] or summary["ranks"]
+    if len(entries) < 2:
+        return []
+    figures = [entry["joules"] for entry in entries]
+    unit, size = wording.joule_unit(plots.largest(figures))
+    time_unit, per = wording.time_unit(max(entry["seconds"] for entry in entries))
+    titles = {"value": plots.qualified(f"Energy ({unit})", figures)} if any(figures) else {}
+    titles["time"] = f"Time ({time_unit})"
+    if any(entry["mpi_seconds"] for entry in entries):
+        titles["mpi"] = f"Time in MPI ({time_unit})"
+    rows = [
+        {
+            "rank": entry["rank"],
+            "node": shorten(entry["node"], 32),
+            "time": plots.rounded(entry["seconds"] / per),
+            "mpi": entry["mpi_seconds"] and plots.rounded(entry["mpi_seconds"] / per),
+            "energy": written(entry["joules"], (unit, size)),
+        }
+        | (plots.bounds(entry["joules"], size) if entry["joules"] else {"value": None})
+        for entry in entries
+    ]
+    rows = _extremes(rows, list(titles))
+    first, last = (pick(entry["rank"] for entry in entries) for pick in (min, max))
+    x = alt.X("rank:Q").title("Rank").scale(domain=[first - 0.5, last + 0.5], nice=False, zero=False)
+    ticks = {"values": list(range(first, last + 1))} if last - first < 8 else {"tickCount": 6}
+    tooltip = ["rank:Q", "node:N", "energy:N", *(f"{field}:Q" for field in titles if field != "value")]
+    base = plots.source("ranks").encode(x=x.axis(format="d", grid=False, **ticks), tooltip=tooltip)
+    is_few, colour, panels = len(rows) <= 64, plots.STRONG[0], []
+    for field, title in titles.items():
+        y = alt.Y(f"{field}:Q").title(title).axis(tickCount=4, minExtent=44)
+        layers = [base.mark_circle(size=50 if is_few else 8, color=colour, opacity=1, aria=False).encode(y=y)]
+        if field == "value":
+            rule = base.mark_rule(color=colour if is_few else plots.PALE[0], aria=False)
+            layers.insert(0, rule.encode(y=alt.Y("low:Q").title(title), y2="high:Q"))
+        panels.append(alt.layer(*layers, width=plots.panel_width(len(titles)), height=130))
+    note = "A sensor's energy is split equally among the ranks that share it. Lines are ranges."
+    if len(rows) < len(entries):
+        note += " For each group of neighbouring ranks, only the lowest and the highest are drawn."
+    chart = plots.side_by_side(panels)
+    return [Plot("ranks", "Across ranks", chart, {"ranks": rows}, note, dense=not is_few)]
+
 
 MOST_KERNELS = 30
 _MOST_ROWS = 300
@@ -51,9 +262,11 @@ def _headlines(summary: Summary) -> list[Headline]:
         found.insert(1, headline("The job's share", summary["job_share"]["total"], joule_unit))
     if efficiency := summary["efficiency"]:
         of = f" of {shorten(efficiency['region'], 30)}" if efficiency["region"] else ""
-        speed, thrift, unit = efficiency["per_second"], efficiency["per_kilojoule"], efficiency["unit"]
+        speed, per_kilojoule, unit = efficiency["per_second"], efficiency["per_kilojoule"], efficiency["unit"]
         found.append(headline(f"Performance{of}", speed, rate_unit(unit, "s", speed["value"])))
-        found.append(headline(f"Efficiency{of}", thrift, rate_unit(unit, "kJ", thrift["value"])))
+        found.append(
+            headline(f"Efficiency{of}", per_kilojoule, rate_unit(unit, "kJ", per_kilojoule["value"]))
+        )
     return found
 
 

@@ -9,8 +9,8 @@ import altair as alt
 
 from hpcenergy.analysis import wording
 from hpcenergy.analysis.wording import plural
+from hpcenergy.model.results.comparison import Point, Scaling
 from hpcenergy.model.results.figure import DOMAINS, Figure, Rate
-from hpcenergy.model.results.scaling import Point, Scaling
 from hpcenergy.render.report import plots
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, messages
 from hpcenergy.render.report.plots import Cost, trade_offs

@@ -21,16 +21,7 @@ from hpcenergy.model.results.comparison import (
     RegionMedians,
 )
 from hpcenergy.render.text.cells import rate_unit, shorten, value_of, written
-from hpcenergy.render.text.grids import (
-    KNOWN_BY,
-    Block,
-    Column,
-    Notes,
-    Table,
-    as_text,
-    name_column,
-)
-from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, as_text, name_column
 
 _VERDICTS = {
     "lower": "lower",
@@ -134,10 +125,13 @@ def _median_rows(table: GroupTable, for_paper: bool) -> Iterator[Row]:
         if for_paper and key == "joules":
             yield row(name, table[key], ("kWh", 3.6e6), change_in(table, key))
     if rates := table["efficiency"]:
-        speed, thrift, unit = rates["per_second"], rates["per_kilojoule"], rates["unit"]
+        speed, per_kilojoule, unit = rates["per_second"], rates["per_kilojoule"], rates["unit"]
         yield row("Speed", speed, rate_unit(unit, "s", speed["value"]), rates["per_second_change"])
         yield row(
-            "Efficiency", thrift, rate_unit(unit, "kJ", value_of(thrift) or 0), rates["per_kilojoule_change"]
+            "Efficiency",
+            per_kilojoule,
+            rate_unit(unit, "kJ", value_of(per_kilojoule) or 0),
+            rates["per_kilojoule_change"],
         )
 
 

@@ -1,17 +1,20 @@
-"""The one model of a table, and its forms for the terminal, Markdown and LaTeX, which escape all text.
+"""The one model of a table, and its forms for the terminal, Markdown, LaTeX and CSV, which escape all text.
 
 A table is columns over rows, such as those of ``api/columns.py``. ``report/files.py`` writes it as HTML.
 """
 
 from __future__ import annotations
 
+import csv
+import io
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.wording import joule_unit, plural, time_unit, watt_unit
-from hpcenergy.api.columns import Row
+from hpcenergy.api.columns import Row, field
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.render.text import cells
 from hpcenergy.render.text.cells import PLAIN, WIDTH, Unit, paragraph, printable, shorten_apart, width
@@ -305,3 +308,24 @@ def as_prose(text: str, form: str) -> str:
     if form == "markdown":
         return _markdown_text(text)
     return "\n".join(paragraph(_latex_text(text) if form == "latex" else text, rest=""))
+
+
+def as_json(result: Mapping[str, object]) -> str:
+    return json.dumps(result, indent=2, allow_nan=False)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    text = printable(text)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(names: Sequence[str], rows: Iterable[Row]) -> str:
+    """Write these fields of each row. An unknown one is empty."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(names)
+    for row in rows:
+        values = (field(row, name) for name in names)
+        writer.writerow(spreadsheet_text(value) if isinstance(value, str) else value for value in values)
+    return text.getvalue().removesuffix("\n")

@@ -12,8 +12,18 @@ from hpcenergy.model.recording import TRACERS
 from hpcenergy.model.results.figure import Figure, Resolution
 from hpcenergy.model.results.summary import JobFacts, KernelEntry, Summary
 from hpcenergy.render.text.cells import shorten, value_of
-from hpcenergy.render.text.grids import CALLS, ENERGY, KNOWN_BY, POWER, SHARE, TIME, Column, Table, folded
-from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.grids import (
+    CALLS,
+    ENERGY,
+    KNOWN_BY,
+    POWER,
+    SHARE,
+    TIME,
+    Column,
+    Table,
+    as_csv,
+    folded,
+)
 from hpcenergy.render.text.region_table import SMALL, View
 
 _MOST_REJECTIONS = 4

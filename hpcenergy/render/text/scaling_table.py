@@ -7,21 +7,11 @@ from typing import Literal
 from hpcenergy.analysis.comparison.repeats import name_of
 from hpcenergy.analysis.wording import joule_unit, plural, some_of, time_unit
 from hpcenergy.api.columns import Row, marks, with_range
-from hpcenergy.model.results.comparison import Change
+from hpcenergy.model.results.comparison import Change, Leader, LeaderKey, Point, Scaling
 from hpcenergy.model.results.figure import DOMAINS, EnergyDomain
-from hpcenergy.model.results.scaling import Leader, LeaderKey, Point, Scaling
 from hpcenergy.render.text.cells import DOMAIN_NAMES, rate_unit, shorten, value_of, written
 from hpcenergy.render.text.compare_table import change_words, doubt_words
-from hpcenergy.render.text.grids import (
-    KNOWN_BY,
-    Block,
-    Column,
-    Notes,
-    Table,
-    as_text,
-    name_column,
-)
-from hpcenergy.render.text.json_csv import as_csv
+from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, as_text, name_column
 
 _LEADERS: list[LeaderKey] = ["fastest", "most_frugal"]
 _PART_NAMES = DOMAIN_NAMES | {"gpu": "GPU x n", "cpu": "CPU", "other": "rest"}

@@ -30,11 +30,11 @@ from hpcenergy.render.text.grids import (
     Column,
     Notes,
     Table,
+    as_csv,
     as_text,
     folded,
     name_column,
 )
-from hpcenergy.render.text.json_csv import as_csv
 from hpcenergy.render.text.region_table import View, phase_table, region_table
 
 _MOST_SENSORS = 12

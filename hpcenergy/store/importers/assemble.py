@@ -19,10 +19,9 @@ from hpcenergy.model.profiles import ResponseFigures
 from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
 from hpcenergy.store.combine import splice_records
-from hpcenergy.store.importers import nvidia_smi, trace_v1, trace_v1_metadata
-from hpcenergy.store.importers import process as nesting
+from hpcenergy.store.importers import nvidia_smi, trace_v1
 from hpcenergy.store.importers.csv_table import read_text
-from hpcenergy.store.importers.process import SOURCE, Process
+from hpcenergy.store.importers.process import SOURCE, Process, events_of
 
 _EXPECTED = f"PREFIX-nvml-power.csv or {trace_v1.POWER}"
 
@@ -154,7 +153,7 @@ def _rank(process: Process, regions: RegionTree) -> Rank:
 
     It lasts while anything was traced, so the total is the integral of the whole trace.
     """
-    events = nesting.events(process.calls, process.parents, regions, str(process.path.parent))
+    events = events_of(process.calls, process.parents, regions, str(process.path.parent))
     powers = [traces["power"] for traces in process.devices.values()]
     begin, end = min(int(p.time_ns[0]) for p in powers), max(int(p.time_ns[-1]) for p in powers)
     if begin == end:
@@ -246,7 +245,7 @@ def assemble(
     if is_export and response:
         raise Error(f"{run.path} is an exported job, which holds no raw samples", "leave out --response")
     nodes = [
-        trace_v1_metadata.node(host, group, regions)
+        trace_v1.exported_node(host, group, regions)
         if is_export
         else _node(host, group, regions, response, size)
         for host, group in hosts.items()
@@ -262,5 +261,5 @@ def assemble(
     if run.group:
         job["label"] = run.group
     if is_export:
-        job |= trace_v1_metadata.job(processes[0])
+        job |= trace_v1.exported_job(processes[0])
     return job, regions, nodes

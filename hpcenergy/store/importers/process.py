@@ -10,14 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcenergy.errors import Error
-from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Floats, Ints, RegionTree, Rows, Trace
+from hpcenergy.model.recording import (
+    EVENT,
+    KOKKOS_WORK_KINDS,
+    ROOT,
+    Edge,
+    Fencing,
+    Floats,
+    Ints,
+    RegionTree,
+    Rows,
+    Trace,
+)
 from hpcenergy.store.importers.csv_table import Table
 
 NO_PARENT = -1
 _MAX_LANES = 1 << 16
 
-KERNELS = ["parallel_for", "parallel_reduce", "parallel_scan", "deep_copy"]
-_KINDS = {"user_region": "region", "region": "region", "unknown": "region"} | {k: k for k in KERNELS}
+_KINDS = {"user_region": "region", "region": "region", "unknown": "region"} | {
+    k: k for k in KOKKOS_WORK_KINDS
+}
 
 
 class Call(NamedTuple):
@@ -80,7 +92,7 @@ def _children(calls: list[Call], parents: list[int]) -> dict[int, list[int]]:
     return children
 
 
-def events(calls: list[Call], parents: list[int], regions: RegionTree, source: str) -> Rows:
+def events_of(calls: list[Call], parents: list[int], regions: RegionTree, source: str) -> Rows:
     """Turn calls into begin and end events on lanes, and add the calls' paths to ``regions``."""
     children = _children(calls, parents)
     rows: list[tuple[int, int, int, int, int]] = []

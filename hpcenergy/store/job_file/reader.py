@@ -66,7 +66,7 @@ def _check_rows(track: Track, rank: Rank, regions: int, rows: Rows) -> None:
     for column in track.time_columns[1:]:  # check_facts has the range of the first.
         check_times([rank.begin_ns, int(rows[column].min()), int(rows[column].max())])
     if "track" in (rows.dtype.names or ()) and rows["track"].max() >= len(rank.gpu_traces):
-        raise IndexError("a GPU track")
+        raise IndexError("a GPU trace")
 
 
 class JobFile(Recording):

@@ -215,14 +215,14 @@ class SpoolFolder:
                 os.unlink(draft)
 
     def is_recording(self) -> bool:
-        """Tell whether any sampler seems to be at work, without waiting for its next write."""
-        return liveness.seem_at_work(self.files())
+        """Tell whether any sampler seems to be recording, without waiting for its next write."""
+        return liveness.seem_to_record(self.files())
 
     def wait_for_samplers(self) -> bool:
         """Give the samplers a moment to end their files. Return False if some are still recording."""
         job = self.job()
         # No rank outlives srun, and Slurm kills the samplers with the step.
-        return liveness.come_to_rest(self.files, "exit_code" in job, job.get("launcher") == "srun")
+        return liveness.wait_for_end(self.files, "exit_code" in job, job.get("launcher") == "srun")
 
     def wait_for_mending(self) -> None:
         """Give the samplers a moment, if the job's last act was to remove their files."""
@@ -231,7 +231,7 @@ class SpoolFolder:
             time.sleep(0.02)
 
     def end_is_proved(self) -> bool:
-        """Tell whether it is certain that samplers which are at rest will never write again."""
+        """Tell whether it is certain that samplers which are silent will never write again."""
         if "exit_code" in self.job():
             return True
         unended = liveness.unended(self.files())

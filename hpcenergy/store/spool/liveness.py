@@ -1,4 +1,4 @@
-"""Whether the processes that write a spool are at work, at rest, or proved to have ended.
+"""Whether the processes that write a spool are recording, silent, or proved to have ended.
 
 Silence proves nothing: a job may be suspended. Nor does a free lock, since some file systems keep locks to
 their own node. What does is a process that is gone from this host, or a step that Slurm no longer lists.
@@ -59,14 +59,14 @@ def unended(paths: Iterable[str]) -> dict[str, Unended]:
     return found
 
 
-def seem_at_work(paths: list[str]) -> bool:
+def seem_to_record(paths: list[str]) -> bool:
     return any(
         time.time() - file.changed < QUIET_SECONDS if file.is_alive is None else file.is_alive
         for file in unended(paths).values()
     )
 
 
-def come_to_rest(list_files: Callable[[], list[str]], has_exited: bool, was_srun: bool) -> bool:
+def wait_for_end(list_files: Callable[[], list[str]], has_exited: bool, was_srun: bool) -> bool:
     """Give the samplers a moment to end their files. Return False if some are still recording.
 
     Once the job ``has_exited``, no keeper starts a dead sampler again.
@@ -77,7 +77,7 @@ def come_to_rest(list_files: Callable[[], list[str]], has_exited: bool, was_srun
     deadline = time.monotonic() + QUIET_SECONDS
     while True:
         now = {path: file for path, file in now.items() if file.is_alive not in dead}
-        # File times come from another clock, so only a far older one is taken at its word.
+        # File times come from another clock, so only a far older one shows that a sampler has stopped.
         if time.monotonic() > deadline or all(time.time() - file.changed > 600 for file in now.values()):
             break
         time.sleep(0.02)

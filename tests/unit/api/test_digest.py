@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hpcenergy.api.digest import digest_of
+from hpcenergy.api.open import digest_of
 from support.jobs import ROOT
 
 LIST_MODULES = """

@@ -10,6 +10,7 @@ import pytest
 import hpcenergy
 from hpcenergy.api.open import StoredJob
 from hpcenergy.api.series import job_timeline
+from hpcenergy.cli.main import run
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
 from hpcenergy.render.report.page import Page
@@ -83,16 +84,26 @@ def test_the_power_of_a_region_that_waits_for_the_gpu_follows_from_its_row():
 
 
 def test_a_region_that_is_timed_on_the_gpu_has_no_power_if_its_energy_has_the_hosts(tmp_path):
-    for name, more in ("both", [cpu(energy=counter(100, 6))]), ("gpu", []):
+    for name, watts in ("both", 100), ("other", 90), ("gpu", 0):
         job = Job(6)
         work = [Work("gemm", 650, 1, 5, "heavy"), Work("norm", 350, 5, 5.0001, "log")]
         job.process(work, regions=[("heavy", 0.99, 1), ("log", 1, 5.0002)])
-        job.finish(more=more).write(tmp_path / f"{name}.h5")
+        job.finish(more=[cpu(energy=counter(watts, 6))] if watts else []).write(tmp_path / f"{name}.h5")
     both, only_gpu = hpcenergy.load(tmp_path / "both.h5"), hpcenergy.load(tmp_path / "gpu.h5")
     assert np.isnan(both.regions()["watts"]).tolist() == [True, True]
     rows = {row["path"]: row for row in csv.DictReader(summary_table.csv(both.summary()).splitlines())}
     assert rows["log"]["watts"] == "" != rows["(job)"]["watts"]
     assert only_gpu.regions()["watts"][0] == pytest.approx(650, rel=0.02)
+    compared = hpcenergy.compare(tmp_path / "both.h5", tmp_path / "other.h5", region="log")["groups"][1]
+    assert [one["watts"] for one in (compared, *compared["regions"])] == [None] * 3
+    assert compared["joules"]["value"] > 300
+    assert hpcenergy.scaling(tmp_path / "both.h5", region="log")["points"][0]["watts"]["total"] is None
+    assert "Power" in compare_table.text(
+        hpcenergy.compare(tmp_path / "both.h5", tmp_path / "other.h5", region="log")
+    )
+    for kind in "compare", "study":
+        paths = [str(tmp_path / name) for name in ("both.h5", "other.h5")]
+        assert run(["report", *paths, "--kind", kind, "--region", "log", "-o", str(tmp_path / "a.html")]) == 0
     by_power = rows_in_text(as_text(summary_table.blocks(both.summary(), View(sort="power"))), "Region")
     assert [row[0] for row in by_power[1:3]] == ["heavy", "log"]
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from hpcenergy.render.text.json_csv import as_json
+from hpcenergy.render.text.grids import as_json
 from support.jobs import codes, regions
 from support.synthetic import counter, covers, cpu, estimate, gpu, joules, one_rank, steady
 

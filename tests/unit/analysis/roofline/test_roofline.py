@@ -8,7 +8,7 @@ import pytest
 from hpcenergy.cli import main
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import DECLARED
-from hpcenergy.render.text.json_csv import as_json
+from hpcenergy.render.text.grids import as_json
 from hpcenergy.roofline import fit as roofline_fit
 from hpcenergy.roofline import read as api
 from hpcenergy.roofline.page import surface

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hpcenergy.sensors.cpu import curves, estimate
+from hpcenergy.sensors.cpu import estimate
 from support.hardware import FakeRapl, packages
 from support.jobs import ROOT
 
@@ -58,7 +58,7 @@ def clock(monkeypatch):
     ],
 )
 def test_server_processors_are_found_by_their_cpuinfo_names(model, watts, exact):
-    chip = curves.look_up(model)
+    chip = estimate.look_up(model)
     assert (chip.watts, chip.exact) == (watts, exact)
 
 
@@ -66,7 +66,7 @@ def test_server_processors_are_found_by_their_cpuinfo_names(model, watts, exact)
     "model", ["AMD EPYC", "Intel(R) Xeon(R) CPU @ 2.20GHz", "Intel(R) Xeon(R) W-6148", "Apple M2", ""]
 )
 def test_other_names_match_no_chip(model):
-    assert curves.look_up(model) is None
+    assert estimate.look_up(model) is None
 
 
 @pytest.mark.parametrize(

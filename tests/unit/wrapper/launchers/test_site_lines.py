@@ -8,7 +8,7 @@ import pytest
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.plan import Plan, PlannedRun
 from hpcenergy.model.options import Options
-from hpcenergy.wrapper import preflight
+from hpcenergy.wrapper import launch
 from hpcenergy.wrapper.launchers.grammar import NoProgramError
 from hpcenergy.wrapper.launchers.launch_line import launcher_kind, named
 from support.jobs import ROOT
@@ -194,7 +194,7 @@ def test_a_programs_name_survives_a_shell():
 )
 def test_sensors_are_checked_beforehand_only_on_a_machine_of_the_job(line, is_here):
     words = line.split()
-    assert preflight.runs_here(words, launcher_kind(words[0])) == is_here
+    assert launch.runs_here(words, launcher_kind(words[0])) == is_here
 
 
 def study_line(line):

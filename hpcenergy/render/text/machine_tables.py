@@ -1,8 +1,11 @@
-"""The doctor's findings as plain text."""
+"""What hpcenergy doctor and hpcenergy calibrate print."""
 
 from __future__ import annotations
 
-from hpcenergy.analysis.wording import plural
+from hpcenergy.analysis.calibration import NAMES
+from hpcenergy.analysis.wording import number, plural
+from hpcenergy.api.columns import Row
+from hpcenergy.model.profiles import CpuProfile, Profile
 from hpcenergy.model.results.doctor import CuptiCheck, DoctorReport, NodeCheck, SlurmCheck
 from hpcenergy.model.slurm import COVERS_WORDS
 from hpcenergy.render.text.cells import DOMAIN_NAMES, paragraph, shorten
@@ -81,7 +84,7 @@ def _node(node: NodeCheck) -> list[str]:
     ]
 
 
-def text(report: DoctorReport, with_versions: bool = True) -> str:
+def doctor_text(report: DoctorReport, with_versions: bool = True) -> str:
     blocks = [_node(node) for node in report["nodes"]]
     if report["slurm_energy"]:
         blocks.append(paragraph(_slurm(report["slurm_energy"]), rest=""))
@@ -90,3 +93,51 @@ def text(report: DoctorReport, with_versions: bool = True) -> str:
         columns = [name_column("Versions"), Column("", "version", is_text=True)]
         blocks.append([as_text([Table("Versions", columns, rows)])])
     return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def gpu_text(profile: Profile) -> str:
+    """Lay out a profile as a table, with its advice and warnings below."""
+    rows = [
+        {
+            "name": NAMES[quantity],
+            "Every": f"{figures['period_ms']:.0f}",
+            "Window": f"{figures['window_ms']:.0f}",
+            "Delay": f"{figures['delay_ms']:.1f} +- {figures['delay_error_ms']:.1f}",
+            "Time constant": f"{figures['tau_ms']:.1f} +- {figures['tau_error_ms']:.1f}",
+        }
+        for quantity, figures in profile["quantities"].items()
+    ]
+    columns = [Column(key, key) for key in ("Every", "Window", "Delay", "Time constant")]
+    lines = paragraph(f"{profile['model']}, driver {profile['driver'] or 'unknown'}")
+    lines.append(as_text([Table("Response", [name_column("In ms"), *columns], rows)]))
+    if profile["idle_watts"] is not None:
+        lines.append(f"Idle, with a program holding the GPU: {number(profile['idle_watts'])} W")
+    quantity, best = next(iter(profile["quantities"].items()))
+    once, repeated = number(best["shortest_once_ms"], 2), number(best["shortest_repeated_ms"], 2)
+    lines += paragraph(
+        f"Shortest region to trust, from the {NAMES[quantity]}: {once} ms if it runs once, "
+        f"and {repeated} ms if it is repeated many times."
+    )
+    for warning in profile["warnings"]:
+        lines += paragraph(f"{warning}.", "- ")
+    return "\n".join(lines)
+
+
+def cpu_text(profile: CpuProfile) -> str:
+    """Lay out a processor's curves as a table."""
+    threads = profile["threads"]
+    rows: list[Row] = [{"name": f"{load * threads:.0f} of {threads}"} for load in profile["package"]["load"]]
+    columns = [name_column("Busy threads")]
+    for part, curve in ("Package", profile["package"]), ("RAM", profile["ram"]):
+        if curve:
+            columns += [Column(f"{part}, W", part), Column("Range", part, is_range=True)]
+            for row, value, low, high in zip(rows, curve["value"], curve["low"], curve["high"], strict=True):
+                row[part] = {"value": value, "low": low, "high": high}
+    lines = paragraph(f"{profile['model']}, for each socket with its {profile['ram_gib']:.0f} GiB")
+    lines.append(as_text([Table("Power", columns, rows)]))
+    lines += paragraph("Each range holds waiting, memory traffic and vector arithmetic, with 10% to spare.")
+    if not profile["ram"]:
+        lines += paragraph("The RAM has no working counter here, so it keeps the general estimate.")
+    for warning in profile["warnings"]:
+        lines += paragraph(f"{warning}.", "- ")
+    return "\n".join(lines)
