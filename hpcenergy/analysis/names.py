@@ -1,10 +1,11 @@
-"""C++ names as people can read them: demangled, and short, but still different from one another."""
+"""The names that C++ and JAX make, as people can read them: short, but still different from one another."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import re
+import zlib
 from collections.abc import Iterable
 
 from hpcenergy.model.recording import KOKKOS_WORK_KINDS, RegionTree
@@ -21,7 +22,11 @@ _PLAIN_WORDS = re.compile(
     r"|array|tuple|Array|OffsetCalculator|TrivialOffsetCalculator|TensorListMetadata|gpu_kernel_impl\w*|\w+With(out)?Cast"
     r"|Cuda|HIP|SYCL|OpenMP|Serial|Threads|\w+Space|Layout\w+|Device|View|MemoryTraits"
 )
-_MOST_TELLING_WORDS = 3
+_MOST_TELLING_WORDS, _MOST_TEMPLATE_WORDS = 3, 5
+#: In a symbol: a reference to an earlier part, a value, or the length of the identifier that follows.
+_MANGLED_PART = re.compile(r"[ST][0-9A-Z]*_|(?P<value>\d+)E(?![a-z]{3})|(?P<length>\d+)")
+#: XLA, which runs JAX, names a range "Kind:#key=value,key=value#".
+_XLA_RANGE = re.compile(r"(\w+):#(\w+=.*)#")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -30,10 +35,31 @@ def _demangle(symbol: str) -> str:
     demangle = runtime["__cxa_demangle"]
     demangle.restype = ctypes.c_void_p
     if not (address := demangle(symbol.encode(errors="replace"), None, None, ctypes.byref(ctypes.c_int()))):
-        return symbol
+        return _outline(symbol)
     text = ctypes.string_at(address).decode(errors="replace")
     runtime.free(ctypes.c_void_p(address))
     return text.removeprefix("void ")
+
+
+def _outline(symbol: str) -> str:
+    """Demangle a function template roughly, as its identifiers and values and a checksum of the symbol.
+
+    libstdc++ refuses symbols of over 1,024 characters, such as CUTLASS's, and those that were cut short.
+    """
+    words: list[str] = []
+    position, is_nested = 0, False
+    while part := _MANGLED_PART.search(symbol, position):
+        is_nested &= part.start() == position
+        position = part.end() + int(part["length"] or 0)
+        word = symbol[part.end() : position] or part["value"]
+        if word and is_nested and part["length"]:
+            words[-1] += f"::{word}"
+        elif word:
+            words.append(word)
+        is_nested = bool(word and part["length"])
+    if not symbol.startswith("_Z") or len(words) < 2:
+        return symbol
+    return f"{words[0]}<{', '.join(words[1:])}>(symbol {zlib.crc32(symbol.encode(errors='replace')):08x})"
 
 
 def demangled(name: str) -> str:
@@ -79,11 +105,20 @@ def _short(full: str) -> str:
     function = function.strip() or full
     if function.startswith("cuda_parallel_launch") and len(words) > 1:
         function, *words = dict.fromkeys(words)
-    return f"{function}<{', '.join(dict.fromkeys(words))}>" if words else function
+    words = list(dict.fromkeys(words))[:_MOST_TEMPLATE_WORDS]
+    return f"{function}<{', '.join(words)}>" if words else function
+
+
+def _short_xla(kind: str, fields: str) -> str:
+    """Name a range of XLA's by the operation or module that it runs, or else by its kind and fields."""
+    values = dict(re.findall(r"(\w+)=(.*?)(?=,\w+=|$)", fields))
+    return values.get("hlo_op") or values.get("hlo_module") or " ".join([kind, *values.values()])
 
 
 def short_name(name: str) -> str:
-    """Return a C++ name in short. A label that someone wrote stays as it is."""
+    """Return a name that C++ or XLA made in short. A label that someone wrote stays as it is."""
+    if found := _XLA_RANGE.fullmatch(name):
+        return _short_xla(*found.groups())
     full = in_full(name)
     if full == name and not (_is_signature(name) or re.fullmatch(r"\w+(::\w+)+<.*>(/[\w:<>, ]+)?", name)):
         return name
@@ -95,6 +130,13 @@ def short_name(name: str) -> str:
     )
 
 
+def _words(name: str) -> list[str]:
+    """List the words of a name that may tell it from others. XLA's keys and ids tell a reader nothing."""
+    if found := _XLA_RANGE.fullmatch(name):
+        return re.findall(r"\w+", re.sub(r"\w+_id=\d+|hlo_op=[^,]*|\w+=|jit\(", "", found[2]))[:1]
+    return re.findall(r"\w+", in_full(name))
+
+
 def display_names(names: Iterable[str]) -> dict[str, str]:
     """Give each name in short. Where several would look alike, the words in which they differ follow."""
     alike: dict[str, list[str]] = {}
@@ -102,7 +144,7 @@ def display_names(names: Iterable[str]) -> dict[str, str]:
         alike.setdefault(short_name(name), []).append(name)
     found = {}
     for short, group in alike.items():
-        words = [re.findall(r"\w+", in_full(name)) for name in group] if group[1:] else [[]]
+        words = [_words(name) for name in group] if group[1:] else [[]]
         groups: list[tuple[list[int], list[str]]] = [(list(range(len(group))), [])]
         # Each word that splits a group of names is one that tells them apart.
         for place in range(max(map(len, words))):

@@ -12,7 +12,8 @@ from hpcenergy.analysis.fit.attribute import attribute_short_regions
 from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.kernels import idle
 from hpcenergy.analysis.kernels.device import Device, Time
-from hpcenergy.analysis.kernels.extrapolate import fill_gaps, weigh_calls
+from hpcenergy.analysis.kernels.extrapolate import fill_gaps, set_apart, weigh_calls
+from hpcenergy.analysis.kernels.matching import match_gaps
 from hpcenergy.analysis.kernels.replayed import Prediction, apply_replays
 from hpcenergy.analysis.kernels.window import Parts, Window, parts_in
 from hpcenergy.analysis.ledger import INCLUSIVE, UP, Ledger, attribute, left_unresolved
@@ -64,6 +65,8 @@ class KernelTotals:
     has_calls: bool = False
     #: The traced GPUs' models.
     models: set[str] = field(default_factory=set)
+    #: The seconds of work that was not seen: between windows, and in them as CUPTI did not report it.
+    unseen_seconds: Floats = field(default_factory=lambda: np.zeros(2))
     #: Over the time that tests the replays: its seconds, and its predicted and measured joules.
     replay_test: Floats = field(default_factory=lambda: np.zeros(3))
 
@@ -92,6 +95,7 @@ class KernelTotals:
         self.is_shared |= other.is_shared
         self.has_calls |= other.has_calls
         self.models |= other.models
+        self.unseen_seconds += other.unseen_seconds
         self.replay_test += other.replay_test
 
     @classmethod
@@ -123,16 +127,25 @@ def attribute_kernels(
 ) -> TracedGpu:
     """Divide a GPU's energy. ``exact`` is as for ``weigh_calls``, and replays give the ``prediction``."""
     curve = prediction.mended(curve) if prediction else curve
+    least_watts = idle.least_watts(device, curve, profile_idle_watts)
+    unreported = idle.unreported_work(device, curve, least_watts)
+    device.set_apart(unreported, Time.UNTRACED)
+    measured_watts = idle.idle_watts(device, curve, unreported)
+    idle_watts = prediction.idle_watts if prediction else measured_watts or profile_idle_watts
+    # The GPU may have been at work whenever it was read.
+    resting_watts = measured_watts or min(least_watts, idle.CLEARLY_BUSY * (profile_idle_watts or np.inf))
+    gaps = match_gaps(device, curve, resting_watts, unreported)
+    weights = weigh_calls(device, gaps, exact)
+    unseen = set_apart(device, gaps, weights)
+
     timeline = device.timeline()
     alone = Occupancy.of(Intervals.of([(timeline.begin, timeline.end)]))
     found = attribute_short_regions(curve, [timeline], alone) or attribute(curve, timeline, 1, False)
     seconds = timeline.own_seconds
     del timeline
-    idle_watts = prediction.idle_watts if prediction else idle.idle_watts(device, curve) or profile_idle_watts
     if idle_watts:
         found = idle.lower_to_idle_power(device, curve, found, seconds, idle_watts)
-    weights = weigh_calls(device, curve, idle_watts, exact)
-    found, added, time_errors = fill_gaps(device, curve, found, seconds, weights, idle_watts)
+    found, added, time_errors = fill_gaps(device, curve, found, seconds, weights, gaps.resting, idle_watts)
 
     size, lengths = device.tree.size, device.calls.ends - device.calls.begins
     paused = (lengths - device.call_shares) * device.calls.is_interrupted
@@ -170,11 +183,14 @@ def attribute_kernels(
     sums[Sum.UP] += doubtful * curve.seen_watts[1] / 2
     if window:
         parts = parts_in(
-            window, device, curve, found.joules[VALUE], seconds, sums[Sum.HELD_SECONDS], weights.calls
+            window, device, curve, found.joules[VALUE], seconds, sums[Sum.HELD_SECONDS], gaps.matches
         )
         found, sums = parts.of_ledger(found, device.tree), _clipped(sums, parts)
     own_seconds = sums_by(device.region_of, sums[Sum.HELD_SECONDS], device.regions.size)
     totals = _by_name(device, curve, sums)
+    totals.unseen_seconds[:] = [
+        (one.within(window.spans) if window else one).seconds for one in (unseen, unreported)
+    ]
     if prediction:
         # Within a loop a kernel can draw far more than the power limit.
         totals.most_watts = max(

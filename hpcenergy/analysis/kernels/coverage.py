@@ -45,6 +45,8 @@ class Coverage:
     replays: Intervals
     #: For each source, from its first call until it is known to have run no more.
     active: Intervals
+    #: The time in which any source had started CUDA and not yet ended.
+    lives: Intervals
 
 
 def sources_on(gpus: list[str], ranks: list[Rank]) -> list[Source]:
@@ -82,9 +84,9 @@ def find_coverage(
     untraced = held.within(NEVER.union(*lost))
     known = held.within(union_of(active)).without(untraced)
     outside = held.without(known, untraced)
-    return Coverage(
-        known.without(any_gap), known.within(any_gap), untraced, outside, replays, Intervals.of(active)
-    )
+    lives = union_of(source.track.life for source in sources).since(origin_ns)
+    traced, between = known.without(any_gap), known.within(any_gap)
+    return Coverage(traced, between, untraced, outside, replays, Intervals.of(active), lives)
 
 
 def _last_unseen(windows: Intervals, life_end: float) -> float:

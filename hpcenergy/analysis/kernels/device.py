@@ -120,6 +120,10 @@ def _open_regions(rank: Rank, timeline: Timeline, origin_ns: int) -> list[Interv
 BRIEF_SECONDS = 0.001
 #: A kind of work has a phase if it comes in under this part of its kernel's span, with that part of its time.
 _PHASE, _NOTABLE = 0.8, 0.05
+#: Start-up and the end each hold at most this part of the kernels' time, and that part with the copies.
+_EDGE_KERNELS, _EDGE_CALLS = 0.02, 0.15
+#: A shorter rest in them is still idle time between kernels.
+_EDGE_WAIT_SECONDS = 0.05
 
 
 class Time(IntEnum):
@@ -148,8 +152,9 @@ class Calls:
             rows[name][kept].astype(np.intp) for name in ("region", "name", "blocks")
         )
         self.launches, self.starts_call = rows["launch"][kept].astype(np.int64), rows["starts_call"][kept] > 0
+        has_started = np.array([source.track.life[0] < origin_ns for source in sources])
         #: The others began in the part before this one, of a long node.
-        self.is_new = (self.begins > 0).astype(float)
+        self.is_new = ((self.begins > 0) | ~has_started[self.sources]).astype(float)
         #: Those that hold a whole call of another process. Processes on one GPU take turns, unless MPS is
         #: on, and a kernel's clock runs on while it is paused.
         self.is_interrupted = np.zeros(len(kept), bool)
@@ -221,6 +226,17 @@ class Device:
         ends = np.where(kept < 1, work.begins + kept * work.lengths, work.ends)
         self._lay_out(Intervals(work.begins, ends, work.labels), Intervals(ends, work.ends))
 
+    def set_apart(self, spans: Intervals, kind: Time) -> None:
+        """Give some time in which no call ran to another kind. Work that was not seen is its anchor's."""
+        if not spans:
+            return
+        inside = self.pieces.within(spans)
+        regions = self.region_of[inside.labels]
+        owners = self.host.anchor[regions] if kind == Time.UNTRACED else regions
+        self.pieces = Intervals.joined(
+            [self.pieces.without(spans), inside.labelled(self.leaves(kind)[owners])]
+        )
+
     def leaves(self, kind: Time) -> Ints:
         """Return each region's leaf for this kind of time."""
         return (2 + kind) * self.regions.size + np.arange(self.regions.size)
@@ -254,14 +270,32 @@ class Device:
         following = np.searchsorted(work.begins, (brief.begins + brief.ends) / 2)
         launchers = np.append(self.host.launcher[calls.regions[work.labels]], ROOT)
         owners = self.regions.common_ancestors(launchers[following - 1], launchers[following])
+        waits = self._start_and_end(long)
         return [
             brief.labelled(self.leaves(Time.BRIEF_IDLE)[owners]),
-            self.host.regions_in(long).relabelled(self.leaves(Time.LONG_IDLE)),
-            self.host.regions_in(coverage.outside).relabelled(self.leaves(Time.OUTSIDE)),
+            self.host.regions_in(long.without(waits)).relabelled(self.leaves(Time.LONG_IDLE)),
+            self.host.regions_in(coverage.outside.union(waits)).relabelled(self.leaves(Time.OUTSIDE)),
             self.host.anchors_in(coverage.untraced).relabelled(self.leaves(Time.UNTRACED)),
             self.host.anchors_in(coverage.gaps).relabelled(self.leaves(Time.GAP)),
             coverage.replays.labelled(int(self.leaves(Time.REPLAY)[ROOT])),
         ]
+
+    def _start_and_end(self, rests: Intervals) -> Intervals:
+        """Pick the rests of start-up and of the end, among the few calls before and after the work."""
+        calls, gaps = self.calls, self.coverage.gaps
+        begun, gaps_before = (
+            calls.begins.searchsorted(rests.begins, "right"),
+            gaps.begins.searchsorted(rests.begins),
+        )
+        # A part from the middle of a long node has neither.
+        is_early = (gaps_before == 0) & (self.coverage.outside.begins < calls.begins[0]).any()
+        is_late = (gaps_before == len(gaps)) & (self.coverage.outside.ends > calls.ends.max()).any()
+        lengths, is_kernel = calls.ends - calls.begins, ~self.regions.is_gpu_copy[calls.names]
+        for counted, part in ((lengths * is_kernel, _EDGE_KERNELS), (lengths, _EDGE_CALLS)):
+            done = running_sum(counted)
+            is_early &= done[begun] <= part * done[-1]
+            is_late &= done[begun] >= (1 - part) * done[-1]
+        return rests.subset((is_early | is_late) & (rests.lengths >= _EDGE_WAIT_SECONDS))
 
     def timeline(self) -> Timeline:
         """Make the timeline. Time between job steps goes to the root."""

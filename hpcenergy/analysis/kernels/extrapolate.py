@@ -1,11 +1,7 @@
 """Dividing the energy that was measured between tracing windows among the kernels that they saw.
 
-How many untraced calls each traced call stands for.
-
-The calls just before and after a gap are its sample. The driver numbers its launches even while we are
-detached, so the gap's number of launches is known, and the sample is scaled to that. Kernels of graphs have
-no such numbers, and the last gap has no end to count to; there the gap's energy above idle power sets the
-scale. Kokkos counts each kernel's calls at all times, which corrects the weights kernel by kernel.
+matching.py finds the samples that stand for each part of a gap, and so how many untraced calls each traced
+call stands for. Kokkos counts each kernel's calls at all times, which corrects each kernel's weights.
 """
 
 from __future__ import annotations
@@ -15,18 +11,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcenergy.analysis.arrays import sums_by
-from hpcenergy.analysis.intervals import Intervals
+from hpcenergy.analysis.intervals import NEVER, Intervals
 from hpcenergy.analysis.kernels.device import Device, Time
+from hpcenergy.analysis.kernels.matching import Gaps, Sample, middles
 from hpcenergy.analysis.ledger import DOWN, INCLUSIVE, UP, Ledger
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.model.recording import Floats, Ints
+from hpcenergy.model.recording import Floats
 
-#: The most calls on each side of a gap that are taken as its sample.
-_SAMPLE_CALLS = 5000
-#: Power tells how busy the GPU is only if the sample drew this much more than idle power.
-_CLEARLY_BUSY = 1.15
-#: The least error of extrapolated time: with Kokkos's counts, with the driver's, and with neither.
-_COUNTED, _NUMBERED, _GUESSED = 0.03, 0.05, 0.15
+#: The least error of extrapolated time with Kokkos's counts.
+_COUNTED = 0.03
+#: A change of work is placed to within this part of a bin.
+_PLACING = 0.3
 
 
 @dataclass
@@ -46,41 +41,28 @@ class Weights:
         return np.asarray(np.maximum(self.errors * extrapolated, self.drift))
 
 
-def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: Floats) -> Weights:
+def weigh_calls(device: Device, gaps: Gaps, exact: Floats) -> Weights:
     """Weigh a device's calls.
 
     ``exact`` has each region's number of calls on this GPU if Kokkos counted them, and otherwise 0.
     """
     calls, size = device.calls, device.tree.size
     sampled, floors = np.zeros((2, len(calls.begins)))
-    samples: list[Ints] = []
     squared_drift = np.zeros(size)
-    for source, active in enumerate(device.coverage.active):
-        own = np.flatnonzero(calls.sources == source)
-        gaps = device.coverage.gaps.within(active)
-        # Gaps with none of this process's calls between them are one gap.
-        places, which = np.unique(
-            np.searchsorted(calls.begins[own], gaps.begins, "right"), return_inverse=True
-        )
-        bounds = np.concatenate([[0], places, [len(own)]])
-        middles = (bounds[:-1] + bounds[1:]) // 2
-        for number, place in enumerate(places):
-            before = own[max(middles[number], place - _SAMPLE_CALLS) : place]
-            after = own[place : min(middles[number + 1], place + _SAMPLE_CALLS)]
-            samples.append(np.append(before, after))
-            gap = gaps.subset(which == number)
-            weight, floor = _by_launches(device, before, after) or _by_energy(
-                device, before, after, gap, curve, idle_watts
-            )
-            sampled[samples[-1]], floors[samples[-1]] = weight, floor
-            if len(before) and len(after):
-                change = _parts_of_time(device, before) - _parts_of_time(device, after)
-                squared_drift += (change * gap.seconds) ** 2
+    for match in gaps.matches:
+        for own in (sample.calls for sample in match.samples):
+            sampled[own] += match.weights[calls.sources[own]]
+            floors[own] += match.weights[calls.sources[own]] * match.error
+        first, *others = (_parts_of_time(device, sample) for sample in match.rivals)
+        squared_drift += (first * _PLACING * min(gaps.bin_seconds, match.spans.seconds)) ** 2
+        for other in others:
+            squared_drift += ((first - other) * match.spans.seconds) ** 2
+    floors /= np.maximum(sampled, 1e-30)
 
     leaves, shares = device.call_leaves, device.call_shares
     weights, residuals = sampled, shares
     is_counted = exact[calls.regions] > 0
-    if is_counted.any() and samples:
+    if is_counted.any() and device.coverage.gaps:
         # A kernel that is in no gap's sample goes by all of its calls.
         weights = sampled + 1e-9 * is_counted
         counted = calls.regions
@@ -95,8 +77,8 @@ def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: F
 
     # The two halves of a sample differ by about as much as their sum is off.
     variance = np.zeros(size)
-    for sample in samples:
-        signs = np.where(np.arange(len(sample)) < len(sample) / 2, 1, -1)
+    for sample in {one.begin: one.calls for match in gaps.matches for one in match.samples}.values():
+        signs = np.sign(np.linspace(1, -1, sample.stop - sample.start))
         variance += sums_by(leaves[sample], signs * weights[sample] * residuals[sample], size) ** 2
     # They may agree by chance, so the error is at least that of as many independent calls.
     variance = np.maximum(variance, sums_by(leaves, weights * (1 + weights) * residuals**2, size))
@@ -105,43 +87,28 @@ def weigh_calls(device: Device, curve: Curve, idle_watts: float | None, exact: F
     return Weights(sampled, weights, errors, np.sqrt(squared_drift))
 
 
-def _parts_of_time(device: Device, side: Ints) -> Floats:
-    """Return the part of the time from the first to the last of these calls that each leaf held."""
-    seconds = max(device.calls.ends[side].max() - device.calls.begins[side[0]], 1e-9)
-    return np.asarray(sums_by(device.call_leaves[side], device.call_shares[side], device.tree.size) / seconds)
+def _parts_of_time(device: Device, sample: Sample) -> Floats:
+    """Return the part of a sample's time that each leaf held."""
+    held = sums_by(device.call_leaves[sample.calls], device.call_shares[sample.calls], device.tree.size)
+    return held / sample.seconds
 
 
-def _by_launches(device: Device, before: Ints, after: Ints) -> tuple[float, float] | None:
-    """Return the gap's launches for each one of its sample and the least error, if the numbers tell."""
-    calls = device.calls
-    first, second = (calls.launches[s[~device.regions.is_gpu_copy[calls.names[s]]]] for s in (before, after))
-    if not (len(first) and len(second) and first.all() and second.all()):
-        return None
-    if device.coverage.untraced.within((calls.begins[before[-1]], calls.begins[after[0]])):
-        return None
-    # The numbers have 32 bits, and start anew in a new context.
-    first, second = ((numbers - first[0] + 2**31) % 2**32 for numbers in (first, second))
-    between = second.min() - first.max() - 1
-    if between < -len(first):
-        return None
-    return float(max(between, 0) / (np.ptp(first) + np.ptp(second) + 2)), _NUMBERED
+def set_apart(device: Device, gaps: Gaps, weights: Weights) -> Intervals:
+    """Take out of the gaps the rest that follows all work, and the work that was not seen. Return the latter.
 
-
-def _by_energy(
-    device: Device, before: Ints, after: Ints, gaps: Intervals, curve: Curve, idle_watts: float | None
-) -> tuple[float, float]:
-    """Return how many times its sample the gap is, by energy or else by time, and the least error."""
-    calls, sides = device.calls, [side for side in (before, after) if len(side)]
-    spans = Intervals.of((calls.begins[side[0]], calls.ends[side].max()) for side in sides)
-    seconds, gap_seconds = max(spans.seconds, 1e-9), gaps.seconds
-    joules, gap_joules = curve.during(spans)[VALUE], curve.during(gaps)[VALUE]
-    busy_seconds = max(sum(device.call_shares[side].sum() for side in sides), 1e-9)
-    # Tracing slows a program that leaves the GPU waiting, so the gap may have been much busier.
-    error = float(np.clip(seconds / busy_seconds - 1, _GUESSED, 1))
-    if not idle_watts or joules < _CLEARLY_BUSY * idle_watts * seconds:
-        return float(gap_seconds / seconds), error
-    weight = (gap_joules - idle_watts * gap_seconds) / (joules - idle_watts * seconds)
-    return float(np.clip(weight, 0, gap_seconds / busy_seconds)), error
+    Where Kokkos counted more calls than the samples give, those ran in the time that matched no sample.
+    """
+    counted = float((weights.calls - weights.sampled) @ device.call_shares)
+    sampled_seconds = sum(match.spans.seconds for match in gaps.matches)
+    busy_seconds = float(weights.sampled @ device.call_shares)
+    busy_part = min(busy_seconds / sampled_seconds, 1) if busy_seconds else 1
+    explained = np.clip(counted / busy_part / max(gaps.unseen.seconds, 1e-9), 0, 1)
+    unseen = middles(gaps.unseen, 1 - explained) if explained < 1 - _COUNTED else NEVER
+    device.set_apart(unseen, Time.UNTRACED)
+    work = device.coverage.gaps.without(gaps.resting)
+    last = max(device.calls.ends.max(), work.ends.max(initial=-np.inf))
+    device.set_apart(gaps.resting.subset(gaps.resting.begins >= last - 1e-6), Time.OUTSIDE)
+    return unseen
 
 
 #: An idle GPU's power is known to within this part.
@@ -154,6 +121,7 @@ def fill_gaps(
     found: Ledger,
     seconds: Floats,
     weights: Weights,
+    resting: Intervals,
     idle_watts: float | None,
 ) -> tuple[Ledger, Floats, Floats]:
     """Move each anchor's energy in gaps to its kernels and idle time, and widen their ranges.
@@ -182,7 +150,7 @@ def fill_gaps(
     idle_seconds -= np.minimum((above_rest - busy_joules) / working_watts, idle_seconds)
     idle_joules = resting_watts * idle_seconds
 
-    busy, idle = divided(busy_seconds, busy), divided(idle_seconds, _idle_claims(device, weights))
+    busy, idle = divided(busy_seconds, busy), divided(idle_seconds, _idle_claims(device, weights, resting))
     watts = np.maximum(joules / np.maximum(seconds, 1e-12), 1e-3)
     gained = divided(busy_joules, busy * watts) + divided(idle_joules, idle)
 
@@ -209,13 +177,15 @@ def fill_gaps(
     return found, added, time_errors
 
 
-def _idle_claims(device: Device, weights: Weights) -> Floats:
-    """Return each idle leaf's time in the gaps' samples. Idle time has the weight of the call before it."""
+def _idle_claims(device: Device, weights: Weights, resting: Intervals) -> Floats:
+    """Return each idle leaf's time in the gaps' samples and rests. It weighs as the calls around it do."""
     brief, long = device.leaves(Time.BRIEF_IDLE), device.leaves(Time.LONG_IDLE)
     pieces = device.pieces.subset((device.pieces.labels >= brief[0]) & (device.pieces.labels <= long[-1]))
     following = np.searchsorted(device.calls.begins, pieces.begins, "right")
     each = np.minimum(np.append(0, weights.sampled)[following], np.append(weights.sampled, 0)[following])
     claims = sums_by(pieces.labels, each * pieces.lengths, device.tree.size)
+    rests = device.pieces.subset(device.are(Time.GAP)[device.pieces.labels]).within(resting)
+    claims += sums_by(long[device.region_of[rests.labels]], rests.lengths, device.tree.size)
     claims[brief[device.host.anchor]] += 1e-12
     return claims
 

@@ -1,9 +1,9 @@
 """The part of a traced GPU's ledger that lies between --from and --to.
 
 Powers are found from the whole run, and the window is cut out afterwards. For that, time is divided into
-cells: short bins where kernels were traced, and one for each anchor in each gap. The joules x[cell, leaf]
-start as the leaf's mean power times its time in the cell. Iterative proportional fitting then scales them in
-turn until
+cells: short bins where kernels were traced, and one for each anchor in each part of a gap. The joules
+x[cell, leaf] start as the leaf's mean power times its time in the cell. Iterative proportional fitting then
+scales them in turn until
 
     the sum over leaves = the cell's measured joules
     the sum over cells  = the leaf's joules in the ledger
@@ -20,6 +20,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import ranges, sums_by
 from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.kernels.device import Device, Time
+from hpcenergy.analysis.kernels.matching import Match
 from hpcenergy.analysis.ledger import Ledger
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.regions.timeline import TreeIndex
@@ -98,31 +99,28 @@ def _in_bins(device: Device, curve: Curve, window: Window) -> tuple[Ints, Ints, 
 
 
 def _in_gaps(
-    device: Device, curve: Curve, window: Window, seconds: Floats, weights: Floats
+    device: Device, curve: Curve, window: Window, seconds: Floats, matches: list[Match]
 ) -> tuple[Ints, Ints, Floats, Floats]:
     """Return the cell, the leaf and the seconds of each entry in gaps, and the ``_sums`` of the cells.
 
-    ``seconds`` is each leaf's time in gaps. A kernel's is spread as the calls near each gap have it.
+    ``seconds`` is each leaf's time in gaps. A kernel's is spread as the samples of each match have it.
     """
-    size, gaps = device.tree.size, device.coverage.gaps
-    anchors, pieces = (
-        device.host.anchor[device.region_of],
-        device.pieces.subset(device.are(Time.GAP)[device.pieces.labels]),
-    )
-    borders = (gaps.ends[:-1] + gaps.begins[1:]) / 2
-    keys, which = np.unique(
-        anchors[pieces.labels] * len(gaps) + borders.searchsorted(pieces.begins), return_inverse=True
-    )
+    size, count, anchors = device.tree.size, len(matches) + 1, device.host.anchor[device.region_of]
+    matched = [match.spans.labelled(number) for number, match in enumerate(matches)]
+    parts = Intervals.joined([*matched, device.coverage.gaps.without(*matched).labelled(count - 1)])
+    pieces = device.pieces.subset(device.are(Time.GAP)[device.pieces.labels]).within(parts)
+    numbers = parts.labels[parts.begins.searchsorted(pieces.begins, "right") - 1]
+    keys, which = np.unique(anchors[pieces.labels] * count + numbers, return_inverse=True)
     sums, leaves = _sums(pieces.labelled(which), len(keys), curve, window), np.flatnonzero(seconds > 0)
-    firsts, afters = (keys.searchsorted((anchors[leaves] + after) * len(gaps)) for after in (0, 1))
+    firsts, afters = (keys.searchsorted((anchors[leaves] + after) * count) for after in (0, 1))
     cells, leaves = ranges(firsts, afters), leaves.repeat(afters - firsts)
 
-    entries = leaves * len(gaps) + keys[cells] % max(len(gaps), 1)
-    of_calls = device.call_leaves * len(gaps) + borders.searchsorted(device.calls.begins)
-    is_entry = np.isin(of_calls, entries)
-    sampled = sums_by(
-        entries.searchsorted(of_calls[is_entry]), (weights * device.call_shares)[is_entry], len(entries)
-    )
+    sampled, numbers = np.zeros(len(cells)), keys[cells] % count
+    for number, match in enumerate(matches):
+        entries = np.flatnonzero(numbers == number)
+        for own in (sample.calls for sample in match.samples):
+            held = device.call_shares[own] * match.weights[device.calls.sources[own]]
+            sampled[entries] += sums_by(device.call_leaves[own], held, size)[leaves[entries]]
     start = np.where(leaves >= device.kernels[0], sampled + 1e-6 * sums[0, cells], sums[0, cells])
     return cells, leaves, _fitted(start, cells, sums[0], leaves, seconds[:size]), sums
 
@@ -134,17 +132,16 @@ def parts_in(
     joules: Floats,
     seconds: Floats,
     held: Floats,
-    weights: Floats,
+    matches: list[Match],
 ) -> Parts:
     """Cut a window out of each leaf's ``joules``.
 
-    A leaf has ``seconds`` on the timeline, and has ``held`` the GPU for so long with its time in gaps. Each
-    call stands for ``weights`` untraced ones.
+    A leaf has ``seconds`` on the timeline, and has ``held`` the GPU for so long with its time in gaps.
     """
     size = device.tree.size
     bins, leaves, own = _in_bins(device, curve, window)
     gap_seconds = held - seconds * ~device.are(Time.GAP)
-    cells, gap_leaves, spread, of_gaps = _in_gaps(device, curve, window, gap_seconds, weights)
+    cells, gap_leaves, spread, of_gaps = _in_gaps(device, curve, window, gap_seconds, matches)
     traced = _ratio(sums_by(leaves, own[2], size), sums_by(leaves, own[0], size))
     in_gaps = _ratio(sums_by(gap_leaves, spread * _ratio(of_gaps[2], of_gaps[0])[cells], size), gap_seconds)
 

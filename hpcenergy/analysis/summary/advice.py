@@ -168,7 +168,7 @@ def advise(regions: list[RegionEntry], recorded: Recorded, warnings: Warnings) -
             # The table of kernels says why these are unresolved.
             if recorded.job["kernel_timing"] in TRACERS and region["kind"] in KOKKOS_WORK_KINDS:
                 continue
-            names.setdefault(region["advice"], []).append(repr(region["path"][-1][:40]))
+            names.setdefault(region["advice"], []).append(repr(region["display_name"][:40]))
     for remedy, some in names.items():
         warnings.add(
             "unresolved", f"GPU energy is unresolved in {some_of(list(dict.fromkeys(some)))}", advice=remedy

@@ -14,7 +14,7 @@ from hpcenergy.analysis.names import display_names, kernel_name
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.regions.totals import TimeTable
 from hpcenergy.analysis.warnings import Warnings
-from hpcenergy.analysis.wording import plural, some_of
+from hpcenergy.analysis.wording import duration, plural, some_of
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import (
     GPU_COPY_KIND,
@@ -35,6 +35,8 @@ _OTHER_ROWS: list[tuple[str, KernelKind, list[Time]]] = [
 ]
 #: A trace with gaps is never rounded up to a full one.
 _NEARLY_ALL = 0.999
+#: Work that was not seen gets a warning if it took this part of the time.
+_WORTH_A_WORD = 0.02
 #: What the hook notes when it cannot trace: the cause, and the way out.
 _FAILURES = {
     "absent": ("libcupti was not found", "Load the CUDA toolkit's module, or give --cupti its path."),
@@ -187,10 +189,19 @@ def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, war
     if missed := sorted(n for n in kernels.never_traced if regions.kinds[n] in KOKKOS_WORK_KINDS):
         names = some_of(list(dict.fromkeys(repr(regions.names[number][:40]) for number in missed)))
         message = (
-            "Some Kokkos kernels or copies ran only while tracing was off, so the other rows hold their "
-            f"energy: {plural(int(times.calls[missed].sum()), 'call')} of {names}"
+            "Some Kokkos kernels or copies ran only while tracing was off, so they have no row: "
+            f"{plural(int(times.calls[missed].sum()), 'call')} of {names}"
         )
         warnings.add("never_traced", message, advice="--all-kernels traces every call.")
+    least = _WORTH_A_WORD * (kernels.kernels[Sum.SECONDS].sum() + kernels.other[Sum.SECONDS].sum())
+    between, unreported = kernels.unseen_seconds
+    if between > least:
+        message = f"{duration(between)} of GPU work between tracing windows was unlike any traced work"
+        warnings.add("unseen_work", message, advice="--all-kernels traces every call.")
+    if unreported > least and not kernels.is_shared:
+        message = f"For {duration(unreported)} a GPU drew the power of work, but CUPTI reported no kernel"
+        advice = "That can be a CUDA graph's conditional node, or another process."
+        warnings.add("unseen_work", message, advice=advice)
     if "graph_capture" in totals.completeness.noted:
         message = "--sync left out its fences wherever they might have broken the capture of a CUDA graph"
         warnings.add(

@@ -137,6 +137,9 @@ def largest_sentence(summary: Summary) -> str:
     top = next((row for row in ranked if row.get("is_work")), None)
     if not top or (noun == "part" and len(ranked) < 2):
         return ""
+    unseen = next((row for row in ranked if row.get("kind") == "untraced"), None)
+    if unseen and unseen["share"] > top["share"]:
+        return f"The largest kernel is not known, as {unseen['share']:.0%} of {whole} was not traced."
     doubt = ", by its share of the time" if is_unresolved(top["joules"]) else ""
     text = f"Largest {noun}: {shorten(top['name'], 60)}, with {top['share']:.0%} of {whole}{doubt}."
     if top is not ranked[0]:
@@ -198,7 +201,7 @@ _FIRST = {
 #: These leave the totals alone, and tell how to learn more. Any other warning may bear on the totals.
 _ADVICE = {
     *("unresolved", "not_fenced", "unfenced", "never_traced", "no_events", "kernels_only", "container"),
-    *("old_kokkos", "no_mpi", "binned", "unclosed", "unbalanced", "limit", "few_replays"),
+    *("old_kokkos", "no_mpi", "binned", "unclosed", "unbalanced", "limit", "few_replays", "unseen_work"),
 }
 #: The tables show these already, or nothing can be done about them.
 _DETAIL = {"estimated", "polled_power", "includes_ram"}

@@ -70,18 +70,34 @@ def shorten(text: str, room: int) -> str:
     return f"{head}..{tail}"
 
 
+def _alike(shown: dict[str, str]) -> list[list[str]]:
+    """Group the names that are shown as the same text."""
+    groups: dict[str, list[str]] = {}
+    for name, text in shown.items():
+        groups.setdefault(text, []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
 def shorten_apart(names: list[str], room: int) -> list[str]:
     """Shorten names. Where different ones would read alike, keep the word at which they part."""
-    alike: dict[str, set[str]] = {}
-    for name in names:
-        alike.setdefault(shorten(name, room), set()).add(name)
-    shown = {name: short for short, group in alike.items() for name in group}
-    for group in (group for group in alike.values() if len(group) > 1):
-        common = os.path.commonprefix(list(group))  # noqa: RUF071 (these are names, not paths)
-        start = len(common) - len(re.split(r"[\W_]", common[-8:])[-1])
-        head = room // 3
-        for name in group if start > head else ():
-            shown[name] = shorten(f"{name[:head]}..{name[start : start + room - head - 4]}..", room)
+    shown, head = {name: shorten(name, room) for name in names}, room // 3
+    places: dict[str, list[int]] = {name: [] for name in names}
+
+    def part(name: str, place: int, length: int) -> str:
+        word = re.split(r"[\W_]", name[max(place - min(length // 2, 8), 0) : place])[-1]
+        return name[place - len(word) :][:length]
+
+    # Names that part at one word may still be alike up to another.
+    for _ in range(2):
+        for group in _alike(shown):
+            place = len(os.path.commonprefix(group))  # noqa: RUF071 (these are names, not paths)
+            for name in group if place >= head else ():
+                places[name].append(place)
+                length = (room - head - 2) // len(places[name]) - 2
+                parts = [part(name, at, length) for at in places[name]]
+                shown[name] = shorten("..".join([name[:head], *parts, ""]), room)
+    for count, name in enumerate((name for group in _alike(shown) for name in group), 1):
+        shown[name] = f"{shorten(name, room - len(mark := f' #{count}'))}{mark}"
     return [shown[name] for name in names]
 
 

@@ -111,7 +111,7 @@ def test_a_region_that_is_timed_on_the_gpu_has_no_power_if_its_energy_has_the_ho
 def test_a_comparison_shows_doubt_as_a_summary_does_and_explains_only_what_it_shows():
     blocks = compare_table.blocks(hpcenergy.compare(REPLAYS / "euler.h5", REPLAYS / "euler-kernels.h5"))
     wide, narrow = as_text(blocks, room=300), as_text(blocks, room=80)
-    assert re.search(r"^cupy_subtract\w+ +96.4 mJ +~\d+ mJ .* time share$", wide, re.M)
+    assert re.search(r"^cupy_subtract\w+ +96.5 mJ +~\d+ mJ .* time share$", wide, re.M)
     assert "Time share: " in as_markdown(blocks)
     assert "~ marks what is estimated or unresolved." in narrow
     assert "time share" not in " ".join(narrow.lower().split())

@@ -2,12 +2,13 @@
 
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from hpcenergy.analysis.summary.build import Summarizer
 from support.simulation import IDLE_WATTS
 from support.synthetic import covers
-from support.traced_jobs import IDLE, OUTSIDE, UNTRACED, Job, Work, is_sure, launches, loop
+from support.traced_jobs import IDLE, OUTSIDE, UNTRACED, Job, Work, is_sure, launches, loop, warning
 
 KERNELS = {"a": (0.7, 600), "b": (0.4, 250), "c": (0.5, 430)}
 
@@ -123,3 +124,45 @@ def test_a_name_that_hides_other_work_in_another_phase_is_not_given_the_power_of
     _, kernels, _ = job.finish().tables()
     for name in "abc":
         assert covers(kernels[name]["joules"], job.truth(name)[2])
+
+
+@pytest.mark.parametrize("place", ["between kernels", "at the end", "in every step"])
+def test_work_that_cupti_does_not_report_is_not_idle_time(place):
+    job, work, hidden = Job(8), loop({"a": (2, 400)}, 0.5, 2), [Work("while", 500, 2, 6)]
+    if place == "between kernels":
+        work += loop({"a": (2, 400)}, 6, 7)
+    elif place == "in every step":
+        steps = loop({"a": (1, 400), "while": (9, 500)}, 2, 6.45)
+        work, hidden = work + steps[::2], steps[1::2]
+    job.process(work)
+    job.draw(hidden)
+    summary, kernels, _ = job.finish().tables()
+    assert kernels[UNTRACED]["joules"]["value"] == pytest.approx(2000, rel=0.05)
+    assert kernels["a"]["joules"]["value"] == pytest.approx(job.truth("a")[2], rel=0.1)
+    assert kernels[IDLE]["seconds"]["value"] < 0.2
+    assert summary["findings"] == []
+    assert "CUPTI reported no kernel" in warning(summary, "unseen_work")
+
+
+@pytest.mark.parametrize(("milliseconds", "rest"), [(30, 0.03), (100, 0.12), (300, 1)])
+def test_the_sensor_s_lag_after_a_burst_is_not_taken_for_work(milliseconds, rest):
+    assert UNTRACED not in alone(7, loop({"a": (milliseconds, 700)}, 0.5, 6.5, rest)).tables()[1]
+
+
+def test_a_few_calls_long_before_and_after_the_work_do_not_make_start_up_and_the_end_idle_time():
+    few = [Work("copy", 130, 0.5, 0.52), Work("fill", 300, 2, 2.001), Work("copy", 130, 9, 9.02)]
+    summary, kernels, _ = alone(10, few + loop({"a": (2, 500)}, 5, 7)).tables()
+    assert kernels[IDLE]["seconds"]["value"] < 0.01
+    assert kernels[OUTSIDE]["seconds"]["value"] == pytest.approx(7.96, abs=0.01)
+    assert summary["findings"] == []
+
+
+@pytest.mark.parametrize("name", ["copy out", "wait for a message"])
+def test_a_call_of_little_power_in_a_fixed_cycle_gets_the_power_that_is_read_during_it(name):
+    work = []
+    for step in np.arange(0.5, 3, 0.143):
+        work += [*loop({"a": (0.2, 600), "b": (0.3, 600)}, step, step + 0.09)]
+        work.append(Work(name, 130, work[-1].end, work[-1].end + 0.03))
+    _, kernels, _ = alone(4, work).tables()
+    assert kernels[name]["watts"]["value"] == pytest.approx(130, abs=20)
+    assert kernels["a"]["watts"]["value"] == pytest.approx(600, rel=0.03)

@@ -1,4 +1,4 @@
-"""Programs that CUPTI traced on a real H100, against what is known of them by other means."""
+"""Programs that CUPTI traced on real GPUs, against what is known of them by other means."""
 
 import csv
 import functools
@@ -7,8 +7,16 @@ from pathlib import Path
 import pytest
 
 import hpcenergy
+from hpcenergy.render.text.answer import largest_sentence
+from hpcenergy.render.text.grids import as_text
+from hpcenergy.render.text.kernel_table import kernel_table
+from hpcenergy.render.text.region_table import View
+from support.synthetic import covers
+from support.traced_jobs import IDLE, OUTSIDE, UNTRACED, warning
 
-FOLDER = Path(__file__).parents[3] / "data/h100-kernels"
+DATA = Path(__file__).parents[3] / "data"
+FOLDER = DATA / "h100-kernels"
+PYFR, TWO_PHASES, GENERATE = (f"../h200-programs/{name}" for name in ("pyfr", "two-phases", "generate"))
 
 
 @functools.cache
@@ -24,7 +32,7 @@ def named(name, part):
     return [entry for full, entry in kernels(name).items() if part in full]
 
 
-@pytest.mark.parametrize("name", ["brief-mix", "train", "euler", "graph", "flow-windows"])
+@pytest.mark.parametrize("name", ["brief-mix", "train", "euler", "graph", "flow-windows", PYFR, TWO_PHASES])
 def test_rows_are_ranked_and_both_tables_sum_to_the_gpus_energy(name):
     result = summary(name)
     whole = result["energy"]["gpu"]["value"]
@@ -87,3 +95,44 @@ def test_regions_of_two_ranks_on_one_gpu_get_their_kernels_without_fences():
     assert regions["flux"]["gpu_seconds"] > 0.7 * regions["solve"]["gpu_seconds"]
     assert kernels("euler")["cupy_sqrt__float64_float64"]["region"] == ["solve"]
     assert summary("euler")["job"]["fences"] <= 2
+
+
+@pytest.mark.parametrize("name", ["train", "euler", "flow-windows", PYFR, GENERATE])
+def test_a_steady_loop_has_no_work_that_was_not_seen(name):
+    assert kernels(name).get(UNTRACED, {"share": 0})["share"] < 0.001
+    assert not warning(summary(name), "unseen_work")
+
+
+def test_a_loop_that_no_window_saw_is_not_given_to_the_kernel_before_it():
+    """The program launched "prepare" 150,000 times on 32 numbers, and then ran another kernel for 12 s."""
+    prepare = kernels(TWO_PHASES)["prepare"]
+    assert prepare["calls"] == pytest.approx(150_000, rel=0.1)
+    assert prepare["watts"]["value"] == pytest.approx(125, abs=15)
+    assert covers(prepare["joules"], 125 * prepare["seconds"]["value"])
+    assert kernels(TWO_PHASES)[UNTRACED]["seconds"]["value"] == pytest.approx(12, abs=0.2)
+    assert summary(TWO_PHASES)["findings"] == []
+    assert largest_sentence(summary(TWO_PHASES)) == (
+        "The largest kernel is not known, as 95% of the GPU energy was not traced."
+    )
+
+
+def test_copies_to_the_host_get_the_power_that_was_read_during_them():
+    """On the same card, 2 s of such copies alone drew 126 to 134 W."""
+    assert kernels(PYFR)["(copy from GPU)"]["watts"]["value"] == pytest.approx(130, abs=8)
+    assert kernels(PYFR)["tflux"]["watts"]["value"] == pytest.approx(600, rel=0.03)
+    assert largest_sentence(summary(PYFR)).startswith("Largest kernel: gimmik_mm_16x16,")
+
+
+def test_an_early_memset_does_not_make_start_up_idle_time():
+    """The first memset comes after 1.1 s, and the first time step after 6.3 s."""
+    assert kernels(PYFR)[OUTSIDE]["seconds"]["value"] > 5.5
+    assert kernels(PYFR)[IDLE]["seconds"]["value"] < 3.5
+    assert summary(PYFR)["findings"] == []
+
+
+@pytest.mark.parametrize("name", ["train", GENERATE, PYFR])
+@pytest.mark.parametrize("show_all", [False, True])
+def test_no_two_rows_read_alike(name, show_all):
+    lines = as_text(kernel_table(summary(name), View(show_all))).splitlines()
+    names = [line.split("  ")[0] for line in lines]
+    assert len(set(names)) == len(names) > 8

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+import hpcenergy
 from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge
 from hpcenergy.render.text.kernel_table import timing_sentence
 from support.synthetic import covers, ns
-from support.traced_jobs import IDLE, Job, Work, is_sure, launches, loop, warning
+from support.traced_jobs import IDLE, OUTSIDE, UNTRACED, Job, Work, is_sure, launches, loop, warning
 
 KERNELS = {"a": (3, 600), "b": (1, 250), "c": (2, 430)}
 WINDOWS = [(0, 2), (6, 7), (11, 12)]
@@ -79,22 +80,73 @@ def test_ranges_allow_for_a_change_of_phase_anywhere_in_a_gap(change, first_laun
     assert_in_range(job, job.tables()[1], "ab")
 
 
+def assert_right(job, row, name, within=0.03):
+    """A row has the seconds and the joules of the kernel of this name."""
+    assert [row[key]["value"] for key in ("seconds", "joules")] == pytest.approx(
+        job.truth(name)[1:], rel=within
+    )
+
+
 @pytest.mark.parametrize("first_launch", [1, None])
-def test_ranges_allow_for_a_gap_that_drew_other_power_than_the_windows_beside_it(first_launch):
-    work = loop({"a": (2, 300)}, 0.5, 2.5) + loop({"unseen": (2, 650)}, 2.5, 5.5)
-    job = windowed(work + loop({"a": (2, 300)}, 5.5, 6.9), (), WINDOWS[:2], 7, first_launch=first_launch)
-    row = job.tables()[1]["a"]
-    assert covers(row["watts"], 300)
-    assert row["joules"]["resolution"] == "unresolved"
-
-
-def test_a_gap_of_fewer_and_longer_kernels_is_not_taken_for_idle_time():
-    work = loop({"a": (1, 500)}, 0.5, 2.5) + loop({"unseen": (100, 500)}, 2.5, 5.55)
-    job = windowed(work + loop({"a": (1, 500)}, 5.55, 6.9), windows=WINDOWS[:2], seconds=7)
+@pytest.mark.parametrize("windows", [WINDOWS[:2], WINDOWS[:1]], ids=["two windows", "last gap"])
+@pytest.mark.parametrize("unseen", [(2, 650), (3000, 650), (0.2, 180)])
+def test_work_of_another_power_than_any_window_s_is_not_traced(unseen, windows, first_launch):
+    work = loop({"a": (2, 300)}, 0.5, 2.4) + loop({"unseen": unseen}, 2.4, 5.41)
+    job = windowed(work + loop({"a": (2, 300)}, 5.41, 6.9), (), windows, 7, first_launch=first_launch)
     summary, kernels, _ = job.tables()
-    assert_in_range(job, kernels, "a")
-    assert kernels[IDLE]["seconds"]["low"] < 0.3
+    assert_right(job, kernels["a"], "a")
+    assert_right(job, kernels[UNTRACED], "unseen")
+    assert covers(kernels["a"]["watts"], 300)
+    assert kernels[IDLE]["seconds"]["value"] < 0.15
+    assert "unlike any traced work" in warning(summary, "unseen_work")
+
+
+@pytest.mark.parametrize("milliseconds", [100, 3000])
+def test_a_gap_of_the_same_power_and_too_few_launches_is_not_traced(milliseconds):
+    work = loop({"a": (1, 500)}, 0.5, 2.5) + loop({"unseen": (milliseconds, 500)}, 2.5, 5.51)
+    job = windowed(work + loop({"a": (1, 500)}, 5.51, 6.9), windows=WINDOWS[:2], seconds=7)
+    summary, kernels, _ = job.tables()
+    assert_right(job, kernels["a"], "a")
+    assert_right(job, kernels[UNTRACED], "unseen")
+    assert kernels[IDLE]["seconds"]["value"] < 0.05
     assert "idle_between_kernels" not in [one["code"] for one in summary["findings"]]
+
+
+def test_a_gap_of_the_same_power_and_too_many_launches_is_not_traced():
+    work = loop({"a": (4, 500)}, 0.5, 2) + loop({"unseen": (0.5, 500)}, 2, 6)
+    job = windowed(work + loop({"a": (4, 500)}, 6, 7), windows=WINDOWS[:2], seconds=7)
+    _, kernels, _ = job.tables()
+    assert_right(job, kernels["a"], "a")
+    assert_right(job, kernels[UNTRACED], "unseen")
+
+
+@pytest.mark.parametrize(
+    ("first", "first_launch"),
+    [pytest.param((2, 600), None, id="by power"), pytest.param((0.25, 300), 1, id="by launch rate")],
+)
+def test_a_gap_matches_a_window_that_is_not_its_neighbour(first, first_launch):
+    parts = [(0.5, 2, "a"), (2, 4, "b"), (4, 8, "a"), (8, 9, "b")]
+    each = {"a": first, "b": (2, 300)}
+    work = [one for begin, end, name in parts for one in loop({name: each[name]}, begin, end)]
+    job = windowed(work, windows=[(0, 1.9), (1.95, 4), (8, 9)], seconds=9, first_launch=first_launch)
+    _, kernels, _ = job.tables()
+    for name in "ab":
+        assert_right(job, kernels[name], name)
+
+
+def test_a_rest_in_a_gap_is_idle_time_and_the_rest_after_all_work_is_not():
+    job = windowed(loop({"a": (2, 500)}, 0.5, 3.1) + loop({"a": (2, 500)}, 6.2, 9.1), windows=WINDOWS[:1])
+    _, kernels, _ = job.tables()
+    assert_right(job, kernels["a"], "a")
+    assert [kernels[row]["seconds"]["value"] for row in (IDLE, OUTSIDE)] == pytest.approx([3.1, 3.4], abs=0.2)
+
+
+def test_windows_that_see_only_the_bursts_of_a_program_that_waits_stand_for_it():
+    work = [one for n in range(50) for one in loop({"a": (0.2, 600)}, 0.5 + n * 0.22, 0.6 + n * 0.22)]
+    job = windowed(work, windows=[(0, 0.6), (6, 6.1), (11.28, 12)])
+    _, kernels, _ = job.tables()
+    assert kernels["a"]["calls"] == len(work)
+    assert_right(job, kernels["a"], "a", within=0.05)
 
 
 def test_a_long_region_keeps_its_measured_energy():
@@ -117,9 +169,10 @@ def test_kernels_that_another_thread_launches_during_a_long_region_keep_their_pa
     assert covers(regions["epoch"]["energy"]["gpu"], job.truth("epoch")[2])
 
 
-def test_kernels_never_get_more_time_than_their_gap_had():
-    work = loop({"a": (4, 500)}, 0.5, 2.5) + loop({"a": (0.5, 500)}, 2.5, 5.5)
-    job = windowed(work + loop({"a": (4, 500)}, 5.5, 7), windows=WINDOWS[:2], seconds=7)
+def test_counted_kernels_never_get_more_time_than_their_gap_had():
+    parts = [(4, 0.5, 2.5), (0.5, 2.5, 5.5), (4, 5.5, 7)]
+    work = [one for ms, begin, end in parts for one in loop({"a": (ms, 500)}, begin, end, is_kokkos=True)]
+    job = windowed(work, windows=WINDOWS[:2], seconds=7)
     row = job.tables()[1]["a"]
     assert [row["calls"], row["seconds"]["value"]] == pytest.approx(job.truth("a")[:2], rel=0.01)
 
@@ -195,3 +248,11 @@ def test_regions_that_are_only_in_totals_get_the_energy_of_their_kernels():
         assert regions[path]["seconds"] == pytest.approx(job.truth(path)[1], rel=0.02)
         assert covers(regions[path]["energy"]["gpu"], job.truth(path)[2])
     assert is_sure(regions["step"]["energy"]["gpu"])
+
+
+def test_a_part_of_a_gap_has_the_kernels_that_its_power_matches(tmp_path):
+    work = loop({"a": (2, 600)}, 0.5, 4) + loop({"b": (2, 300)}, 4, 6.9)
+    job = hpcenergy.load(windowed(work, windows=WINDOWS[:2], seconds=7).write(tmp_path / "job.h5"))
+    for begin, name, joules in ((2.5, "a", 600), (4.5, "b", 300)):
+        largest = job.summary(begin=begin, end=begin + 1)["kernels"][0]
+        assert (largest["name"], largest["joules"]["value"]) == (name, pytest.approx(joules, rel=0.03))

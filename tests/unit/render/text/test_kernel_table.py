@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from hpcenergy.analysis.names import short_name
+from hpcenergy.analysis.names import demangled, display_names, short_name
 from hpcenergy.render.text.cells import width
 from hpcenergy.render.text.grids import as_text
 from hpcenergy.render.text.kernel_table import csv as kernels_csv
@@ -107,6 +107,37 @@ def test_a_c_plus_plus_name_is_cut_to_its_telling_words(name, short):
 )
 def test_a_label_is_left_as_it_is(name):
     assert short_name(name) == name
+
+
+def test_jax_s_ranges_go_by_their_operation_and_differ_by_their_function():
+    names = {
+        "Thunk:#name=jit(advance)/jit(fft)/fft,hlo_op=fft.2.0,unique_hlo_op_id=21474836482#": "fft.2.0",
+        "XlaModule:#prefix=args[0],hlo_module=jit_stage#": "jit_stage",
+        "XlaCompile:#module=jit_stage#": "XlaCompile jit_stage",
+        "Thunk:#name=jit(seed),hlo_op=fusion,unique_hlo_op_id=4294967297#": "fusion [seed]",
+        "Thunk:#name=jit(advance)/while,hlo_op=fusion,unique_hlo_op_id=21474836484#": "fusion [advance]",
+        "Thunk:#hlo_op=copy.1,unique_hlo_op_id=4294967297#": "copy.1",
+        "Thunk:#hlo_op=copy.1,unique_hlo_op_id=8589934593#": "copy.1 [#2]",
+    }
+    assert display_names(names) == names
+
+
+def convolution(rows, element="f"):
+    """A symbol of CUTLASS's kind, which is too long for libstdc++ to demangle."""
+    return (
+        "_ZN17cutlass__5x_cudnn6KernelINS_4conv6kernel23ImplicitGemmConvolutionINS1_11threadblock"
+        f"22ImplicitGemmMultistageINS_4gemm9GemmShapeILi{rows}ELi64ELi32EEE{element}"
+        f"{'NS_11MatrixShapeILi128ELi16EEE' * 40}EEEEEvNT_6ParamsE"
+    )
+
+
+def test_symbols_that_are_too_long_for_the_demangler_are_readable_and_stay_apart():
+    full = [demangled(one) for one in (convolution(256), convolution(128), convolution(128, "d"))]
+    assert full[0].startswith("cutlass__5x_cudnn::Kernel<conv::kernel::ImplicitGemmConvolution, ")
+    short = "Kernel<ImplicitGemmConvolution, ImplicitGemmMultistage, GemmShape, MatrixShape, Params>"
+    assert {short_name(one) for one in full} == {short}
+    assert display_names(full)[full[0]] == f"{short} [256]"
+    assert len(set(display_names(full).values())) == 3
 
 
 def test_kernels_that_differ_only_in_what_is_cut_can_be_told_apart():
