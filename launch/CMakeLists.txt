@@ -11,7 +11,7 @@ add_library(hpcenergy SHARED
   hook/attach.c hook/labels.c hook/paths.c hook/regions.c
   hook/kokkos.c hook/kokkos_chain.c hook/kokkos_old.c hook/kokkos_sections.c
   hook/nvtx.c hook/nvtx_payloads.c hook/nvtx_schemas.c hook/ranges.c hook/handles.c hook/devices.c
-  hook/gpu/find_cupti.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
+  hook/gpu/find_cupti.c hook/gpu/graphs.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
   hook/replay/checkpoint.c hook/replay/launch.c hook/replay/messages.c hook/replay/pause.c
   hook/replay/plan.c hook/replay/records.c hook/replay/repeat.c
   common/ask.c common/container.c common/process.c common/variables.c)

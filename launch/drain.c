@@ -4,10 +4,13 @@
  * so no index is trusted, and times and counts are held to what is possible.
  */
 #include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/lane.h"
@@ -19,6 +22,7 @@ struct status {
     int64_t pid, alive, begin_ns, end_ns, no_space, over_budget;
     int64_t kernels, fences, fence_ns, stray_ends, too_deep, unnamed, laneless;
     double work;
+    int64_t is_traced, is_between_windows, launches;
 };
 
 struct path_row {
@@ -44,6 +48,9 @@ struct __attribute__((packed)) total_row {
 /* A process that is killed between taking a slot or a path's number and filling it leaves a gap.
  * A live writer may be slow too, so a gap is passed only if it outlasts a death by this much. */
 #define GAP_WAIT_NS INT64_C(2000000000)
+
+/* A process that lives looks at its open window several times in so long. */
+#define MOST_UNCHECKED_NS INT64_C(100000000)
 
 struct place {
     uint64_t event, gpu_row;
@@ -143,6 +150,17 @@ EXPORT void drain_open_window(struct reader *reader)
     }
 }
 
+/* Have the rank trace its kernels now, unless another sampler has asked for that since the change began. */
+EXPORT void drain_request_trace(struct reader *reader, int64_t change_ns)
+{
+    struct rank_file *file = reader->file;
+    if (file->window_requested_ns > change_ns)
+        return;
+    file->window_requested_ns = now_ns();
+    file->window_requests++;
+    syscall(SYS_futex, &file->window_requests, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
 /* Looking in /proc is the dear part, so the caller says when it has no cheaper way to know. */
 EXPORT void drain_status(struct reader *reader, int check_alive, struct status *status)
 {
@@ -163,6 +181,9 @@ EXPORT void drain_status(struct reader *reader, int check_alive, struct status *
         .too_deep = believed(file->too_deep),
         .unnamed = believed(file->unnamed),
         .laneless = believed(file->laneless),
+        .is_traced = file->has_gpu_ring,
+        .is_between_windows = file->between_windows > 0,
+        .launches = believed(file->gpu_launches),
     };
     for (uint32_t i = 0; i < lane_count(file); i++) {
         status->kernels += believed(file->lanes[i].kernels);
@@ -187,6 +208,20 @@ static void give_up_old_gaps(struct reader *reader)
     }
 }
 
+/* Without these marks, all the rest of the rank's time would count as lost. */
+static void end_trace(struct rank_file *file, struct lane *lane)
+{
+    uint64_t track = (uint64_t)lane->gpu_track << 32;
+    if (!track || !ACQUIRE(file->has_gpu_ring) || file->gpu_head - file->gpu_tail > GPU_RING_ROWS - MAX_LANES)
+        return;
+    int64_t end_ns = now_ns(), checked_ns = lane->window_checked_ns;
+    if (checked_ns > 0 && checked_ns < end_ns - MOST_UNCHECKED_NS)
+        end_ns = checked_ns + MOST_UNCHECKED_NS;
+    if (checked_ns && !lane->holds_records)
+        gpu_ring_put(file, (struct gpu_row){end_ns, end_ns, .kind = GPU_WINDOW_CLOSES}, track);
+    gpu_ring_put(file, (struct gpu_row){end_ns, end_ns, .kind = GPU_PROCESS_ENDS}, track);
+}
+
 /* Close the lanes of the rank's child processes that have died. */
 EXPORT void drain_reap(struct reader *reader)
 {
@@ -203,8 +238,10 @@ EXPORT void drain_reap(struct reader *reader)
         }
         reader->new_death = true;
         /* The process may have freed the lane just before it went, or a hook may be freeing it. */
-        if (atomic_compare_exchange_strong(&lane->owner, &owner, getpid()))
+        if (atomic_compare_exchange_strong(&lane->owner, &owner, getpid())) {
+            end_trace(file, lane);
             lane_release(file, lane, lane->exit_ns ? lane->exit_ns : now_ns());
+        }
     }
     give_up_old_gaps(reader);
 }

@@ -60,6 +60,8 @@ class RankNotes(TypedDict, total=False):
 
     #: The name of the tracer that ran (a key of ``TRACERS``), or a word for why none did.
     gpu_trace: list[str]
+    #: Why some of the traced time is lost: "killed" or "conditional_graph".
+    gpu_lost: list[str]
     cupti_path: list[str]
     cupti_version: list[int]
     #: Why replaying was given up.

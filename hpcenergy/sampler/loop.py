@@ -18,6 +18,7 @@ import time
 
 from hpcenergy.model import option_values
 from hpcenergy.model.sensor import UNITS, Problem
+from hpcenergy.sampler.changes import ChangeWatch
 from hpcenergy.sampler.processes import GpuProcesses, OtherWork
 from hpcenergy.sampler.ranks import RankTracker
 from hpcenergy.sampler.sensor_threads import SensorThreads
@@ -60,6 +61,7 @@ class Sampler:
         self._poll.register(_ASKS, select.POLLIN)
         self._drain_fifo = self._listen_for_full_rings() if self._leader else -1
         self._tracker = RankTracker(folder, self._poll)
+        self._changes = ChangeWatch(time.monotonic_ns())
         self._first_series: dict[int, int] = {}
         self._names: list[str] = []
         self._sent_views: set[str] = set()
@@ -113,6 +115,8 @@ class Sampler:
             if due or readable:
                 self._sensors.read(_READ_SECONDS)
                 self._write()
+            if due:
+                self._changes.check(self._tracker.ranks, time.monotonic_ns())
             if asks:
                 os.read(_ASKS, asks)
             if due:
@@ -209,7 +213,9 @@ class Sampler:
                 first = self._first_series[id(sensor)] = len(self._first_series) * len(UNITS)
                 self._spool.add_record("sensor", first_series=first, sensor=vars(sensor))
         rows = []
-        for sensor, quantity, time_ns, value in self._sensors.take_readings():
+        readings = list(self._sensors.take_readings())
+        self._changes.add(readings)
+        for sensor, quantity, time_ns, value in readings:
             if quantity == PID:
                 self._gpu_processes.saw(sensor.id, int(value), time_ns)
             else:

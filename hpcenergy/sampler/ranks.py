@@ -33,6 +33,7 @@ class _Status(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ["pid", "alive", "begin_ns", "end_ns", *STATUS_FLAGS, *STATUS_COUNTS]),
         ("work", c_double),
+        *((name, c_int64) for name in ["is_traced", "is_between_windows", "launches"]),
     )
 
 
@@ -53,6 +54,7 @@ def _library() -> ctypes.PyDLL:
         ("status", None, c_void_p, c_int, POINTER(_Status)),
         ("reap", None, c_void_p),
         ("open_window", None, c_void_p),
+        ("request_trace", None, c_void_p, c_int64),
         ("path", c_int, c_void_p, c_int, POINTER(_Path)),
         ("claim", c_int, c_void_p, c_void_p),
         *((name, c_size_t, c_void_p, c_int, c_uint64, c_void_p, c_size_t) for name in _RINGS.values()),
@@ -104,6 +106,23 @@ class RankReader:
         self._drain.drain_status(self._handle, check_alive, byref(self._status))
         if not self.end_ns:
             self.end_ns = self._status.end_ns or (0 if self._status.alive else time.monotonic_ns())
+
+    @property
+    def is_traced(self) -> bool:
+        return bool(self._status.is_traced)
+
+    @property
+    def is_between_windows(self) -> bool:
+        return bool(self._status.is_between_windows)
+
+    @property
+    def launches(self) -> int:
+        """A count that grows with its GPU launches, whether or not they are traced."""
+        return int(self._status.launches + self._status.kernels)
+
+    def request_trace(self, change_ns: int) -> None:
+        """Have it open a window of tracing, unless it has been asked to since that time."""
+        self._drain.drain_request_trace(self._handle, change_ns)
 
     def _new_status(self, keep: bool) -> bytes:
         status = self._status

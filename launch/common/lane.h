@@ -80,6 +80,7 @@ static inline void lane_release(struct rank_file *rank, struct lane *lane, int64
         lane_move(rank, lane, open, FORCED_END, CANNOT_FENCE, time_ns);
     }
     lane->skipped = 0;
+    PUBLISH(lane->gpu_track, 0);
     PUBLISH(lane->exit_ns, 0);
     PUBLISH(lane->owner, 0);
 }

@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 #define RANK_MAGIC 0x316b6e6172637068u
@@ -55,6 +56,10 @@ struct lane {
     _Atomic int64_t exit_ns;             /* when its process exited under it */
     _Atomic uint64_t kernels, fences, fence_ns;
     _Atomic double work;
+    /* In the lane of a process's kernel trace, for the sampler to end that trace if the process is killed: its track,
+     * whether CUPTI holds records of it, and when it last looked at its open window, or 0. */
+    _Atomic uint16_t gpu_track, holds_records;
+    _Atomic int64_t window_checked_ns;
     int64_t fence_debt_ns, fence_debt_at_ns, fence_asked_ns;
 };
 
@@ -159,10 +164,15 @@ struct rank_file {
     _Atomic uint32_t claims_made;
     struct claim claims[MAX_CLAIMS];
     struct hook_options options;
+    /* The sampler counts its requests for a window of tracing, and wakes the futex. It asks only while some process
+     * on the node is between windows. */
+    _Atomic uint32_t window_requests, between_windows;
+    _Atomic int64_t window_requested_ns;
+    _Atomic uint64_t gpu_launches;
 
     /* The body takes memory only from the rank's first event on. It starts at 64 KiB, which is a
      * whole number of pages on every architecture. */
-    char padding[65536 - 40360 - sizeof(struct hook_options)];
+    char padding[65536 - 40384 - sizeof(struct hook_options)];
     struct lane lanes[MAX_LANES];
     _Atomic uint16_t table[2 * MAX_PATHS];
     struct path paths[MAX_PATHS];
@@ -188,5 +198,15 @@ static inline int64_t now_ns(void)
 
 static inline uint64_t ring_lap(uint64_t index) { return (index / RING_EVENTS + 1) & 0xffff; }
 static inline uint64_t gpu_ring_lap(uint64_t index) { return (index / GPU_RING_ROWS + 1) & 0xffff; }
+
+/* `what` is as in a row, without the lap. Returns the row's index. */
+static inline uint64_t gpu_ring_put(struct rank_file *file, struct gpu_row row, uint64_t what)
+{
+    uint64_t index = atomic_fetch_add(&file->gpu_head, 1);
+    struct gpu_row *slot = &file->gpu_ring[index % GPU_RING_ROWS];
+    memcpy(slot, &row, offsetof(struct gpu_row, what));
+    PUBLISH(slot->what, what | gpu_ring_lap(index) << 48);
+    return index;
+}
 
 #endif

@@ -29,7 +29,7 @@
 #define UNSET " "
 /* The rank's file, on its way through an environment that has lost our variables. */
 #define CARRIED "HPCENERGY_CARRIED="
-#define REPLACED(X) X(execve) X(execv) X(execvp) X(execvpe) X(fexecve) X(posix_spawn) X(posix_spawnp) X(system) X(popen)
+#define REPLACED(X) X(execve) X(execv) X(execvp) X(execvpe) X(fexecve) X(posix_spawn) X(posix_spawnp) X(system) X(popen) X(_exit)
 
 /* An environment that would take more of the stack than this is passed on as it is. */
 enum { MOST_STACK_BYTES = 32 << 10 };
@@ -229,30 +229,45 @@ static char *const *with_ours(char *const *environment, struct room room, char *
 EXPORT int execve(const char *path, char *const words[], char *const environment[])
 {
     CHANGE(path, words, environment);
+    store_kernels_before_leaving();
     return NEXT(execve)(path, words, changed);
 }
 
 EXPORT int execvpe(const char *name, char *const words[], char *const environment[])
 {
     CHANGE(name, words, environment);
+    store_kernels_before_leaving();
     return NEXT(execvpe)(name, words, changed);
 }
 
 EXPORT int fexecve(int file, char *const words[], char *const environment[])
 {
     CHANGE(NULL, words, environment);
+    store_kernels_before_leaving();
     return NEXT(fexecve)(file, words, changed);
 }
 
 EXPORT int execv(const char *path, char *const words[])
 {
+    store_kernels_before_leaving();
     return room_for(path, words, environ).entries ? execve(path, words, environ) : NEXT(execv)(path, words);
 }
 
 EXPORT int execvp(const char *name, char *const words[])
 {
+    store_kernels_before_leaving();
     return room_for(name, words, environ).entries ? execvpe(name, words, environ) : NEXT(execvp)(name, words);
 }
+
+/* Python's forked workers end this way. */
+EXPORT void _exit(int status)
+{
+    store_kernels_before_leaving();
+    NEXT(_exit)(status);
+    __builtin_unreachable();
+}
+
+EXPORT void _Exit(int status) { _exit(status); }
 
 #define SPAWN(function)                                                                                \
     EXPORT int function(pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,     \

@@ -91,6 +91,7 @@ bool cuda_device_uuid(int device, uint8_t uuid[16]);
 /* gpu/session.c: whether CUPTI times this process's kernels. */
 extern _Atomic enum gpu_state { NOT_TRACED, IN_WINDOW, BETWEEN_WINDOWS } gpu_state;
 void expect_launches(void);
+void store_kernels_before_leaving(void); /* by _exit or exec; safe in a signal handler, and after vfork */
 
 #define MILLISECOND INT64_C(1000000)
 

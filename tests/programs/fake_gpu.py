@@ -67,6 +67,14 @@ def graph_of(*names, seconds=1e-6):
     return end_capture()
 
 
+def while_loop(name, seconds, turns):
+    """A graph with a while node, which runs one kernel so many times."""
+    graph = graph_of(name, seconds=seconds)
+    driver.fake_make_loop(graph, turns)
+    driver.fake_instantiate(graph)
+    return graph
+
+
 def replay(graph):
     driver.fake_replay(graph)
 

@@ -27,6 +27,7 @@ static struct graph {
     struct fake_work nodes[NODES];
     int count;
     bool is_broken, is_seen;
+    int more_turns;
 } graphs[GRAPHS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -259,22 +260,32 @@ int cudaStreamEndCapture(intptr_t stream, intptr_t *graph) { return cuStreamEndC
 
 int fake_instantiate(int graph)
 {
+    parameters_now = (void *[]){(intptr_t[]){graph}, (void *)(intptr_t)graph};
     uint32_t correlation = enter(INSTANTIATE);
     graphs[graph].is_seen = tool != NULL;
     return leave(INSTANTIATE, correlation, 0);
 }
 
+/* Makes a graph the body of a while node. A tool sees only its first turn. */
+int fake_make_loop(int graph, int turns)
+{
+    parameters_now = (void *[]){NULL, (void *)(intptr_t)graph};
+    graphs[graph].more_turns = turns - 1;
+    return leave(MAKE_CONDITION, enter(MAKE_CONDITION), 0);
+}
+
 int fake_replay(int graph)
 {
+    parameters_now = (intptr_t[]){graph};
     uint32_t correlation = enter(REPLAY);
-    for (int i = 0; i < graphs[graph].count; i++) {
-        struct fake_work work = graphs[graph].nodes[i];
+    for (int i = 0; i < graphs[graph].count * (1 + graphs[graph].more_turns); i++) {
+        struct fake_work work = graphs[graph].nodes[i % graphs[graph].count];
         work.correlation = correlation;
         work.graph = (uint32_t)graph;
         pthread_mutex_lock(&lock);
         enqueue(&work);
         pthread_mutex_unlock(&lock);
-        if (graphs[graph].is_seen)
+        if (graphs[graph].is_seen && i < graphs[graph].count)
             report(&work);
     }
     return leave(REPLAY, correlation, 0);

@@ -12,7 +12,7 @@ int fake_launch(const char *name, int device, int stream, double seconds);
 int fake_transfer(int kind, int direction, int device, int stream, double seconds);
 
 /* CUPTI's numbers for the calls that the driver reports. */
-enum fake_call { LAUNCH = 307, COPY = 306, FILL = 216, BEGIN_CAPTURE = 539, END_CAPTURE = 496, INSTANTIATE = 643, REPLAY = 514, REGISTER = 379 };
+enum fake_call { LAUNCH = 307, COPY = 306, FILL = 216, BEGIN_CAPTURE = 539, END_CAPTURE = 496, INSTANTIATE = 643, REPLAY = 514, REGISTER = 379, MAKE_CONDITION = 722 };
 
 struct fake_work {
     int kind, direction, device, stream;

@@ -1,11 +1,13 @@
 /* Stands in for libcupti, on top of fake_cuda.c. Compile it with VERSION and REFUSES.
  *
  * As the real one: it has one subscriber, its times are those of the day, it holds a buffer while work is
- * under way, a forced flush gives unfinished work without times, and detaching waits for the GPU.
+ * under way, a forced flush gives unfinished work without times, and detaching waits for the GPU. In
+ * version 13.0 before its Update 1, disabling the records of kernels may deadlock. Here it always does.
  */
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "../../launch/hook/gpu/cupti.h"
 #include "fake_cuda.h"
@@ -17,7 +19,8 @@ static const char *const names[IDS] = {
     [LAUNCH] = "cuLaunchKernel",       [COPY] = "cuMemcpyAsync",
     [FILL] = "cuMemsetD8Async",        [BEGIN_CAPTURE] = "cuStreamBeginCapture_v2",
     [REPLAY] = "cuGraphLaunch",        [END_CAPTURE] = "cuStreamEndCapture",
-    [INSTANTIATE] = "cuGraphInstantiateWithFlags", [REGISTER] = "cuMemHostRegister_v2"};
+    [INSTANTIATE] = "cuGraphInstantiateWithFlags", [REGISTER] = "cuMemHostRegister_v2",
+    [MAKE_CONDITION] = "cuGraphConditionalHandleCreate"};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static api_callback *_Atomic callback;
@@ -184,7 +187,13 @@ static int enable(int kind, bool is_on)
 }
 
 int cuptiActivityEnable(int kind) { return enable(kind, true); }
-int cuptiActivityDisable(int kind) { return enable(kind, false); }
+
+int cuptiActivityDisable(int kind)
+{
+    while (VERSION == 130000 && kind == ACTIVITY_KERNEL)
+        pause();
+    return enable(kind, false);
+}
 
 int cuptiActivityGetNextRecord(uint8_t *records, size_t used, struct record **record)
 {

@@ -83,7 +83,7 @@ def _add_gpu_rows(
     for position, number in enumerate(numbers.tolist()):
         process, _, gpu = texts.get(number, "").partition(" ")
         its_marks = marks[[texts.get(track) == process for track in marks["track"].tolist()]]
-        rank.gpu_traces.append(_track(gpu, its_marks, calls[calls["track"] == position], rank.end_ns))
+        rank.gpu_traces.append(_track(rank, gpu, its_marks, calls[calls["track"] == position]))
     pids = (texts.get(number, "").partition("-")[0] for number in numbers.tolist())
     return [int(pid) if pid.isdecimal() else 0 for pid in pids]
 
@@ -110,12 +110,16 @@ def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: R
     return replays
 
 
-def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrace:
+def _track(rank: Rank, gpu: str, marks: Rows, calls: Rows) -> GpuTrace:
+    """Make one of a rank's traces, and note in the rank if a kill has cut it short."""
+
     def of(kind: GpuRow) -> list[tuple[int, int]]:
         return sorted(marks[marks["kind"] == kind][["time_ns", "end_ns"]].tolist())
 
     opens, closes, ends = ([time_ns for time_ns, _ in of(kind)] for kind in _EDGES)
-    lost, end_ns = of(GpuRow.LOST), ends[0] if ends else rank_end_ns
+    # After an exec that failed, the process goes on. The sampler adds a later mark once a child has gone.
+    ends = [time_ns for time_ns in ends if time_ns >= max(opens, default=0)]
+    lost, end_ns = of(GpuRow.LOST), ends[0] if ends else rank.end_ns
     end_ns = max([end_ns, *closes])
     windows = []
     for open_ns, next_ns in zip(opens, [*opens[1:], end_ns], strict=False):
@@ -124,6 +128,8 @@ def _track(gpu: str, marks: Rows, calls: Rows, rank_end_ns: int) -> GpuTrace:
             # The process was killed, or the mark was lost. So were the records that CUPTI still held.
             close_ns = int(calls["end_ns"][calls["time_ns"] < next_ns].max(initial=open_ns))
             lost.append((close_ns, max(next_ns, close_ns)))
+            if "killed" not in (causes := rank.notes.setdefault("gpu_lost", [])):
+                causes.append("killed")
         windows.append((open_ns, close_ns))
     return GpuTrace(gpu, (min([*opens, int(calls["time_ns"][0])]), end_ns), windows, lost)
 

@@ -12,6 +12,7 @@
 
 enum {
     OLDEST_CUPTI = 18, /* 11.8. From 13 on, a version is written like 130001. */
+    DEADLOCKING_CUPTI = 130000, /* 13.0 before its Update 1: disabling the records of kernels can deadlock */
     FIRST_UNKNOWN_CUPTI = 140000,
     ERROR_OTHER_SUBSCRIBER = 39,
     DOMAIN_DRIVER = 1,
@@ -61,6 +62,12 @@ struct api_call {
     uint32_t context_id;
     uint64_t *shared;
     uint32_t correlation;
+};
+
+/* How the parameters of cuGraphConditionalHandleCreate and of each form of cuGraphInstantiate begin. */
+struct made_from_graph {
+    void *const *made;
+    void *graph;
 };
 
 typedef void api_callback(void *data, int domain, uint32_t id, const struct api_call *call);

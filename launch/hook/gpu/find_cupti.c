@@ -10,6 +10,7 @@
 #include "gpu.h"
 
 struct cupti cupti;
+bool can_disable_kernels;
 
 static const char *const names[] = {"libcupti.so.13", "libcupti.so.12", "libcupti.so.11.8", NULL};
 static const char *const in_wheels[] = {"nvidia/cu13/lib", "nvidia/cuda_cupti/lib", NULL};
@@ -46,6 +47,7 @@ static bool try_file(struct search *search, const char *path)
         search->failure = "version";
         return false;
     }
+    can_disable_kernels = search->version != DEADLOCKING_CUPTI;
     /* One that is newer than the driver refuses. It stays loaded, as it may have started a thread. */
     search->failure = "refused";
     return search->accept();

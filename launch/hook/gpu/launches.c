@@ -3,15 +3,15 @@
 
 #include "gpu.h"
 
-enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, MEMORY };
-enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17 };
+enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, CONDITION_MADE, GRAPH_DESTROYED, MEMORY };
+enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17, IN_A_WINDOW = 1 << 18, LAP_SHIFT = 19 };
 
-_Atomic bool must_stay_attached, has_concurrent_calls, has_seen_launch;
+_Atomic bool must_stay_attached, has_detached, has_concurrent_calls, has_seen_launch;
 _Atomic int threads_inside;
 _Atomic uint64_t traced_work;
 
 static uint8_t calls[MOST_IDS];
-/* By correlation id, which counts the driver's calls: the path, and the two flags above. */
+/* By correlation id, which counts the driver's calls: the path, the three flags above, and the id's high bits. */
 static _Atomic uint32_t launches[REMEMBERED];
 static _Atomic bool awaiting;
 static _Atomic int64_t awaited, arrived;
@@ -33,7 +33,8 @@ static enum call call_named(const char *name)
         {"cuMemAlloc", MEMORY},               {"cuMemFree", MEMORY},
         {"cuMemHostAlloc", MEMORY},           {"cuMemHostRegister", MEMORY},
         {"cuMemHostUnregister", MEMORY},      {"cuMemMap", MEMORY},
-        {"cuMemUnmap", MEMORY},
+        {"cuMemUnmap", MEMORY},               {"cuGraphDestroyNode", OTHER},
+        {"cuGraphDestroy", GRAPH_DESTROYED},  {"cuGraphConditionalHandleCreate", CONDITION_MADE},
     };
     for (size_t i = 0; i < sizeof known / sizeof *known; i++)
         if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)
@@ -55,27 +56,49 @@ void watch_calls(void *subscriber, bool watch)
     named = true;
 }
 
-static void remember(enum call call, uint32_t correlation)
+static uint32_t lap_of(uint32_t correlation) { return correlation / REMEMBERED << LAP_SHIFT; }
+
+static void remember(enum call call, const struct api_call *api)
 {
-    bool is_awaited = call != TRANSFER && RELAXED(awaiting) && RELAXED(captures) <= 0;
-    uint32_t entry = launching_path() | (is_awaited ? AWAITED : 0);
+    uint32_t correlation = api->correlation;
+    bool is_in_window = RELAXED(awaiting), gives_record = call != TRANSFER && is_in_window && RELAXED(captures) <= 0;
+    if (call == GRAPH && gives_record)
+        gives_record = graph_is_launched(*(void *const *)api->parameters, correlation);
+    uint32_t entry = launching_path() | (gives_record ? AWAITED : 0) | (is_in_window ? IN_A_WINDOW : 0) | lap_of(correlation);
     if (this_thread.is_new_call) {
         this_thread.is_new_call = false;
         entry |= STARTS_CALL;
     }
     PUBLISH(launches[correlation % REMEMBERED], entry);
-    awaited += is_awaited;
+    awaited += gives_record;
     traced_work++;
+    if (trace_lane)
+        PUBLISH(trace_lane->holds_records, 1);
+}
+
+static void follow_graphs(enum call call, const struct api_call *api)
+{
+    bool has_worked = *api->result == 0;
+    if (call == CAPTURE_BEGIN && has_worked)
+        captures++;
+    else if (call == CAPTURE_END && captures > 0)
+        captures--;
+    else if (call == GRAPH_MADE && has_worked)
+        graph_is_instantiated(api->parameters);
+    else if (call == CONDITION_MADE && has_worked)
+        graph_gets_condition(api->parameters);
+    else if (call == GRAPH_DESTROYED && has_worked)
+        graph_is_destroyed(*(void *const *)api->parameters);
 }
 
 static void follow(enum call call, const struct api_call *api)
 {
     /* Detaching waits for the GPU, which would break a capture, and has crashed programs with graphs. */
-    if (call == GRAPH || call >= CAPTURE_BEGIN)
+    if (call == GRAPH || (call >= CAPTURE_BEGIN && call != GRAPH_DESTROYED))
         must_stay_attached = true;
     if (call >= CAPTURE_BEGIN) {
         if (api->site != SITE_ENTER)
-            captures += call == CAPTURE_BEGIN ? *api->result == 0 : call == CAPTURE_END && captures > 0 ? -1 : 0;
+            follow_graphs(call, api);
     } else if (api->site == SITE_ENTER) {
         /* Nor is it safe while another thread submits work. */
         calls_entered++;
@@ -84,7 +107,7 @@ static void follow(enum call call, const struct api_call *api)
         if (call != TRANSFER && !RELAXED(has_seen_launch))
             has_seen_launch = true;
         first_launch();
-        remember(call, api->correlation);
+        remember(call, api);
     } else if (calls_entered) {
         calls_entered--;
         threads_inside--;
@@ -119,8 +142,12 @@ struct launch take_launch(uint32_t correlation)
 {
     uint32_t entry = atomic_fetch_and(&launches[correlation % REMEMBERED], ~(uint32_t)(AWAITED | STARTS_CALL));
     arrived += (entry & AWAITED) != 0;
-    return (struct launch){(uint16_t)entry, entry & STARTS_CALL};
+    return (struct launch){(uint16_t)entry, entry & STARTS_CALL,
+                           (entry & -(uint32_t)IN_A_WINDOW) == (lap_of(correlation) | IN_A_WINDOW)};
 }
+
+bool is_awaited(uint32_t correlation) { return launches[correlation % REMEMBERED] & AWAITED; }
+bool awaits_records(void) { return arrived < awaited; }
 
 void await_launches(bool await)
 {

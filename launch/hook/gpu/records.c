@@ -17,11 +17,11 @@ _Atomic bool has_kernel_records;
 
 /* Only one thread at a time may add paths to a lane. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct lane *lane;
+struct lane *trace_lane;
 static uint32_t process, devices[MOST_DEVICES];
 static int64_t latest_ns, overflow_ns;
 
-static uint32_t number_of(const char *text) { return find_path(lane, 0, GPU_TEXT, text); }
+static uint32_t number_of(const char *text) { return find_path(trace_lane, 0, GPU_TEXT, text); }
 
 /* A device is named as its process, and then as NVML names it. CUDA's own number differs between processes. */
 static void name_devices(void)
@@ -41,10 +41,13 @@ bool records_start(void)
     char text[64];
     snprintf(text, sizeof text, "%d-%lld", getpid(), (long long)now_ns());
     pthread_mutex_lock(&lock);
-    lane = back_gpu_ring() ? claim_lane() : NULL;
-    bool has_started = lane && (process = number_of(text));
-    if (has_started)
+    trace_lane = back_gpu_ring() ? claim_lane() : NULL;
+    bool has_started = trace_lane && (process = number_of(text));
+    if (has_started) {
+        trace_lane->gpu_track = (uint16_t)process;
+        trace_lane->window_checked_ns = 0;
         name_devices();
+    }
     pthread_mutex_unlock(&lock);
     return has_started;
 }
@@ -53,10 +56,7 @@ static bool has_room(void) { return RELAXED(rank->gpu_head) - ACQUIRE(rank->gpu_
 
 static void store(struct gpu_row row, uint64_t name, uint64_t path, uint64_t track)
 {
-    uint64_t index = atomic_fetch_add(&rank->gpu_head, 1);
-    struct gpu_row *slot = &rank->gpu_ring[index % GPU_RING_ROWS];
-    memcpy(slot, &row, offsetof(struct gpu_row, what));
-    PUBLISH(slot->what, name | path << 16 | track << 32 | gpu_ring_lap(index) << 48);
+    uint64_t index = gpu_ring_put(rank, row, name | path << 16 | track << 32);
     if ((index + 1) % (GPU_RING_ROWS / 4) == 0)
         wake_sampler();
 }
@@ -158,7 +158,6 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
         is_in_graph = kernel->graph != 0;
         /* The driver numbers its launches even while we are detached. A graph's kernels keep their numbers. */
         row.launch = is_in_graph ? 0 : (uint32_t)kernel->grid_id - RELAXED(repeated_launches);
-        traced_work += is_in_graph;
         has_kernel_records = true;
     } else if (record->kind == ACTIVITY_COPY || record->kind == ACTIVITY_FILL || record->kind == ACTIVITY_PEER_COPY) {
         const struct copy_record *copy = (const void *)record;
@@ -174,6 +173,9 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
         return;
     struct launch launch = take_launch(correlation);
     uint32_t number = number_of_name(names, name);
+    if (!can_disable_kernels && row.kind == GPU_KERNEL && !launch.is_in_window)
+        return;
+    traced_work += is_in_graph;
     /* Work that has not ended, or for whose times the device had no memory. */
     if (!record->start || record->end < record->start || device >= MOST_DEVICES || !devices[device]) {
         put_loss(record->start ? row.begin_ns : latest_ns);
@@ -183,6 +185,9 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
     if (first_device != device && first_device != UINT32_MAX)
         must_stay_attached = true;
     first_device = device;
+    int64_t lost_ns = unreported_before(correlation, row.end_ns);
+    if (lost_ns && lost_ns < row.begin_ns)
+        put((struct gpu_row){.begin_ns = lost_ns, .end_ns = row.begin_ns, .kind = GPU_LOST}, 0, 0, process);
     row.starts_call = launch.starts_call;
     latest_ns = row.end_ns;
     put(row, number, launch.path, devices[device]);

@@ -1,7 +1,8 @@
 /* When to trace, so that it costs about 1% of the program's time and the spool stays bounded.
  *
  * Tracing earns credit as time passes, and spends it on each launch. While the credit lasts, everything
- * is traced. After that there are windows, with waits between them that earn what each one cost.
+ * is traced. After that there are windows. The waits between them double, since a program's main loop often follows
+ * its first launches within seconds, until each wait earns what a window costs.
  */
 #include "gpu.h"
 
@@ -11,9 +12,10 @@
 #define ALLOWED 0.01
 /* Enough for the start-up of most programs, and for all of a short one. */
 #define FIRST_CREDIT_NS (60 * MILLISECOND)
-#define WINDOW_CREDIT_NS (20 * MILLISECOND)
+#define WINDOW_CREDIT_NS (12 * MILLISECOND)
 #define SHORTEST_WINDOW_NS (60 * MILLISECOND)
 #define SLOT_NS (INT64_C(1) << 26)
+#define FIRST_LEVEL 5 /* a window in each 2 s */
 #define MOST_LEVELS 24
 
 /* Even --all-kernels turns to windows after so many budgets of rows, or the spool would have no bound. */
@@ -36,11 +38,15 @@ static double allowed(void)
     return left > 0 ? ALLOWED * left * left : 0;
 }
 
-void schedule_open(struct schedule *schedule, bool is_first)
+bool schedule_has_rows(void) { return allowed() > 0; }
+
+void schedule_open(struct schedule *schedule)
 {
+    bool is_first = !schedule->windows;
     int64_t time_ns = now_ns();
     uint64_t work = is_first ? 0 : traced_work;
-    *schedule = (struct schedule){is_first ? FIRST_CREDIT_NS : WINDOW_CREDIT_NS, time_ns, time_ns, work, work};
+    *schedule = (struct schedule){is_first ? FIRST_CREDIT_NS : WINDOW_CREDIT_NS, time_ns, time_ns, work, work,
+                                  schedule->windows + 1};
 }
 
 bool schedule_is_spent(struct schedule *schedule)
@@ -73,15 +79,12 @@ int64_t schedule_wait_ns(const struct schedule *schedule)
 {
     double launches = (double)(schedule->work_at_check - schedule->work_at_opening);
     double earned_ns = allowed() * (double)(schedule->checked_ns - schedule->opened_ns);
-    double owed_ns = launches * LAUNCH_COST_NS - earned_ns;
-    double attach_ns = must_stay_attached ? 0 : ATTACH_COST_NS;
-    bool is_first = !schedule->work_at_opening;
-    owed_ns = (is_first ? WINDOW_CREDIT_NS : owed_ns) + attach_ns;
-    /* The first window is paid off before the second may open, or a short run would pay for both. */
-    int64_t rest_ns = is_first ? (int64_t)((FIRST_CREDIT_NS + attach_ns) / ALLOWED) : 0;
-    int level = 0;
-    while (level < MOST_LEVELS - 1 && allowed() * (double)(SLOT_NS << level) < owed_ns)
+    double owed_ns = launches * LAUNCH_COST_NS - earned_ns + (must_stay_attached ? 0 : ATTACH_COST_NS);
+    bool has_half_of_rows = allowed() > ALLOWED / 4;
+    int most_level = has_half_of_rows ? FIRST_LEVEL + schedule->windows - 1 : MOST_LEVELS, level = 0;
+    while (level < most_level && level < MOST_LEVELS - 1 && allowed() * (double)(SLOT_NS << level) < owed_ns)
         level++;
+    int64_t rest_ns = (SLOT_NS << level) / 4;
 
     struct timespec day;
     clock_gettime(CLOCK_REALTIME, &day);

@@ -2,12 +2,16 @@
  *
  * CUPTI slows every launch for as long as it is attached, even with nothing enabled, so we detach between
  * windows. Attaching and detaching both wait for the GPU and hold back launches meanwhile. Where that
- * could harm the program (see must_stay_attached), we only disable.
+ * could harm the program (see must_stay_attached), we only disable. Where even that is not safe (see
+ * can_disable_kernels), the records keep coming between windows, and are thrown away.
  */
 #include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "gpu.h"
@@ -17,14 +21,17 @@
 #define DRAIN_NS (3000 * MILLISECOND)
 #define CALL_WAIT_NS (50 * MILLISECOND)
 #define END_WAIT_NS (2000 * MILLISECOND)
+#define LEAVE_WAIT_NS (1000 * MILLISECOND)
 
 _Atomic enum gpu_state gpu_state;
 
 static _Atomic enum { DETACHED, ATTACHED, ASKED_TO_DETACH, DETACHING } attachment;
 static _Atomic enum { NOT_ASKED, ASKED_TO_STOP, STOPPING } stop;
+/* For _exit and exec, which run no exit handlers. */
+static _Atomic enum { STAYING, ABOUT_TO_LEAVE, FREE_TO_LEAVE } leaving;
 /* Held by whoever calls CUPTI to change something, which is nearly always our own thread. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic bool is_over, has_launched;
+static _Atomic bool is_over, has_launched, has_thread;
 static bool has_other_tool;
 static pid_t our_pid;
 static void *subscriber;
@@ -34,9 +41,19 @@ static const int activities[] = {ACTIVITY_KERNEL, ACTIVITY_COPY, ACTIVITY_FILL, 
 
 static void tell(const char *status) { hpcenergy_hook_note("gpu_trace", status); }
 
+static bool must_hurry(void) { return is_over || leaving != STAYING; }
+
+/* Ends early if the sampler has made a further request, or if the process is about to leave. */
+static void nap(int64_t length_ns, uint32_t requests)
+{
+    struct timespec length = {length_ns / (1000 * MILLISECOND), length_ns % (1000 * MILLISECOND)};
+    if (leaving == STAYING)
+        syscall(SYS_futex, &rank->window_requests, FUTEX_WAIT, requests, &length, NULL, 0);
+}
+
 static void disable(void)
 {
-    for (size_t i = 0; i < sizeof activities / sizeof *activities; i++)
+    for (size_t i = can_disable_kernels ? 0 : 1; i < sizeof activities / sizeof *activities; i++)
         cupti.ActivityDisable(activities[i]);
 }
 
@@ -71,8 +88,11 @@ static bool open_window(void)
 static void judge_window(void)
 {
     if (has_launched && closed_ns) {
+        int64_t lost_ns = unreported_at_close();
         if (launches_went_missing())
-            put_mark(GPU_LOST, opened_ns, closed_ns);
+            lost_ns = opened_ns;
+        if (lost_ns)
+            put_mark(GPU_LOST, lost_ns, closed_ns);
         put_mark(GPU_WINDOW_CLOSES, closed_ns, closed_ns);
     }
     closed_ns = 0;
@@ -81,7 +101,7 @@ static void judge_window(void)
 /* A record may come after its window has closed, even though CUPTI held no buffer for it. */
 static void collect_late_records(void)
 {
-    while (attachment == ATTACHED && !is_over && closed_ns && now_ns() - closed_ns < DRAIN_NS &&
+    while (attachment == ATTACHED && !must_hurry() && closed_ns && now_ns() - closed_ns < DRAIN_NS &&
            cupti.ActivityFlushAll(0) == 0 && launches_went_missing())
         sleep_ns(CHECK_NS);
     if (attachment == ATTACHED)
@@ -115,18 +135,21 @@ static void stop_if_asked(bool at_any_price)
     stop = NOT_ASKED;
 }
 
+/* Of the window that has closed. */
+static bool holds_records(void) { return can_disable_kernels ? buffers_out > 0 : awaits_records(); }
+
 /* Waits so long for the work that was launched in the window. False if some of it has not ended by then. */
 static bool close_window(int64_t patience_ns)
 {
     stop = ASKED_TO_STOP;
     for (int64_t asked_ns = now_ns(); stop != NOT_ASKED; sleep_ns(MILLISECOND)) {
         bool is_late = is_over || now_ns() - asked_ns > CALL_WAIT_NS * 4;
-        if (is_late || now_ns() - asked_ns > CALL_WAIT_NS)
+        if (is_late || must_hurry() || now_ns() - asked_ns > CALL_WAIT_NS)
             stop_if_asked(is_late);
     }
-    while (cupti.ActivityFlushAll(0) == 0 && buffers_out && now_ns() - closed_ns < patience_ns && !is_over)
+    while (cupti.ActivityFlushAll(0) == 0 && holds_records() && now_ns() - closed_ns < patience_ns && !must_hurry())
         sleep_ns(MILLISECOND + (now_ns() - closed_ns) / 8);
-    bool has_drained = !buffers_out;
+    bool has_drained = !holds_records();
     cupti.ActivityFlushAll(FLUSH_FORCED);
     if (!launches_went_missing())
         judge_window();
@@ -141,7 +164,10 @@ void call_returns(void)
     __typeof__(+attachment) asked = ASKED_TO_DETACH;
     if (RELAXED(attachment) != asked || !atomic_compare_exchange_strong(&attachment, &asked, DETACHING))
         return;
+    if (!can_disable_kernels && !must_stay_attached)
+        cupti.ActivityFlushAll(FLUSH_FORCED);
     bool is_detached = !must_stay_attached && cupti.Finalize() == 0;
+    has_detached |= is_detached;
     if (!is_detached && !has_concurrent_calls && !rank->replay.is_on)
         watch_calls(subscriber, false);
     attachment = is_detached ? DETACHED : ATTACHED;
@@ -199,18 +225,38 @@ bool flush_records(void)
     return true;
 }
 
-static bool trace_until_spent(struct schedule *schedule)
+/* False once tracing has ended. */
+static bool watch_window(struct schedule *schedule)
 {
-    for (int64_t flushed_ns = now_ns(); !schedule_is_spent(schedule); sleep_ns(CHECK_NS)) {
+    uint64_t work = traced_work;
+    for (int64_t flushed_ns = now_ns(); leaving == STAYING && !schedule_is_spent(schedule);) {
+        /* In this order, a launch that comes meanwhile is not overlooked. */
+        trace_lane->holds_records = false;
+        if (awaits_records() || has_doubtful_graphs() || (can_disable_kernels && buffers_out))
+            trace_lane->holds_records = true;
+        trace_lane->window_checked_ns = now_ns();
+        nap(CHECK_NS, rank->window_requests);
         if (has_kernel_records)
             expect_launches();
         replay_tick();
-        if (now_ns() - flushed_ns < FLUSH_NS)
+        /* A worker that has gone quiet may soon be killed, as those of a pool are. */
+        bool is_quiet = work == traced_work && trace_lane->holds_records;
+        work = traced_work;
+        if (now_ns() - flushed_ns < FLUSH_NS && !is_quiet)
             continue;
         if (!flush_records())
             return false;
         flushed_ns = now_ns();
     }
+    return true;
+}
+
+static bool trace_until_spent(struct schedule *schedule)
+{
+    bool is_tracing = watch_window(schedule);
+    trace_lane->window_checked_ns = 0;
+    if (!is_tracing || leaving != STAYING)
+        return is_tracing;
     if (!go_on())
         return false;
     /* A kernel that runs on and on may be waiting for the program, which detaching would hold up. */
@@ -236,28 +282,60 @@ static bool trace_again(void)
     return !is_over;
 }
 
-/* Under --replay, another rank may find new kernels at any time. */
+/* The sampler asks all the node's ranks for a window when the work has changed. Under --replay, another rank may
+ * find new kernels at any time. */
 static void wait_for_window(int64_t wait_ns)
 {
     int64_t until_ns = now_ns() + wait_ns;
-    for (; rank->replay.is_on && now_ns() < until_ns && !schedule_is_free(); sleep_ns(FLUSH_NS))
+    uint32_t requests = rank->window_requests;
+    rank->between_windows++;
+    for (int64_t rest_ns; (rest_ns = until_ns - now_ns()) > 0 && leaving == STAYING && !schedule_is_free();) {
+        if (rank->window_requests != requests && schedule_has_rows())
+            break;
+        if (!schedule_has_rows())
+            requests = rank->window_requests;
         replay_tick();
-    if (!rank->replay.is_on)
-        sleep_ns(wait_ns);
+        nap(rank->replay.is_on && rest_ns > FLUSH_NS ? FLUSH_NS : rest_ns, requests);
+    }
+    rank->between_windows--;
+}
+
+/* An open window lasts to the very end. */
+static void store_the_rest(void)
+{
+    stop_asking_to_detach();
+    int64_t end_ns = now_ns();
+    if (gpu_state == IN_WINDOW)
+        close_window(0);
+    collect_late_records();
+    put_mark(GPU_PROCESS_ENDS, end_ns, end_ns);
+}
+
+/* If this returns, the exec has failed. */
+static void let_the_process_leave(void)
+{
+    if (go_on()) {
+        store_the_rest();
+        pthread_mutex_unlock(&lock);
+    }
+    leaving = FREE_TO_LEAVE;
+    sleep_ns(FLUSH_NS);
+    leaving = STAYING;
 }
 
 static void *control(void *unused)
 {
     (void)unused;
-    struct schedule schedule;
-    for (bool is_first = true;; is_first = false) {
-        schedule_open(&schedule, is_first);
+    struct schedule schedule = {0};
+    do {
+        schedule_open(&schedule);
         if (!trace_until_spent(&schedule))
-            return NULL;
+            break;
         wait_for_window(schedule_wait_ns(&schedule));
-        if (!trace_again())
-            return NULL;
-    }
+        if (leaving != STAYING)
+            let_the_process_leave();
+    } while (trace_again());
+    return NULL;
 }
 
 /* Ends tracing for good, and returns with the lock. Our thread may be stuck waiting for the GPU. */
@@ -274,14 +352,23 @@ static void at_cuda_exit(void)
 {
     if (getpid() != our_pid || is_over || !take_over())
         return;
-    stop_asking_to_detach();
-    /* An open window lasts to the very end. */
-    int64_t end_ns = now_ns();
-    if (gpu_state == IN_WINDOW)
-        close_window(0);
-    collect_late_records();
-    put_mark(GPU_PROCESS_ENDS, end_ns, end_ns);
+    store_the_rest();
+    trace_lane->gpu_track = 0;
     pthread_mutex_unlock(&lock);
+}
+
+/* Our thread does the work, since the caller may be a signal handler that has interrupted CUPTI or malloc. */
+void store_kernels_before_leaving(void)
+{
+    if (!has_thread || getpid() != our_pid)
+        return;
+    __typeof__(+leaving) staying = STAYING;
+    if (!atomic_compare_exchange_strong(&leaving, &staying, ABOUT_TO_LEAVE))
+        return;
+    for (int64_t since_ns = now_ns(); leaving == ABOUT_TO_LEAVE && !is_over && now_ns() - since_ns < LEAVE_WAIT_NS;) {
+        syscall(SYS_futex, &rank->window_requests, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        sleep_ns(MILLISECOND);
+    }
 }
 
 /* The program's signals must not land in a thread of ours. */
@@ -311,7 +398,7 @@ static void start_tracing(void)
     /* Registered after CUDA's own handlers, so that it runs before them. */
     atexit(at_cuda_exit);
     replay_start();
-    start_thread(control, NULL);
+    has_thread = start_thread(control, NULL);
     errno = program_errno;
 }
 

@@ -3,6 +3,8 @@
 import signal
 import subprocess
 
+import pytest
+
 from support.cuda import FakeCuda, Traced
 from support.jobs import HPCENERGY
 from support.processes import Job
@@ -38,6 +40,85 @@ def test_an_exit_does_not_wait_for_a_running_kernel_whose_time_is_lost(shell):
     assert traced.names() == ["kept"]
     assert not is_lost(traced, traced.told[0])
     assert is_lost(traced, traced.track.windows[0][1] - 50_000_000)
+
+
+BURN = """
+import multiprocessing
+def burn(name):
+    for _ in range(20):
+        gpu.launch(name, 0.001), gpu.sync()
+fork = multiprocessing.get_context("fork")
+"""
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        pytest.param("(one := fork.Process(target=burn, args=['last'])).start(); one.join()", id="worker"),
+        pytest.param("pool = fork.Pool(1); pool.map(burn, ['last']); pool.close(); pool.join()", id="pool"),
+        pytest.param("burn('last'); os._exit(0)", id="_exit"),
+        pytest.param("burn('last'); os.execvp('true', ['true'])", id="exec"),
+    ],
+)
+def test_a_process_that_runs_no_exit_handlers_keeps_its_last_kernels(shell, lines):
+    traced = FakeCuda(shell).record(BURN + lines)
+    assert (traced.counts(), traced.track.lost) == ({"last": 20}, [])
+
+
+def test_tracing_goes_on_after_an_exec_has_failed(shell):
+    traced = FakeCuda(shell).record(f"""{BURN}burn("before")
+try:
+    os.execv("/no/such/program", ["it"])
+except OSError:
+    while not gpu.variable("tracing").value:
+        time.sleep(0.01)
+    time.sleep(0.05), burn("after")
+""")
+    assert (traced.counts(), traced.track.lost) == ({"before": 20, "after": 20}, [])
+    assert traced.track.life[1] >= traced.rank.gpu_calls["end_ns"][-1]
+
+
+@pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
+def test_a_killed_worker_loses_only_what_cupti_held_and_none_of_the_later_time(shell, is_busy):
+    traced = FakeCuda(shell).record(f"""{BURN}
+if not os.fork():
+    burn("worker"), time.sleep(0.2)
+    if {is_busy}:
+        gpu.launch("endless", 100), time.sleep(0.05)
+    os.kill(os.getpid(), 9)
+os.wait(), time.sleep(0.3)
+{launching("parent")}""")
+    worker, parent = traced.rank.gpu_traces
+    assert traced.counts() == {"worker": 20, "parent": 1}
+    assert (len(worker.lost), parent.lost) == (is_busy, [])
+    assert worker.life[1] < traced.told[0]
+    assert traced.rank.notes.get("gpu_lost") == (["killed"] if is_busy else None)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_the_turns_of_a_graphs_while_node_are_lost_time_and_other_graphs_are_not(shell, is_last):
+    traced = FakeCuda(shell).record(f"""
+loop, plain = gpu.while_loop("body", 0.01, turns=20), gpu.graph_of("plain", seconds=0.05)
+tell(time.time_ns() + 25_000_000); gpu.replay(plain)
+tell(time.time_ns() + 200_000_000); gpu.replay(loop); gpu.sync()
+if not {is_last}:
+    {launching("after")}""")
+    assert [is_lost(traced, time_ns) for time_ns in traced.told] == [False, True, False][: 3 - is_last]
+    assert traced.rank.notes["gpu_lost"] == ["conditional_graph"]
+
+
+def test_one_launch_of_a_graph_that_was_made_while_detached_is_lost_time(shell):
+    traced = FakeCuda(shell).record(f"""gpu.start()
+detaches, tracing = gpu.variable("detaches"), gpu.variable("tracing")
+while not detaches.value:
+    gpu.launch("quick")
+unseen = gpu.graph_of("unseen", seconds=0.1)
+while not tracing.value:
+    time.sleep(0.01)
+time.sleep(0.05)
+{launching("before")}tell(time.time_ns() + 50_000_000); gpu.replay(unseen); gpu.sync()
+{launching("after")}""")
+    assert [is_lost(traced, time_ns) for time_ns in traced.told] == [False, True, False]
 
 
 def test_a_record_that_cupti_dropped_is_lost_time(shell):

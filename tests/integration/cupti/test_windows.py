@@ -1,9 +1,11 @@
-"""Tracing in windows, when tracing everything would cost too much. A second window comes within 48 s."""
+"""Tracing in windows, when tracing everything would cost too much. A second window comes within 5 s."""
+
+import time
 
 import numpy as np
 import pytest
 
-from support.cuda import FakeCuda
+from support.cuda import FakeCuda, put_cupti
 from support.hardware import FakeGpu
 from support.jobs import calls
 
@@ -113,6 +115,66 @@ def test_records_that_come_after_their_window_has_closed_are_not_taken_for_lost(
     """)
     assert traced.rank.gpu_calls["time_ns"][-1] > traced.track.windows[0][1]
     assert traced.track.lost == []
+
+
+def test_a_loop_that_follows_a_long_warm_up_is_traced_within_seconds(shell):
+    traced = FakeCuda(shell).record("""
+        gpu.repeat(lambda: gpu.launch("prepare"), then=50)
+        tell(time.time_ns())
+        tracing = gpu.variable("tracing")
+        while not tracing.value:
+            gpu.launch("solve", 0.001), gpu.sync()
+        gpu.loop(lambda: gpu.launch("solve", 0.001), 0.1)
+    """)
+    assert traced.counts()["solve"] > 10
+    assert traced.track.windows[1][0] - traced.told[0] < 5e9
+
+
+@pytest.mark.parametrize("change", ["power", "launches"])
+def test_a_change_opens_a_window_in_all_ranks_at_once(shell, change):
+    # The power is high for the first half of a period that began in 1970.
+    change_at = time.time() + 5
+    gpu = FakeGpu(watts=500, low_watts=150 if change == "power" else 500, period_seconds=2 * change_at)
+    script = f"""
+        kokkos, tracing = gpu.Kokkos(), gpu.variable("tracing")
+        def launch_until(condition, is_quick):
+            while not condition():
+                for _ in range(50 if is_quick else 1):
+                    kokkos.parallel_for("quick") if is_quick else gpu.launch("slow")
+                time.sleep(0.002)
+        gpu.launch("first")
+        launch_until(lambda: time.time() > {change_at} - 1.5, False)
+        gpu.repeat(lambda: gpu.launch("prepare"))
+        time.sleep(max({change_at} - time.time(), 0))
+        is_quick = {change == "launches"} and os.environ["PMI_RANK"] == "0"
+        launch_until(lambda: tracing.value or time.time() > {change_at} + 5, is_quick)
+        time.sleep(0.1)
+    """
+    # The first window uses most of these rows, so the schedule's own next one is over 8 s away.
+    options = "--kernels", "--max-events", 45_000
+    traced = FakeCuda(shell, [gpu]).record(script, options, ["mpiexec", "-n", 2])
+    first, second = (rank.gpu_traces[0].windows[1][0] / 1e9 for rank in traced.ranks)
+    assert change_at < first < change_at + 5
+    assert first == pytest.approx(second, abs=0.1)
+
+
+@pytest.mark.parametrize("first", ["", "gpu.graph_of('a')"], ids=["detaching", "with_graphs"])
+def test_a_cupti_that_can_deadlock_is_never_disabled_and_gives_only_the_windows_calls(shell, first):
+    cuda = FakeCuda(shell)
+    put_cupti(cuda.folder, version=130000)
+    traced = cuda.record(f"""{first}
+for _ in range({MANY // 100}):
+    [gpu.launch("quick") for _ in range(100)], time.sleep(0.0005)
+while gpu.variable("windows").value < 2:
+    gpu.launch("slow"), time.sleep(0.001)
+gpu.loop(lambda: gpu.launch("last", 0.001), 0.05)
+tell(gpu.variable("detaches").value)
+""")
+    rows, windows = traced.rank.gpu_calls, traced.track.windows
+    assert (traced.told, traced.track.lost, len(windows)) == ([0 if first else 1], [], 2)
+    assert traced.counts()["quick"] < MANY
+    assert traced.counts()["last"] > 0
+    assert not np.any((windows[0][1] + 20e6 < rows["time_ns"]) & (rows["time_ns"] < windows[1][0]))
 
 
 def test_all_kernels_traces_every_launch(shell):
