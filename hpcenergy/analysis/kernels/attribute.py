@@ -65,6 +65,8 @@ class KernelTotals:
     has_calls: bool = False
     #: The traced GPUs' models.
     models: set[str] = field(default_factory=set)
+    #: What any rank noted of why a part of its trace is lost.
+    losses: set[str] = field(default_factory=set)
     #: The seconds of work that was not seen: between windows, and in them as CUPTI did not report it.
     unseen_seconds: Floats = field(default_factory=lambda: np.zeros(2))
     #: Over the time that tests the replays: its seconds, and its predicted and measured joules.
@@ -95,6 +97,7 @@ class KernelTotals:
         self.is_shared |= other.is_shared
         self.has_calls |= other.has_calls
         self.models |= other.models
+        self.losses |= other.losses
         self.unseen_seconds += other.unseen_seconds
         self.replay_test += other.replay_test
 

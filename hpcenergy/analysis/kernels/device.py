@@ -196,6 +196,9 @@ class Device:
 
     def __init__(self, calls: Calls, coverage: Coverage, host: Host, regions: TreeIndex) -> None:
         self.calls, self.coverage, self.host, self.regions = calls, coverage, host, regions
+        #: A part from the middle of a long node has neither.
+        self.has_start_up = bool((coverage.outside.begins < calls.begins[0]).any())
+        self.has_end = bool((coverage.outside.ends > calls.ends.max()).any())
         size = regions.size
         # All work of a Kokkos kernel goes by its label.
         names = np.where(regions.is_kokkos_work[calls.regions], calls.regions, calls.names)
@@ -287,9 +290,7 @@ class Device:
             calls.begins.searchsorted(rests.begins, "right"),
             gaps.begins.searchsorted(rests.begins),
         )
-        # A part from the middle of a long node has neither.
-        is_early = (gaps_before == 0) & (self.coverage.outside.begins < calls.begins[0]).any()
-        is_late = (gaps_before == len(gaps)) & (self.coverage.outside.ends > calls.ends.max()).any()
+        is_early, is_late = (gaps_before == 0) & self.has_start_up, (gaps_before == len(gaps)) & self.has_end
         lengths, is_kernel = calls.ends - calls.begins, ~self.regions.is_gpu_copy[calls.names]
         for counted, part in ((lengths * is_kernel, _EDGE_KERNELS), (lengths, _EDGE_CALLS)):
             done = running_sum(counted)

@@ -107,7 +107,7 @@ def set_apart(device: Device, gaps: Gaps, weights: Weights) -> Intervals:
     device.set_apart(unseen, Time.UNTRACED)
     work = device.coverage.gaps.without(gaps.resting)
     last = max(device.calls.ends.max(), work.ends.max(initial=-np.inf))
-    device.set_apart(gaps.resting.subset(gaps.resting.begins >= last - 1e-6), Time.OUTSIDE)
+    device.set_apart(gaps.resting.within((last, np.inf)), Time.OUTSIDE)
     return unseen
 
 
@@ -141,7 +141,9 @@ def fill_gaps(
 
     busy = sums_by(device.call_leaves, weights.calls * device.call_shares, size)
     busy_seconds = np.minimum(of_anchor(busy), seconds[gaps])
-    idle_seconds = (seconds[gaps] - busy_seconds) * (busy_seconds > 0)
+    rests = device.pieces.subset(device.are(Time.GAP)[device.pieces.labels]).within(resting)
+    rest_seconds = sums_by(device.region_of[rests.labels], rests.lengths, len(gaps))
+    idle_seconds = (seconds[gaps] - busy_seconds) * (busy_seconds + rest_seconds > 0)
     resting_watts = np.minimum(joules[gaps] / np.maximum(seconds[gaps], 1e-12), idle_watts or np.inf)
     above_rest = joules[gaps] - resting_watts * idle_seconds
     busy_joules = np.minimum(above_rest, curve.possible_watts[1] * busy_seconds)
@@ -150,7 +152,10 @@ def fill_gaps(
     idle_seconds -= np.minimum((above_rest - busy_joules) / working_watts, idle_seconds)
     idle_joules = resting_watts * idle_seconds
 
-    busy, idle = divided(busy_seconds, busy), divided(idle_seconds, _idle_claims(device, weights, resting))
+    busy, idle = (
+        divided(busy_seconds, busy),
+        divided(idle_seconds, _idle_claims(device, weights, rest_seconds)),
+    )
     watts = np.maximum(joules / np.maximum(seconds, 1e-12), 1e-3)
     gained = divided(busy_joules, busy * watts) + divided(idle_joules, idle)
 
@@ -177,15 +182,14 @@ def fill_gaps(
     return found, added, time_errors
 
 
-def _idle_claims(device: Device, weights: Weights, resting: Intervals) -> Floats:
+def _idle_claims(device: Device, weights: Weights, rest_seconds: Floats) -> Floats:
     """Return each idle leaf's time in the gaps' samples and rests. It weighs as the calls around it do."""
     brief, long = device.leaves(Time.BRIEF_IDLE), device.leaves(Time.LONG_IDLE)
     pieces = device.pieces.subset((device.pieces.labels >= brief[0]) & (device.pieces.labels <= long[-1]))
     following = np.searchsorted(device.calls.begins, pieces.begins, "right")
     each = np.minimum(np.append(0, weights.sampled)[following], np.append(weights.sampled, 0)[following])
     claims = sums_by(pieces.labels, each * pieces.lengths, device.tree.size)
-    rests = device.pieces.subset(device.are(Time.GAP)[device.pieces.labels]).within(resting)
-    claims += sums_by(long[device.region_of[rests.labels]], rests.lengths, device.tree.size)
+    claims[long] += rest_seconds
     claims[brief[device.host.anchor]] += 1e-12
     return claims
 

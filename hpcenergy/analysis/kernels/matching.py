@@ -33,7 +33,7 @@ _BIN_SECONDS = 0.25
 _PAUSE_SECONDS = 0.5
 #: A long window is cut into samples of up to twice this many calls.
 _SAMPLE_CALLS = 4000
-#: A sample has at least this many calls, or lasts this long.
+#: A sample has at least this many calls, or lasts this long, or fills half of its window.
 _LEAST_CALLS, _LEAST_SECONDS = 20, 0.1
 #: Two powers agree within this part of the power above rest, plus this part of the whole power.
 _ABOVE_REST_TOLERANCE, _POWER_TOLERANCE = 0.2, 0.04
@@ -150,9 +150,14 @@ def _steady_calls(device: Device) -> list[slice]:
     cuts = np.concatenate(
         [np.flatnonzero(pauses) + 1, calls.begins.searchsorted(edges), [0, len(calls.ends)]]
     )
+    # Work often starts with calls that do not come again, so its later half is a sample of its own.
+    is_in_one_window = np.diff(coverage.traced.begins.searchsorted(calls.begins, "right")) == 0
+    is_start = np.append(device.has_start_up, pauses & is_in_one_window)
     found = []
     for first, after in itertools.pairwise(np.unique(cuts).tolist()):
-        bounds = np.linspace(first, after, max((after - first) // _SAMPLE_CALLS, 1) + 1).astype(int)
+        least = 2 if is_start[first] and after - first > 2 * _LEAST_CALLS else 1
+        count = max((after - first) // _SAMPLE_CALLS, least)
+        bounds = np.linspace(first, after, count + 1).astype(int)
         found += [slice(*pair) for pair in itertools.pairwise(bounds.tolist())]
     return found
 
@@ -175,10 +180,7 @@ class _Matcher:
         self._device, self._curve, self._resting_watts = device, curve, resting_watts
         self.bin_seconds = max(_BIN_SECONDS, SETTLING_PERIODS * curve.period)
         self._samples = [
-            one
-            for one in map(self._sample, _steady_calls(device))
-            if (one.calls.stop - one.calls.start >= _LEAST_CALLS or one.seconds >= _LEAST_SECONDS)
-            and unreported.within((one.begin, one.end)).seconds <= _NEGLIGIBLE * one.seconds
+            one for one in map(self._sample, _steady_calls(device)) if self._is_usable(one, unreported)
         ]
         self._end = device.coverage.lives.ends.max(initial=0) - self.bin_seconds
         self._begins = np.array([one.begin for one in self._samples])
@@ -200,6 +202,17 @@ class _Matcher:
             if len(numbers := _launch_numbers(device, calls, source)):
                 launches[source] = np.ptp(_unwrapped(numbers, numbers[0])) + 1 if numbers.all() else np.nan
         return Sample(calls, begin, end, watts, (levels.min(), levels.max()), busy, speedup, launches)
+
+    def _is_usable(self, sample: Sample, unreported: Intervals) -> bool:
+        """Tell a sample from a few stray calls, and from a stretch that holds more work than its calls."""
+        traced = self._device.coverage.traced
+        window_seconds = traced.lengths[traced.begins.searchsorted(sample.begin, "right") - 1]
+        is_enough = sample.calls.stop - sample.calls.start >= _LEAST_CALLS
+        is_enough |= sample.seconds >= min(_LEAST_SECONDS, window_seconds / 2)
+        return bool(
+            is_enough
+            and unreported.within((sample.begin, sample.end)).seconds <= _NEGLIGIBLE * sample.seconds
+        )
 
     def _watts(self, spans: Intervals) -> float:
         return float(self._curve.during(spans)[VALUE] / max(spans.seconds, 1e-9))

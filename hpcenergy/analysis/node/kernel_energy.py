@@ -175,6 +175,7 @@ def _in_part(one: Contribution | None, part: NodeEnergy | None) -> Contribution 
 def trace_node(energy: NodeEnergy, settings: AnalysisSettings, part: NodeEnergy | None) -> NodeKernels:
     """Divide the energy of each traced GPU, and keep what lies in a ``part`` of the time."""
     found, ranks = NodeKernels(), energy.node.ranks
+    found.totals.losses = {cause for rank in ranks for cause in rank.notes.get("gpu_lost", [])}
     unread = {track.gpu for rank in ranks for track in rank.gpu_traces}
     for one in energy.contributions:
         gpus = list(one.meter.sensor.gpus) if one.domain in ("gpu", "combined") else []

@@ -45,6 +45,11 @@ _FAILURES = {
     "blind": ("libcupti reported no launch", "Give --cupti one of the program's own CUDA version."),
     "other_tool": ("another profiler wanted CUPTI, so tracing stopped", "Run the two in separate jobs."),
     "no_space": ("/dev/shm had no room", "Free 3 MiB there for each rank."),
+    "killed": (
+        "a process was killed while CUPTI held its last records",
+        "Let it exit; for a pool of workers, call close() and join().",
+    ),
+    "conditional_graph": ("CUPTI does not report the work of a graph's if and while nodes", ""),
     # No hook notes this one: it stands for a trace of which no part can be used.
     "unusable": (
         "records were lost, or ranks that were not traced shared the GPU throughout",
@@ -174,8 +179,8 @@ def check_tracing(totals: NodeResult, regions: RegionTree, times: TimeTable, war
     """Warn of what could not be traced, and of fences that a graph's capture ruled out."""
     notes, kernels = totals.completeness.gpu_notes, totals.kernels
     if are_tracers(notes) and totals.gpus_used and not kernels.gpus:
-        notes = {"unusable" if kernels.has_calls else "blind"}
-    for status in sorted(notes & _FAILURES.keys()):
+        notes = kernels.losses or {"unusable" if kernels.has_calls else "blind"}
+    for status in sorted((notes | kernels.losses) & _FAILURES.keys()):
         cause, advice = _FAILURES[status]
         if kernels.gpus:
             result = "Some kernels were not traced"

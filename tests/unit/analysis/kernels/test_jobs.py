@@ -229,3 +229,15 @@ def test_every_joule_and_second_of_any_job_is_in_one_row(processes):
         summary, kernels, _ = job.tables()
         assert sum(row["share"] for row in kernels.values()) == pytest.approx(1)
         assert sum(value(row, "seconds") for row in kernels.values()) >= 4 * summary["job"]["gpus"] - 1e-6
+
+
+@pytest.mark.parametrize(("cause", "words"), [("killed", "was killed"), ("conditional_graph", "while nodes")])
+@pytest.mark.parametrize(
+    ("begin", "result"), [(3, "Some kernels were not traced: "), (0, "No kernel was traced: ")]
+)
+def test_a_warning_says_why_a_trace_was_lost(cause, words, begin, result):
+    job = Job(5)
+    job.process(loop(A, 0.5, 5), lost=[(begin, 5)]).notes["gpu_lost"] = [cause]
+    message = warning(job.finish().summary(), "not_traced")
+    assert message.startswith(result)
+    assert words in message

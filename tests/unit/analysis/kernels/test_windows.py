@@ -125,10 +125,10 @@ def test_a_gap_of_the_same_power_and_too_many_launches_is_not_traced():
     [pytest.param((2, 600), None, id="by power"), pytest.param((0.25, 300), 1, id="by launch rate")],
 )
 def test_a_gap_matches_a_window_that_is_not_its_neighbour(first, first_launch):
-    parts = [(0.5, 2, "a"), (2, 4, "b"), (4, 8, "a"), (8, 9, "b")]
+    parts = [(0.5, 2, "a"), (2.6, 4, "b"), (4, 8, "a"), (8, 9, "b")]
     each = {"a": first, "b": (2, 300)}
     work = [one for begin, end, name in parts for one in loop({name: each[name]}, begin, end)]
-    job = windowed(work, windows=[(0, 1.9), (1.95, 4), (8, 9)], seconds=9, first_launch=first_launch)
+    job = windowed(work, windows=[(0, 4), (8, 9)], seconds=9, first_launch=first_launch)
     _, kernels, _ = job.tables()
     for name in "ab":
         assert_right(job, kernels[name], name)
@@ -256,3 +256,17 @@ def test_a_part_of_a_gap_has_the_kernels_that_its_power_matches(tmp_path):
     for begin, name, joules in ((2.5, "a", 600), (4.5, "b", 300)):
         largest = job.summary(begin=begin, end=begin + 1)["kernels"][0]
         assert (largest["name"], largest["joules"]["value"]) == (name, pytest.approx(joules, rel=0.03))
+
+
+def test_a_rest_in_a_region_that_launches_nothing_is_idle_time():
+    work = loop({"a": (2, 500)}, 0.5, 3) + loop({"a": (2, 500)}, 5, 7)
+    _, kernels, _ = windowed(work, [("read", 3, 5)], WINDOWS[:2], 7).tables()
+    assert kernels[IDLE]["seconds"]["value"] == pytest.approx(2, abs=0.05)
+
+
+def test_the_first_calls_of_a_short_first_window_are_not_extrapolated():
+    work = loop({"fill": (2, 500)}, 0.5, 0.6) + loop({"a": (2, 500)}, 0.6, 7)
+    job = windowed(work, windows=[(0, 1), (3, 3.02), (5, 5.02)], seconds=7)
+    _, kernels, _ = job.tables()
+    assert kernels["fill"]["calls"] == job.truth("fill")[0]
+    assert_right(job, kernels["a"], "a")
