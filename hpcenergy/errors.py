@@ -10,3 +10,8 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.advice}" if self.advice else self.cause
+
+
+def one_line(error: Exception) -> str:
+    """Write another library's exception, with its class, on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcenergy.analysis.comparison.repeats import RunSummary
+from hpcenergy.analysis.figures import scaled
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.summary.efficiency import has_mean_power
 from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure
@@ -42,10 +43,7 @@ def marks(figure: Figure | None) -> Row:
 
 
 def mean_power(joules: Figure | None, seconds: float | None) -> Figure | None:
-    if not (joules and seconds):
-        return None
-    value, low, high = joules["value"] / seconds, joules["low"] / seconds, joules["high"] / seconds
-    return {**joules, "value": value, "low": low, "high": high}
+    return scaled(joules, 1 / seconds) if joules and seconds else None
 
 
 def energy_row(name: str, joules: Figure | None, seconds: float | None, summary: Summary) -> Row:

@@ -36,14 +36,14 @@ from hpcenergy.roofline.result import (
     TimeRoofline,
 )
 
-#: With one left out, more remain than there are terms.
+#: With one point left out for cross-validation, more remain than there are terms.
 LEAST_POINTS = 5
 #: Beyond this, the points cannot tell the terms apart.
 _MOST_CONDITION = 300.0
 
 
 def _non_negative(design: Floats) -> Floats:
-    """Find the terms, none below 0, that minimise ``design @ terms - 1``. Three allow trying each subset."""
+    """Solve ``design @ terms = 1`` by non-negative least squares, trying each subset of the three terms."""
     candidates = [np.zeros(3)]
     for free in itertools.product([False, True], repeat=3):
         if any(free):
@@ -56,7 +56,11 @@ def _non_negative(design: Floats) -> Floats:
 def fit_power(gflops: Floats, gbytes: Floats, watts: Floats) -> PowerFit | None:
     """Fit power to the rates of flops and bytes, or return None if the points do not settle all terms.
 
-    Errors are relative, so that a point of low power weighs as much as any.
+    This is non-negative least squares on relative errors, so that a point of low power weighs as much as any:
+
+        watts = constant + a * gflops + b * gbytes,    minimising the sum of (predicted / watts - 1)^2
+
+    The error of an unseen point comes from leave-one-out cross-validation.
     """
     if len(watts) < LEAST_POINTS:
         return None

@@ -24,8 +24,9 @@ _SMOOTHING = 0.02
 
 
 def surface(loads: Floats, watts: Floats, steps: int) -> Floats:
-    """Interpolate power between points, owing nothing to the fit, so that it shows where that fails.
+    """Interpolate power between points with linear radial basis functions.
 
+    It does not use the power fit, so it shows where that fails.
     ``loads`` has a row of two fractions for each point. The result has a row of two fractions and watts for
     the middle of each cell among the points.
     """

@@ -16,6 +16,7 @@ from importlib.machinery import PathFinder
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from hpcenergy.errors import one_line
 from hpcenergy.model.sensor import Problem
 from hpcenergy.sensors.amdgpu import POLL_SECONDS, Card, survey
 from hpcenergy.sensors.base import PID, Found, Reading
@@ -49,8 +50,7 @@ def probe(machine: Machine) -> Found:
             return Found()
         dies = _open_dies(library)
     except Exception as error:
-        reason = " ".join(f"amdsmi does not start ({type(error).__name__}: {error})".split())
-        return Found(problems=[Problem(SOURCE, "gpu", reason)])
+        return Found(problems=[Problem(SOURCE, "gpu", f"amdsmi does not start ({one_line(error)})")])
 
     found = Found(gpus=gpus)
     for card in cards:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from hpcenergy.errors import one_line
 from hpcenergy.model.sensor import REST, Domain, Problem
 from hpcenergy.sensors.base import Found, Reader
 
@@ -40,8 +41,7 @@ def probe(name: str, machine: Machine) -> Found:
     try:
         found: Found = import_module(f"hpcenergy.sensors.{module}").probe(machine)
     except Exception as error:
-        reason = " ".join(f"probing failed with {type(error).__name__}: {error}".split())
-        return Found(problems=[Problem(name, domain, reason)])
+        return Found(problems=[Problem(name, domain, f"probing failed with {one_line(error)}")])
     return found
 
 

@@ -12,7 +12,7 @@ from hpcenergy.cli import main
 from hpcenergy.errors import Error
 from hpcenergy.roofline import gpu, plan
 from hpcenergy.roofline.cpu import Cpu, free_bytes
-from hpcenergy.roofline.sweep import RankGroup, share_cpus, share_gpus
+from hpcenergy.roofline.worker import RankGroup, share_cpus, share_gpus
 from support.jobs import BIN, ROOT, calls, need, need_program
 
 BRIEF = ("--seconds", "0.002", "--precision", "fp32")

@@ -134,8 +134,8 @@ def _is_flat(meter: Meter) -> bool:
     return meter.curve.seen_watts[1] - meter.curve.seen_watts[0] < 1e-3
 
 
-def _yields(one: Meter, other: Meter, ratio: float) -> bool:
-    """Tell whether this is plainly the wrong one of two meters at odds. ``ratio`` is as in ``_ratio``."""
+def _is_wrong(one: Meter, other: Meter, ratio: float) -> bool:
+    """Tell whether this is clearly the wrong one of two meters that disagree. See ``_ratio``."""
     if (one.curve.quantity == "energy") != (other.curve.quantity == "energy"):
         if one.curve.quantity == "energy" and ratio * SLOW_COUNTER > 1:
             return True
@@ -144,7 +144,7 @@ def _yields(one: Meter, other: Meter, ratio: float) -> bool:
     return _is_flat(one) and not _is_flat(other)
 
 
-def _soundest(measured: list[Meter], spans: Intervals, warnings: Warnings) -> Meter:
+def _most_agreed(measured: list[Meter], spans: Intervals, warnings: Warnings) -> Meter:
     """Choose the first meter that most others agree with.
 
     In a tie, one that knows its GPU only by position loses, as it may be reading another. So does a counter
@@ -155,19 +155,19 @@ def _soundest(measured: list[Meter], spans: Intervals, warnings: Warnings) -> Me
 
     def doubts(n: int) -> tuple[int, bool, bool]:
         one, dissent = measured[n], dissents[n]
-        return len(dissent), is_known_by_position(one.sensor), any(_yields(one, o, r) for o, r in dissent)
+        return len(dissent), is_known_by_position(one.sensor), any(_is_wrong(one, o, r) for o, r in dissent)
 
     best = min(range(len(measured)), key=doubts)
     meter, dissent = measured[best], dissents[best]
     # A tie leaves no way to know which is right.
-    open_question = len(dissent) >= len(measured) - len(dissent) and not all(
+    is_tie = len(dissent) >= len(measured) - len(dissent) and not all(
         _is_flat(other) and not _is_flat(meter) for other, _ in dissent
     )
     for other, ratio in dissent:
         message = f"{other.sensor.source} gives {ratio:.0%} of the energy that {meter.sensor.source} does"
-        verdict = f"{meter.sensor.source} is used" + (", and the range covers both" if open_question else "")
+        verdict = f"{meter.sensor.source} is used" + (", and the range covers both" if is_tie else "")
         warnings.add("sensors_disagree", message, meter.id, verdict + ".")
-    if open_question:
+    if is_tie:
         joules = np.broadcast_to(meter.curve.joules, (3, len(meter.curve.seconds))).copy()
         joules[LOW] *= min(ratios[best])
         joules[HIGH] *= max(ratios[best])
@@ -184,7 +184,7 @@ def reconcile(chosen: Meter, candidates: list[Meter], spans: Intervals, warnings
         return chosen
     same = [meter for meter in candidates if meter.parts == chosen.parts]
     measured = [meter for meter in same if not meter.sensor.model]
-    meter = _soundest(measured, spans, warnings) if len(measured) > 1 else chosen
+    meter = _most_agreed(measured, spans, warnings) if len(measured) > 1 else chosen
     seconds = spans.seconds
     for other in (other for other in same if other.sensor is not meter.sensor):
         unread = meter.curve.unread_seconds(spans)

@@ -73,7 +73,7 @@ def _increments(counters: SlurmCounters) -> list[Increment]:
     hosts_of = cache(lambda hosts: frozenset(expand_hosts(hosts)))
     highest: dict[tuple[object, ...], float] = {}
     for answers in pairwise(counters["answers"]):
-        # A counter is of other things once a node has not answered, or a task has ended.
+        # A counter sums other nodes or tasks once a node has not answered, or a task has ended.
         before, after = ({tuple(step[:3]): step[3] for step in one["steps"]} for one in answers)
         begin_ns, end_ns = ((one["begin_ns"] + one["end_ns"]) // 2 for one in answers)
         slack = age + sum(one["end_ns"] - one["begin_ns"] for one in answers) / 2e9

@@ -28,9 +28,8 @@ from hpcenergy.analysis.summary.regions import (
     rank_entries,
     region_entries,
 )
-from hpcenergy.analysis.summary.skew import without_skew
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
-from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries
+from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries, without_skew
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.option_values import Factors

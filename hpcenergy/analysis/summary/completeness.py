@@ -13,6 +13,7 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model import roles
+from hpcenergy.model.facts import RankFacts
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import CATCH_ALL, Node, Rank
 from hpcenergy.model.results.summary import Scope
@@ -21,8 +22,7 @@ from hpcenergy.model.slurm import expand_hosts, host_order
 
 #: One tick of the sampler, and the time that a launcher takes to end.
 TAIL_NS = 2_000_000_000
-#: A sampler ends what a script has left running at the script's own end, as closely as two clocks can be
-#: read.
+#: A launcher that ends this close to its script's end was cut off there by the sampler.
 _SAME_NS = 1_000_000
 
 
@@ -47,16 +47,9 @@ class LaunchRanks:
     slurm_jobs: set[str] = field(default_factory=set)
     slurm_steps: set[str] = field(default_factory=set)
 
-    #: The rest is for a script's step. Its launcher tells the line, and why it could not be wrapped.
-    command: str = ""
-    #: The part of that line from the program on.
-    runs: str = ""
-    is_srun: bool = False
+    #: The rest is for a script's step: what its launcher recorded, and when that ran.
+    launcher: RankFacts = field(default_factory=lambda: RankFacts())
     launcher_span: tuple[int, int] = (0, 0)
-    trouble: str = ""
-    trouble_advice: str = ""
-    #: Whether all of its ranks were on the launcher's node even so.
-    stays_here: bool = False
     #: Whether its launcher outlasted the script.
     is_left_running: bool = False
     #: For each host whose sampler was killed before it saw the ranks end, its last sign of life.
@@ -80,10 +73,8 @@ class LaunchRanks:
         self.slurm_jobs |= other.slurm_jobs
         self.slurm_steps |= other.slurm_steps
         self.cut_short |= other.cut_short
-        if other.command:
-            self.command, self.is_srun, self.launcher_span = other.command, other.is_srun, other.launcher_span
-            self.runs, self.trouble, self.stays_here = other.runs, other.trouble, other.stays_here
-            self.trouble_advice = other.trouble_advice
+        if other.launcher:
+            self.launcher, self.launcher_span = other.launcher, other.launcher_span
             self.is_left_running = other.is_left_running
 
 
@@ -184,10 +175,7 @@ def _one_rank(rank: Rank, host: str, metadata: JobMetadata) -> LaunchRanks:
     facts, role = rank.facts, roles.role(rank)
     found = LaunchRanks(work=rank.work, more=facts.get("workers", 1) - 1 + (role == roles.SPAWNED))
     if role == roles.LAUNCHER:
-        found.command, found.is_srun = facts["command"], facts["launcher"] == "srun"
-        found.runs, found.launcher_span = facts.get("runs", ""), (rank.begin_ns, rank.end_ns)
-        found.trouble, found.stays_here = facts.get("trouble", ""), "stays_here" in facts
-        found.trouble_advice = facts.get("trouble_advice", "")
+        found.launcher, found.launcher_span = facts, (rank.begin_ns, rank.end_ns)
         found.is_left_running = (
             not rank.exited and abs(rank.end_ns - metadata.get("end_epoch_ns", 0)) < _SAME_NS
         )
@@ -317,12 +305,13 @@ def _check_attempts(metadata: Sequence[JobMetadata], warnings: Warnings) -> None
 
 def _check_step(step: LaunchRanks, warnings: Warnings) -> bool:
     """Tell whether a step of a script was recorded whole."""
-    line = repr(step.command[:60])
-    if step.trouble:
-        result = "are recorded as one" if step.stays_here else "on other nodes are missing"
-        advice = f"To record them: {step.trouble_advice}." if step.trouble_advice else ""
-        warnings.add("unrecorded_step", f"The ranks of {line} {result}: {step.trouble}", advice=advice)
-        return step.stays_here
+    facts = step.launcher
+    line = repr(facts.get("command", "")[:60])
+    if "trouble" in facts:
+        result = "are recorded as one" if "stays_here" in facts else "on other nodes are missing"
+        advice = f"To record them: {facts['trouble_advice']}." if "trouble_advice" in facts else ""
+        warnings.add("unrecorded_step", f"The ranks of {line} {result}: {facts['trouble']}", advice=advice)
+        return "stays_here" in facts
     if step.is_left_running:
         warnings.add("left_running", f"{line} was still running when its script ended, and counts until then")
         if not step.numbers:

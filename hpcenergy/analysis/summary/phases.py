@@ -30,8 +30,8 @@ MPI_PHASE = "MPI_Init to MPI_Finalize"
 _NEVER_NS = 2**62
 
 
-class _Stay(NamedTuple):
-    """One time in a phase. Either edge may really have been as early as its ``earliest``."""
+class _Call(NamedTuple):
+    """One interval of a phase. Buffered output comes late, so each edge also has its earliest time."""
 
     name: str
     begin_ns: int
@@ -46,26 +46,26 @@ class PhaseTotals:
     spans: Intervals = field(default_factory=Intervals.of)
     surely: Intervals = field(default_factory=Intervals.of)
     perhaps: Intervals = field(default_factory=Intervals.of)
-    #: What tells its stays apart, the same on every node.
-    stays: set[object] = field(default_factory=set)
+    #: A key for each of its intervals, which is the same on every node.
+    calls: set[object] = field(default_factory=set)
     #: For each domain: the curves' value, low and high, and how far the edges may move them down and up.
     joules: dict[EnergyDomain, Floats] = field(default_factory=dict)
 
     def merge(self, other: PhaseTotals) -> None:
         for name in ("spans", "surely", "perhaps"):
             setattr(self, name, getattr(self, name).union(getattr(other, name)))
-        self.stays |= other.stays
+        self.calls |= other.calls
         for domain, joules in other.joules.items():
             self.joules[domain] = self.joules.get(domain, 0) + joules
 
 
-def _stays(node: Node, settings: AnalysisSettings) -> Iterator[tuple[object, _Stay]]:
+def _calls(node: Node, settings: AnalysisSettings) -> Iterator[tuple[object, _Call]]:
     for index in sorted({rank.input_index for rank in node.ranks}):
         job = settings.inputs[index].metadata
         starts, last_ns = job.get("phase_starts", []), job.get("end_epoch_ns", _NEVER_NS)
         ends = [*((one["time_ns"], one["earliest_ns"]) for one in starts[1:]), (last_ns, last_ns)]
         for number, (one, end) in enumerate(zip(starts, ends, strict=False)):
-            yield (index, number), _Stay(one["name"], one["time_ns"], end[0], one["earliest_ns"], end[1])
+            yield (index, number), _Call(one["name"], one["time_ns"], end[0], one["earliest_ns"], end[1])
     launches: dict[roles.Launch, list[Rank]] = {}
     for rank in (rank for rank in node.ranks if rank.notes.keys() & {"mpi_begin_ns", "mpi_first_call_ns"}):
         launches.setdefault(roles.launch_of(rank), []).append(rank)
@@ -76,28 +76,29 @@ def _stays(node: Node, settings: AnalysisSettings) -> Iterator[tuple[object, _St
         if first_ns := min(begun + called, default=0):
             end_ns = max(ended or [rank.end_ns for rank in ranks])
             earliest_ns = first_ns if first_ns in begun else min(rank.begin_ns for rank in ranks)
-            yield launch, _Stay(MPI_PHASE, first_ns, end_ns, earliest_ns, end_ns)
+            yield launch, _Call(MPI_PHASE, first_ns, end_ns, earliest_ns, end_ns)
 
 
 def phase_edges_ns(node: Node, settings: AnalysisSettings) -> list[int]:
-    return [edge for _, stay in _stays(node, settings) for edge in stay[1:]]
+    return [edge for _, call in _calls(node, settings) for edge in call[1:]]
 
 
 def phase_totals(energy: NodeEnergy, settings: AnalysisSettings) -> dict[str, PhaseTotals]:
-    by_name: dict[str, dict[object, _Stay]] = {}
-    for key, stay in _stays(energy.node, settings):
-        if settings.window is None or Intervals.of([stay[1:3]]).within(settings.window):
-            by_name.setdefault(stay.name, {})[key] = stay
+    by_name: dict[str, dict[object, _Call]] = {}
+    for key, call in _calls(energy.node, settings):
+        if settings.window is None or Intervals.of([call[1:3]]).within(settings.window):
+            by_name.setdefault(call.name, {})[key] = call
     found = {}
-    for name, stays in by_name.items():
+    for name, calls in by_name.items():
         times = [
             union_of(edges).within(energy.spans)
-            for edges in zip(
-                *(((b, e), (b, early_e), (early_b, e)) for _, b, e, early_b, early_e in stays.values()),
-                strict=True,
+            for edges in (
+                [(one.begin_ns, one.end_ns) for one in calls.values()],
+                [(one.begin_ns, one.earliest_end_ns) for one in calls.values()],
+                [(one.earliest_begin_ns, one.end_ns) for one in calls.values()],
             )
         ]
-        totals = found[name] = PhaseTotals(times[0], times[1], times[2], set(stays))
+        totals = found[name] = PhaseTotals(times[0], times[1], times[2], set(calls))
         for one in energy.contributions:
             usual, least, most = (divide(one.curve, Occupancy.of(energy.seconds(own)))[:, 0] for own in times)
             seen = one.curve.seen_watts[1] - one.curve.seen_watts[0]
@@ -148,7 +149,7 @@ def with_phases(
                 path=[name],
                 display_name=name,
                 kind=PHASE_KIND,
-                calls=len(phase.stays),
+                calls=len(phase.calls),
                 seconds=seconds,
                 seconds_min=phase.surely.seconds,
                 seconds_max=phase.perhaps.seconds,
@@ -184,10 +185,7 @@ def check_phases(totals: NodeResult, metadata: Sequence[JobMetadata], warnings: 
         blur = phase.perhaps.seconds - phase.surely.seconds
         if blur > max(_BLURRED * phase.spans.seconds, 0.1):
             message = "A phase's start or end is uncertain, which widens its range"
-            advice = "Lines arrive late if the program buffers its output."
-            warnings.add(
-                "blurred_phase",
-                message,
-                f"{name!r} by {blur:.2g} s",
-                advice * bool(metadata[0].get("phases")),
+            advice = (
+                "Lines arrive late if the program buffers its output." if metadata[0].get("phases") else ""
             )
+            warnings.add("blurred_phase", message, f"{name!r} by {blur:.2g} s", advice)

@@ -38,7 +38,8 @@ def read_replays(nodes: Iterable[Node | StoredNode], metadata: Sequence[JobMetad
         for rank in ranks:
             end_ns = metadata[rank.input_index].get("end_epoch_ns", _NEVER_NS)
             for one in rank.replays:
-                pauses.append((one.begin_ns, max(one.end_ns, end_ns * (one.outcome in FINAL_OUTCOMES))))
+                is_final = one.outcome in FINAL_OUTCOMES
+                pauses.append((one.begin_ns, max(one.end_ns, end_ns) if is_final else one.end_ns))
                 awaited.discard(rank.input_index)
         if any(rank.replays for rank in ranks):
             _add_node(powers, MeasuredNode(node, AnalysisSettings.of(metadata, "node")).whole(with_rows=True))

@@ -37,7 +37,7 @@ def _check_counters(machine: Machine) -> None:
     if covered >= {f"cpu:{socket}" for socket in machine.sockets}:
         return
     if problem := next((problem for one in found for problem in one.problems if problem.fix), None):
-        raise Error(f"{problem.reason}", f"run this as root, or ask an administrator for: {problem.fix}")
+        raise Error(problem.reason, f"run this as root, or ask an administrator for: {problem.fix}")
     raise Error("this machine has no power counter for its processors", "calibrate on one that has RAPL")
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 import numpy as np
 
 from hpcenergy.analysis import calibration
-from hpcenergy.errors import Error
+from hpcenergy.errors import Error, one_line
 from hpcenergy.model.profiles import Profile
 from hpcenergy.sensors.nvidia.power import SampleBuffer
 from hpcenergy.system import profiles
@@ -53,7 +53,7 @@ def _cuda(doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        cause = one_line(error)[:300]
         raise Error(
             f"CuPy could not {doing} ({cause})", "check that it suits the CUDA version in nvidia-smi"
         ) from None

@@ -98,11 +98,10 @@ def power_sentences(summary: Summary) -> list[str]:
             "Some kernels have a known power, "
             "but too few of their calls were traced; --all-kernels traces all."
         )
-    if _share(one for one in unresolved if not _is(one["watts"], "replayed")) < _WORTH_A_WORD:
-        return sentences
-    if agreement or summary["replay"]:
-        return sentences
-    return [*sentences, "To measure the power of such kernels, run the program once with --replay."]
+    unknown = _share(one for one in unresolved if not _is(one["watts"], "replayed"))
+    if unknown >= _WORTH_A_WORD and not summary["replay"]:
+        sentences.append("To measure the power of such kernels, run the program once with --replay.")
+    return sentences
 
 
 def rejection_sentences(summary: Summary) -> list[str]:

@@ -41,17 +41,8 @@ _MOST_SENSORS = 12
 _MOST_STEPS_IN_A_LOG = 6
 _RANKS = Column("Ranks", "ranks")
 _CSV_FIELDS = [
-    *(
-        "path",
-        "kind",
-        "calls",
-        "seconds",
-        *with_range("joules"),
-        "basis",
-        "resolution",
-        "watts",
-        "self_joules",
-    ),
+    *("path", "kind", "calls", "seconds"),
+    *(*with_range("joules"), "basis", "resolution", "watts", "self_joules"),
     *(*PART_FIELDS, "gpu_resolution", "complete"),
     *("work", "work_unit", "work_region", "work_per_second", "work_per_kilojoule", "warnings"),
 ]
