@@ -1,4 +1,4 @@
-// A GPU program that opens a region around each of its 20-microsecond kernels.
+// A GPU program that opens a region around each launch. Arguments: their number, and a kernel's microseconds.
 #include <chrono>
 #include <cstdio>
 
@@ -15,7 +15,7 @@ int main(int, char **arguments)
     Tool tool;
     int kilohertz, regions = atoi(arguments[1]);
     cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, 0);
-    long long ticks = kilohertz * 18LL / 1000;  // Starting a kernel takes the other 2 microseconds.
+    long long ticks = kilohertz * atoll(arguments[2]) / 1000;
     for (int i = 0; i < 5000; i++)
         spin<<<1, 32>>>(ticks);
     cudaDeviceSynchronize();

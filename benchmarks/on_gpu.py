@@ -32,14 +32,20 @@ def kernels():
 
 
 def regions():
-    what = "Slowdown at 50,000 regions a second"
     if not shutil.which("nvidia-smi") or not shutil.which("nvcc"):
-        yield Row(what, f"{NO_GPU}, or no nvcc")
+        yield Row("Slowdown by regions on a GPU", f"{NO_GPU}, or no nvcc")
         return
-    run("nvcc", "-O2", "-arch=native", HERE / "many_regions.cu", "-o", "many_regions", "-ldl")
-    command = [*_on_one_core(), "./many_regions", 150_000]
-    yield Row("Its rate, bare", run(*command).stdout.partition(" in ")[0])
-    yield slowdown(what, command, _own_timing, pairs=3, target_percent=2)
+    for name in ("many_regions", "overlap"):
+        run("nvcc", "-O2", "-arch=native", HERE / f"{name}.cu", "-o", name, "-ldl")
+    for what, *command in [
+        ("a region around each kernel of 20 µs", "./many_regions", 50_000, 18),
+        ("a region around each empty kernel", "./many_regions", 400_000, 0),
+        ("kernels of 10 ms beside host work", "./overlap", 100, 10),
+        ("kernels of 2 ms beside host work", "./overlap", 500, 2),
+    ]:
+        yield slowdown(
+            f"Slowdown with {what}", [*_on_one_core(), *command], _own_timing, pairs=5, target_percent=1
+        )
 
 
 def _cpu_seconds(pid):

@@ -15,8 +15,8 @@ from typing import Any, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# enum fencing in launch/common/rank_file.h
-_CANNOT_FENCE, _CAN_FENCE, _FENCED = range(3)
+# enum fencing in launch/common/rank_file.h, and FENCE_OR_EDGE in launch/hook/regions.c
+_CANNOT_FENCE, _CAN_FENCE, _FENCED, _FENCE_OR_EDGE = 0, 1, 2, 5
 
 
 class _Thread(threading.local):
@@ -84,8 +84,9 @@ def _cupy_can_wait(cupy: Any) -> bool:
 class region:
     """A named region, as a context manager or a decorator.
 
-    GPU work is asynchronous. With ``sync=True`` the region waits for CuPy and PyTorch at its
-    edges, as often as ``--fence`` allows; a function given as ``sync`` is called instead.
+    A recent CUDA driver times a region's work on the GPU, with no wait. Elsewhere, ``sync=True`` makes the
+    region wait for CuPy and PyTorch at its edges, as often as ``--fence`` allows. A function given as
+    ``sync`` is called at the edges in either case.
 
     A decorated generator or coroutine is in the region only while it runs, and each time that it
     resumes counts as a call.
@@ -98,7 +99,7 @@ class region:
             raise TypeError('region needs a name: write @hpcenergy.region("name")')
         self._label = str(name).replace("\0", "\\x00").encode(errors="backslashreplace")
         self._wait = sync if callable(sync) else _synchronize
-        self._fencing = _CAN_FENCE if sync else _CANNOT_FENCE
+        self._fencing = _CAN_FENCE if callable(sync) else _FENCE_OR_EDGE if sync else _CANNOT_FENCE
 
     def __enter__(self) -> None:
         hook = _hook()

@@ -11,13 +11,16 @@ add_library(hpcenergy SHARED
   hook/attach.c hook/labels.c hook/paths.c hook/regions.c
   hook/kokkos.c hook/kokkos_chain.c hook/kokkos_old.c hook/kokkos_sections.c
   hook/nvtx.c hook/nvtx_payloads.c hook/nvtx_schemas.c hook/ranges.c hook/handles.c hook/devices.c
+  hook/edges/budget.c hook/edges/captures.c hook/edges/events.c hook/edges/lookups.c hook/edges/trampolines.c
   hook/gpu/find_cupti.c hook/gpu/graphs.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
   hook/replay/checkpoint.c hook/replay/launch.c hook/replay/messages.c hook/replay/pause.c
   hook/replay/plan.c hook/replay/records.c hook/replay/repeat.c
   common/ask.c common/container.c common/process.c common/variables.c)
 # The hook has a thread-exit handler, so it must never be unloaded. A glibc older than 2.34 keeps
 # dlopen and threads in libraries of their own, which a newer one would not link by itself.
-target_link_options(hpcenergy PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
+target_link_options(hpcenergy PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions
+  -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/hook/edges/versions.map)
+target_compile_definitions(hpcenergy PRIVATE SHARED_HOOK)
 target_link_libraries(hpcenergy PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)
 
 add_library(hpcenergy-interpose SHARED

@@ -53,7 +53,7 @@ struct __attribute__((packed)) total_row {
 #define MOST_UNCHECKED_NS INT64_C(100000000)
 
 struct place {
-    uint64_t event, gpu_row;
+    uint64_t event, gpu_row, edge;
     uint32_t path;
 };
 
@@ -197,12 +197,13 @@ EXPORT void drain_status(struct reader *reader, int check_alive, struct status *
 
 static void give_up_old_gaps(struct reader *reader)
 {
+    struct rank_file *file = reader->file;
     if (reader->death_ns && now_ns() - reader->death_ns > GAP_WAIT_NS) {
         reader->gaps_before = reader->at_death;
         reader->death_ns = 0;
     }
     if (reader->new_death && !reader->death_ns) {
-        reader->at_death = (struct place){ACQUIRE(reader->file->head), ACQUIRE(reader->file->gpu_head), path_count(reader->file)};
+        reader->at_death = (struct place){file->head, file->gpu_head, file->edge_head, path_count(file)};
         reader->death_ns = now_ns();
         reader->new_death = false;
     }
@@ -314,7 +315,7 @@ EXPORT size_t drain_events(struct reader *reader, int last, uint64_t rank, struc
                 continue;
             break;
         }
-        if ((uint16_t)(what >> 16) < MAX_LANES && (uint8_t)(what >> 32) <= RESUME && (uint8_t)(what >> 40) <= FENCED)
+        if ((uint16_t)(what >> 16) < MAX_LANES && (uint8_t)(what >> 32) <= RESUME && (uint8_t)(what >> 40) <= AT_REST)
             rows[count++] = (struct event_row){
                 within(event->time_ns, reader->begin_ns, latest_ns), what << 16 >> 16 | rank << 48};
     }
@@ -351,6 +352,32 @@ EXPORT size_t drain_gpu_rows(struct reader *reader, int last, uint64_t rank, str
         count += row->kind <= GPU_REPEATS && (row->kind != GPU_PAUSE || row->outcome <= ENDED);
     }
     PUBLISH(file->gpu_tail, tail);
+    return count;
+}
+
+/* And likewise the times of edges on the GPU. */
+EXPORT size_t drain_edges(struct reader *reader, int last, uint64_t rank, struct edge_row *rows, size_t room)
+{
+    struct rank_file *file = reader->file;
+    uint64_t tail = RELAXED(file->edge_tail), head = ACQUIRE(file->edge_head);
+    int64_t latest_ns = now_ns();
+    size_t count = 0;
+    if (head - tail > EDGE_RING_ROWS)
+        tail = head - EDGE_RING_ROWS;
+    for (; tail != head && count < room && ACQUIRE(file->has_body); tail++) {
+        struct edge_row *slot = &file->edge_ring[tail % EDGE_RING_ROWS], *row = &rows[count];
+        uint64_t what = ACQUIRE(slot->what);
+        if (what >> 48 != edge_ring_lap(tail)) {
+            if (last || tail < reader->gaps_before.edge)
+                continue;
+            break;
+        }
+        row->time_ns = within(slot->time_ns, reader->begin_ns, latest_ns);
+        row->gpu_ns = within(slot->gpu_ns, row->time_ns, latest_ns);
+        PUBLISH(row->what, what << 16 >> 16 | rank << 48);
+        count++;
+    }
+    PUBLISH(file->edge_tail, tail);
     return count;
 }
 

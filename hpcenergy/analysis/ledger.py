@@ -69,9 +69,7 @@ def resolution_of(joules: Floats, fitted: Floats, replayed: Floats, unresolved: 
     return np.select(from_worst, [3, 2, 1], 0)
 
 
-def attribute(
-    share: Curve, timeline: Timeline, sharers: int, asynchronous: bool, unfitted: Floats | float = 1.0
-) -> Ledger:
+def attribute(share: Curve, timeline: Timeline, sharers: int, unfitted: Floats | float = 1.0) -> Ledger:
     """Divide one rank's share of a sensor among its regions, and bound what the sensor's lag may have moved.
 
     With b a region's blurred seconds, T all of its seconds, p its mean power, and the part's power between
@@ -80,8 +78,8 @@ def attribute(
         down = max(b (p - p_least), min(b, T - b) (p_most - p))
         up   = max(b (p_most - p), min(b, T - b) (p - p_least))
 
-    ``sharers`` is how many ranks share the sensor. With ``asynchronous``, the work of a region that was not
-    fenced may have run outside it. ``unfitted`` is the part of each segment's edges that no fit accounts for.
+    ``sharers`` is how many ranks share the sensor. ``unfitted`` is the part of each segment's edges that no
+    fit accounts for.
     """
     joules = divide(share, timeline)
     own = joules[0].copy()
@@ -105,20 +103,14 @@ def attribute(
         mixed = np.minimum(blurred, seconds - blurred)
         errors[which, DOWN] = np.maximum(blurred * below, mixed * above)
         errors[which, UP] = np.maximum(blurred * above, mixed * below)
-    if asynchronous:
-        widen_unfenced(errors, parts, timeline.mostly_unfenced, timeline.tree)
+    if timeline.doubt.any():
+        errors = _with_doubt(errors, np.array(parts), timeline.doubt * share.seen_watts[1], timeline.tree)
     unresolved = left_unresolved(errors)
     return replace(Ledger.empty(timeline.size), joules=joules, errors=errors, unresolved=unresolved)
 
 
-def widen_unfenced(errors: Floats, parts: tuple[Floats, Floats], unfenced: Mask, tree: TreeIndex) -> None:
-    """Widen each unfenced region's range to anything from none to all of its fenced ancestor's energy."""
-    if not unfenced.any():
-        return
-    ceiling = parts[INCLUSIVE].copy()
-    for level in tree.levels:
-        ceiling[level] = np.where(unfenced[level], ceiling[tree.parents[level]], ceiling[level])
-    unsure = unfenced | (tree.of_children(unfenced.astype(float)) > 0), unfenced
-    for which, regions in enumerate(unsure):
-        errors[which, DOWN, regions] = parts[which][regions]
-        errors[which, UP, regions] = np.maximum(ceiling - parts[which], errors[which, UP])[regions]
+def _with_doubt(errors: Floats, joules: Floats, doubt: Floats, tree: TreeIndex) -> Floats:
+    """Add the ``doubt`` of when work ran on the GPU. It ran inside the nearest ancestor that has none."""
+    is_sure = ~doubt[INCLUSIVE].any(axis=0)
+    room = np.stack([joules, joules[INCLUSIVE, tree.nearest(is_sure)] - joules], axis=1)
+    return np.asarray(np.maximum(errors, np.minimum(errors + doubt, room)))

@@ -69,13 +69,18 @@ class Edge(IntEnum):
 
 
 class Fencing(IntEnum):
-    HOST_TIME = 0  # there was no way to wait for the device
+    HOST_TIME = 0  # no fence was asked for
     SKIPPED = 1
     FENCED = 2
+    AT_REST = 3  # the process could have no work on a GPU
 
 
 #: A lane is a stack of open regions: a thread, or a section.
 EVENT = np.dtype([("time_ns", "<i8"), ("region", "<u4"), ("lane", "<u2"), ("edge", "u1"), ("fencing", "u1")])
+
+#: When a GPU had done all the work that was launched before the event at ``time_ns``. ``gpu`` is the first
+#: four bytes of its UUID.
+GPU_EDGE = np.dtype([("time_ns", "<i8"), ("gpu_ns", "<i8"), ("gpu", "<u4"), ("lane", "<u2")])
 
 #: What a region gained in paused lanes during the bin that ends at time_ns. The bin begins at
 #: the previous distinct time, and a row for the root only marks a time.
@@ -126,6 +131,14 @@ TRACKS = (
         table="gpu_traces",
         region_columns=("region", "name"),
         time_columns=("time_ns", "end_ns"),
+    ),
+    GPU_EDGES := Track(
+        "gpu_edges",
+        GPU_EDGE,
+        "EDGES",
+        ("first_edge", "edge_count"),
+        region_columns=(),
+        time_columns=("time_ns", "gpu_ns"),
     ),
 )
 
@@ -261,6 +274,7 @@ class Rank:
     #: In order of their start.
     gpu_calls: Rows = field(default_factory=GPU_CALLS.empty)
     gpu_traces: list[GpuTrace] = field(default_factory=list)
+    gpu_edges: Rows = field(default_factory=GPU_EDGES.empty)
     #: In time order.
     replays: list[Replay] = field(default_factory=list)
     #: Which file it came from, when several are combined.

@@ -19,7 +19,7 @@ from hpcenergy.system.installation import native_path
 _STATUS = row_struct(Frame.STATUS)
 _TOTAL_BYTES = row_struct(Frame.TOTALS).size
 #: For each of a rank's rings, the frame of its rows and the function of launch/drain.c that takes them out.
-_RINGS = {Frame.EVENTS: "events", Frame.GPU: "gpu_rows"}
+_RINGS = {Frame.EVENTS: "events", Frame.GPU: "gpu_rows", Frame.EDGES: "edges"}
 _PATHS_PER_RECORD = 1000
 #: One ring's worth, so that a rank that fills its ring as fast as we drain it cannot hold us.
 _BUFFERS_PER_TURN = 8

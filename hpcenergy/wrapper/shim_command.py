@@ -96,7 +96,7 @@ def shim_settings(options: Options, run: str, spool: str, script: str | None = N
         f"{name}={os.environ[name]}" for name in ("PYTHONHOME", "LD_LIBRARY_PATH") if os.environ.get(name)
     ]
     hook, can_preload = library("libhpcenergy.so")
-    watches_cuda = options.preload and can_preload and (options.traces_gpus or options.sync)
+    watches_cuda = options.preload and can_preload and options.traces_gpus
     interposers = {"interpose": options.mpi, "roctx": options.roctx, "cuda": watches_cuda}
     settings = [
         ("run", run),

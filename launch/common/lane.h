@@ -63,7 +63,7 @@ static inline bool lane_move(struct rank_file *rank, struct lane *lane, uint32_t
         struct path *begun = &rank->paths[path];
         BUMP(begun->calls, 1);
         BUMP(begun->unfenced_calls, fencing == CAN_FENCE);
-        BUMP(begun->fenced_calls, fencing == FENCED);
+        BUMP(begun->fenced_calls, fencing >= FENCED);
     }
     return wake;
 }

@@ -25,13 +25,14 @@ enum {
     TEXT_BYTES = 16 << 20,
     TEXT_STEP = 256 << 10,
     GPU_RING_ROWS = 1 << 16,
+    EDGE_RING_ROWS = 1 << 14,
     MAX_CLAIMS = 1024,
 };
 
 /* These five are stored: keep them in step with hpcenergy/store/spool/format.py. */
 enum kind { REGION, SECTION, PARALLEL_FOR, PARALLEL_REDUCE, PARALLEL_SCAN, DEEP_COPY, SPACING, MPI_CALL, GPU_TEXT = 253, COUNTS, NOTE };
 enum edge { BEGIN, END, FORCED_END, PAUSE, RESUME };
-enum fencing { CANNOT_FENCE, CAN_FENCE, FENCED };
+enum fencing { CANNOT_FENCE, CAN_FENCE, FENCED, AT_REST /* the process cannot have work on a GPU */ };
 enum gpu_kind { GPU_KERNEL, GPU_COPY, GPU_WINDOW_OPENS, GPU_WINDOW_CLOSES, GPU_LOST, GPU_PROCESS_ENDS, GPU_PAUSE, GPU_REPEATS };
 /* From FAULTED on, the job ends with it. */
 enum replay_outcome { REPEATED, DISTURBED, REFUSED, SKIPPED, NO_MEMORY, NOT_SAVED, FAULTED, HUNG, NOT_RESTORED, ENDED };
@@ -68,7 +69,7 @@ struct path {
     _Alignas(64) _Atomic uint32_t ready;
     uint32_t text, length;
     uint16_t parent, lane, followed_by;
-    uint8_t kind, depth, fencing, backed_off;
+    uint8_t kind, depth, fencing, backed_off, is_timed;
     int64_t begin_ns;
     /* What happened while the lane was paused. */
     _Atomic uint64_t calls, own_ns;
@@ -103,6 +104,13 @@ struct gpu_row {
     };
     uint32_t blocks;
     uint32_t call_ns; /* in a pause, a call's time in the program; in a stretch, the mean of the repeats */
+    _Atomic uint64_t what;
+};
+
+/* When a GPU reached the edge that a lane made at `time_ns`. `what` is the first four bytes of the GPU's UUID
+ * | lane << 32 | lap << 48, and is stored last. */
+struct edge_row {
+    int64_t time_ns, gpu_ns;
     _Atomic uint64_t what;
 };
 
@@ -158,7 +166,7 @@ struct rank_file {
     char facts[7168]; /* key=value lines from the shim */
     _Alignas(128) _Atomic uint64_t head;
     _Alignas(128) _Atomic uint64_t tail;
-    _Atomic uint64_t gpu_head, gpu_tail;
+    _Atomic uint64_t gpu_head, gpu_tail, edge_head, edge_tail;
     _Atomic uint32_t has_gpu_ring;
     struct replay_settings replay;
     _Atomic uint32_t claims_made;
@@ -172,11 +180,12 @@ struct rank_file {
 
     /* The body takes memory only from the rank's first event on. It starts at 64 KiB, which is a
      * whole number of pages on every architecture. */
-    char padding[65536 - 40384 - sizeof(struct hook_options)];
+    char padding[65536 - 40400 - sizeof(struct hook_options)];
     struct lane lanes[MAX_LANES];
     _Atomic uint16_t table[2 * MAX_PATHS];
     struct path paths[MAX_PATHS];
     struct event ring[RING_EVENTS];
+    struct edge_row edge_ring[EDGE_RING_ROWS];
     char text[TEXT_BYTES];
     struct gpu_row gpu_ring[GPU_RING_ROWS];
 };
@@ -198,6 +207,7 @@ static inline int64_t now_ns(void)
 
 static inline uint64_t ring_lap(uint64_t index) { return (index / RING_EVENTS + 1) & 0xffff; }
 static inline uint64_t gpu_ring_lap(uint64_t index) { return (index / GPU_RING_ROWS + 1) & 0xffff; }
+static inline uint64_t edge_ring_lap(uint64_t index) { return (index / EDGE_RING_ROWS + 1) & 0xffff; }
 
 /* `what` is as in a row, without the lap. Returns the row's index. */
 static inline uint64_t gpu_ring_put(struct rank_file *file, struct gpu_row row, uint64_t what)

@@ -191,6 +191,7 @@ static void in_forked_child(void)
     self = 0;
     main_lane = NULL;
     gpu_state = NOT_TRACED;
+    edges_in_forked_child();
     unlock_process();
 }
 
@@ -367,6 +368,7 @@ __attribute__((destructor)) static void at_exit(void)
 
     int32_t owner = self;
     int64_t end_ns = now_ns();
+    finish_edges();
     release_thread_lane(NULL);
     /* Other threads may still be writing to their lanes. The sampler ends those. */
     for (uint32_t i = 0; owner && i < lane_count(rank); i++)

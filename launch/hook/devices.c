@@ -5,35 +5,45 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <stddef.h>
+#include <string.h>
 
-#include "hook.h"
+#include "driver.h"
 
 enum { NON_BLOCKING = 1, RELAXED_CAPTURE = 2 };
 
-#define CUDA_FUNCTIONS(X)                                                                              \
-    X(cuCtxGetCurrent, (void **))                                                                      \
-    X(cuCtxSetCurrent, (void *))                                                                       \
-    X(cuCtxSynchronize, (void))                                                                        \
-    X(cuDeviceGetUuid, (uint8_t *, int))                                                               \
-    X(cuDevicePrimaryCtxGetState, (int, unsigned *, int *))                                            \
-    X(cuDevicePrimaryCtxRetain, (void **, int))                                                        \
-    X(cuDevicePrimaryCtxRelease_v2, (int))                                                             \
-    X(cuStreamCreate, (void **, unsigned))                                                             \
-    X(cuStreamDestroy_v2, (void *))                                                                    \
-    X(cuStreamBeginCapture_v2, (void *, int))                                                          \
-    X(cuStreamGetCaptureInfo, (void *, int *, uint64_t *))                                             \
-    X(cuStreamEndCapture, (void *, void **))                                                           \
-    X(cuGraphDestroy, (void *))
+struct cuda cuda;
 
-static struct {
-#define DECLARE(name, parameters) int(*_Atomic name) parameters;
-    CUDA_FUNCTIONS(DECLARE)
-} cuda;
+static int has_name(struct dl_phdr_info *library, size_t size, void *part)
+{
+    (void)size;
+    return strstr(library->dlpi_name, part) != NULL;
+}
 
-/* What the interposer has seen of the program's graph captures. */
-static _Atomic int open_captures;
-static _Atomic bool sees_captures;
+/* dlopen would search the file system for a library that is not loaded. */
+bool is_loaded(const char *part_of_path) { return dl_iterate_phdr(has_name, (void *)part_of_path); }
+
+enum { CUDA_RUNTIME = 1, OTHER_RUNTIME = 2 };
+
+static _Atomic int runtimes;
+
+static int note_runtime(struct dl_phdr_info *library, size_t size, void *is_first)
+{
+    static const char *const others[] = {
+        "/libamdhip64", "/libhsa-runtime64", "/libamdocl", "/libze_intel_gpu", "/libigdrcl", "/libnvidia-opencl"};
+    static _Atomic unsigned long long loads_seen;
+    (void)size;
+    if (*(bool *)is_first && atomic_exchange(&loads_seen, library->dlpi_adds) == library->dlpi_adds)
+        return 1;
+    *(bool *)is_first = false;
+    if (strstr(library->dlpi_name, "/libcuda.so"))
+        runtimes |= CUDA_RUNTIME;
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        if (strstr(library->dlpi_name, others[i]))
+            runtimes |= OTHER_RUNTIME;
+    return 0;
+}
 
 static void *loaded(const char *library, const char *name)
 {
@@ -81,13 +91,20 @@ static bool program_has_graphs(void)
     return has_graphs || !is_known;
 }
 
-void hpcenergy_hook_capture(int change)
+static bool sees_captures(void)
 {
-    sees_captures = true;
-    /* The program may try to end a capture that it never began. */
-    for (int open = open_captures; open + change >= 0;)
-        if (atomic_compare_exchange_weak(&open_captures, &open, open + change))
-            break;
+    static _Atomic int sees = -1;
+    if (sees < 0)
+        sees = sees_lookups(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD));
+    return sees && !has_lost_sight();
+}
+
+bool can_time_edges(void)
+{
+    bool whole = true;
+    EDGE_FUNCTIONS(LOOK_UP)
+    dlerror();
+    return whole && sees_captures();
 }
 
 /* Waiting for a context breaks every capture in it. */
@@ -96,11 +113,14 @@ static bool wait_for_cuda(void)
     void *context = NULL;
     if (cuda.cuCtxGetCurrent(&context) != 0 || !context)
         return true;
-    if (sees_captures ? open_captures > 0 : program_has_graphs()) {
-        hpcenergy_hook_note("graph_capture", sees_captures ? "seen" : "unseen");
+    bool is_seen = sees_captures();
+    if (is_seen ? !hold_off_captures() : program_has_graphs()) {
+        hpcenergy_hook_note("graph_capture", is_seen ? "seen" : "unseen");
         return false;
     }
     cuda.cuCtxSynchronize();
+    if (is_seen)
+        allow_captures();
     return true;
 }
 
@@ -124,16 +144,34 @@ bool wait_for_context(void) { return cuda.cuCtxSynchronize() == 0; }
 
 bool cuda_device_uuid(int device, uint8_t uuid[16]) { return has_cuda() && cuda.cuDeviceGetUuid(uuid, device) == 0; }
 
-/* The one device whose primary context is active, or -1. The runtime uses no other contexts. */
-static int only_active_device(void)
+/* The runtime uses only primary contexts. `last` gets the last device whose is active. */
+static int active_devices(int *last)
 {
-    int found = -1, count = 0, active;
+    int count = 0, active;
     unsigned flags;
     for (int device = 0; has_cuda() && cuda.cuDevicePrimaryCtxGetState(device, &flags, &active) == 0; device++)
         if (active)
-            found = device, count++;
-    return count == 1 ? found : -1;
+            *last = device, count++;
+    return count;
 }
+
+static int only_active_device(void)
+{
+    int device;
+    return active_devices(&device) == 1 ? device : -1;
+}
+
+bool has_cuda_context(void)
+{
+    void *context = NULL;
+    int device;
+    dl_iterate_phdr(note_runtime, &(bool){true});
+    if (runtimes & CUDA_RUNTIME && !has_cuda())
+        runtimes = OTHER_RUNTIME; /* It is too old to be asked. */
+    return runtimes & CUDA_RUNTIME && cuda.cuCtxGetCurrent(&context) == 0 && (context || active_devices(&device));
+}
+
+bool has_other_gpu_runtime(void) { return runtimes & OTHER_RUNTIME; }
 
 bool cuda_uses_one_primary_context(void) { return only_active_device() >= 0; }
 

@@ -17,6 +17,10 @@ struct thread {
     uint32_t counted, counted_depth; /* the innermost open region that is only counted, and how many are open */
     bool is_new_call;                /* its Kokkos kernel has launched nothing yet */
     bool is_probing;                 /* its CUDA calls are ours */
+    struct sampling {                /* of edges; see edges/budget.c */
+        uint32_t in_run, to_skip, skipped;
+        int64_t since_ns;
+    } sampling;
 };
 
 extern __thread struct thread this_thread;
@@ -87,6 +91,24 @@ bool wait_for_context(void); /* the one in use, whatever that may break */
 void *cuda_function(const char *name);
 bool cuda_uses_one_primary_context(void);
 bool cuda_device_uuid(int device, uint8_t uuid[16]);
+bool is_loaded(const char *part_of_path);
+bool has_cuda_context(void);
+bool has_other_gpu_runtime(void); /* as of the last call of has_cuda_context */
+bool can_time_edges(void);
+
+/* edges/: whether this process can have work on a GPU, and whether edges can time it. */
+enum gpu_use { NO_GPU_WORK, TIMED_GPU_WORK, UNTIMED_GPU_WORK } gpu_use(int64_t time_ns);
+bool is_timing_edges(void);
+/* Under TIMED_GPU_WORK, time this edge if the budget allows. */
+void time_edge(struct lane *lane, struct path *path, enum edge edge, int64_t time_ns);
+void finish_edges(void);
+void edges_in_forked_child(void);
+/* After true, no capture is open or begins until allow_captures. */
+bool hold_off_captures(void);
+void allow_captures(void);
+/* Whether the program's calls of dlsym reach us, and whether it may have found the driver past us all the same. */
+bool sees_lookups(void *driver);
+bool has_lost_sight(void);
 
 /* gpu/session.c: whether CUPTI times this process's kernels. */
 extern _Atomic enum gpu_state { NOT_TRACED, IN_WINDOW, BETWEEN_WINDOWS } gpu_state;
@@ -109,7 +131,6 @@ EXPORT void hpcenergy_hook_add_work(double amount);
 EXPORT void hpcenergy_hook_add_counts(double flops, double bytes);
 EXPORT void hpcenergy_hook_note(const char *key, const char *value);
 /* For the CUDA interposer. */
-EXPORT void hpcenergy_hook_capture(int change);
 EXPORT void hpcenergy_hook_leave_cupti(void);
 
 /* ranges.c. Push and pop return the range's level in its domain. An id of 0 asks for a new one. */

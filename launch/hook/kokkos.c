@@ -35,11 +35,13 @@ static void fence(void)
     in_our_fence = false;
 }
 
+/* A fence may cost all of a program's overlap, which nobody knows beforehand. So it must be asked for. */
 static inline enum fencing region_fencing(void)
 {
     /* Where CUPTI times the kernels, nothing needs a fence. */
     bool is_traced = RELAXED(gpu_state) != NOT_TRACED;
-    return RELAXED(kokkos_fence) && !RELAXED(host_kernels) && !is_traced ? CAN_FENCE : CANNOT_FENCE;
+    bool is_asked = thread_lane() && (rank->options.fence == FENCE_ALWAYS || rank->options.sync || rank->options.kernels);
+    return is_asked && RELAXED(kokkos_fence) && !RELAXED(host_kernels) && !is_traced ? CAN_FENCE : CANNOT_FENCE;
 }
 
 static enum fencing kernel_fencing(void) { return in_kernel.depth ? CANNOT_FENCE : region_fencing(); }

@@ -1,4 +1,4 @@
-/* The ranges of NVTX and ROCTx as regions. They mark the host's time, unless --sync is given. */
+/* The ranges of NVTX and ROCTx as regions. */
 #include "handles.h"
 #include "labels.h"
 
@@ -14,13 +14,6 @@ static __thread struct {
 static struct handles started;
 static _Atomic uint64_t last_id;
 
-static void note_ranges(void)
-{
-    static _Atomic bool noted;
-    if (!RELAXED(noted) && !atomic_exchange(&noted, true))
-        hpcenergy_hook_note("ranges", "1");
-}
-
 static int depth_in(const void *domain)
 {
     int depth = 0;
@@ -33,7 +26,6 @@ int hpcenergy_hook_range_push(const void *domain, const char *label)
 {
     char room[LABEL_ROOM];
     int level = depth_in(domain);
-    note_ranges();
     hpcenergy_hook_push(without_counters(label, room), CANNOT_FENCE);
     if (open_ranges.count == MAX_DEPTH) {
         open_ranges.too_deep++;
@@ -71,7 +63,6 @@ int hpcenergy_hook_range_pop(const void *domain)
 uint64_t hpcenergy_hook_range_start(uint64_t id, const char *label)
 {
     char room[LABEL_ROOM];
-    note_ranges();
     id = id ? id : ++last_id;
     struct lane *lane = span_begin(SECTION, without_counters(label, room), true);
     if (lane && !handle_put(&started, id, lane))

@@ -21,7 +21,6 @@ static bool worth_a_fence(struct lane *lane, struct path *path, int64_t time_ns)
     /* A region stays backed off for as long as it is frequent. That leaves the budget to the
      * rare ones, and does not spend it on fencing a few of the calls, which resolves nothing. */
     bool rare = time_ns - path->begin_ns > RARE_NS;
-    path->begin_ns = time_ns;
     if (path->backed_off && !rare)
         return false;
 
@@ -39,7 +38,22 @@ static void count_fence(struct lane *lane, int64_t time_ns)
 }
 
 /* Given in place of FENCED when the fence could not be done after all. It is stored as CAN_FENCE. */
-#define UNSAFE_TO_FENCE ((enum fencing)(FENCED + 1))
+#define UNSAFE_TO_FENCE ((enum fencing)(AT_REST + 1))
+/* From Python's sync=True: an edge on the GPU will do in place of the fence. */
+#define FENCE_OR_EDGE (AT_REST + 2)
+
+/* Return how an edge is stored, and have the GPU time it if the host may be ahead. */
+static inline enum fencing settle(struct lane *lane, struct path *path, enum edge edge, enum fencing fencing, int64_t time_ns)
+{
+    if (fencing == FENCED)
+        return FENCED;
+    enum gpu_use use = RELAXED(gpu_state) == NOT_TRACED ? gpu_use(time_ns) : UNTIMED_GPU_WORK;
+    if (use == TIMED_GPU_WORK)
+        time_edge(lane, path, edge, time_ns);
+    else
+        path->is_timed = true; /* If the program opens its GPU in this call, the end is due an edge. */
+    return use == NO_GPU_WORK ? AT_REST : fencing == UNSAFE_TO_FENCE ? CAN_FENCE : fencing;
+}
 
 static enum fencing fence(void) { return wait_for_device() ? FENCED : UNSAFE_TO_FENCE; }
 
@@ -63,8 +77,9 @@ static inline bool begin(struct lane *lane, enum kind kind, const char *label, e
     }
     if (fencing == FENCED)
         count_fence(lane, time_ns);
-    fencing = fencing == UNSAFE_TO_FENCE ? CAN_FENCE : fencing;
     path->fencing = (uint8_t)fencing;
+    fencing = settle(lane, path, BEGIN, fencing, time_ns);
+    path->begin_ns = time_ns;
     if (lane_move(rank, lane, number, BEGIN, fencing, time_ns))
         wake_sampler();
     return false;
@@ -90,7 +105,7 @@ static inline bool end(struct lane *lane, enum fencing fencing)
     }
     if (fencing == FENCED)
         count_fence(lane, time_ns);
-    if (lane_move(rank, lane, number, END, fencing == UNSAFE_TO_FENCE ? CAN_FENCE : fencing, time_ns))
+    if (lane_move(rank, lane, number, END, settle(lane, &rank->paths[number], END, fencing, time_ns), time_ns))
         wake_sampler();
     return false;
 }
@@ -167,6 +182,8 @@ static inline enum fencing unless_traced(enum fencing fencing)
 
 int hpcenergy_hook_push(const char *label, int fencing)
 {
+    if (fencing == FENCE_OR_EDGE)
+        fencing = thread_lane() && rank->options.fence != FENCE_ALWAYS && !rank->options.sync && is_timing_edges() ? CANNOT_FENCE : CAN_FENCE;
     if (fencing != CANNOT_FENCE)
         return region_begin(REGION, label, unless_traced(fencing));
     if (region_begin(REGION, label, own_fencing(true)))
@@ -179,7 +196,7 @@ void hpcenergy_hook_begin(int kind, const char *label) { region_begin(kind, labe
 int hpcenergy_hook_pop(int fencing)
 {
     if (fencing != CANNOT_FENCE)
-        return region_end(unless_traced(fencing));
+        return region_end(unless_traced(fencing == FENCE_OR_EDGE ? CAN_FENCE : fencing));
     /* Only a region that began with a fence ends with one. */
     const struct lane *lane = this_thread.lane;
     bool was_fenced = lane && rank->options.sync && rank->paths[lane->current % MAX_PATHS].fencing != CANNOT_FENCE;
@@ -212,6 +229,7 @@ void region_end_at(uint32_t depth)
             continue;
         }
         rank->paths[number].fencing = was->fencing;
+        rank->paths[number].is_timed = true;
         if (lane_move(rank, lane, number, RESUME, CANNOT_FENCE, now_ns()))
             wake_sampler();
     }

@@ -6,7 +6,7 @@
  *     hpcenergy_pop();
  *
  * There is nothing to link, and the calls do nothing when the program is not profiled. Regions
- * nest, each thread has its own, and they mark the host's time: wait for the GPU before a pop.
+ * nest, and each thread has its own.
  */
 #ifndef HPCENERGY_H
 #define HPCENERGY_H

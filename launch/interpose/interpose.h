@@ -15,6 +15,8 @@ typedef uintptr_t word;
 _Static_assert(sizeof(word) == 8, "a large count must fit one word");
 
 enum { MOST_ARGUMENTS = 13 };
+/* The same number in the driver and in CUPTI. */
+enum { UNKNOWN_CUDA_ERROR = 999 };
 
 /* A function whose place we take. */
 struct symbol {

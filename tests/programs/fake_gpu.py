@@ -42,18 +42,19 @@ def _first_of(name):
     return getattr(ctypes.CDLL(None), name, None)
 
 
-def begin_capture(stream=7, *, by_driver=False):
-    """A program with a static runtime calls the driver, where no interposer sees it."""
-    begin = (not by_driver and _first_of("cudaStreamBeginCapture")) or driver.cuStreamBeginCapture_v2
-    begin(c_void_p(stream), 0)
+def _as_a_runtime_finds(name):
+    found = c_void_p()
+    driver.cuGetProcAddress_v2(name.encode(), byref(found))
+    return ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)(found.value)
 
 
-def end_capture(stream=7, *, by_driver=False):
+def begin_capture(stream=7, function="cuStreamBeginCapture"):
+    _as_a_runtime_finds(function)(stream, 0)
+
+
+def end_capture(stream=7):
     """Return the graph, or None if the capture was broken or had not begun."""
-    end, graph = (
-        (not by_driver and _first_of("cudaStreamEndCapture")) or driver.cuStreamEndCapture,
-        c_void_p(),
-    )
+    end, graph = _as_a_runtime_finds("cuStreamEndCapture"), c_void_p()
     if end(c_void_p(stream), byref(graph)):
         return None
     driver.fake_instantiate(graph.value)

@@ -42,8 +42,8 @@ def _compiled(source, *flags):
         return library.read_bytes()
 
 
-def _driver():
-    return _compiled("fake_cuda.c", "-Wl,-soname,libcuda.so.1", "-pthread", "-ldl")
+def _driver(*flags):
+    return _compiled("fake_cuda.c", "-Wl,-soname,libcuda.so.1", "-pthread", "-ldl", *flags)
 
 
 def put_cupti(folder, name="libcupti.so.13", *, version=130001, refuses=False):
@@ -102,12 +102,12 @@ class FakeCuda:
     A script is Python. It has tests/programs/fake_gpu.py as ``gpu``, and ``tell(value)`` to report back.
     """
 
-    def __init__(self, shell, gpus=None, *, cupti=True):
+    def __init__(self, shell, gpus=None, *, cupti=True, has_edges=True):
         self.shell = shell
         self.nvml = FakeNvml(shell.folder / "driver", gpus)
         self.folder = self.nvml.folder
         self.uuids = [self.nvml.uuid(index) for index in range(len(self.nvml.gpus))]
-        (self.folder / "libcuda.so.1").write_bytes(_driver())
+        (self.folder / "libcuda.so.1").write_bytes(_driver() if has_edges else _driver("-DBEFORE_CUDA_12_5"))
         if cupti:
             put_cupti(self.folder)
             (self.folder / "libcheckpoint.so").write_bytes(_compiled("fake_checkpoint.c"))

@@ -1,8 +1,9 @@
-/* Stands in for libcuda.so.1, and for the runtime's calls that capture a graph. Its GPUs are FAKE_CUDA_UUIDS.
+/* Stands in for libcuda.so.1. Its GPUs are FAKE_CUDA_UUIDS.
  *
  * As on an H200: the count of launches goes on while no tool is attached, a graph's kernels keep their
  * numbers, all graphs and captures are numbered in turn, waiting for the GPU breaks an open capture, and a
- * tool sees nothing of a graph that was made before it came.
+ * tool sees nothing of a graph that was made before it came. A context's event breaks an open capture too, and
+ * blocks the host once 1,020 wait, or while another thread waits in a copy.
  *
  * A kernel's name says what it does when someone other than the program launches it: see `as_repeated`.
  */
@@ -21,7 +22,7 @@
 
 enum { DEVICES = 8, STREAMS = 32, NAMES = 1024, GRAPHS = 16, NODES = 64, PROBE_STREAM = STREAMS - 1 };
 enum { KERNEL_KIND = 10, FILL_KIND = 2, INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
-enum { ILLEGAL_ADDRESS = 700 };
+enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700, CONTEXT_DESTROYED = 709 };
 
 static struct graph {
     struct fake_work nodes[NODES];
@@ -213,18 +214,29 @@ int fake_transfer(int kind, int direction, int device, int stream, double second
     return submit(kind == FILL_KIND ? FILL : COPY, work);
 }
 
-int cuCtxSynchronize(void)
+/* When the work of these devices ends. Asking for that breaks every capture. */
+static int64_t end_of_work(int first, int last)
 {
-    int64_t until_ns = 0;
+    int64_t until_ns = fake_epoch_ns();
     pthread_mutex_lock(&lock);
     for (int stream = 0; stream < STREAMS; stream++) {
         graphs[capturing[stream]].is_broken = true;
-        for (int device = 0; device < DEVICES; device++)
+        for (int device = first; device <= last; device++)
             until_ns = busy_until_ns[device][stream] > until_ns ? busy_until_ns[device][stream] : until_ns;
     }
     pthread_mutex_unlock(&lock);
+    return until_ns;
+}
+
+static void wait_until(int64_t until_ns)
+{
     for (int64_t rest_ns; (rest_ns = until_ns - fake_epoch_ns()) > 0;)
-        usleep((unsigned)(rest_ns / 1000));
+        usleep(rest_ns < 1000000000 ? (unsigned)(rest_ns / 1000) : 999999);
+}
+
+int cuCtxSynchronize(void)
+{
+    wait_until(end_of_work(0, DEVICES - 1));
     fake_syncs++;
     return lasting_error;
 }
@@ -239,7 +251,7 @@ int cuStreamBeginCapture_v2(intptr_t stream, int mode)
     if (stream == PROBE_STREAM)
         probe_id = graph_ids;
     else
-        capturing[stream] = ++graph_count;
+        graphs[capturing[stream] = graph_count++ % (GRAPHS - 1) + 1] = (struct graph){0};
     pthread_mutex_unlock(&lock);
     return leave(BEGIN_CAPTURE, correlation, 0);
 }
@@ -254,9 +266,6 @@ int cuStreamEndCapture(intptr_t stream, intptr_t *graph)
     pthread_mutex_unlock(&lock);
     return leave(END_CAPTURE, correlation, result);
 }
-
-int cudaStreamBeginCapture(intptr_t stream, int mode) { return cuStreamBeginCapture_v2(stream, mode); }
-int cudaStreamEndCapture(intptr_t stream, intptr_t *graph) { return cuStreamEndCapture(stream, graph); }
 
 int fake_instantiate(int graph)
 {
@@ -323,3 +332,71 @@ int cuCtxSetCurrent(void *context) { return current = context, 0; }
 int cuStreamCreate(intptr_t *stream, unsigned flags) { return (void)flags, *stream = PROBE_STREAM, 0; }
 int cuStreamDestroy_v2(intptr_t stream) { return stream == PROBE_STREAM ? 0 : INVALID_VALUE; }
 int cuGraphDestroy(intptr_t graph) { return graph ? INVALID_VALUE : 0; }
+
+static _Atomic uint64_t resets;
+static _Atomic int64_t locked_until_ns;
+_Atomic int fake_edges, fake_clock_ppm;
+
+struct event {
+    int64_t reached_ns;
+    uint64_t resets;
+};
+
+/* The real driver may crash on an event whose context has gone. */
+static struct event *alive(struct event *event) { return event->resets == resets ? event : (abort(), NULL); }
+
+int cuDevicePrimaryCtxReset_v2(int device)
+{
+    resets++;
+    is_active[device] = false;
+    return 0;
+}
+
+int cuCtxGetDevice(int *device) { return *device = (int)((_Atomic bool *)current - is_active), 0; }
+int cuCtxGetId(_Atomic bool *context, uint64_t *id) { return *id = resets, *context ? 0 : CONTEXT_DESTROYED; }
+
+int cuEventCreate(struct event **event, unsigned flags)
+{
+    static struct event events[1 << 14];
+    static _Atomic int used;
+    *event = &events[used++];
+    (*event)->resets = resets;
+    return flags ? INVALID_VALUE : 0;
+}
+
+int fake_blocking_copy(void)
+{
+    wait_until(locked_until_ns = end_of_work(0, DEVICES - 1));
+    return 0;
+}
+
+#ifndef BEFORE_CUDA_12_5
+int cuCtxRecordEvent(_Atomic bool *context, struct event *event)
+{
+    static int64_t queue[1020];
+    int64_t *oldest_ns = &queue[fake_edges++ % 1020];
+    wait_until(*oldest_ns);
+    wait_until(locked_until_ns);
+    *oldest_ns = alive(event)->reached_ns = end_of_work((int)(context - is_active), (int)(context - is_active));
+    return 0;
+}
+#endif
+
+int cuEventElapsedTime(float *milliseconds, struct event *first, struct event *second)
+{
+    *milliseconds = (float)((alive(second)->reached_ns - alive(first)->reached_ns) * (1e-6 + fake_clock_ppm * 1e-12));
+    return second->reached_ns > fake_epoch_ns() ? NOT_READY : 0;
+}
+
+int cuStreamBeginRecaptureToGraph(intptr_t stream, int mode) { return cuStreamBeginCapture_v2(stream, mode); }
+
+/* How a runtime finds the driver's functions. */
+int cuGetProcAddress_v2(const char *name, void **found)
+{
+    *found = !strcmp(name, "cuStreamBeginCapture")           ? (void *)cuStreamBeginCapture_v2
+             : !strcmp(name, "cuStreamBeginRecaptureToGraph") ? (void *)cuStreamBeginRecaptureToGraph
+             : !strcmp(name, "cuStreamEndCapture")            ? (void *)cuStreamEndCapture
+             : !strcmp(name, "cuGetProcAddress")              ? (void *)cuGetProcAddress_v2
+                                                              : NULL;
+    return *found ? 0 : INVALID_VALUE;
+}

@@ -18,7 +18,7 @@ _LEFT_TO_THE_SUMMARY = {
     *("estimated", "perturbed", "incomplete"),
     # These are about regions and kernels, whose figures carry their own marks.
     *("no_events", "kernels_only", "container", "old_kokkos", "no_mpi", "unbalanced", "limit", "unclosed"),
-    *("binned", "unfenced", "not_fenced", "unresolved", "never_traced", "not_traced", "graph_capture"),
+    *("binned", "unfenced", "unresolved", "never_traced", "not_traced", "graph_capture"),
     *("few_replays", "not_replayed", "replay_failed", "replay_miss"),
 }
 #: What differs between the same warning of two runs: its places and its figures.

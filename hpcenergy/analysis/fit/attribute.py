@@ -92,7 +92,7 @@ def attribute_short_regions(curve: Curve, timelines: list[Timeline], sharers: Oc
         starts = _within(spans, timeline.starts).view(np.int8)
         unfitted = 1 - (starts + np.append(starts[1:], np.int8(0))) * pure[timeline.regions] / 2
         result += attribute(
-            rank_share, timeline, sharers.holders_during(timeline.begin, timeline.end), True, unfitted
+            rank_share, timeline, sharers.holders_during(timeline.begin, timeline.end), unfitted
         )
         steps = np.diff(sum(piece.moved(timeline.knots) for piece in pieces))
         holders = 1.0 if len(sharers) == 1 else sharers.holders_at(timeline.knots[:-1])

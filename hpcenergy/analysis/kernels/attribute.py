@@ -143,7 +143,7 @@ def attribute_kernels(
 
     timeline = device.timeline()
     alone = Occupancy.of(Intervals.of([(timeline.begin, timeline.end)]))
-    found = attribute_short_regions(curve, [timeline], alone) or attribute(curve, timeline, 1, False)
+    found = attribute_short_regions(curve, [timeline], alone) or attribute(curve, timeline, 1)
     seconds = timeline.own_seconds
     del timeline
     if idle_watts:

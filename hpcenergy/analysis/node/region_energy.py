@@ -16,14 +16,17 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.occupancy import Occupancy, divide
 from hpcenergy.analysis.power import curve as curves
 from hpcenergy.analysis.power.curve import Curve
+from hpcenergy.analysis.regions.gpu_side import Samples, edges_on, gpu_timeline
 from hpcenergy.analysis.regions.timeline import Timeline
-from hpcenergy.analysis.regions.totals import add_waiting_energy, add_waits, totals_for
+from hpcenergy.analysis.regions.totals import RankTimes, add_waiting_energy, add_waits, totals_for
 from hpcenergy.model import roles
 from hpcenergy.model.recording import ROOT, Floats, Mask, Rank
 from hpcenergy.model.results.figure import EnergyDomain
 
-#: A domain, and the positions in ``Node.ranks`` of the ranks that share some of its sensors.
-_Sharing = tuple[EnergyDomain, tuple[int, ...]]
+#: A domain, the positions in ``Node.ranks`` of the ranks that share some of its sensors, and their GPUs. That
+#: is None for a part that does its work at the host's time.
+_Gpus = tuple[str, ...] | None
+_Sharing = tuple[EnergyDomain, tuple[int, ...], _Gpus]
 
 
 class Division:
@@ -40,6 +43,8 @@ class Division:
         self._steady: dict[int, Floats] = {}
         #: Its time in each region, by the identity of its totals. One rank of several steps shares those.
         self._seconds: dict[int, Floats] = {}
+        #: By a rank's position and its GPUs.
+        self.samples: dict[tuple[int, _Gpus], Samples] = {}
 
     def add(self, stretch: NodeEnergy, traced: NodeEnergy | None = None) -> None:
         """Divide a stretch. Under --from and --to, kernels get their powers from all that is ``traced``."""
@@ -48,23 +53,26 @@ class Division:
         ).run()
 
     def add_times(
-        self, position: int, rank: Rank, timeline: Timeline, whole: Floats, own: Floats, origin_ns: int
+        self, position: int, rank: Rank, timeline: Timeline, found: RankTimes, origin_ns: int
     ) -> None:
         """Add a rank's time in each region, with and without its children."""
-        totals, entered = self.totals[position], (timeline.calls > 0) | (timeline.seconds > 0) | (whole > 0)
+        totals, entered = (
+            self.totals[position],
+            (timeline.calls > 0) | (timeline.seconds > 0) | (found.seconds > 0),
+        )
         before = self._entered.get(position, np.zeros_like(entered))
         self._entered[position] = entered | before
-        self.sums.times.add_rank(timeline, entered & ~before, whole, own)
+        self.sums.times.add_rank(timeline, entered & ~before, found)
         if "step" in rank.facts or self._settings.inputs[1:]:
             self.sums.times.add_hulls(roles.launch_of(rank), _hulls(timeline, origin_ns))
         steady = _own_seconds_after(self._steady_from_ns, timeline, rank)
         add_waits(totals, timeline, steady)
         self._steady[position] = self._steady.get(position, 0) + steady
-        self._seconds[id(totals)] = self._seconds.get(id(totals), 0) + whole
+        self._seconds[id(totals)] = self._seconds.get(id(totals), 0) + found.seconds
 
     def result(self, whole: NodeEnergy) -> NodeResult:
         """Return a result with only the ranks' totals, the kernels, and the regions' times and energies."""
-        for (_, sharers), shared in _by_sharing(whole).items():
+        for (_, sharers, _), shared in _by_sharing(whole).items():
             lives = _occupancy(whole, sharers)
             joules, bases = (
                 np.sum([divide(curve, lives) for curve in shared], axis=0),
@@ -81,8 +89,12 @@ class Division:
 
 def _by_sharing(energy: NodeEnergy) -> dict[_Sharing, list[Curve]]:
     found: dict[_Sharing, list[Curve]] = {}
+    has_edges = any(len(rank.gpu_edges) for rank in energy.node.ranks)
     for one in energy.contributions:
-        found.setdefault((one.domain, one.ranks), []).append(one.curve)
+        gpus = (
+            tuple(one.meter.sensor.gpus if has_edges else ()) if one.domain in ("gpu", "combined") else None
+        )
+        found.setdefault((one.domain, one.ranks, gpus), []).append(one.curve)
     return found
 
 
@@ -112,7 +124,8 @@ class _Stretch:
         self._ranks, self._tree, self._origin_ns = energy.node.ranks, settings.regions, energy.origin_ns
         self._energy, self._division = energy, division
         self._totals, self._result = division.totals, division.sums
-        self._timelines: dict[int, Timeline] = {}
+        #: By a rank's position, and the GPUs whose side they are of.
+        self._timelines: dict[int, dict[_Gpus, Timeline]] = {}
         self._kernels = trace_node(traced or energy, settings, energy if traced else None)
         # A GPU may still be at a region's work when the host has left it.
         self._with_events = [
@@ -127,7 +140,7 @@ class _Stretch:
         #: By a rank's position, the places in that list of what it shares. A script may have thousands of
         #: ranks.
         self._shared_by: dict[int, list[int]] = {}
-        for place, ((_, sharers), _) in enumerate(self._sharings):
+        for place, ((_, sharers, _), _) in enumerate(self._sharings):
             for position in sharers:
                 self._shared_by.setdefault(position, []).append(place)
         #: One rank's part of the curves that no fit has dealt with, if any are left.
@@ -138,48 +151,62 @@ class _Stretch:
         for one, regions in self._kernels.attributed:
             self._result.domain(one.domain).regions += regions
         for position in self._with_events:
-            timeline = self._timeline(position)
-            seconds = self._kernels.region_seconds(position, timeline)
-            self._division.add_times(position, self._ranks[position], timeline, *seconds, self._origin_ns)
             for place in self._shared_by.get(position, []):
                 self._attribute(position, place)
-            del timeline, self._timelines[position]
+            rank, times = self._ranks[position], self._times(position)
+            self._division.add_times(position, rank, self._timeline(position), times, self._origin_ns)
+            del self._timelines[position]
 
-    def _timeline(self, position: int) -> Timeline:
-        if position not in self._timelines:
-            self._timelines[position] = Timeline.of_rank(self._ranks[position], self._tree, self._origin_ns)
-        return self._timelines[position]
+    def _times(self, position: int) -> RankTimes:
+        """A region lasts for its time on the host or on a GPU, whichever is longer."""
+        seconds, own = self._kernels.region_seconds(position, self._timeline(position))
+        on_gpus = [one for gpus, one in self._timelines[position].items() if gpus is not None]
+        for one in on_gpus if len(self._ranks[position].gpu_edges) else ():
+            seconds, own = np.maximum(seconds, one.seconds), np.maximum(own, one.own_elapsed)
+        return RankTimes(seconds, own, np.min([one.unfenced for one in on_gpus] or [0 * own], axis=0))
+
+    def _timeline(self, position: int, gpus: _Gpus = None) -> Timeline:
+        rank, known = self._ranks[position], self._timelines.setdefault(position, {})
+        if None not in known:
+            known[None] = Timeline.of_rank(rank, self._tree, self._origin_ns)
+        if gpus is not None and gpus not in known:
+            samples = Samples(self._tree.size)
+            if len(edges := edges_on(rank, gpus)):
+                samples = self._division.samples.setdefault((position, gpus), samples)
+            known[gpus] = gpu_timeline(rank, known[None], edges, samples, self._origin_ns)
+        return known[gpus]
 
     def _attribute(self, position: int, place: int) -> None:
-        (domain, positions), _ = self._sharings[place]
+        (domain, positions, gpus), _ = self._sharings[place]
         if place not in self._shares:
             lives = _occupancy(self._energy, positions)
             self._shares[place] = self._fit_or_share(place, lives), lives
         share, sharers = self._shares[place]
         if share:
-            timeline = self._timeline(position)
+            timeline = self._timeline(position, gpus)
             count = sharers.holders_during(timeline.begin, timeline.end)
-            self._add(domain, [position], attribute(share, timeline, count, domain in ("gpu", "combined")))
+            self._add(domain, [position], [timeline], attribute(share, timeline, count))
 
     def _fit_or_share(self, place: int, lives: Occupancy) -> Curve | None:
         """Attribute the curves that can be fitted, and return one rank's part of those not traced either."""
-        (domain, sharers), shared = self._sharings[place]
+        (domain, sharers, gpus), shared = self._sharings[place]
         plain = []
         for curve in shared:
             traced = self._traced.get(id(curve))
             members = sorted({*self._with_events} & {*sharers}) if curve.samples or traced else []
-            timelines = [self._timeline(position) for position in members]
+            timelines = [self._timeline(position, None if traced else gpus) for position in members]
             if traced:
                 add_waiting_energy([self._totals[n] for n in members], timelines, traced)
             elif fitted := timelines and attribute_short_regions(curve, timelines, lives):
-                self._add(domain, members, fitted)
+                self._add(domain, members, timelines, fitted)
             else:
                 plain.append(curve)
         return lives.one_share(curves.add(plain)) if plain else None
 
-    def _add(self, domain: EnergyDomain, positions: list[int], ledger: Ledger) -> None:
-        ranks, timelines = [self._totals[n] for n in positions], [self._timeline(n) for n in positions]
-        add_waiting_energy(ranks, timelines, ledger)
+    def _add(
+        self, domain: EnergyDomain, positions: list[int], timelines: list[Timeline], ledger: Ledger
+    ) -> None:
+        add_waiting_energy([self._totals[n] for n in positions], timelines, ledger)
         self._result.domain(domain).regions += ledger
 
 

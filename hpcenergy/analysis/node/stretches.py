@@ -14,11 +14,12 @@ import numpy as np
 from hpcenergy.analysis.arrays import running_sum
 from hpcenergy.analysis.intervals import NEVER, Intervals, union_of
 from hpcenergy.analysis.power.integrate import POWER_QUANTITIES
-from hpcenergy.analysis.regions.timeline import TreeIndex
+from hpcenergy.analysis.regions.timeline import TreeIndex, innermost
 from hpcenergy.model import roles, stored
 from hpcenergy.model.recording import (
     EVENT,
     GPU_CALLS,
+    GPU_EDGES,
     ROOT,
     TOTAL_COUNTS,
     Edge,
@@ -163,6 +164,10 @@ def cut_rank(rank: Rank, begin_ns: int, end_ns: int) -> Rank:
     return replace(rank, begin_ns=first_ns, end_ns=last_ns, counts=counts)
 
 
+#: More than the hook lets wait for a GPU.
+_WAITING_EDGES = 512
+
+
 class RankCutter:
     """Gives one rank's events and totals for one stretch after another."""
 
@@ -187,7 +192,20 @@ class RankCutter:
         # Its processes may have left rows beyond its own life.
         begin_ns = rank.begin_ns if rank.begin_ns > self._rank.begin_ns else -_NEVER_NS
         end_ns = rank.end_ns if rank.end_ns < self._rank.end_ns else _NEVER_NS
-        return with_rows(rank, self._events(begin_ns, end_ns), self._totals(begin_ns, end_ns))
+        edges = self._stored.columns[GPU_EDGES.name].around(rank.begin_ns, rank.end_ns, _WAITING_EDGES)
+        events = joined([self._behind(edges, begin_ns), self._events(begin_ns, end_ns)], EVENT)
+        return with_rows(rank, events, self._totals(begin_ns, end_ns), gpu_edges=edges)
+
+    def _behind(self, edges: Rows, begin_ns: int) -> Rows:
+        """Return the events before a stretch that the GPU reaches only in it. They count as no calls."""
+        reached = edges["time_ns"][edges["gpu_ns"] <= begin_ns]
+        if not ((edges["time_ns"] < begin_ns) & (edges["gpu_ns"] > begin_ns)).any():
+            return np.empty(0, EVENT)
+        events = self._stored.events.between(
+            int(reached.max(initial=edges["time_ns"].min())), begin_ns
+        ).copy()
+        events["region"], events["edge"] = innermost(events, self._tree), Edge.RESUME
+        return events
 
     def _events(self, begin_ns: int, end_ns: int) -> Rows:
         before, events = (
@@ -196,13 +214,13 @@ class RankCutter:
         )
         lanes = events["lane"]
         places = np.flatnonzero(np.append(lanes[1:] != lanes[:-1], True)[: len(lanes)])[::-1]
-        for _, region, lane, edge, _ in events[
+        for _, region, lane, edge, fencing in events[
             places[np.unique(lanes[places], return_index=True)[1]]
         ].tolist():
             self._open.pop(lane, None)
             inside = int(self._tree.parents[region]) if edge in (Edge.END, Edge.FORCED_END) else region
             if inside != ROOT or edge == Edge.PAUSE:
-                self._open[lane] = 0, inside, lane, edge if edge == Edge.PAUSE else Edge.RESUME, 0
+                self._open[lane] = 0, inside, lane, edge if edge == Edge.PAUSE else Edge.RESUME, fencing
         before["time_ns"] = begin_ns
         # What goes on in the next stretch was not left unclosed.
         leaving = [(end_ns, ROOT, lane, Edge.RESUME, 0) for lane in self._open if end_ns != _NEVER_NS]

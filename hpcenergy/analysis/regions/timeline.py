@@ -13,7 +13,6 @@ from hpcenergy.model.recording import (
     MPI_KIND,
     ROOT,
     Edge,
-    Fencing,
     Floats,
     Ints,
     Mask,
@@ -82,7 +81,21 @@ class TreeIndex:
 
 
 #: A region counts as unfenced when more than this part of its calls were.
-_UNFENCED_CALLS = 0.05
+UNFENCED_CALLS = 0.05
+
+
+def by_lane(events: Rows) -> Rows:
+    if len(events) and events["lane"].min() < events["lane"].max():
+        return events.take(np.argsort(np.ascontiguousarray(events["lane"]), kind="stable"))
+    return events
+
+
+def innermost(events: Rows, tree: TreeIndex) -> Ints:
+    """Return the region that each event leaves its lane in. That of a paused lane is the root."""
+    edges, named = np.ascontiguousarray(events["edge"]), events["region"].astype(np.intp)
+    regions = np.where((edges == Edge.END) | (edges == Edge.FORCED_END), tree.parents[named], named)
+    regions[edges == Edge.PAUSE] = ROOT
+    return regions
 
 
 class Timeline(Occupancy):
@@ -110,9 +123,11 @@ class Timeline(Occupancy):
         np.maximum(self.lengths, 0, out=self.lengths)
         #: When some lane kept only totals.
         self.pauses = NEVER
-        #: For each region: its calls, and those that are only in totals, were fenced, were not, or stayed
-        #: open.
-        self.calls, self.binned_calls, self.fenced, self.unfenced, self.unclosed = np.zeros((5, tree.size))
+        #: For each region: its calls, and those that are only in totals, or stayed open.
+        self.calls, self.binned_calls, self.unclosed = np.zeros((3, tree.size))
+        #: On a GPU: each region's calls of which nothing says when their work ran, and how many seconds it
+        #: may have had less or more: [without or with its children][less or more].
+        self.unfenced, self.doubt = np.zeros(tree.size), np.zeros((2, 2, tree.size))
 
         self._is_sequence = len(lasts) <= 1 and not bins
         times = np.concatenate([starts, bins.ends if bins else [], [self.end]])
@@ -136,19 +151,15 @@ class Timeline(Occupancy):
 
     @classmethod
     def of_rank(cls, rank: Rank, tree: TreeIndex, origin_ns: int) -> Timeline:
-        life, events = ((rank.begin_ns - origin_ns) / 1e9, (rank.end_ns - origin_ns) / 1e9), rank.events
-        if len(events) and events["lane"].min() < events["lane"].max():
-            events = events.take(np.argsort(np.ascontiguousarray(events["lane"]), kind="stable"))
-        edges, named = np.ascontiguousarray(events["edge"]), events["region"].astype(np.intp)
-        is_leaving, is_pause = (edges == Edge.END) | (edges == Edge.FORCED_END), edges == Edge.PAUSE
-        regions = np.where(is_leaving, tree.parents[named], named)
-        regions[is_pause] = ROOT
+        life = (rank.begin_ns - origin_ns) / 1e9, (rank.end_ns - origin_ns) / 1e9
+        events = by_lane(rank.events)
+        regions, is_pause = innermost(events, tree), events["edge"] == Edge.PAUSE
         starts = np.clip((events["time_ns"] - origin_ns) / 1e9, *life)
         lasts = np.flatnonzero(np.append(events["lane"][1:] != events["lane"][:-1], True)[: len(events)])
         bins = _Bins(rank.totals, is_pause, life, origin_ns, tree) if len(rank.totals) else None
         timeline = cls(tree, life, starts, regions, lasts, bins)
         timeline.pauses = Intervals(starts[is_pause], starts[is_pause] + timeline.lengths[is_pause])
-        timeline._count_calls(events["fencing"], edges, named, rank.totals)
+        timeline._count_calls(np.ascontiguousarray(events["edge"]), events["region"], rank.totals)
         return timeline
 
     @classmethod
@@ -166,7 +177,7 @@ class Timeline(Occupancy):
 
     @property
     def mostly_unfenced(self) -> Mask:
-        return self.unfenced > _UNFENCED_CALLS * self.calls
+        return self.unfenced > UNFENCED_CALLS * self.calls
 
     def segments(self) -> Intervals:
         """Return those that are inside a region."""
@@ -194,18 +205,10 @@ class Timeline(Occupancy):
             own, whole = own + binned_own, whole + binned_whole
         return np.minimum(own, self.end - self.begin), np.minimum(whole, self.end - self.begin)
 
-    def _count_calls(self, fencing: Ints, edges: Ints, regions: Ints, totals: Rows) -> None:
-        tree, begins = self.tree, np.flatnonzero(edges == Edge.BEGIN)
-        by_fencing = sums_by(regions[begins] * 4 + (fencing[begins] & 3), None, 4 * tree.size).reshape(-1, 4)
-        self.binned_calls, fenced, unfenced = (
-            sums_by(totals["region"], totals[name], tree.size)
-            for name in ("calls", "fenced_calls", "unfenced_calls")
-        )
-        self.calls = by_fencing.sum(axis=1) + self.binned_calls
-        self.fenced, self.unfenced = (
-            by_fencing[:, Fencing.FENCED] + fenced,
-            by_fencing[:, Fencing.SKIPPED] + unfenced,
-        )
+    def _count_calls(self, edges: Ints, regions: Ints, totals: Rows) -> None:
+        tree = self.tree
+        self.binned_calls = sums_by(totals["region"], totals["calls"], tree.size)
+        self.calls = sums_by(regions[edges == Edge.BEGIN], None, tree.size) + self.binned_calls
         self.unclosed = sums_by(regions[edges == Edge.FORCED_END], None, tree.size)
         self.unclosed += tree.with_descendants(sums_by(self.regions[self._lasts], None, tree.size))
         self.calls[ROOT] = self.unclosed[ROOT] = 0

@@ -26,7 +26,6 @@ class TimeTable(NamedTuple):
     seconds: Floats
     own_seconds: Floats
     #: Counts of calls.
-    fenced: Floats
     unfenced: Floats
     unclosed: Floats
     binned_calls: Floats
@@ -38,20 +37,27 @@ class TimeTable(NamedTuple):
     steady_most: Floats
 
 
+class RankTimes(NamedTuple):
+    """The columns of one rank that depend on its GPUs."""
+
+    seconds: Floats
+    own_seconds: Floats
+    unfenced: Floats
+
+
 class RegionTimes:
     """A ``TimeTable`` in the making, which grows with the region tree."""
 
     def __init__(self) -> None:
-        self._sums = np.zeros((8, 1))
+        self._sums = np.zeros((7, 1))
         self._steady_seconds = np.zeros(1)
         #: Rows of the least, the most and the steady most. The least is negated, so that all are maxima.
         self._extremes = np.zeros((3, 0))
         self._hulls: dict[roles.Launch, Intervals] = {}
 
-    def add_rank(self, timeline: Timeline, entered: Mask, seconds: Floats, own_seconds: Floats) -> None:
-        """Add a rank's calls, the regions that it newly entered, and its inclusive and own time in each."""
-        counts = timeline.fenced, timeline.unfenced, timeline.unclosed, timeline.binned_calls
-        rows = np.array([entered, timeline.calls, seconds, own_seconds, *counts])
+    def add_rank(self, timeline: Timeline, entered: Mask, found: RankTimes) -> None:
+        """Add a rank's calls and times, and the regions that it newly entered."""
+        rows = np.array([entered, timeline.calls, *found, timeline.unclosed, timeline.binned_calls])
         self._sums = padded_sum(self._sums, rows)
 
     def add_spread(self, seconds: Floats, steady_seconds: Floats) -> None:
@@ -82,7 +88,7 @@ class RegionTimes:
     def table(self, size: int) -> TimeTable:
         """Return the table for a tree of this many regions."""
         least, most, steady_most = _padded(self._extremes, size)
-        sums = padded_sum(np.zeros((8, size)), self._sums)
+        sums = padded_sum(np.zeros((7, size)), self._sums)
         steady_seconds = padded_sum(np.zeros(size), self._steady_seconds)
         part = self._elapsed_part(size)
         sums[2:4] *= part

@@ -9,11 +9,19 @@ import numpy as np
 from hpcenergy.analysis.names import short_name
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.regions.timeline import UNFENCED_CALLS
 from hpcenergy.analysis.regions.totals import TimeTable
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import KOKKOS_WORK_KINDS, MPI_KIND, TRACERS, Floats, RegionTree, are_tracers
+from hpcenergy.model.recording import (
+    KOKKOS_WORK_KINDS,
+    MPI_KIND,
+    TRACERS,
+    Floats,
+    Mask,
+    RegionTree,
+)
 from hpcenergy.model.results.summary import JobFacts, RegionEntry
 
 
@@ -37,6 +45,14 @@ def check_options(totals: NodeResult, settings: AnalysisSettings, warnings: Warn
             warnings.add("no_such_gpu", "--gpus names a GPU that no node has", entry)
 
 
+_WAIT = "Record with --sync --fence always, which waits at their edges and may slow the program."
+
+
+def may_be_ahead(region: RegionEntry) -> bool:
+    """Tell whether a region's GPU energy is only the share of its time on the host."""
+    return region["unfenced"] > UNFENCED_CALLS * region["calls"]
+
+
 def overflowed_calls(totals: NodeResult, settings: AnalysisSettings, times: TimeTable) -> Floats:
     """Count each region's calls that were kept as totals for want of room."""
     # Between CUPTI's windows, Kokkos kernels are only counted, whatever the room.
@@ -48,7 +64,7 @@ def check_regions(
 ) -> None:
     """Warn of regions that are only partly known, and say what to do if there are none."""
 
-    def names(counts: Floats) -> str:
+    def names(counts: Floats | Mask) -> str:
         return some_of([repr(short_name(regions.names[number])[:40]) for number in counts.nonzero()[0]])
 
     reported, metadata = totals.completeness, [one.metadata for one in settings.inputs]
@@ -57,7 +73,6 @@ def check_regions(
         warnings.add(
             "unclosed", f"Regions left open were closed at their rank's end: {names(times.unclosed)}"
         )
-    is_traced = bool(totals.kernels.gpus)
     if binned := int(overflowed_calls(totals, settings, times).sum()):
         cause = (
             "the budget of --max-events" if reported.counts["over_budget"] else "what the sampler could drain"
@@ -65,15 +80,9 @@ def check_regions(
         message = f"{plural(binned, 'call')} beyond {cause} are kept only as totals"
         advice = "Calls and time are exact; the energy between two totals is shared by time."
         warnings.add("binned", message, advice=advice)
-    if totals.gpus_used and times.unfenced.any() and not (is_traced and are_tracers(reported.gpu_notes)):
-        message = f"GPU energy is uncertain in regions that did not wait for the GPU: {names(times.unfenced)}"
-        warnings.add("unfenced", message, advice="--fence always makes them wait, which slows the program.")
-    has_ranges = "ranges" in reported.noted
-    only_host_time = totals.gpus_used and has_regions and not (times.fenced + times.unfenced).any()
-    if (has_ranges or only_host_time) and not is_traced and not any(one.get("sync") for one in metadata):
-        what = "NVTX or ROCTx ranges" if has_ranges else "Regions"
-        message = f"{what} mark the host's time, and the GPU's work may come later"
-        warnings.add("not_fenced", message, advice="--sync waits for the GPU at their edges.")
+    if (ahead := times.unfenced > UNFENCED_CALLS * times.calls).any():
+        message = f"These regions did not wait for the GPU, so their work may have run later: {names(ahead)}"
+        warnings.add("unfenced", message, advice=_WAIT)
     if reported.counts["kernels"] and not has_regions:
         message = f"The program ran {plural(reported.counts['kernels'], 'Kokkos kernel')} and has no regions"
         warnings.add("kernels_only", message, advice="Record with --kernels to see each kernel's energy.")
@@ -161,8 +170,8 @@ def advise(regions: list[RegionEntry], recorded: Recorded, warnings: Warnings) -
     ]
     names: dict[str, list[str]] = {}
     for _, region in sorted(unresolved, key=lambda pair: -pair[0]):
-        if region["unfenced"]:
-            region["advice"] = "Record with --fence always."
+        if may_be_ahead(region):
+            region["advice"] = _WAIT
         else:
             region["advice"] = _remedy(region, recorded)
             # The table of kernels says why these are unresolved.

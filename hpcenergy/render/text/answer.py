@@ -5,6 +5,7 @@ from __future__ import annotations
 import hpcenergy
 from hpcenergy.analysis import wording
 from hpcenergy.analysis.comparison.comparability import is_of_an_uncounted_meter
+from hpcenergy.analysis.summary.advice import may_be_ahead
 from hpcenergy.analysis.wording import all_of, joule_unit, number, plural, watt_unit
 from hpcenergy.api.columns import Row, energy_row, kernel_rows, mean_power
 from hpcenergy.model.recording import PHASE_KIND
@@ -127,6 +128,7 @@ def consumers(summary: Summary) -> tuple[str, str, list[Row]]:
         noun, parts = "part", [(DOMAIN_NAMES[domain], summary["energy"][domain]) for domain in DOMAINS]
     rows = [energy_row(name, joules, None, summary) | {"is_work": True} for name, joules in parts]
     if noun == "region":
+        rows = [row | {"may_be_ahead": may_be_ahead(one)} for row, one in zip(rows, chosen, strict=True)]
         rows.append(energy_row("(outside regions)", summary["outside_regions"]["total"], None, summary))
     rows = [row | {"whole": summary["energy"]["total"]} for row in rows if row["share"] is not None]
     return noun, "the energy", sorted(rows, key=lambda row: -row["share"])
@@ -140,6 +142,8 @@ def largest_sentence(summary: Summary) -> str:
     unseen = next((row for row in ranked if row.get("kind") == "untraced"), None)
     if unseen and unseen["share"] > top["share"]:
         return f"The largest kernel is not known, as {unseen['share']:.0%} of {whole} was not traced."
+    if top.get("may_be_ahead"):
+        return "It is not known which region drew the most, as the GPU may have done their work later."
     doubt = ", by its share of the time" if is_unresolved(top["joules"]) else ""
     text = f"Largest {noun}: {shorten(top['name'], 60)}, with {top['share']:.0%} of {whole}{doubt}."
     if top is not ranked[0]:
@@ -200,13 +204,13 @@ _FIRST = {
 }
 #: These leave the totals alone, and tell how to learn more. Any other warning may bear on the totals.
 _ADVICE = {
-    *("unresolved", "not_fenced", "unfenced", "never_traced", "no_events", "kernels_only", "container"),
+    *("unresolved", "unfenced", "never_traced", "no_events", "kernels_only", "container"),
     *("old_kokkos", "no_mpi", "binned", "unclosed", "unbalanced", "limit", "few_replays", "unseen_work"),
 }
 #: The tables show these already, or nothing can be done about them.
 _DETAIL = {"estimated", "polled_power", "includes_ram"}
 #: The few lines in a job's log leave these to the full summary.
-_NOT_IN_A_LOG = {"not_fenced", "unresolved", "gpu_in_doubt", "never_traced"}
+_NOT_IN_A_LOG = {"unresolved", "gpu_in_doubt", "never_traced"}
 _MOST_ADVICE = 3
 
 

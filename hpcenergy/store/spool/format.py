@@ -8,7 +8,7 @@ import zlib
 from enum import IntEnum
 
 MAGIC = b"hpcenergy spool\n"
-VERSION = 3
+VERSION = 4
 SUFFIX, _LATEST_SUFFIX = ".rec", ".latest"
 
 #: The payload's length, its CRC-32 seeded with the frame's type, and the type.
@@ -26,6 +26,7 @@ class Frame(IntEnum):
     CLOCK = 6
     END = 7
     GPU = 8  # from version 2 on
+    EDGES = 9  # from version 4 on
 
 
 #: The last bytes of a file that its sampler has ended.
@@ -62,6 +63,7 @@ ROWS = {
         "work": "d",
         "rank": "H",
     },
+    Frame.EDGES: {"time_ns": "q", "gpu_ns": "q", "gpu": "I", "lane": "H", "rank": "H"},
     Frame.CLOCK: {"time_ns": "q", "epoch_ns": "q"},
     Frame.GPU: {
         "time_ns": "q",

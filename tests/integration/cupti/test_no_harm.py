@@ -101,8 +101,11 @@ def test_a_signal_that_the_program_blocks_does_not_land_in_our_thread(shell):
     assert (traced.told, traced.names()) == ([True], ["kernel"])
 
 
-@pytest.mark.parametrize(("by_driver", "note", "later_syncs"), [(False, "seen", 2), (True, "unseen", 0)])
-def test_sync_does_not_break_a_graph_capture(shell, by_driver, note, later_syncs):
+@pytest.mark.parametrize("function", ["cuStreamBeginCapture", "cuStreamBeginRecaptureToGraph"])
+@pytest.mark.parametrize(
+    ("options", "note", "later_syncs"), [([], "seen", 2), (["--no-preload"], "unseen", 0)]
+)
+def test_sync_does_not_break_a_graph_capture(shell, function, options, note, later_syncs):
     script = f"""
         import hpcenergy
         def syncs_of_a_region():
@@ -112,13 +115,13 @@ def test_sync_does_not_break_a_graph_capture(shell, by_driver, note, later_syncs
             return gpu.variable("syncs").value - before
         gpu.launch("first")
         tell(syncs_of_a_region())
-        assert gpu.end_capture(by_driver={by_driver}) is None
-        gpu.begin_capture(by_driver={by_driver})
+        assert gpu.end_capture() is None
+        gpu.begin_capture(function="{function}")
         tell(syncs_of_a_region())
-        tell(gpu.end_capture(by_driver={by_driver}) is not None)
+        tell(gpu.end_capture() is not None)
         tell(syncs_of_a_region())
     """
-    traced = FakeCuda(shell).record(script, ["--sync"])
+    traced = FakeCuda(shell).record(script, ["--sync", *options])
     assert (traced.told, traced.rank.notes["graph_capture"]) == ([2, 0, True, later_syncs], [note])
 
 

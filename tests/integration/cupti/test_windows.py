@@ -89,10 +89,10 @@ def test_a_capture_that_begins_while_detached_is_not_broken_and_its_unseen_graph
         while not detaches.value:
             gpu.launch("quick")
         unseen = gpu.graph_of("unseen")
-        gpu.begin_capture(9, by_driver=True)
+        gpu.begin_capture(9)
         while not tracing.value:
             time.sleep(0.01)
-        tell(gpu.end_capture(9, by_driver=True) is not None)
+        tell(gpu.end_capture(9) is not None)
         time.sleep(0.05)
         for _ in range(100):
             gpu.replay(unseen)
