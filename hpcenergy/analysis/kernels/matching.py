@@ -182,6 +182,8 @@ class _Matcher:
         self._samples = [
             one for one in map(self._sample, _steady_calls(device)) if self._is_usable(one, unreported)
         ]
+        #: For each source, the last gap's count of launches over what its samples gave, if it was steady.
+        self._pace = np.ones(len(device.coverage.active))
         self._end = device.coverage.lives.ends.max(initial=0) - self.bin_seconds
         self._begins = np.array([one.begin for one in self._samples])
         #: The least and the most power of a bin that matches each sample: (samples, 2).
@@ -372,6 +374,12 @@ class _Matcher:
                     break
         has_unseen = bins.lengths[bins.labels == _UNSEEN].sum() > _NEGLIGIBLE * gap.seconds
         is_numbered = np.isfinite(scales) & ~(has_unseen & (scales > 1))
+        # Work that goes on as in the gap before is as much faster than its samples as it was there.
+        is_steady = len(matches) == 1 and not has_unseen
+        goes_on = is_steady and matches[0].samples[0] is self._samples[sides[0]]
+        pace = self._pace if goes_on and not np.isfinite(counts).any() else 1.0
+        is_steady &= gap.seconds >= self.bin_seconds and _agree(of_least, of_most) and _BOTH in bins.labels
+        self._pace = np.where(is_numbered & is_steady, scales, 1.0)
         # With too few launches only a part of the time was that work, and nothing says which part.
         part = 1.0 if gap.seconds < self.bin_seconds or of_least * _COUNT_TOLERANCE >= 1 else of_least
         if gap.seconds >= self.bin_seconds and of_most > _COUNT_TOLERANCE and not has_unseen:
@@ -381,7 +389,7 @@ class _Matcher:
             bins = Intervals.joined([bins.without(*others), *others])
         return [
             one._replace(
-                weights=one.weights * np.where(is_numbered, scales, part),
+                weights=one.weights * np.where(is_numbered, scales, part * pace),
                 error=_NUMBERED if is_numbered.all() else one.error,
             )
             for one in (matches if part else [])

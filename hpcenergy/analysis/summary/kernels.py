@@ -49,7 +49,7 @@ _FAILURES = {
         "a process was killed while CUPTI held its last records",
         "Let it exit; for a pool of workers, call close() and join().",
     ),
-    "conditional_graph": ("CUPTI does not report the work of a graph's if and while nodes", ""),
+    "conditional_graph": ("CUPTI may not report all work of a graph's if and while nodes", ""),
     # No hook notes this one: it stands for a trace of which no part can be used.
     "unusable": (
         "records were lost, or ranks that were not traced shared the GPU throughout",

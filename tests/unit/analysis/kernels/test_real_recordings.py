@@ -136,3 +136,31 @@ def test_no_two_rows_read_alike(name, show_all):
     lines = as_text(kernel_table(summary(name), View(show_all))).splitlines()
     names = [line.split("  ")[0] for line in lines]
     assert len(set(names)) == len(names) > 8
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "seconds"),
+    [
+        # Under --all-kernels, 92 steps took so long. This run made 297.
+        ("resnet", "batch_norm_collect_statistics", 0.434 * 297 / 92),
+        ("resnet", "batch_norm_backward_elemt", 0.321 * 297 / 92),
+        ("resnet", "batch_norm_backward_reduce", 0.290 * 297 / 92),
+        # Under --all-kernels, the same first phase, and 2 s of the second phase's 8.
+        ("two-phases", "prepare", 0.167),
+        ("two-phases", "solve", 1.961 * 4),
+    ],
+)
+def test_a_few_short_windows_give_the_times_of_a_full_trace(name, part, seconds):
+    assert named(name, part)[0]["seconds"]["value"] == pytest.approx(seconds, rel=0.03)
+    assert UNTRACED not in kernels(name)
+
+
+def test_the_last_gap_of_a_program_that_tracing_slows_has_the_pace_of_the_gap_before():
+    """The program counted its launches."""
+    assert named("launches", "nothing")[0]["calls"] == pytest.approx(5_338_400, rel=0.02)
+
+
+def test_cutlass_s_long_symbols_are_readable():
+    assert not any(name.startswith("_Z") for name in kernels("resnet"))
+    [entry] = named("resnet", "Conv2dWgradOutputGradientTileAccessIteratorOptimized")
+    assert entry["display_name"].startswith("Kernel<ImplicitGemmConvolution, ")
