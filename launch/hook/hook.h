@@ -113,6 +113,8 @@ bool has_lost_sight(void);
 /* gpu/session.c: whether CUPTI times this process's kernels. */
 extern _Atomic enum gpu_state { NOT_TRACED, IN_WINDOW, BETWEEN_WINDOWS } gpu_state;
 void expect_launches(void);
+/* gpu/find_cupti.c: the function that a program's own profiler is to have in place of the one that it found. */
+void *in_attached_cupti(const char *name, void *found);
 void store_kernels_before_leaving(void); /* by _exit or exec; safe in a signal handler, and after vfork */
 
 #define MILLISECOND INT64_C(1000000)

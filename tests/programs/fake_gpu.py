@@ -116,10 +116,10 @@ def loop(step, seconds):
     return count
 
 
-def start_profiler():
-    """Ask for CUPTI as torch.profiler does. Return CUPTI's result."""
+def start_profiler(*, by_dlopen=False):
+    """Ask for CUPTI as torch.profiler does, or else as JAX and Proton do. Return CUPTI's result."""
     library = ctypes.CDLL("libcupti.so.13")
-    subscribe = _first_of("cuptiSubscribe") or library.cuptiSubscribe
+    subscribe = (not by_dlopen and _first_of("cuptiSubscribe")) or library.cuptiSubscribe
     return subscribe(byref(c_void_p()), _ignore, None)
 
 

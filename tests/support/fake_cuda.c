@@ -51,6 +51,7 @@ static __thread const void *parameters_now;
 static __thread const char *symbol_now;
 static _Atomic bool is_counter_clear;
 int *_Atomic fake_registered;
+const void *_Atomic fake_first_cupti;
 
 void fake_attach(const struct fake_tool *new_tool) { tool = new_tool; }
 

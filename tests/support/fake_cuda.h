@@ -34,5 +34,7 @@ int64_t fake_epoch_ns(void);
 extern _Atomic int fake_memory, fake_checkpoints;
 /* Host memory that the program has registered, if any. */
 extern int *_Atomic fake_registered;
+/* Stands for the first copy of libcupti that has subscribed. No other copy ever can. */
+extern const void *_Atomic fake_first_cupti;
 
 #endif

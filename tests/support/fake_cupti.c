@@ -139,9 +139,9 @@ int cuptiSubscribe(void **subscriber, api_callback *function, void *data)
 {
     static const struct fake_tool tool = {on_call, on_work};
     (void)data;
-    if (REFUSES || callback)
+    if (REFUSES || callback || (fake_first_cupti && fake_first_cupti != &lock))
         return REFUSES ? NOT_INITIALIZED : ERROR_OTHER_SUBSCRIBER;
-    *subscriber = &lock;
+    fake_first_cupti = *subscriber = &lock;
     callback = function;
     fake_attach(&tool);
     return 0;

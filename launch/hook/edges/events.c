@@ -55,6 +55,8 @@ static _Atomic uint32_t launches;
 int count_launch(void *real, const word *arguments)
 {
     BUMP(launches, 1);
+    if (RELAXED(gpu_state) != NOT_TRACED)
+        BUMP(rank->gpu_launches, 1);
     return call_function(real, arguments);
 }
 

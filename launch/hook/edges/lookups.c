@@ -3,6 +3,7 @@
  */
 #include <dlfcn.h>
 #include <stddef.h>
+#include <string.h>
 
 #include "edges.h"
 
@@ -12,6 +13,12 @@
 typedef int stand_in(void *real, const word *arguments);
 
 static stand_in get_address;
+
+static int take_cupti(void *real, const word *arguments)
+{
+    hpcenergy_hook_leave_cupti();
+    return call_function(real, arguments);
+}
 
 /* By the start of a function's name. The rest is a version, or a suffix such as _ptsz. */
 static const struct watched {
@@ -27,14 +34,24 @@ static const struct watched {
     {"cuCtxDetach", end_context},
     {"cuDevicePrimaryCtxRelease", end_context},
     {"cuDevicePrimaryCtxReset", end_context},
+    /* A profiler begins with one of these. One that is linked with CUPTI reaches interpose/cuda.c. */
+    {"cuptiSubscribe", take_cupti},
+    {"cuptiActivityRegister", take_cupti},
+    {"cuptiActivitySetAttribute", take_cupti},
 };
+
+EARLY static bool starts_with(const char *name, const char *prefix)
+{
+    while (name && *prefix && *name == *prefix)
+        name++, prefix++;
+    return !*prefix;
+}
 
 EARLY static stand_in *stand_in_for(const char *name)
 {
     for (size_t i = 0; name && name[0] == 'c' && i < sizeof watched / sizeof *watched; i++)
-        for (const char *wanted = watched[i].prefix, *given = name; *wanted++ == *given++;)
-            if (!*wanted)
-                return watched[i].call;
+        if (starts_with(name, watched[i].prefix))
+            return watched[i].call;
     return NULL;
 }
 
@@ -130,13 +147,29 @@ static _Atomic bool is_probe_seen;
 
 static void *watching_dlsym(void *handle, const char *name) { return watching(name, ((lookup *)next_dlsym)(handle, name)); }
 
+static void *cupti_dlsym(void *handle, const char *name)
+{
+    return watching(name, in_attached_cupti(name, ((lookup *)next_dlsym)(handle, name)));
+}
+
+/* It must be told the truth when it looks for the functions that it hides. */
+static bool is_in_interposer(const void *caller)
+{
+    Dl_info place;
+    return dladdr(caller, &place) && strstr(place.dli_fname, "/libhpcenergy-cuda.so");
+}
+
 EARLY void *choose_dlsym(void *handle, const char *name, const char *caller)
 {
     extern const char __ehdr_start[] __attribute__((visibility("hidden"))), __etext[] __attribute__((visibility("hidden")));
     lookup *plain = next(&next_dlsym, "dlsym");
     if (name == probed_name)
         is_probe_seen = true;
-    if (!stand_in_for(name) || (caller >= __ehdr_start && caller < __etext))
+    if (caller >= __ehdr_start && caller < __etext)
+        return plain;
+    if (starts_with(name, "cupti"))
+        return handle == RTLD_NEXT || handle == RTLD_DEFAULT || is_in_interposer(caller) ? plain : cupti_dlsym;
+    if (!stand_in_for(name))
         return plain;
     if (handle != RTLD_NEXT && (handle != RTLD_DEFAULT || plain(RTLD_DEFAULT, name)))
         return watching_dlsym;

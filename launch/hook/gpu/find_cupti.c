@@ -11,6 +11,7 @@
 
 struct cupti cupti;
 bool can_disable_kernels;
+static void *_Atomic attached_library;
 
 static const char *const names[] = {"libcupti.so.13", "libcupti.so.12", "libcupti.so.11.8", NULL};
 static const char *const in_wheels[] = {"nvidia/cu13/lib", "nvidia/cuda_cupti/lib", NULL};
@@ -50,7 +51,22 @@ static bool try_file(struct search *search, const char *path)
     can_disable_kernels = search->version != DEADLOCKING_CUPTI;
     /* One that is newer than the driver refuses. It stays loaded, as it may have started a thread. */
     search->failure = "refused";
-    return search->accept();
+    if (!search->accept())
+        return false;
+    attached_library = library;
+    return true;
+}
+
+/* Once one copy of CUPTI has been attached, another cannot subscribe, even after the first has detached. Triton's
+ * Proton brings a copy of its own, so it gets the functions of ours. A check of its installation is left alone. */
+void *in_attached_cupti(const char *name, void *found)
+{
+    if (!found || !attached_library || strcmp(name, "cuptiGetVersion") == 0)
+        return found;
+    void *ours = dlsym(attached_library, name);
+    if (!ours)
+        dlerror();
+    return ours ? ours : found;
 }
 
 static bool try_folders(struct search *search, const char *root, size_t length, const char *const *folders)

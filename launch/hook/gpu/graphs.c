@@ -1,7 +1,7 @@
 /* The time of graphs whose kernels CUPTI does not report, so that it is lost and does not pass for idle time.
  *
- * CUPTI leaves out the turns of a conditional node, such as a while loop, and all of a graph that was made while it
- * was detached. Such a launch is taken to last from the end of the work before it to the start of the work after it.
+ * CUPTI may leave out the turns of a conditional node, such as a while loop, and leaves out all of a graph that was made
+ * while it was detached. Such a launch is taken to last from the end of the work before it to the start of the work after it.
  */
 #include <pthread.h>
 

@@ -6,9 +6,9 @@
  */
 #include "gpu.h"
 
-/* What a launch-bound program on one core lost for each traced launch, and for attaching and detaching, on an H100. */
+/* On an H100, launch-bound programs lost 1.4 to 4 us for each traced launch, and about 18 ms for attaching and detaching. */
 #define LAUNCH_COST_NS 2500
-#define ATTACH_COST_NS (70 * MILLISECOND)
+#define ATTACH_COST_NS (25 * MILLISECOND)
 #define ALLOWED 0.01
 /* Enough for the start-up of most programs, and for all of a short one. */
 #define FIRST_CREDIT_NS (60 * MILLISECOND)

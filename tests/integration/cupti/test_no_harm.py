@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support.cuda import FakeCuda, Traced
+from support.cuda import FakeCuda, Traced, put_cupti
 from support.jobs import calls
 
 
@@ -40,12 +40,13 @@ tell(kokkos.fences)
 
 
 @pytest.mark.parametrize("first", ["", "gpu.graph_of('a')"], ids=["plain", "with_graphs"])
-def test_a_profiler_that_comes_later_gets_cupti_and_the_rest_is_lost(shell, first):
+@pytest.mark.parametrize("by_dlopen", [False, True], ids=["linked", "by_dlopen"])
+def test_a_profiler_that_comes_later_gets_cupti_and_the_rest_is_lost(shell, first, by_dlopen):
     script = f"""{first}
 kokkos = gpu.Kokkos()
 kokkos.parallel_for("before")
 gpu.sync()
-tell(gpu.start_profiler())
+tell(gpu.start_profiler(by_dlopen={by_dlopen}))
 kokkos.parallel_for("after")
 """
     traced = FakeCuda(shell).record(script)
@@ -54,6 +55,29 @@ kokkos.parallel_for("after")
     [(begin_ns, end_ns)] = traced.track.lost
     assert traced.track.windows[0][1] <= begin_ns < end_ns == traced.rank.end_ns
     assert calls(shell.summary()) == {"before": 1, "after": 1}
+
+
+def test_a_profiler_with_a_copy_of_cupti_of_its_own_can_subscribe(shell):
+    copy = put_cupti(shell.folder / "triton", "libcupti.so", version=26)
+    traced = FakeCuda(shell).record(f"""
+        from ctypes import CDLL, byref, c_int, c_void_p
+        gpu.launch("before"), gpu.sync()
+        own, subscriber, version = CDLL({str(copy)!r}), c_void_p(), c_int()
+        own.cuptiGetVersion(byref(version))
+        tell([version.value, own.cuptiSubscribe(byref(subscriber), gpu._ignore, None)])
+        tell([own.cuptiUnsubscribe(subscriber), hasattr(own, "cuptiNoSuchFunction")])
+    """)
+    assert (traced.told, traced.status) == ([[26, 0], [0, False]], ["cupti", "other_tool"])
+
+
+def test_a_profiler_that_is_only_looked_up_does_not_end_the_trace(shell):
+    traced = FakeCuda(shell).record("""
+        import ctypes
+        gpu.launch("before")
+        ctypes.CDLL("libcupti.so.13").cuptiSubscribe
+        gpu.launch("after"), gpu.sync()
+    """)
+    assert (traced.status, traced.names()) == (["cupti"], ["before", "after"])
 
 
 def test_a_helper_that_starts_cuda_and_launches_nothing_gets_no_thread_and_no_track(shell):
