@@ -1,6 +1,6 @@
 """A PyTorch script that knows nothing of hpcenergy: its NVTX ranges become regions.
 
-hpcenergy --sync run -- python examples/torch_nvtx.py
+hpcenergy run -- python examples/torch_nvtx.py
 """
 
 import torch
