@@ -141,9 +141,7 @@ class Options(NamedTuple):
     ] = False
     mpi: Annotated[bool, Option("Record the time and energy spent in blocking MPI calls.")] = False
     roctx: Annotated[bool, Option("Record ROCTx ranges.")] = False
-    sync: Annotated[
-        bool, Option("Wait for the GPU at NVTX, ROCTx and annotated regions too.", for_shim=True)
-    ] = False
+    sync: Annotated[bool, Option("Wait for the GPU at the edges of all regions.", for_shim=True)] = False
     # The choices are in the order of enum fence_mode in launch/common/rank_file.h.
     fence: Annotated[
         str,

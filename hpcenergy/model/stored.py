@@ -69,6 +69,13 @@ class Column:
                 yield self._read(range(first, after))
                 first, rows = after, 0
 
+    def in_time_order(self) -> Iterator[Rows]:
+        """Give pieces that are sorted by time. They are small if the blocks were nearly in order."""
+        cuts = np.sort(self._times[0])[:: PIECE_ROWS // BLOCK_ROWS][1:].tolist()
+        for begin_ns, end_ns in zip([-(2**63), *cuts], [*cuts, 2**63 - 1], strict=True):
+            rows = self.between(begin_ns, end_ns)
+            yield rows[np.argsort(rows["time_ns"], kind="stable")]
+
     def mapped(self, change: Callable[[Rows], Rows], shift_ns: int = 0) -> Column:
         """Change each row as it is read. ``shift_ns`` is what the change adds to its time."""
         return Column(

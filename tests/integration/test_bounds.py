@@ -16,7 +16,9 @@ import h5py
 import pytest
 
 import hpcenergy
+from hpcenergy.analysis.regions.timeline import Timeline, TreeIndex
 from hpcenergy.sampler.ranks import is_due
+from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.store.spool.reader import SpoolReader
 from support.hardware import FakeGpu, FakeNvml
@@ -36,13 +38,21 @@ def warning(summary, code):
     return message
 
 
-def assert_exact(summary, printed):
-    """The program prints each region's calls, and times from just inside and just outside them."""
+def assert_exact(shell, summary, printed):
+    """The program prints each region's calls, and times from just inside and just outside them.
+
+    Those are sums over its threads, as the recording has them. The summary has the time that passed.
+    """
+    file = JobFile(str(shell.folder / "job.h5"))
+    [[rank]], tree = (node.ranks for node in file.nodes()), TreeIndex(file.regions)
+    sums = tree.with_descendants(Timeline.of_rank(rank, tree, rank.begin_ns).own_seconds)
     by_name = {region["path"][-1]: region for region in summary["regions"]}
     assert printed
     for name, count, least_ns, most_ns in map(str.split, printed.splitlines()):
         assert by_name[name]["calls"] == int(count)
-        assert int(least_ns) - 1000 <= by_name[name]["seconds"] * 1e9 <= int(most_ns) + 1000
+        seconds = sums[file.regions.names.index(name)]
+        assert int(least_ns) - 1000 <= seconds * 1e9 <= int(most_ns) + 1000
+        assert seconds / 4 - 1e-6 <= by_name[name]["seconds"] <= seconds + 1e-6
 
 
 def samplers(node_folder):
@@ -99,7 +109,7 @@ def test_past_the_budget_calls_and_time_are_exact_and_energy_is_attributed(shell
     options = "--max-events", budget, "--gpus", "all"
     result = shell.hpcenergy(*options, "run", "--", program, f"wave {threads} 4", f"burst {threads} 20000")
     summary = shell.summary()
-    assert_exact(summary, result.stdout)
+    assert_exact(shell, summary, result.stdout)
     assert_adds_up(summary)
     assert "--max-events" in warning(summary, "binned")
     advice = {one["advice"] for one in summary["regions"] if one.get("advice") and one["calls"] > 1000}
@@ -122,7 +132,7 @@ def test_a_full_ring_never_blocks_and_the_timeline_resumes(shell, program, threa
             job.run_to_next_pause()
         printed = job.finish()
     summary, timeline = shell.summary(), on_timeline(shell)
-    assert_exact(summary, printed)
+    assert_exact(shell, summary, printed)
     assert_adds_up(summary)
     assert calls(summary) == {"outer": threads, "outer/burst": 300_000, "after": 1000}
     assert "what the sampler could drain" in warning(summary, "binned")
@@ -265,7 +275,7 @@ def test_the_budget_is_spent_across_the_run(shell, program):
     budget, steps = 8000, ["burst 1 3000", *["wave 1 2"] * 2]
     result = shell.hpcenergy("--max-events", budget, "run", "--", program, *steps)
     summary, found = shell.summary(), hpcenergy.load(shell.folder / "job.h5").calls()
-    assert_exact(summary, result.stdout)
+    assert_exact(shell, summary, result.stdout)
     assert "--max-events" in warning(summary, "binned")
     assert budget / 4 < len(found["path"]) <= budget / 2
     assert (

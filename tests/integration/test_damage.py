@@ -55,7 +55,7 @@ class Original:
             length, _, kind = FRAME.unpack_from(self.data, start)
             self.frames.append((start, start + FRAME.size + length, kind))
             start += FRAME.size + length
-        assert {kind for _, _, kind in self.frames} == set(Frame)
+        assert {kind for _, _, kind in self.frames} == set(Frame) - {Frame.EDGES}
 
     def payloads(self, kind, cut):
         return [

@@ -243,15 +243,16 @@ def test_kokkos_needs_no_preloading(shell, old):
     assert calls(shell.summary())["outer/inner"] == 2
 
 
-def test_region_that_only_launches_a_kernel_lasts_as_long_as_it(shell, device):
-    summary = shell.record("run", "--", device, "async")
+def test_under_sync_a_region_that_only_launches_a_kernel_lasts_as_long_as_it(shell, device):
+    summary = shell.record("--sync", "run", "--", device, "async")
     assert regions(summary)["launch"]["seconds"] >= 1
     assert summary["job"]["fences"] == 2
     assert summary["job"]["fence_seconds"] >= 1
 
 
-def test_fence_never_leaves_the_kernel_running(shell, device):
-    assert shell.hpcenergy("--fence", "never", "run", "--", device, "async").stdout == "1\n"
+@pytest.mark.parametrize("options", [[], ["--sync", "--fence", "never"]])
+def test_unless_a_fence_is_asked_for_the_kernel_is_left_running(shell, device, options):
+    assert shell.hpcenergy(*options, "run", "--", device, "async").stdout == "1\n"
     assert shell.summary()["job"]["fences"] == 0
 
 
@@ -264,7 +265,7 @@ def test_device_that_kokkos_uses_is_recorded(shell, device):
 
 @pytest.mark.parametrize(("mode", "fences"), [("auto", range(2, 20_000)), ("always", [40_000])])
 def test_only_fence_auto_backs_off_and_only_for_frequent_regions(shell, device, mode, fences):
-    output = shell.hpcenergy("--fence", mode, "run", "--", device, "frequent").stdout
+    output = shell.hpcenergy("--sync", "--fence", mode, "run", "--", device, "frequent").stdout
     in_frequent, in_rare = map(int, output.split())
     assert in_frequent in fences
     assert in_rare == 8

@@ -50,7 +50,7 @@ def test_every_kind_of_nvtx_range_becomes_a_region(shell, built):
     summary = shell.record("run", "--", built / "nvtx_ranges", "all")
     assert calls(summary) == NVTX_CALLS
     assert regions(summary)["attributes"]["seconds"] >= 0.3 > regions(summary)["brief"]["seconds"]
-    assert codes(summary) & {"not_fenced", "unclosed", "unbalanced"} == {"not_fenced"}
+    assert not codes(summary) & {"unfenced", "unclosed", "unbalanced"}
 
 
 @pytest.mark.parametrize("by_script", [False, True])
@@ -107,12 +107,12 @@ def test_the_counters_of_pytorch_and_xla_make_no_rows(shell, built):
 
 
 def test_sync_makes_a_range_last_as_long_as_the_work_that_it_launched(shell, built):
-    FakeCuda(shell)
+    FakeCuda(shell, has_edges=False)
     plain, synced = (
         shell.record(*option, "run", "--", built / "nvtx_ranges", "async") for option in ([], ["--sync"])
     )
     assert regions(synced)["launch"]["seconds"] >= 0.5 > regions(plain)["launch"]["seconds"]
-    assert ("not_fenced" in codes(plain), "not_fenced" in codes(synced)) == (True, False)
+    assert ("unfenced" in codes(plain), "unfenced" in codes(synced)) == (True, False)
 
 
 def test_nvidias_python_package_gives_regions(shell):

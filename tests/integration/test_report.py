@@ -236,7 +236,7 @@ def test_two_paths_are_a_comparison(show, tmp_path):
         for n in range(3):
             solver(f"{name}/{n}.h5", 1, seconds + (n - 1) / 100, names=["closing", "__proto__"])
     page = show("constructor", HOSTILE[0])
-    assert "~ -25.0%" in page.inner_text("dl")
+    assert "~-25.0%" in page.inner_text("dl")
     assert CLOSING in page.locator("td:first-child").all_inner_texts()
     assert page.locator("#runs .mark-rect path").count() == 3 * 6
     assert "__proto__/blip" in page.text_content("#change")

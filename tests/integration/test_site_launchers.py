@@ -89,10 +89,10 @@ def test_the_rooflines_ranks_find_each_other_where_pals_gives_no_size(shell):
     # MPI needs PMI_SIZE, so only the question to the shim goes without it.
     script = """
 import os
-from hpcenergy.experiments.roofline import ranks
+from hpcenergy.roofline import worker
 os.environ["PALS_RANKID"] = os.environ["PMI_RANK"]
-ranks.place = lambda: (int(os.environ["PMI_RANK"]), 1, 0)
-group = ranks.RankGroup()
+worker.own_rank = lambda: (int(os.environ["PMI_RANK"]), 1, 0)
+group = worker.RankGroup()
 assert (group.size, group.gather(group.rank)) == (2, [0, 1])
 """
     shell.run(BIN / "mpiexec", "-n", 2, sys.executable, "-c", script)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.synthetic import Recording, gpu
+from support.synthetic import Recording, gpu, visible
 
 #: Each kernel's mean watts when it ran alone, the first half second left out.
 SOLO_WATTS = {
@@ -50,4 +50,6 @@ def summary(name, with_response=True):
     seconds, _ = samples = power(name)
     recording = Recording()
     sensor = gpu(power=samples, details={"response": RESPONSE} if with_response else {})
-    return recording.node([recording.rank(0, 0, seconds[-1], calls(name))], [sensor]).summary()
+    return recording.node(
+        [recording.rank(0, 0, seconds[-1], calls(name), gpus=visible("GPU-a"))], [sensor]
+    ).summary()

@@ -266,7 +266,8 @@ def _apply_fit(
     watts = sums_by(group, moved * pooled, tree.size) / np.maximum(
         sums_by(group, seconds * pooled, tree.size), 1e-12
     )
-    exclusive = np.maximum(by_time + np.where(pooled, watts[group] * seconds, moved), 0)
+    least = np.minimum(held * curve.possible_watts[0], by_time) * pooled
+    exclusive = np.maximum(by_time + np.where(pooled, watts[group] * seconds, moved), least)
     exclusive *= total / max(exclusive.sum(), 1e-12)
 
     shown = np.array([exclusive, tree.with_descendants(exclusive)])
@@ -274,8 +275,10 @@ def _apply_fit(
     times = np.array([held, tree.with_descendants(held)])
     room_down = np.maximum(shown - times * curve.possible_watts[0], 0)
     room_up = np.maximum(times * curve.possible_watts[1] - shown, 0)
-    result.errors[:, DOWN] += np.minimum(np.maximum(shown - fitted + errors, 0), room_down)
-    result.errors[:, UP] += np.minimum(np.maximum(fitted - shown + errors, 0), room_up)
+    # What the fit cannot resolve may also have had just its time's share.
+    plain = np.where(unresolved & pooled, [by_time, tree.with_descendants(by_time)], shown)
+    result.errors[:, DOWN] += np.minimum(np.maximum(shown - np.minimum(fitted - errors, plain), 0), room_down)
+    result.errors[:, UP] += np.minimum(np.maximum(np.maximum(fitted + errors, plain) - shown, 0), room_up)
     # A value that is only a share must not pass for a fit, however narrow the bounds have made it.
     result.unresolved[:] = left_unresolved(result.errors, np.where(unresolved & pooled, shown / 2, 0))
     exclusive -= by_time

@@ -84,7 +84,7 @@ class _Events:
 
     def __init__(self, rank: Rank, tree: TreeIndex, edges: Rows) -> None:
         events = by_lane(rank.events)
-        times_ns, is_mark = events["time_ns"], events["edge"] > Edge.END
+        times_ns, is_mark = events["time_ns"], (events["edge"] > Edge.END) | tree.is_spacing[events["region"]]
         timed, gpu_ns = np.zeros(len(events), bool), times_ns
         if len(edges):
             nearest = edges[edges["time_ns"].searchsorted(times_ns).clip(max=len(edges) - 1)]
@@ -92,7 +92,7 @@ class _Events:
             gpu_ns = np.where(timed, nearest["gpu_ns"], times_ns)
         is_first = np.diff(events["lane"].astype(int), prepend=-1) != 0
         known = timed | (events["fencing"] >= Fencing.FENCED) | (is_mark & is_first & bool(len(edges)))
-        # A pause, or a cut in time, is no edge of the program's. It is as well known as the event before it.
+        # No work is launched at a pause, or at a cut in time. These are as well known as the event before.
         is_own = known | ~is_mark | is_first | (times_ns < rank.begin_ns)
         last = np.maximum.accumulate(np.arange(len(events)) * is_own)
         known, gpu_ns = known[last], np.maximum(gpu_ns[last], times_ns)
@@ -180,12 +180,11 @@ def gpu_timeline(rank: Rank, host: Timeline, edges: Rows, samples: Samples, orig
     own = np.where(is_sampled, sampling, [imputed + binned, np.maximum(reach - imputed - binned, 0)])
 
     rows, is_open = events.rows, ~events.known[events.is_real]
-    unknown_calls = np.maximum(
-        *(sums_by(rows["region"], is_open & (rows["edge"] == edge), size) for edge in (Edge.BEGIN, Edge.END))
-    ) + sums_by(totals["region"], totals["calls"] - totals["fenced_calls"], size)
+    unknown_edges = sums_by(rows["region"], is_open & (rows["edge"] <= Edge.FORCED_END), size)
+    unknown_edges += 2 * sums_by(totals["region"], totals["calls"] - totals["fenced_calls"], size)
     # A call with two known ends holds all that happened inside it.
     timeline.doubt = np.array(
-        [own, tree.with_descendants(own) * np.minimum(unknown_calls / host.calls.clip(1), 1)]
+        [own, tree.with_descendants(own) * np.minimum(unknown_edges / host.calls.clip(1), 1)]
     )
-    timeline.unfenced = unknown_calls * ~is_sampled
+    timeline.unfenced = unknown_edges / 2 * ~is_sampled
     return timeline

@@ -30,6 +30,8 @@ class TreeIndex:
         kinds = np.array(regions.kinds)
         #: The regions that are blocking MPI calls.
         self.mpi_regions = np.flatnonzero(kinds == MPI_KIND)
+        #: The pauses of --spaced.
+        self.is_spacing = kinds == "pause"
         #: Which regions are Kokkos kernels or copies, and which hold the name of a traced copy.
         self.is_kokkos_work, self.is_gpu_copy = np.isin(kinds, KOKKOS_WORK_KINDS), kinds == GPU_COPY_KIND
 

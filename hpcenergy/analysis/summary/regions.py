@@ -130,7 +130,7 @@ def region_entries(
                 gpu_seconds=float(gpu_seconds[number]) if kernels.gpus and number not in unknown else None,
                 ranks=ranks,
                 unclosed=int(times.unclosed[number]),
-                unfenced=int(times.unfenced[number]),
+                unfenced=int(np.ceil(times.unfenced[number])),
                 flops=float(flops[number]) if declares[number] else None,
                 bytes=float(moved[number]) if declares[number] else None,
                 energy=figures.inclusive(number),

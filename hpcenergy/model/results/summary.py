@@ -298,7 +298,7 @@ class RegionEntry(_UnresolvedKeys):
     ranks: int
     #: Calls that were still open when their thread or rank ended.
     unclosed: int
-    #: Calls whose fence was skipped to keep the cost low.
+    #: Calls that may have run ahead of a GPU, with no fence and too few edges to say by how much.
     unfenced: int
     #: The flops that it and its children declared. None if they declared none, and in a window.
     flops: float | None

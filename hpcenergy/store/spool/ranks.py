@@ -37,7 +37,14 @@ from hpcenergy.model.stored import Column, StoredRank, with_rows
 from hpcenergy.store.scratch import Scratch
 from hpcenergy.store.spool.format import KINDS, NOTE_KIND, STATUS_COUNTS, STATUS_FLAGS, Frame, GpuRow
 from hpcenergy.store.spool.parser import DTYPES, SpoolFile
-from hpcenergy.store.spool.workers import LANE_TOTAL, Claim, Family, has_threads, nest_helper_threads
+from hpcenergy.store.spool.workers import (
+    LANE_TOTAL,
+    Claim,
+    Family,
+    has_threads,
+    nest_helper_threads,
+    with_moved_launchers,
+)
 
 _EDGES = GpuRow.WINDOW_OPENS, GpuRow.WINDOW_CLOSES, GpuRow.PROCESS_ENDS
 
@@ -56,36 +63,64 @@ def _converted(track: Track, region_of_path: Ints, offset_ns: int, rows: Rows) -
     return converted
 
 
-def _add_gpu_rows(
-    rank: Rank, rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree, offset_ns: int
-) -> list[int]:
-    """Fill in a rank's GPU calls, tracks and replays, and return each track's pid.
+def _gpu_calls(
+    rank: Rank,
+    spooled: Column,
+    texts: dict[int, str],
+    region_of_path: Ints,
+    regions: RegionTree,
+    offset_ns: int,
+) -> tuple[Column, list[int]]:
+    """Fill in a rank's traces and replays. Return its GPU calls, in no order yet, and each trace's pid.
 
     ``texts`` has the label of each of the rank's paths. A mark's track has the text "PID-TIME", and a
     call's has "PID-TIME GPU".
     """
-    rows["time_ns"] += offset_ns
-    rows["end_ns"] = np.minimum(rows["end_ns"], rank.end_ns - offset_ns) + offset_ns
-    rows = rows[rows["time_ns"] <= rows["end_ns"]]
-    is_call = rows["kind"] <= GpuRow.COPY
-    marks, rows = rows[~is_call], rows[is_call]
+
+    def placed(rows: Rows) -> Rows:
+        rows = rows.copy()
+        rows["time_ns"] += offset_ns
+        rows["end_ns"] = np.minimum(rows["end_ns"], rank.end_ns - offset_ns) + offset_ns
+        return rows[rows["time_ns"] <= rows["end_ns"]]
+
+    # By a call's kind, and the path of its name.
+    names, tracks = np.zeros((2, 1 << 16), np.uint32), np.zeros(0, np.uint16)
+    found = [np.empty(0, spooled.dtype)]
+    for rows in map(placed, spooled.pieces()):
+        found.append(rows[rows["kind"] > GpuRow.COPY])
+        tracks = np.union1d(tracks, rows["track"][rows["kind"] <= GpuRow.COPY])
+        names[tuple(rows[column][rows["kind"] <= GpuRow.COPY] for column in ("kind", "name"))] = 1
+    for kind, number in np.argwhere(names).tolist():
+        name = texts.get(number, "(unnamed)")
+        names[kind, number] = regions.add(
+            ROOT, name, GPU_COPY_KIND if kind == GpuRow.COPY else GPU_KERNEL_KIND
+        )
+
+    def as_calls(rows: Rows) -> Rows:
+        rows = placed(rows[rows["kind"] <= GpuRow.COPY])
+        calls = _converted(GPU_CALLS, region_of_path, 0, rows)
+        calls["name"], calls["track"] = names[rows["kind"], rows["name"]], tracks.searchsorted(rows["track"])
+        return calls
+
+    marks, calls = np.concatenate(found), spooled.mapped(as_calls, offset_ns)
     rank.replays = _replays(marks[marks["kind"] >= GpuRow.PAUSE], texts, region_of_path, regions)
-    rows = rows[np.argsort(rows["time_ns"], kind="stable")]
-
-    calls = rank.gpu_calls = _converted(GPU_CALLS, region_of_path, 0, rows)
-    for row_kind, kind in ((GpuRow.KERNEL, GPU_KERNEL_KIND), (GpuRow.COPY, GPU_COPY_KIND)):
-        chosen = rows["kind"] == row_kind
-        numbers, which = np.unique(rows["name"][chosen], return_inverse=True)
-        names = [regions.add(ROOT, texts.get(number, "(unnamed)"), kind) for number in numbers.tolist()]
-        calls["name"][chosen] = np.array(names, np.uint32)[which]
-
-    numbers, calls["track"] = np.unique(rows["track"], return_inverse=True)
-    for position, number in enumerate(numbers.tolist()):
+    for position, number in enumerate(tracks.tolist()):
         process, _, gpu = texts.get(number, "").partition(" ")
         its_marks = marks[[texts.get(track) == process for track in marks["track"].tolist()]]
-        rank.gpu_traces.append(_track(rank, gpu, its_marks, calls[calls["track"] == position]))
-    pids = (texts.get(number, "").partition("-")[0] for number in numbers.tolist())
-    return [int(pid) if pid.isdecimal() else 0 for pid in pids]
+        rank.gpu_traces.append(_trace(rank, gpu, its_marks, _outline(calls, position, its_marks)))
+    pids = (texts.get(number, "").partition("-")[0] for number in tracks.tolist())
+    return calls, [int(pid) if pid.isdecimal() else 0 for pid in pids]
+
+
+def _outline(calls: Column, track: int, marks: Rows) -> Rows:
+    """Return a trace's first call, and between any two of its marks the call that ended last."""
+    kept = []
+    for rows in calls.pieces():
+        rows = rows[rows["track"] == track]
+        spans = np.sort(marks["time_ns"]).searchsorted(rows["time_ns"], "right")
+        order = np.lexsort((rows["end_ns"], spans))
+        kept += [rows[np.argsort(rows["time_ns"])[:1]], rows[order[np.diff(spans[order], append=-1) != 0]]]
+    return np.sort(np.concatenate(kept), order="time_ns")
 
 
 def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: RegionTree) -> list[Replay]:
@@ -110,7 +145,7 @@ def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: R
     return replays
 
 
-def _track(rank: Rank, gpu: str, marks: Rows, calls: Rows) -> GpuTrace:
+def _trace(rank: Rank, gpu: str, marks: Rows, calls: Rows) -> GpuTrace:
     """Make one of a rank's traces, and note in the rank if a kill has cut it short."""
 
     def of(kind: GpuRow) -> list[tuple[int, int]]:
@@ -234,7 +269,7 @@ def family_of(name: str, parts: RankParts, offset_ns: int, regions: RegionTree, 
     if roles.role(rank):  # Its number is of another world than the launch's.
         rank.number = -1
         rank.facts.pop("size", None)
-    running, gpu_rows = parts.rows.pop(TOTALS), parts.rows.pop(GPU_CALLS).whole().copy()
+    running, gpu_rows = parts.rows.pop(TOTALS), parts.rows.pop(GPU_CALLS)
     columns = {
         track.name: rows.mapped(partial(_converted, track, region_of_path, offset_ns), offset_ns)
         for track, rows in parts.rows.items()
@@ -242,13 +277,16 @@ def family_of(name: str, parts: RankParts, offset_ns: int, regions: RegionTree, 
     columns[TOTALS.name] = scratch.column(
         LANE_TOTAL, _totals(running, parts.lanes, region_of_path, offset_ns)
     )
-    pids = _add_gpu_rows(rank, gpu_rows, texts, region_of_path, regions, offset_ns) if len(gpu_rows) else []
+    calls, pids = Column(GPU_CALLS.dtype), list[int]()
+    if len(gpu_rows):
+        calls, pids = _gpu_calls(rank, gpu_rows, texts, region_of_path, regions, offset_ns)
     # Totals do not say when a call was made.
     if len(columns[EVENTS.name]) and not len(running) and has_threads(claims):
         rank.events = columns[EVENTS.name].whole()
-        if nest_helper_threads(rank, claims, regions):
+        if moved := nest_helper_threads(rank, claims, regions):
             columns[EVENTS.name] = scratch.column(EVENTS.dtype, [rank.events])
-    columns[GPU_CALLS.name] = scratch.column(GPU_CALLS.dtype, [rank.gpu_calls])
+            calls = calls.mapped(partial(with_moved_launchers, moved))
+    columns[GPU_CALLS.name] = scratch.column(GPU_CALLS.dtype, calls.in_time_order())
     return Family(StoredRank(with_rows(rank), columns), claims, pids)
 
 

@@ -48,8 +48,8 @@ def has_threads(claims: list[Claim]) -> bool:
     return len({one.lane for one in claims}) > 1
 
 
-def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) -> bool:
-    """Change a rank's events, and the regions of the kernels that those ranges launched. False if none is."""
+def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) -> dict[int, Rows]:
+    """Change a rank's events. Return, for each region that has moved, its calls' new begins in time order."""
     events = rank.events
     claimed = claims_at(claims, events["lane"], events["time_ns"])
     pids = np.array([*(one.pid for one in claims), 0])[claimed]
@@ -65,13 +65,23 @@ def nest_helper_threads(rank: Rank, claims: list[Claim], regions: RegionTree) ->
             steps[ends + 1] -= parents
             waited_in[rows] = np.cumsum(steps)[:-1]
             lasts += rows[ends].tolist()
-    if lasts:
-        _move(rank, waited_in, regions)
-        # An end leads to the region's parent, and this lane was never in that.
-        leaving = events[lasts]
-        leaving["region"], leaving["edge"] = ROOT, Edge.RESUME
-        rank.events = np.insert(events, np.array(lasts) + 1, leaving)
-    return bool(lasts)
+    if not lasts:
+        return {}
+    moved = _move(rank, waited_in, regions)
+    # An end leads to the region's parent, and this lane was never in that.
+    leaving = events[lasts]
+    leaving["region"], leaving["edge"] = ROOT, Edge.RESUME
+    rank.events = np.insert(events, np.array(lasts) + 1, leaving)
+    return moved
+
+
+def with_moved_launchers(moved: dict[int, Rows], calls: Rows) -> Rows:
+    """A kernel goes with the last call of its region that began before it ran."""
+    launchers, calls = calls["region"], calls.copy()
+    for region in moved.keys() & np.unique(launchers).tolist():
+        latest = moved[region]["time_ns"].searchsorted(calls["time_ns"][launchers == region], "right") - 1
+        calls["region"][launchers == region] = moved[region]["region"][latest.clip(0)]
+    return calls
 
 
 def _awaited(lane: Rows, main: Rows, regions: RegionTree) -> tuple[Ints, Ints, Ints]:
@@ -92,7 +102,7 @@ def _awaited(lane: Rows, main: Rows, regions: RegionTree) -> tuple[Ints, Ints, I
     return firsts[chosen], ends[chosen], current[chosen]
 
 
-def _move(rank: Rank, waited_in: Ints, regions: RegionTree) -> None:
+def _move(rank: Rank, waited_in: Ints, regions: RegionTree) -> dict[int, Rows]:
     def under(parent: int, region: int) -> int:
         if region == ROOT:
             return parent
@@ -100,16 +110,19 @@ def _move(rank: Rank, waited_in: Ints, regions: RegionTree) -> None:
             under(parent, regions.parents[region]), regions.names[region], regions.kinds[region]
         )
 
-    events, calls, moved = rank.events, rank.gpu_calls, np.flatnonzero(waited_in)
-    old, launchers = events["region"].copy(), calls["region"].copy()
+    events, moved = rank.events, np.flatnonzero(waited_in)
+    old = events["region"].copy()
     pairs, which = np.unique(waited_in[moved] << 32 | old[moved], return_inverse=True)
     events["region"][moved] = np.array([under(pair >> 32, pair % 2**32) for pair in pairs.tolist()])[which]
-    for region in np.intersect1d(old[moved], np.append(launchers, rank.declared["region"])):
-        begins = np.sort(events[(old == region) & (events["edge"] == Edge.BEGIN)], order="time_ns")
-        # A kernel goes with the last call of its region that began before it ran.
-        latest = np.searchsorted(begins["time_ns"], calls["time_ns"][launchers == region], "right") - 1
-        calls["region"][launchers == region] = begins["region"][latest.clip(0)]
-        rank.declared["region"][rank.declared["region"] == region] = begins["region"][-1]
+    begins = np.flatnonzero(np.isin(old, old[moved]) & (events["edge"] == Edge.BEGIN))
+    begins = begins[np.lexsort((events["time_ns"][begins], old[begins]))]
+    were, firsts = np.unique(old[begins], return_index=True)
+    found = dict(zip(were.tolist(), np.split(events[begins], firsts[1:]), strict=True))
+    rank.declared["region"] = [
+        found[region]["region"][-1] if region in found else region
+        for region in rank.declared["region"].tolist()
+    ]
+    return found
 
 
 # Dividing a rank whose processes hold different GPUs, as under torchrun, into a rank for each.
