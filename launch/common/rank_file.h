@@ -69,7 +69,7 @@ struct path {
     _Alignas(64) _Atomic uint32_t ready;
     uint32_t text, length;
     uint16_t parent, lane, followed_by;
-    uint8_t kind, depth, fencing, backed_off, is_timed;
+    uint8_t kind, depth, fencing, backed_off, is_timed, is_frequent;
     int64_t begin_ns;
     /* What happened while the lane was paused. */
     _Atomic uint64_t calls, own_ns;

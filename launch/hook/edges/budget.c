@@ -73,7 +73,9 @@ static void end_run(int64_t time_ns)
 
 void time_edge(struct lane *lane, struct path *path, enum edge edge, int64_t time_ns)
 {
-    bool is_due = edge == BEGIN ? time_ns - path->begin_ns > RARE_NS : path->is_timed;
+    if (edge == BEGIN)
+        path->is_frequent = time_ns - path->begin_ns <= RARE_NS;
+    bool is_due = edge == BEGIN ? !path->is_frequent : path->is_timed;
     struct sampling *own = &this_thread.sampling;
     bool is_in_run = !own->to_skip;
     own->to_skip -= !is_in_run;
@@ -94,7 +96,7 @@ void time_edge(struct lane *lane, struct path *path, enum edge edge, int64_t tim
     bool is_first = !paid_until_ns[FOR_RUNS];
     if (credit == SAVED_NS)
         paid_until_ns[budget] = time_ns - SAVED_NS;
-    path->is_timed = make_edge(lane, time_ns, budget);
+    path->is_timed = make_edge(lane, time_ns, budget, path->is_frequent);
     charge(budget, is_first ? 0 : now_ns() - time_ns);
     errno = program_errno;
 }

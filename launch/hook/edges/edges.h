@@ -8,8 +8,9 @@
 enum budget { FOR_RUNS, FOR_RARE };
 void charge(enum budget budget, int64_t cost_ns);
 
-/* events.c: have the GPU time the edge that this lane makes now. False if that cannot be done at once. */
-bool make_edge(struct lane *lane, int64_t time_ns, enum budget budget);
+/* events.c: have the GPU time the edge that this lane makes now. False if that cannot be done at once.
+ * A mere sample is dropped if making it has held up the host, as it then stands for no other call. */
+bool make_edge(struct lane *lane, int64_t time_ns, enum budget budget, bool is_sample);
 bool have_edges_failed(void);
 void events_in_forked_child(void);
 

@@ -15,7 +15,7 @@
 #include "edges.h"
 
 /* The driver blocks once about 1,020 events wait. */
-enum { MOST_WAITING = 255, MOST_CONTEXTS = 16, PATIENCE_NS = 10000000, FIRST_POLL_NS = 1000000, POLL_NS = 200000000 };
+enum { MOST_WAITING = 255, MOST_CONTEXTS = 16, SLOW_NS = 200000, PATIENCE_NS = 10000000, FIRST_POLL_NS = 1000000, POLL_NS = 200000000 };
 /* The GPU's clock and the host's part by less than one in so many. */
 enum { DRIFT = 10000 };
 
@@ -222,7 +222,7 @@ static void bring_recorder_here(void)
     }
 }
 
-bool make_edge(struct lane *lane, int64_t time_ns, enum budget budget)
+bool make_edge(struct lane *lane, int64_t time_ns, enum budget budget, bool is_sample)
 {
     /* Our thread may be reading times, on this very CPU. */
     if (has_failed || !(take() || (state == IDLE && sched_yield() == 0 && take())))
@@ -247,6 +247,8 @@ bool make_edge(struct lane *lane, int64_t time_ns, enum budget budget)
     if (atomic_compare_exchange_strong(&state, &(unsigned){ASKED}, GIVEN_UP))
         return false;
     bool is_made = request.made_lane;
+    if (is_made && is_sample && now_ns() - time_ns > SLOW_NS)
+        *request.made_lane = MAX_LANES;
     allow_captures();
     release();
     return is_made;

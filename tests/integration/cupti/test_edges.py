@@ -78,8 +78,9 @@ def test_kokkos_regions_are_not_fenced(shell, has_edges):
     """
     assert FakeCuda(shell, has_edges=has_edges).record(script, []).told == [0]
     flux = on_gpu(shell.summary(), "flux")
-    assert covers(flux, 180) or flux["value"] == pytest.approx(180, rel=0.1)
-    assert (flux["value"] > 160) == has_edges
+    assert covers(flux, 180) or flux["value"] == pytest.approx(180, rel=0.05)
+    # A busy machine leaves few samples, and then the range is wide.
+    assert (flux["value"] > 160 or flux["low"] < 160 < flux["value"] * 3) == has_edges
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,20 @@
 """What a release stored opens whole in every later one."""
 
 import shutil
+import tracemalloc
 
+import numpy as np
 import pytest
 
 import hpcenergy
+from hpcenergy.analysis.node import stretches
 from hpcenergy.cli import main
+from hpcenergy.store.spool.format import Frame
+from hpcenergy.store.spool.parser import DTYPES
 from support.cuda import Traced
 from support.jobs import ROOT, assert_adds_up, calls, regions, watts
 from support.long_jobs import assert_same_totals, long_from
+from support.spools import file_of, frames_of
 
 DATA = ROOT / "tests/data"
 
@@ -53,7 +59,50 @@ def test_a_version_2_spool_merges_with_its_kernels(shell):
     assert (len(traced.track.windows), traced.track.lost) == (1, [])
 
 
-@pytest.mark.parametrize(("name", "rows"), [("spool-v1", 60), ("spool-v2", 60), ("job-v1.h5", 2000)])
+@pytest.mark.parametrize(("name", "calls_and_edges"), [("spool-v3", [11, 0]), ("spool-v4", [0, 40])])
+def test_a_later_spool_merges_with_its_trace_or_its_edges(shell, name, calls_and_edges):
+    shutil.copytree(DATA / name, shell.folder / "spool")
+    summary = shell.record("merge", "spool", "-o", "job.h5")
+    assert (summary["job"]["complete"], calls(summary)) == (True, {"flux": 10, "log": 10})
+    assert regions(summary)["flux"]["energy"]["gpu"]["value"] == pytest.approx(200, rel=0.02)
+    rank = Traced.read(shell.folder / "job.h5").rank
+    assert [len(rank.gpu_calls), len(rank.gpu_edges)] == calls_and_edges
+
+
+def test_a_long_trace_s_spool_merges_in_flat_memory(tmp_path, monkeypatch):
+    def peak(seconds):
+        spool = shutil.copytree(DATA / "spool-v3", tmp_path / str(seconds))
+        [file] = spool.glob("*.rec")
+        frames = frames_of(file.read_bytes())
+        rows = np.concatenate(
+            [np.frombuffer(one, DTYPES[Frame.GPU]) for kind, one in frames if kind == Frame.GPU]
+        )
+        # Each of its kernels becomes many that take turns, and come in the wrong order.
+        count, kernels = seconds * 100, rows[rows["end_ns"] - rows["time_ns"] == 10**8]
+        for kernel in kernels:
+            many = np.repeat(kernel, count)
+            many["time_ns"] += np.arange(count)[::-1] * (10**8 // count)
+            many["end_ns"] = many["time_ns"] + 10**8 // count
+            frames[-1:-1] = [[Frame.GPU, part.tobytes()] for part in np.split(many, seconds)]
+        file.write_bytes(file_of(frames, 3))
+        with long_from(15_000):
+            tracemalloc.start()
+            assert main.run(["merge", str(spool), "-o", str(tmp_path / "job.h5")]) == 0
+            most = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        times = Traced.read(tmp_path / "job.h5").rank.gpu_calls["time_ns"]
+        assert (len(times), (np.diff(times) >= 0).all()) == (11 + 10 * count, True)
+        return most
+
+    monkeypatch.setattr(stretches, "TRACED_ROWS", 5000)
+    monkeypatch.setattr(stretches, "_SAMPLE_NS", 10**6)
+    peak(1)  # loads the modules
+    assert peak(160) < 1.5 * peak(20)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("spool-v1", 60), ("spool-v2", 60), ("spool-v4", 60), ("job-v1.h5", 2000)]
+)
 def test_what_a_release_stored_gives_the_same_in_stretches_of_time(shell, name, rows):
     whole = shell.summary(DATA / name, "--gpus", "auto")
     with long_from(rows):

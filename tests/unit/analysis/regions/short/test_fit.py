@@ -143,12 +143,13 @@ def test_a_kernel_that_runs_only_briefly_in_a_long_job_is_seen():
     assert_fitted(*simulate(rng, [calls], lambda k, _: WATTS[k]), 0.05)
 
 
-def test_a_kernel_that_draws_nothing_is_not_negative():
+def test_a_kernel_that_seems_to_draw_less_than_nothing_gets_the_least_that_a_gpu_can():
     rng = np.random.default_rng(6)
     summary, _ = simulate(
         rng, [kernel_calls(rng, "random", 3, 5)], lambda k, _: [-40, 600, 500][k], noise=0.03
     )
-    assert figures(summary)["k0"]["value"] == 0
+    assert 0 < figures(summary)["k0"]["value"] < 0.03 * figures(summary)["k1"]["value"]
+    assert figures(summary)["k0"]["resolution"] == "unresolved"
     assert_adds_up(summary)
 
 
