@@ -97,7 +97,15 @@ bool has_other_gpu_runtime(void); /* as of the last call of has_cuda_context */
 bool can_time_edges(void);
 
 /* edges/: whether this process can have work on a GPU, and whether edges can time it. */
-enum gpu_use { NO_GPU_WORK, TIMED_GPU_WORK, UNTIMED_GPU_WORK } gpu_use(int64_t time_ns);
+extern _Atomic enum gpu_use { NO_GPU_WORK, TIMED_GPU_WORK, UNTIMED_GPU_WORK } known_use;
+extern _Atomic int64_t use_known_until_ns;
+enum gpu_use find_gpu_use(int64_t time_ns);
+
+static inline enum gpu_use gpu_use(int64_t time_ns)
+{
+    return time_ns < ACQUIRE(use_known_until_ns) ? RELAXED(known_use) : find_gpu_use(time_ns);
+}
+
 bool is_timing_edges(void);
 /* Under TIMED_GPU_WORK, time this edge if the budget allows. */
 void time_edge(struct lane *lane, struct path *path, enum edge edge, int64_t time_ns);

@@ -153,7 +153,9 @@ def gpu_timeline(rank: Rank, host: Timeline, edges: Rows, samples: Samples, orig
     """Return the ``host``'s timeline as one GPU had it, with how far each region's time there may be off."""
     tree, size, totals = host.tree, host.size, rank.totals.copy()
     in_unsure_bin = _unsure_bins(totals)
-    if not len(rank.events) or (rank.events["fencing"].min() >= Fencing.FENCED and not in_unsure_bin.any()):
+    unfenced = rank.events["edge"][rank.events["fencing"] < Fencing.FENCED]
+    is_all_fenced = len(unfenced) < len(rank.events) and (unfenced > Edge.END).all()
+    if not len(rank.events) or (is_all_fenced and not in_unsure_bin.any()):
         return host
     events = _Events(rank, tree, edges)
     weights, timeline = np.diff(events.host), copy(host)

@@ -4,30 +4,33 @@
 /* No program loads a GPU runtime and gives it work in so short a time. */
 enum { LOOK_NS = 1000000 };
 
-static _Atomic enum gpu_use use = NO_GPU_WORK;
+_Atomic enum gpu_use known_use = NO_GPU_WORK;
+_Atomic int64_t use_known_until_ns;
 static _Atomic int64_t looked_ns;
-static _Atomic bool is_looking, is_settled;
+static _Atomic bool is_looking;
 
-enum gpu_use gpu_use(int64_t time_ns)
+static bool is_settled(void) { return use_known_until_ns == INT64_MAX; }
+
+enum gpu_use find_gpu_use(int64_t time_ns)
 {
-    if (RELAXED(is_settled))
-        return RELAXED(use);
     int program_errno = errno;
     void *context = NULL;
     if (cuda.cuCtxGetCurrent)
         cuda.cuCtxGetCurrent(&context);
     if ((context || time_ns - RELAXED(looked_ns) >= LOOK_NS) && !atomic_exchange(&is_looking, true)) {
         looked_ns = time_ns;
-        if (has_cuda_context()) {
-            use = can_time_edges() ? TIMED_GPU_WORK : UNTIMED_GPU_WORK;
-            is_settled = true;
-        } else if (has_other_gpu_runtime()) {
-            use = UNTIMED_GPU_WORK;
+        if (is_settled() || has_cuda_context()) {
+            known_use = can_time_edges() ? TIMED_GPU_WORK : UNTIMED_GPU_WORK;
+            use_known_until_ns = INT64_MAX;
+        } else {
+            known_use = has_other_gpu_runtime() ? UNTIMED_GPU_WORK : NO_GPU_WORK;
+            /* Once the driver is loaded, each edge asks it for this thread's context. */
+            use_known_until_ns = cuda.cuCtxGetCurrent ? 0 : time_ns + LOOK_NS;
         }
         is_looking = false;
     }
     errno = program_errno;
-    return context && !is_settled ? UNTIMED_GPU_WORK : use;
+    return context && !is_settled() ? UNTIMED_GPU_WORK : known_use;
 }
 
 bool is_timing_edges(void) { return gpu_use(now_ns()) == TIMED_GPU_WORK && !have_edges_failed() && !has_lost_sight(); }
@@ -36,9 +39,10 @@ bool is_timing_edges(void) { return gpu_use(now_ns()) == TIMED_GPU_WORK && !have
  * may have left their lock taken. */
 void edges_in_forked_child(void)
 {
-    if (is_settled || is_looking)
-        use = is_settled ? NO_GPU_WORK : UNTIMED_GPU_WORK;
-    is_settled = is_settled || is_looking;
+    if (is_settled() || is_looking) {
+        known_use = is_settled() ? NO_GPU_WORK : UNTIMED_GPU_WORK;
+        use_known_until_ns = INT64_MAX;
+    }
     events_in_forked_child();
     captures_in_forked_child();
 }
