@@ -36,7 +36,7 @@ static struct context {
     int64_t reached_ns, behind_ns, matched_ns;
 } *contexts[MOST_CONTEXTS];
 
-/* What follows, and the contexts, are for the thread that has set `is_busy`. Nobody waits for it at an edge. */
+/* What follows, and the contexts, are for the thread that has set `is_busy`. */
 static _Atomic bool is_busy, has_failed;
 static struct {
     void *handle;
@@ -172,13 +172,16 @@ static int64_t record(void)
     if (!context || context->made - context->read >= MOST_WAITING)
         return again_ns;
     __typeof__(*context->edges) *edge = &context->edges[context->made % (MOST_WAITING + 1)];
-    has_failed = (!edge->event && cuda.cuEventCreate(&edge->event, 0) != 0) || cuda.cuCtxRecordEvent(handle, edge->event) != 0;
+    if ((!edge->event && cuda.cuEventCreate(&edge->event, 0) != 0) || cuda.cuCtxRecordEvent(handle, edge->event) != 0) {
+        has_failed = true;
+        return 0;
+    }
     edge->time_ns = request.time_ns;
     edge->lane = request.lane;
     edge->budget = request.budget;
     edge->launches = atomic_exchange(&launches, 0);
-    context->made += !has_failed;
-    request.made_lane = has_failed ? NULL : &edge->lane;
+    context->made++;
+    request.made_lane = &edge->lane;
     return context->reached_ns ? POLL_NS : FIRST_POLL_NS;
 }
 
@@ -224,9 +227,12 @@ static void bring_recorder_here(void)
 
 bool make_edge(struct lane *lane, int64_t time_ns, enum budget budget, bool is_sample)
 {
-    /* Our thread may be reading times, on this very CPU. */
-    if (has_failed || !(take() || (state == IDLE && sched_yield() == 0 && take())))
-        return false;
+    /* Our thread may be reading times, and have just been let into the driver. */
+    for (int tries = 0; has_failed || !take(); tries++) {
+        if (has_failed || state != IDLE || tries == 3)
+            return false;
+        sleep_ns(20000);
+    }
     if (!recorder) {
         recorder = request.cpu = -1;
         has_failed = !start_thread(record_when_asked, NULL);
