@@ -24,6 +24,7 @@ DOWN, UP = range(2)
 RESOLVED = 0.15
 #: A figure gets its mark if more than this part of it rests on a fit, on replays or on tracing windows.
 MARKED = 0.05
+_ROUND_OFF_JOULES = 1e-9
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ def left_unresolved(errors: Floats, before: Floats | float = 0.0) -> Floats:
 
 
 def is_unresolved(joules: Floats, unresolved: Floats) -> Mask:
-    return np.asarray(unresolved > RESOLVED * joules)
+    return np.asarray(unresolved > RESOLVED * joules + _ROUND_OFF_JOULES)
 
 
 def resolution_of(joules: Floats, fitted: Floats, replayed: Floats, unresolved: Floats) -> Ints:
     """Return the position in ``RESOLUTIONS`` of joules of which so many are known by each method."""
-    from_worst = [is_unresolved(joules, unresolved), replayed > MARKED * joules, fitted > MARKED * joules]
+    least = MARKED * joules + _ROUND_OFF_JOULES
+    from_worst = [is_unresolved(joules, unresolved), replayed > least, fitted > least]
     return np.select(from_worst, [3, 2, 1], 0)
 
 

@@ -141,8 +141,6 @@ def with_phases(
     entries = []
     for name, phase in totals.phases.items():
         energy, seconds = _energy(phase, totals), phase.spans.seconds
-        if not phase.perhaps:
-            continue
         none = breakdown({key: scaled(one, 0) for key in BREAKDOWN_KEYS if (one := energy[key])})
         entries.append(
             RegionEntry(

@@ -51,7 +51,7 @@ void edges_in_forked_child(void)
  * One is for runs of RUN edges in a row, with a random number skipped in between. The other is for regions whose
  * calls begin RARE_NS apart, and for the end of any call whose begin was timed. That one may be overdrawn. */
 enum { SHARE = 400, SAVED_NS = 400000000, RUN = 24, RARE_NS = 10000000 };
-#define OVERDRAFT_NS INT64_C(4000000000)
+#define OVERDRAFT_NS INT64_C(2000000000)
 
 static _Atomic int64_t paid_until_ns[2];
 

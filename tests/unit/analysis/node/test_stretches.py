@@ -58,6 +58,7 @@ def paused(rank, recording, pauses, bin_ends):
             (ns(end), recording.region(f"solve/{name}"), seconds * 250, seconds * part * 1e9, 7, 11)
             for end, seconds in zip(bin_ends, np.diff(so_far), strict=True)
             for name, part in (("much", 0.75), ("little", 0.25))
+            if seconds
         ],
         TOTAL,
     )
