@@ -47,6 +47,10 @@ add_executable(hpcenergy-shim
   shim/main.c shim/environment.c shim/identity.c shim/node_folder.c shim/roles.c shim/settings.c
   shim/start_sampler.c common/caller.c common/ask.c common/container.c common/process.c common/variables.c)
 add_executable(hpcenergy-keeper shim/keeper.c shim/node_folder.c common/ask.c)
+add_executable(hpcenergy-stacks
+  stacks/main.c stacks/processes.c stacks/look.c stacks/unwind.c stacks/python.c stacks/binary.c stacks/lines.c
+  stacks/output.c common/process.c)
+target_link_libraries(hpcenergy-stacks PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
 add_executable(signal-witness witness.c)
 
 add_executable(command command.c common/caller.c)
@@ -56,7 +60,7 @@ if(SKBUILD)
 endif()
 
 install(TARGETS hpcenergy hpcenergy-interpose hpcenergy-roctx hpcenergy-cuda hpcenergy-sbatch hpcenergy-drain
-  hpcenergy-shim hpcenergy-keeper signal-witness
+  hpcenergy-shim hpcenergy-keeper hpcenergy-stacks signal-witness
   DESTINATION hpcenergy/_native)
 install(DIRECTORY include DESTINATION hpcenergy/_native)
 install(DIRECTORY ../slurm/ DESTINATION hpcenergy/_native/templates FILES_MATCHING PATTERN "*.sbatch")

@@ -93,6 +93,15 @@ def _without(pattern: re.Pattern[str], text: str) -> str:
     return text
 
 
+def bare_function(name: str) -> str:
+    """Return a C++ function with its scopes, but with no arguments, template arguments or return type."""
+    if not (_is_signature(name.removesuffix(" const")) or "::" in name):
+        return name
+    text = name.replace("(anonymous namespace)::", "").replace("operator()", "operator@")
+    text = _without(_TEMPLATE, _without(_ARGUMENTS, re.sub(r"\[abi:\w+\]| const\b", "", text)))
+    return re.sub(r"^(?!operator)[\w:*&]+ ", "", text).replace("operator@", "operator()") or name
+
+
 def _short(full: str) -> str:
     """Cut a name down to its function or type, and the telling words of its template arguments."""
     if found := re.fullmatch(r"(.*)::\{lambda.*#(\d+)\}", full):

@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ from hpcenergy.analysis.figures import scaled
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.summary.efficiency import has_mean_power
 from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure
-from hpcenergy.model.results.summary import RegionEntry, Summary
+from hpcenergy.model.results.summary import CodeEntry, RegionEntry, Summary
 
 Row = dict[str, Any]
 Columns = dict[str, NDArray[Any]]
@@ -108,8 +109,36 @@ def kernel_rows(summary: Summary) -> list[Row]:
     ]
 
 
+#: The summary's list for each value of --by.
+CODE_LISTS: dict[str, Literal["functions", "lines", "libraries"]] = {
+    "function": "functions",
+    "line": "lines",
+    "library": "libraries",
+}
+
+
+def code_row(entry: CodeEntry, summary: Summary) -> Row:
+    return {
+        **entry,
+        **breakdown_row(entry["display_name"], entry["energy"], None, summary),
+        "full_name": entry["name"],
+        "source_file": entry["file"],
+        "self_joules": entry["self_energy"]["total"],
+        "charged_joules": entry["charged_energy"]["total"],
+    }
+
+
+def code_rows(summary: Summary, by: str) -> list[Row]:
+    rows = [code_row(entry, summary) for entry in summary[CODE_LISTS[by]]]
+    return [{key: value for key, value in row.items() if key != "file"} for row in rows]
+
+
 PART_FIELDS = [f"{domain}_joules" for domain in DOMAINS]
 _ENERGY_FIELDS = ["seconds", *with_range("joules"), "basis", "watts", *PART_FIELDS]
+CODE_FIELDS = [
+    *("full_name", "name", "library", "source_file", "line", "running_seconds", "blocked_seconds"),
+    *(*with_range("joules", "self_joules"), "charged_joules", "basis", "resolution", *PART_FIELDS),
+]
 #: Each of the tables for Python: its rows, and its fields.
 _TABLES: dict[str, tuple[Callable[[Summary], list[Row]], list[str]]] = {
     "runs": (
@@ -128,9 +157,10 @@ _TABLES: dict[str, tuple[Callable[[Summary], list[Row]], list[str]]] = {
             *(*with_range("joules"), "basis", "resolution"),
         ],
     ),
+    **{name: (partial(code_rows, by=by), CODE_FIELDS) for by, name in CODE_LISTS.items()},
 }
 #: If unknown, these are None. Any other field is then NaN.
-_NOT_NUMBERS = {"exit_code", "basis", "resolution", "work_unit"}
+_NOT_NUMBERS = {"exit_code", "basis", "resolution", "work_unit", "source_file"}
 
 
 def _keys(runs: Sequence[RunSummary]) -> list[Row]:
@@ -157,7 +187,7 @@ def _array(values: list[object]) -> NDArray[Any]:
 
 
 def table(runs: Sequence[RunSummary], kind: str) -> Columns:
-    """Make the columns of the "runs", "regions" or "kernels" of these runs."""
+    """Make the columns of one of the ``_TABLES`` for these runs."""
     keys, (rows_of, names) = _keys(runs), _TABLES[kind]
     rows = [key | row for key, run in zip(keys, runs, strict=True) for row in rows_of(run.summary)]
     columns = {name: _array([row[name] for row in rows]) for name in keys[0]}

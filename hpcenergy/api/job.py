@@ -73,6 +73,18 @@ class Job:
         """Return the summary's table of kernels as columns."""
         return columns.table([self._run(kernel_power, options)], "kernels")
 
+    def functions(self, **options: Unpack[ReadOptions]) -> columns.Columns:
+        """Return the summary's functions as columns."""
+        return columns.table([self._run(None, options)], "functions")
+
+    def lines(self, **options: Unpack[ReadOptions]) -> columns.Columns:
+        """Return the summary's source lines as columns."""
+        return columns.table([self._run(None, options)], "lines")
+
+    def libraries(self, **options: Unpack[ReadOptions]) -> columns.Columns:
+        """Return the summary's libraries as columns."""
+        return columns.table([self._run(None, options)], "libraries")
+
     def power(
         self, *, scope: str = "job", gpus: str | None = None, step: float | None = None
     ) -> columns.Columns:

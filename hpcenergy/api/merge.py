@@ -76,7 +76,9 @@ def _write(
     replays = replays or read_replays(recording.stored_nodes(), [recording.metadata])
     summarizer = Summarizer([recording.metadata], recording.regions, replays=replays)
     damaged_files = analyse_nodes(recording, summarizer, pool, writer, progress)
-    writer.finish(recording.metadata, recording.regions, summary := summarizer.result(), analysis_digest())
+    writer.keep_lines(lines := recording.source_lines(summarizer.totals.stacks.tree.frames))
+    summary = summarizer.result(lines)
+    writer.finish(recording.metadata, recording.regions, summary, analysis_digest())
     return with_efficiency(summary, None, None, None), damaged_files
 
 

@@ -14,11 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
+from hpcenergy.analysis.node.analyse import stacks_of_nodes
 from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.replay import Replays
+from hpcenergy.analysis.stacks.attribute import StackTotals
 from hpcenergy.analysis.summary.build import Summarizer
-from hpcenergy.analysis.summary.efficiency import footprint, with_efficiency
+from hpcenergy.analysis.summary.efficiency import cost, find_regions, footprint, whole_name, with_efficiency
+from hpcenergy.analysis.summary.functions import folded_stacks, function_tables
 from hpcenergy.analysis.summary.replays import read_replays
 from hpcenergy.analysis.summary.slurm_energy import beyond_the_parts
 from hpcenergy.analysis.wording import duration, some_of
@@ -28,6 +31,7 @@ from hpcenergy.model import option_values
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
+from hpcenergy.model.stacks import SourceLines
 from hpcenergy.store.combine import Combined, Recording
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.spool.folder import SpoolFolder, waiting_for
@@ -281,8 +285,34 @@ class StoredJob:
             )
             chosen = option_values.checked_factors(site_config.factors()) | recorded | given
             summary = {**summary, "footprint": footprint(summary["energy"], chosen, one["left_out"])}
+        if (region := options.get("region")) is not None and summary["stacks"]:
+            name, energy = whole_name([summary], region), cost(summary, region)[1]
+            summary = {**summary, **function_tables(*self._stacks(summary, gpus, region), energy, name)}
         summary = with_efficiency(summary, work, options.get("work_unit"), options.get("region"))
         return {**summary, "warnings": self.remarks + remarks + summary["warnings"]}
+
+    def _stacks(
+        self, summary: Summary, gpus: str | None, region: str | None
+    ) -> tuple[StackTotals, SourceLines]:
+        """Divide the energy of one of the job's summaries among its stacks again, or among a region's."""
+        window = summary["window"]
+        span = (
+            time_range(window["begin_seconds"], window["end_seconds"], self._whole(summary["scope"], gpus))
+            if window
+            else None
+        )
+        chosen = None if region is None else find_regions(summary, region)
+        nodes = self.measured_nodes(summary["scope"], gpus, span)
+        totals = stacks_of_nodes(nodes, self._replays(), self.recording.regions, chosen)
+        return totals, self.recording.source_lines(totals.tree.frames)
+
+    def folded_stacks(
+        self, summary: Summary, gpus: str | None = None, region: str | None = None
+    ) -> dict[tuple[str, ...], float]:
+        """Return the joules of each path of functions, for a summary that was made with these options."""
+        if not (facts := summary["stacks"]):
+            return {}
+        return folded_stacks(*self._stacks(summary, gpus, region), facts["energy"], region is not None)
 
     def _whole(self, scope: Scope, gpus: str | None) -> Summary:
         if (scope, gpus) not in self._summaries:
@@ -352,4 +382,4 @@ class StoredJob:
         most = len(batches_of(self.recording))
         with contextlib.nullcontext(self._workers) if self._workers else of_children(most) as pool:
             analyse_nodes(self.recording, summarizer, pool)
-        return summarizer.result()
+        return summarizer.result(self.recording.source_lines(summarizer.totals.stacks.tree.frames))

@@ -186,3 +186,15 @@ class Runs:
     def kernels(self) -> columns.Columns:
         """Return the rows of each run's table of kernels."""
         return columns.table(self._runs, "kernels")
+
+    def functions(self) -> columns.Columns:
+        """Return the rows of each run's functions."""
+        return columns.table(self._runs, "functions")
+
+    def lines(self) -> columns.Columns:
+        """Return the rows of each run's source lines."""
+        return columns.table(self._runs, "lines")
+
+    def libraries(self) -> columns.Columns:
+        """Return the rows of each run's libraries."""
+        return columns.table(self._runs, "libraries")

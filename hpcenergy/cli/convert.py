@@ -167,54 +167,76 @@ class ExportFormat(str, Enum):
     perfetto = "perfetto"
     csv = "csv"
     trace_v1 = "trace-v1"
+    folded = "folded"
+
+
+_SUFFIXES = {ExportFormat.perfetto: ".json", ExportFormat.folded: ".txt"}
 
 
 def export(
     file: Annotated[str, typer.Argument(metavar="JOB", help="A job file or a spool.")],
     format: Annotated[
-        ExportFormat, typer.Option(help="perfetto is a file; the others, folders.")
+        ExportFormat, typer.Option(help="perfetto and folded are files; the others, folders.")
     ] = ExportFormat.perfetto,
     output: Annotated[
         str | None,
         typer.Option(
-            "-o", "--output", metavar="PATH", help="By default JOB-perfetto.json, JOB-csv or JOB-trace-v1."
+            "-o", "--output", metavar="PATH", help="By default JOB-FORMAT, as in job-perfetto.json."
         ),
     ] = None,
     begin: Annotated[
         str | None,
-        typer.Option("--from", metavar="TIME", help="For perfetto: start here, as in 90, 10m or -5m."),
+        typer.Option("--from", metavar="TIME", help="For a file: start here, as in 90, 10m or -5m."),
     ] = None,
-    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="For perfetto: stop here.")] = None,
+    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="For a file: stop here.")] = None,
     whole: Annotated[bool, typer.Option("--all", help="For perfetto: do not thin a large trace.")] = False,
+    region: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For folded: only this region's stacks.")
+    ] = None,
 ) -> None:
-    """Write a job for Perfetto, as CSV, or in trace format v1."""
+    """Write a job for Perfetto, as CSV, in trace format v1, or as folded stacks."""
     from hpcenergy.api.open import StoredJob, time_range
     from hpcenergy.api.series import export_data
-    from hpcenergy.render.export import csv_folder, perfetto, trace_v1
+    from hpcenergy.render.export import csv_folder, folded, perfetto, trace_v1
 
-    job, is_file = StoredJob([file]), format is ExportFormat.perfetto
+    job, is_file = StoredJob([file]), format in _SUFFIXES
+    if region is not None and format is not ExportFormat.folded:
+        raise Error("--region is for --format folded", "leave it out")
     if not is_file and (begin, end) != (None, None):
         raise Error(
-            "--from and --to are for --format perfetto", f"a {format.value} export holds the whole job"
+            "--from and --to are for --format perfetto and folded",
+            f"a {format.value} export holds the whole job",
         )
     path = (
-        f"{Path(file).stem}-{format.value}{'.json' if is_file else ''}"
+        f"{Path(file).stem}-{format.value}{_SUFFIXES.get(format, '')}"
         if output is None
         else output_files.expand(output)
     )
     if os.path.realpath(path) == os.path.realpath(file):
         raise Error(f"{path} is the job itself", "give -o another name")
-    data = export_data(job, lambda hosts: progress(hosts, "exporting nodes"))
-    trace = functools.partial(perfetto.write, span=time_range(begin, end, data.summary), thin=not whole)
-    writers: dict[ExportFormat, Callable[..., list[str]]] = {
-        ExportFormat.perfetto: trace,
-        ExportFormat.csv: csv_folder.write,
-        ExportFormat.trace_v1: trace_v1.write,
-    }
-    put = _to_file if is_file else _to_folder
-    notes = put(path, functools.partial(writers[format], data))
-    if not data.summary["job"]["complete"]:
+    if format is ExportFormat.folded:
+        summary = job.summary(begin=begin, end=end, region=region)
+        if not (stacks := job.folded_stacks(summary, region=region)):
+            raise Error(
+                f"{file} has no sampled stacks with energy", "hpcenergy doctor says if they can be had"
+            )
+        write: Writer = functools.partial(folded.write, stacks)
+    else:
+        data = export_data(job, lambda hosts: progress(hosts, "exporting nodes"))
+        trace = functools.partial(perfetto.write, span=time_range(begin, end, data.summary), thin=not whole)
+        writers: dict[ExportFormat, Callable[..., list[str]]] = {
+            ExportFormat.perfetto: trace,
+            ExportFormat.csv: csv_folder.write,
+            ExportFormat.trace_v1: trace_v1.write,
+        }
+        summary, write = data.summary, functools.partial(writers[format], data)
+    notes = (_to_file if is_file else _to_folder)(path, write)
+    if not summary["job"]["complete"]:
         notes.append("the recording is incomplete; hpcenergy summarize says why")
     for note in notes:
         say(note)
-    say(f"wrote {path}; open it at https://ui.perfetto.dev" if is_file else f"wrote {path}")
+    say(
+        f"wrote {path}; open it at https://ui.perfetto.dev"
+        if format is ExportFormat.perfetto
+        else f"wrote {path}"
+    )

@@ -121,6 +121,12 @@ class Sort(str, Enum):
     name_ = "name"
 
 
+class By(str, Enum):
+    function = "function"
+    line = "line"
+    library = "library"
+
+
 def summarize(
     context: typer.Context,
     files: Annotated[list[str], typer.Argument(help="Job files or spools. Several count as one job.")],
@@ -129,7 +135,8 @@ def summarize(
     region: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="Give this region's or phase's efficiency. Part of its name is enough."
+            metavar="NAME",
+            help="Give this region's or phase's efficiency and functions. Part of its name is enough.",
         ),
     ] = None,
     begin: BeginOption = None,
@@ -146,6 +153,7 @@ def summarize(
         str | None,
         typer.Option(metavar="LIST", help="The GPUs that count: auto, all, none, or a list such as 0,2."),
     ] = None,
+    by: Annotated[By | None, typer.Option(help="List the code that spent the energy in this way.")] = None,
     show_all: AllOption = False,
     sort: Annotated[Sort, typer.Option(help="The order of the tables' rows.")] = Sort.energy,
     flat: Annotated[
@@ -153,7 +161,9 @@ def summarize(
     ] = False,
     filter: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="List only the regions and kernels with this in their names."),
+        typer.Option(
+            metavar="TEXT", help="List only the regions, kernels and functions with this in their names."
+        ),
     ] = None,
     verbose: Annotated[
         bool, typer.Option("-v", "--verbose", help="Add each sensor, and every note.")
@@ -169,13 +179,20 @@ def summarize(
     ] = None,
 ) -> None:
     """Print a job's energy, and where it went."""
+    from hpcenergy.api.columns import CODE_LISTS
     from hpcenergy.api.open import StoredJob
-    from hpcenergy.render.text import answer, grids, kernel_table, summary_table
+    from hpcenergy.render.text import answer, function_table, grids, kernel_table, summary_table
     from hpcenergy.render.text.region_table import View
 
     with launchers_pool(files[0], only_once=False) as pool:
         summary = StoredJob(files, pool, may_fork=True).summary(kernel_power, **options_in(context))
-    if region is not None and summary["efficiency"] is None and not summary["job"]["perturbed"]:
+    if by and not summary[CODE_LISTS[by.value]]:
+        say(
+            "no source line is known; compile with -g"
+            if summary["functions"]
+            else "no stack was sampled in this time"
+        )
+    if region is not None and not (summary["efficiency"] or summary["stacks"] or summary["job"]["perturbed"]):
         say("--region gives the efficiency of a region, which needs an amount of work; add --work")
     if kernels and not summary["kernels"]:
         say("no kernel was traced, so there is no table of kernels; record a CUDA program with --kernels")
@@ -184,13 +201,21 @@ def summarize(
     elif format is Format.json:
         print(grids.as_json(summary))
     elif format is Format.csv:
-        print(kernel_table.csv(summary) if kernels else summary_table.csv(summary))
-        if summary["kernels"] and not kernels:
+        print(
+            function_table.csv(summary, by.value)
+            if by
+            else kernel_table.csv(summary)
+            if kernels
+            else summary_table.csv(summary)
+        )
+        if summary["kernels"] and not (kernels or by):
             say("this is the table of regions; add --kernels for the table of kernels")
         for warning in summary["warnings"]:
             say(warning["message"])
     else:
-        view = View(show_all, sort.value, flat, filter, verbose, for_paper=format is not Format.table)
+        view = View(
+            show_all, sort.value, flat, filter, verbose, format is not Format.table, by=by and by.value
+        )
         print(grids.FORMS[format.value](summary_table.blocks(summary, view)))
 
 

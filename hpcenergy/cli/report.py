@@ -110,7 +110,9 @@ def _page(
         summary = job.summary(next(iter(replays), None), **options)
         if given is None and is_roofline(summary):
             return _roofline_page(paths, None)
-        return job_page(summary, job_timeline(job, summary))
+        return job_page(
+            summary, job_timeline(job, summary), job.folded_stacks(summary, region=options.get("region"))
+        )
     if kind is Kind.study:
         from hpcenergy.api.runs import scaling_of
         from hpcenergy.render.report.study_page import study_page

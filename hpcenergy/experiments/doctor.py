@@ -27,7 +27,7 @@ from hpcenergy.model.results.doctor import (
     SlurmCheck,
 )
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.model.sensor import Domain
+from hpcenergy.model.sensor import STACKS, Domain
 from hpcenergy.model.slurm import PLUGINS
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system.installation import python_module
@@ -82,7 +82,7 @@ def examine(launcher: list[str], options: Options) -> DoctorReport:
             raise Error(
                 f"the trial job recorded nothing, and ended with status {status}", "see its messages above"
             )
-        nodes = [_describe(node, spool) for node in spool.nodes()]
+        nodes = [_describe(node, spool, options.stacks) for node in spool.nodes()]
     is_under_slurm = spool.metadata.get("launcher") == "srun" or (
         "SLURM_JOB_ID" in os.environ and not own_rank().rank
     )
@@ -98,7 +98,7 @@ def _check_slurm() -> SlurmCheck | None:
     return {"plugin": plugin or None, "covers": PLUGINS[plugin].covers if plugin in PLUGINS else None}
 
 
-def _describe(node: Node, spool: SpoolReader) -> NodeCheck:
+def _describe(node: Node, spool: SpoolReader, has_stacks: bool) -> NodeCheck:
     summarizer = Summarizer([spool.metadata], spool.regions)
     summarizer.add(node)
     summary = summarizer.result()
@@ -123,6 +123,7 @@ def _describe(node: Node, spool: SpoolReader) -> NodeCheck:
                 method=sensor.model["method"] if sensor and sensor.model else None,
             )
         )
+    samples = summary["stacks"]["samples"] if summary["stacks"] else 0
     estimated = sorted({entry["domain"] for entry in entries if entry["method"]})
     return {
         "host": node.host,
@@ -135,6 +136,12 @@ def _describe(node: Node, spool: SpoolReader) -> NodeCheck:
         ],
         "warnings": [warning for warning in summary["warnings"] if warning["code"] in _OF_INTEREST],
         "hook": {"loads": bool(node.ranks) and all(len(rank.events) and rank.exited for rank in node.ranks)},
+        "stacks": {
+            "samples": samples,
+            "complete": bool(samples) and all(p.source != STACKS for p in node.problems),
+        }
+        if has_stacks
+        else None,
         "cupti": _check_cupti(node) if any(entry["source"] == "nvml" for entry in entries) else None,
     }
 

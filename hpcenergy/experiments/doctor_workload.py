@@ -13,7 +13,10 @@ _START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 if __name__ == "__main__":
     # Long enough to tell a dead counter from a slow one.
     with hpcenergy.region("doctor"):
-        time.sleep(1.5)
+        # Stacks of running threads and of blocked ones need different permissions.
+        while time.process_time() < 0.3:
+            pass
+        time.sleep(1.3)
     # In a child, since a broken driver may crash or hang.
     with contextlib.suppress(subprocess.TimeoutExpired):
         subprocess.run([sys.executable, "-S", "-c", _START_CUDA], stderr=subprocess.DEVNULL, timeout=60)

@@ -68,6 +68,8 @@ class RankNotes(TypedDict, total=False):
     replay: list[str]
     #: The container runtimes that the program started.
     container: list[str]
+    #: Those of its processes that a GPU listed, if its stacks were sampled.
+    gpu_pids: list[int]
     #: As in "cuda:0".
     kokkos_device: list[str]
     #: Its place in MPI_COMM_WORLD, as --mpi or mpi4py saw it.
@@ -114,7 +116,7 @@ def _count(text: str) -> int:
 MPI_TIMES: Final = ("mpi_begin_ns", "mpi_first_call_ns", "mpi_end_ns")
 _CONVERTERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("size", "later_launch", "workers", "local_workers"), _count),
-    **dict.fromkeys(("LOCAL_RANK", "SLURM_CPUS_ON_NODE", "cupti_version", *MPI_TIMES), _count),
+    **dict.fromkeys(("LOCAL_RANK", "SLURM_CPUS_ON_NODE", "cupti_version", "gpu_pids", *MPI_TIMES), _count),
     **dict.fromkeys(("mpi_rank", "mpi_size", "mpi4py_rank", "mpi4py_size"), _count),
     **dict.fromkeys(("roofline_peak_gpu_fp64", "roofline_peak_gpu_fp32"), float),
     **dict.fromkeys(("has_steps", "stays_here"), lambda _: True),

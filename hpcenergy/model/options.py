@@ -168,6 +168,7 @@ class Options(NamedTuple):
         True
     )
     preload: Annotated[bool, Option("Keep the hook out of LD_PRELOAD.", flag="no-preload")] = True
+    stacks: Annotated[bool, Option("Sample no stacks, and so name no functions.", flag="no-stacks")] = True
     max_events: Annotated[
         int,
         Option(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from hpcenergy.model.facts import RankCounts, RankFacts, RankNotes
 from hpcenergy.model.metadata import MachineFacts
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
+from hpcenergy.model.stacks import CallTree
 
 #: In the order of enum replay_outcome in launch/common/rank_file.h. The names are stored in job files.
 OUTCOMES = [
@@ -100,13 +101,22 @@ GPU_CALL = np.dtype(
     ]
 )
 
+#: One look at a thread, which stands for the time from ``begin_ns`` to ``end_ns``. ``stack`` is in the node's
+#: ``call_tree``, and ``state`` is a ``ThreadState``.
+STACK_SAMPLE = np.dtype(
+    [
+        *(("time_ns", "<i8"), ("begin_ns", "<i8"), ("end_ns", "<i8")),
+        *(("stack", "<u4"), ("pid", "<u4"), ("thread", "<u4"), ("state", "u1")),
+    ]
+)
+
 
 class Track(NamedTuple):
     """A kind of row that each rank has. The store reads, joins and writes whatever is in ``TRACKS``."""
 
     #: Of its field in ``Rank``, and of its dataset in a job file.
     name: str
-    #: It has a ``time_ns``. If it has a ``lane``, a row goes to the worker that held that lane.
+    #: It has a ``time_ns``. A row goes to the worker that has its ``pid``, or that held its ``lane``.
     dtype: np.dtype[np.void]
     #: The name of the spool's ``Frame``, whose columns have the same names, but ``path`` for ``region``.
     frame: str
@@ -139,6 +149,14 @@ TRACKS = (
         ("first_edge", "edge_count"),
         region_columns=(),
         time_columns=("time_ns", "gpu_ns"),
+    ),
+    STACK_SAMPLES := Track(
+        "stack_samples",
+        STACK_SAMPLE,
+        "STACKS",
+        ("first_stack_sample", "stack_sample_count"),
+        region_columns=(),
+        time_columns=("time_ns", "begin_ns", "end_ns"),
     ),
 )
 
@@ -275,6 +293,7 @@ class Rank:
     gpu_calls: Rows = field(default_factory=GPU_CALLS.empty)
     gpu_traces: list[GpuTrace] = field(default_factory=list)
     gpu_edges: Rows = field(default_factory=GPU_EDGES.empty)
+    stack_samples: Rows = field(default_factory=STACK_SAMPLES.empty)
     #: In time order.
     replays: list[Replay] = field(default_factory=list)
     #: Which file it came from, when several are combined.
@@ -291,3 +310,5 @@ class Node:
     #: Whether each of its samplers ended its own file.
     complete: bool = True
     clock_offset_ns: int = 0
+    #: None if no stack was sampled.
+    call_tree: CallTree | None = None

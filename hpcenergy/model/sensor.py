@@ -149,6 +149,10 @@ class Gpu(NamedTuple):
     aliases: list[str]  # other names that select it, such as the UUIDs of its MIG devices
 
 
+#: The source of the problems of the collector of stacks, which is no sensor.
+STACKS = "stacks"
+
+
 class Problem(NamedTuple):
     """Why something that is there cannot be read."""
 

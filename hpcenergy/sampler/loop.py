@@ -22,6 +22,7 @@ from hpcenergy.sampler.changes import ChangeWatch
 from hpcenergy.sampler.processes import GpuProcesses, OtherWork
 from hpcenergy.sampler.ranks import RankTracker
 from hpcenergy.sampler.sensor_threads import SensorThreads
+from hpcenergy.sampler.stacks import StackCollector
 from hpcenergy.sensors.base import PID
 from hpcenergy.sensors.machine import Machine
 from hpcenergy.store.spool.format import SCRIPT_END, Frame, launch_file, row_struct
@@ -72,6 +73,8 @@ class Sampler:
         self._is_script_s = self._leader and f"-{script}-" in os.path.basename(folder)
         self._gpu_processes = GpuProcesses(self._spool, self._tracker.names)
         self._other_work = OtherWork(machine, self._spool, self._tracker.names) if self._leader else None
+        samples_stacks = self._leader and settings["stacks"]
+        self._stacks = StackCollector(self._spool, folder, machine.process_folder) if samples_stacks else None
         self._spool.add_record(
             "node",
             host=machine.host,
@@ -139,6 +142,8 @@ class Sampler:
         for rank in self._tracker.update(self._names, readable):
             if self._leader:
                 self._spool.add_record("rank", rank=rank.number, name=rank.name, facts=rank.facts())
+            if self._stacks:
+                self._stacks.add(rank)
 
     def _end_with_the_script(self) -> None:
         """End the ranks that a script has left running, at the time at which it ended."""
@@ -168,6 +173,8 @@ class Sampler:
             Problem(name, "node", "opening it hung, so all of its readings are missing") for name in silent
         )
         self._write_problems()
+        if self._stacks:
+            self._stacks.stop()
         self._spool.add(Frame.END)
         self._spool.flush()
         if self._script:
@@ -191,6 +198,8 @@ class Sampler:
             self._write_problems()
             if self._other_work:
                 self._other_work.write()
+            if self._stacks:
+                self._stacks.write()
         if self._leader:
             self._write_views()
             for rank in self._tracker.ranks:
@@ -199,6 +208,8 @@ class Sampler:
         if room:
             # Last, so that it vouches for what comes before it.
             self._spool.end_tick()
+        if self._stacks:
+            self._stacks.remove_ended()
         self._tracker.forget_ended()
         if self._leader or self._sensors.has_news:
             self._spool.flush()

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import TRACKS, Ints, Node, RegionTree, Rows, SensorRecord
+from hpcenergy.model.recording import STACK_SAMPLES, TRACKS, Ints, Node, RegionTree, Rows, SensorRecord
 from hpcenergy.model.slurm import host_order
+from hpcenergy.model.stacks import CallTree, SourceLines, StackFrame
 from hpcenergy.model.stored import READING, Column, StoredNode, StoredSensor
 
 if TYPE_CHECKING:
@@ -82,6 +83,10 @@ class Recording(ABC):
     @abstractmethod
     def stored(self, host: str) -> StoredNode: ...
 
+    def source_lines(self, frames: Sequence[StackFrame]) -> SourceLines:
+        """Return what is known of these frames' lines, beyond what they say themselves."""
+        return {}
+
     def stored_nodes(self) -> Iterator[StoredNode]:
         return map(self.stored, self.hosts)
 
@@ -131,6 +136,12 @@ class Combined(Recording):
     def node_bytes(self, host: str) -> int:
         return sum(self._inputs[number].node_bytes(host) for number in self._holders[host])
 
+    def source_lines(self, frames: Sequence[StackFrame]) -> SourceLines:
+        found: SourceLines = {}
+        for binary, lines in (item for one in self._inputs for item in one.source_lines(frames).items()):
+            found[binary] = found.get(binary, {}) | lines
+        return found
+
     def part(self, hosts: list[str]) -> Combined:
         def its_own(number: int) -> list[str]:
             return [host for host in hosts if number in self._holders[host]]
@@ -157,6 +168,13 @@ def _renumbered(numbers: Ints, columns: Sequence[str], rows: Rows) -> Rows:
     return rows
 
 
+def restacked(numbers: Ints, samples: Rows) -> Rows:
+    """Move samples to another call tree. A stack past the ``numbers`` gets the last of them."""
+    samples = samples.copy()
+    samples["stack"] = numbers.take(samples["stack"], mode="clip")
+    return samples
+
+
 def renumber(node: StoredNode, numbers: Ints) -> None:
     """Move a node to another tree, in which its regions have these numbers."""
     if numbers.tolist() != list(range(len(numbers))):
@@ -173,6 +191,11 @@ def join(host: str, nodes: list[StoredNode], restarted: bool = False) -> StoredN
     for node in nodes:
         for record in (one.record for one in node.sensors):
             record.users = [user if user < 0 else user + len(whole.ranks) for user in record.users]
+        if tree := node.node.call_tree:
+            whole.node.call_tree = whole.node.call_tree or CallTree()
+            change = partial(restacked, whole.node.call_tree.adopt(*tree.lists()))
+            for one in node.ranks:
+                one.columns[STACK_SAMPLES.name] = one.columns[STACK_SAMPLES.name].mapped(change)
         whole.ranks += node.ranks
         whole.sensors += node.sensors
     whole.sensors = splice_sensors(whole.sensors, restarted)

@@ -37,3 +37,5 @@ class SamplerSettings(TypedDict):
     options: MachineOptions
     #: The value of --sensors.
     sensors: str | None
+    #: Whether stacks are sampled.
+    stacks: bool

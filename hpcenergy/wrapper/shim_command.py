@@ -51,6 +51,7 @@ def _sampler_words(options: Options, spool: str, script: str | None) -> list[str
         "sysfs": os.path.abspath(options.sysfs),
         "options": _machine_options(options),
         "sensors": options.sensors,
+        "stacks": options.stacks,
     }
     # -I would also ignore a PYTHONHOME that this very interpreter needs.
     isolation = "-s" if "PYTHONHOME" in os.environ else "-I"

@@ -1,8 +1,10 @@
 #include "process.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 uint64_t parse_digits(const char *text)
@@ -19,6 +21,23 @@ uint64_t pid_namespace(void)
     if (readlink("/proc/self/ns/pid", link, sizeof link - 1) < 0)
         return 0;
     return parse_digits(link + strlen("pid:["));
+}
+
+bool allow_tracer(const char *node_folder)
+{
+    char path[256], link[64] = "";
+    int before = errno;
+    size_t length = strlen(node_folder);
+    bool fits = length < sizeof path - sizeof "/" TRACER_FILE;
+    if (fits)
+        memcpy(mempcpy(path, node_folder, length), "/" TRACER_FILE, sizeof "/" TRACER_FILE);
+    /* The link holds a pid and its namespace. In another namespace, that number is another process's. */
+    const char *space = fits && readlink(path, link, sizeof link - 1) > 0 ? strchr(link, ' ') : NULL;
+    bool is_named = space && parse_digits(space + 1) == pid_namespace();
+    if (is_named)
+        prctl(PR_SET_PTRACER, (unsigned long)parse_digits(link), 0, 0, 0);
+    errno = before;
+    return is_named;
 }
 
 static const char *skip_fields(const char *text, int count)

@@ -42,6 +42,8 @@ static void release_thread_lane(void *unused);
 /* The process that loaded the hook, as opposed to one that was forked with it. */
 static pid_t loading_pid;
 
+static void allow_tracer_in_child(void) { allow_tracer(node_folder); }
+
 /* glibc gives constructors the arguments of main. */
 __attribute__((constructor)) static void at_load(int count, char **words)
 {
@@ -56,6 +58,8 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     strcpy(rank_path, path);
     memcpy(node_folder, path, (size_t)(name - path));
     follow_launcher(count, words, rank_path);
+    if (allow_tracer(node_folder))
+        pthread_atfork(NULL, NULL, allow_tracer_in_child);
     if (!hook || !getenv(HOOK_VARIABLE))
         return;
 

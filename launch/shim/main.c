@@ -143,6 +143,7 @@ static const char *join_recording(const struct settings *settings, struct place 
     if (leader < 0 || access(rank_path, F_OK) != 0)
         return "could not start a sampler; check that `hpcenergy --version` works there";
 
+    allow_tracer(path);
     set_hook_variables(settings, rank_path);
     file->begin_ns = now_ns();
     if (has_role(settings, "watcher"))

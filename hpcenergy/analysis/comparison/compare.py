@@ -13,7 +13,7 @@ import numpy as np
 from hpcenergy.analysis.comparison import comparability, repeats, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, best_trade_offs
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
-from hpcenergy.analysis.figures import joint_marks
+from hpcenergy.analysis.figures import add_figures, joint_marks
 from hpcenergy.analysis.summary.efficiency import has_mean_power, whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
@@ -25,6 +25,7 @@ from hpcenergy.model.results.comparison import (
     Changes,
     Check,
     Comparison,
+    FunctionMedians,
     Group,
     GroupCheck,
     GroupTable,
@@ -71,6 +72,44 @@ def kernel_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[KernelMe
                     calls=float(np.median([entry["calls"] or 0 for entry in own])) if own else None,
                     joules_per_call=statistics.with_quartiles(runs),
                     change=statistics.change(runs, per_call[0], MIN_RUNS) if number else None,
+                )
+            )
+    return tables
+
+
+#: A function is compared if it has this part of the energy in any run.
+_LEAST_SHARE = 0.005
+
+
+def function_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[FunctionMedians]]:
+    """List the same functions for each group, with those that changed most first."""
+    found: dict[str, list[list[Figure | None]]] = {}
+    large = set()
+    for number, run in ((number, run) for number, runs in enumerate(groups) for run in runs):
+        if not (facts := run.summary["stacks"]) or not (whole := facts["energy"]["total"]):
+            return [[] for _ in groups]
+        namesakes: dict[str, list[Figure | None]] = {}
+        for entry in (entry for entry in run.summary["functions"] if entry["function"]):
+            namesakes.setdefault(entry["name"], []).append(entry["charged_energy"]["total"])
+        for name, figures in namesakes.items():
+            if (joules := add_figures(figures)) and joules["value"]:
+                # Each run has a sampling error of its own, so the scatter of repeats can judge a change.
+                joules.pop("resolution", None)
+                found.setdefault(name, [[] for _ in groups])[number].append(joules)
+                large |= {name} if joules["value"] >= _LEAST_SHARE * whole["value"] else set()
+
+    def spread(name: str) -> float:
+        return float(np.ptp([median([one["value"] for one in own if one] or [0]) for own in found[name]]))
+
+    tables: list[list[FunctionMedians]] = [[] for _ in groups]
+    flawed = any(repeats.flaw(run) for runs in groups for run in runs)
+    for name in sorted(large, key=lambda name: (-spread(name), name)):
+        by_group = list(map(_repeats, found[name]))
+        for number, (own, runs) in enumerate(zip(found[name], by_group, strict=True)):
+            change = _change(runs, by_group[0], flawed) if number else None
+            tables[number].append(
+                FunctionMedians(
+                    name=name, runs=len(own), joules=statistics.with_quartiles(runs), change=change
                 )
             )
     return tables
@@ -239,7 +278,7 @@ def _largest(costs: dict[tuple[str, ...], list[list[Cost]]], count: int) -> set[
 def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: int | None) -> list[GroupTable]:
     of_jobs = [[repeats.cost_of(run, region) for run in runs] for runs in groups]
     whole, rates = _medians(of_jobs), _rates(of_jobs)
-    found = _by_region(groups)
+    found, kernels, functions = _by_region(groups), kernel_medians(groups), function_medians(groups)
     wanted = found if most is None else _largest(found, most)
     by_region = {
         path: _medians(costs)
@@ -252,9 +291,10 @@ def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: in
             **medians,
             "efficiency": rates[number],
             "regions": [{"path": list(path), **rows[number]} for path, rows in by_region.items()],
-            "kernels": kernels,
+            "kernels": kernels[number],
+            "functions": functions[number],
         }
-        for number, (medians, kernels) in enumerate(zip(whole, kernel_medians(groups), strict=True))
+        for number, medians in enumerate(whole)
     ]
 
 

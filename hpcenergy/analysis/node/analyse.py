@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+
+import numpy as np
 
 from hpcenergy.analysis.figures import figure
 from hpcenergy.analysis.intervals import NEVER, Intervals
@@ -13,15 +16,17 @@ from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.stretches import RankCutter, traced_cuts
-from hpcenergy.analysis.replay import without_pauses
+from hpcenergy.analysis.regions.timeline import TreeIndex
+from hpcenergy.analysis.replay import Replays, without_pauses
+from hpcenergy.analysis.stacks.attribute import RegionChoice, SampledNode, StackTotals
 from hpcenergy.analysis.summary.completeness import check_node
 from hpcenergy.analysis.summary.efficiency import setup_of
 from hpcenergy.analysis.summary.phases import phase_totals
 from hpcenergy.analysis.summary.slurm_energy import check_against_slurm
 from hpcenergy.analysis.summary.steps import step_totals
 from hpcenergy.model import roles
-from hpcenergy.model.recording import Node, Rank
-from hpcenergy.model.results.summary import SensorEntry
+from hpcenergy.model.recording import PHASE_KIND, Node, Rank, RegionTree
+from hpcenergy.model.results.summary import RegionEntry, SensorEntry
 from hpcenergy.model.sensor import job_key
 from hpcenergy.model.stored import StoredNode
 
@@ -46,7 +51,32 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
         result.phases, result.setup = phase_totals(energy, settings), setup_of(energy)
         result.slurm = check_against_slurm(energy, settings)
         result.merge(division.result(energy))
+        if measured.outline.call_tree:
+            sampled = SampledNode(measured.stored, energy, _pauses(settings.replays))
+            result.stacks = sampled.totals()
+            for position, found in sampled.mpi_times().items():
+                division.totals[position].sampled_mpi += found
     return result
+
+
+def _pauses(replays: Replays) -> Intervals:
+    return NEVER.union(replays.pauses)
+
+
+def stacks_of_nodes(
+    nodes: Iterable[MeasuredNode], replays: Replays, regions: RegionTree, chosen: list[RegionEntry] | None
+) -> StackTotals:
+    """Divide the energy among stacks and nothing else. Keep only those in the ``chosen`` regions, if any."""
+    totals, paths = StackTotals(), {(*one["path"], one["kind"]) for one in chosen or ()}
+    for measured in (one for one in nodes if one.counts and one.outline.call_tree):
+        energy, choice = measured.whole(), None
+        if chosen is not None:
+            tree, phases = TreeIndex(regions), phase_totals(energy, measured.settings)
+            is_chosen = np.array([(*regions.path(n), kind) in paths for n, kind in enumerate(regions.kinds)])
+            during = NEVER.union(*(one.spans for name, one in phases.items() if (name, PHASE_KIND) in paths))
+            choice = RegionChoice(tree, is_chosen[tree.nearest(is_chosen)], during)
+        totals.merge(SampledNode(measured.stored, energy, _pauses(replays)).totals(choice))
+    return totals
 
 
 def _divide_in_stretches(

@@ -21,7 +21,7 @@ from hpcenergy.model import roles
 from hpcenergy.model.option_values import SLURM
 from hpcenergy.model.recording import Floats, Node, Rank
 from hpcenergy.model.results.figure import Basis, EnergyDomain
-from hpcenergy.model.sensor import REST, Part, SensorKey, job_key
+from hpcenergy.model.sensor import REST, STACKS, Part, SensorKey, job_key
 
 _NAMES = {"cpu": "CPU package", "ram": "RAM", "gpu": "GPU"}
 _POLLED = {"power_instant": "polled", "power_average": "polled from a moving average"}
@@ -48,7 +48,11 @@ def explain(
         _explain_meter(meter, warnings)
     estimated = {meter.sensor.domain for meter in chosen if meter.sensor.model}
     measured = {part.kind for meter in chosen for part in meter.parts} - estimated
-    for problem in node.problems:
+    if missing := [problem for problem in node.problems if problem.source == STACKS]:
+        fixes = " && ".join(problem.fix for problem in missing if problem.fix)
+        message = f"Stacks are missing: {'; '.join(problem.reason for problem in missing)}"
+        warnings.add("stacks_missing", message, node.host, fixes and f"An administrator can run: {fixes}")
+    for problem in (problem for problem in node.problems if problem.source != STACKS):
         # A refusal by one source is of no interest if another got through.
         is_moot = problem.fix and problem.domain in measured
         # Many servers have an ACPI meter that does not work, and scope job has no use for it.

@@ -172,7 +172,7 @@ class MeasuredNode:
     """A node of ordinary length is its own outline and its only stretch."""
 
     def __init__(self, node: Node | StoredNode, settings: AnalysisSettings) -> None:
-        self._node, self._settings = node, settings
+        self._node, self.settings = node, settings
         self.is_long = isinstance(node, StoredNode) and node.is_long
         self.outline = node if isinstance(node, Node) else outline(node) if self.is_long else node.whole()
         #: Whether the job held it at all, in this scope.
@@ -188,20 +188,20 @@ class MeasuredNode:
 
     @cached_property
     def _whole_use(self) -> NodeEnergy:
-        return find_use(self.outline, self._settings)
+        return find_use(self.outline, self.settings)
 
     @cached_property
     def use(self) -> NodeEnergy:
         """Who used what and when, over all of its time. Nothing is measured in this."""
         use = replace(self._whole_use)
-        if window := self._settings.window:
+        if window := self.settings.window:
             use.node = replace(use.node, ranks=[stretches.cut_rank(rank, *window) for rank in use.node.ranks])
             use.spans, *use.lives = (during.within(window) for during in (use.spans, *use.lives))
         return use
 
     def part(self, window: tuple[int, int] | None) -> MeasuredNode:
         """Return the same node with another window, without reading its outline again."""
-        part = MeasuredNode(self.outline, replace(self._settings, window=window))
+        part = MeasuredNode(self.outline, replace(self.settings, window=window))
         part.stored, part._whole_use = self.stored, self._whole_use
         part.is_cut = self.is_long or window is not None
         return part
@@ -211,7 +211,7 @@ class MeasuredNode:
         if self.counts and not self.is_cut and (not within or self.use.spans.within(within)):
             yield self._measure(self.use.node, self.use.spans, self.use.lives)
         cuts = stretches.cuts(self.stored) if self.counts and self.is_cut else NEVER
-        for span in cuts.within(self._settings.window or cuts):
+        for span in cuts.within(self.settings.window or cuts):
             held = self.use.spans.within(span)
             if held.within(within or span):
                 yield self._stretch(span, held)
@@ -232,17 +232,17 @@ class MeasuredNode:
     def _measure(self, node: Node, held: Intervals, lives: list[Intervals]) -> NodeEnergy:
         use = self.use
         energy = NodeEnergy(node, held, lives, use.observed_uses, use.uses, use.matched_entries, Warnings())
-        measure(energy, self._settings)
+        measure(energy, self.settings)
         merge_into(self.gpu_spans, energy.gpu_spans)
         return energy
 
     def joiner(self) -> JoinedEnergy:
-        asked = self._settings.slurm_counters.stretches
+        asked = self.settings.slurm_counters.stretches
         edges_ns = [edge for one in asked for edge in (one.begin_ns, one.end_ns)]
-        return JoinedEnergy(self.use, edges_ns + phase_edges_ns(self.outline, self._settings))
+        return JoinedEnergy(self.use, edges_ns + phase_edges_ns(self.outline, self.settings))
 
     def cutters(self) -> list[RankCutter]:
-        return [RankCutter(one, self._settings.regions) for one in self.stored.ranks]
+        return [RankCutter(one, self.settings.regions) for one in self.stored.ranks]
 
     def whole(self, with_rows: bool = False, cutters: list[RankCutter] | None = None) -> NodeEnergy:
         """Measure a node that ``counts``, as one.
@@ -264,7 +264,7 @@ class MeasuredNode:
         return whole
 
     def _with_rows(self, one: StoredRank, cut: Rank, cutter: RankCutter) -> Rank:
-        if (window := self._settings.window) is None:
+        if (window := self.settings.window) is None:
             return one.whole()
         filled = cutter.fill(replace(cut, events=cut.events[:0], totals=cut.totals[:0]))
         return replace(filled, gpu_calls=stretches.calls_in(one.gpu_calls, *window))

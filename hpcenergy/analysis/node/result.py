@@ -12,6 +12,7 @@ from hpcenergy.analysis.ledger import Ledger
 from hpcenergy.analysis.node.gpu_activity import Activity
 from hpcenergy.analysis.power.slurm_counters import Seen
 from hpcenergy.analysis.regions.totals import RankTotals, RegionTimes
+from hpcenergy.analysis.stacks.attribute import StackTotals
 from hpcenergy.analysis.summary.completeness import Completeness
 from hpcenergy.analysis.summary.efficiency import Setup
 from hpcenergy.analysis.summary.phases import PhaseTotals
@@ -56,6 +57,7 @@ class NodeResult:
     is_shared: bool = False
     times: RegionTimes = field(default_factory=RegionTimes)
     kernels: KernelTotals = field(default_factory=KernelTotals)
+    stacks: StackTotals = field(default_factory=StackTotals)
     ranks: list[RankTotals] = field(default_factory=list)
     #: The key None has what belongs to no step.
     steps: dict[Launch | None, StepTotals] = field(default_factory=dict)
@@ -91,6 +93,7 @@ class NodeResult:
         self.is_shared |= other.is_shared
         self.times.merge(other.times)
         self.kernels.merge(other.kernels)
+        self.stacks.merge(other.stacks)
         self.ranks += other.ranks
         for launch, step in other.steps.items():
             self.steps.setdefault(launch, StepTotals()).merge(step)

@@ -120,6 +120,8 @@ class RankTotals:
     mpi_joules: Floats = field(default_factory=lambda: np.zeros(3))
     #: The part of its waiting that came after the job's start-up.
     steady_mpi_seconds: float = 0.0
+    #: From its stacks: its seconds in MPI, all that were sampled, their samples, and its joules in MPI.
+    sampled_mpi: Floats = field(default_factory=lambda: np.zeros(6))
 
 
 def totals_for(host: str, ranks: list[Rank], lives: list[Intervals]) -> list[RankTotals]:

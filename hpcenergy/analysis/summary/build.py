@@ -20,6 +20,7 @@ from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.advice import Recorded, advise
 from hpcenergy.analysis.summary.findings import about_gpus, imbalance, separate_worlds, waiting
+from hpcenergy.analysis.summary.functions import function_tables
 from hpcenergy.analysis.summary.regions import (
     RegionFigures,
     job_energy,
@@ -36,6 +37,7 @@ from hpcenergy.model.option_values import Factors
 from hpcenergy.model.recording import ROOT, TRACERS, Node, RegionTree
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.summary import Finding, JobFacts, Scope, SetupFacts, Summary
+from hpcenergy.model.stacks import SourceLines
 from hpcenergy.model.stored import StoredNode
 
 #: What a job that is still running would be warned of, only because it has not ended.
@@ -79,11 +81,13 @@ class Summarizer:
             analyse_node(node, replace(self.settings(), counted_elsewhere=self.totals.gpu_spans))
         )
 
-    def result(self) -> Summary:
-        return build_summary(self.totals, self.settings(), self._regions)
+    def result(self, lines: SourceLines | None = None) -> Summary:
+        return build_summary(self.totals, self.settings(), self._regions, lines or {})
 
 
-def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: RegionTree) -> Summary:
+def build_summary(
+    totals: NodeResult, settings: AnalysisSettings, regions: RegionTree, lines: SourceLines
+) -> Summary:
     """Turn the merged result of all of a job's nodes into its summary."""
     metadata, warnings = [one.metadata for one in settings.inputs], Warnings()
     warnings.merge(totals.warnings)
@@ -149,6 +153,7 @@ def build_summary(totals: NodeResult, settings: AnalysisSettings, regions: Regio
         programs=program_entries(ranks),
         regions=entries,
         kernels=kernels,
+        **function_tables(totals.stacks, lines, energy),
         replay=replay,
         findings=[
             *_findings(totals, job, len(metadata), times, regions),

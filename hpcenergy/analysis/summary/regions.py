@@ -12,6 +12,7 @@ from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.power.curve import HIGH, LOW, VALUE
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.regions.totals import RankTotals, TimeTable
+from hpcenergy.analysis.stacks.attribute import wilson
 from hpcenergy.model.recording import ROOT, Floats, RegionTree
 from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Breakdown, BreakdownKey, Figure
 from hpcenergy.model.results.summary import ProgramEntry, RankEntry, RegionEntry
@@ -154,12 +155,13 @@ def _depth_first(regions: RegionTree, times: TimeTable) -> list[int]:
 
 def rank_entries(ranks: list[RankTotals]) -> list[RankEntry]:
     """List the ranks in the order of their numbers."""
-    return [_rank_entry(rank) for rank in sorted(ranks, key=lambda rank: rank.number)]
+    uses_mpi = any(rank.sampled_mpi[0] for rank in ranks)
+    return [_rank_entry(rank, uses_mpi) for rank in sorted(ranks, key=lambda rank: rank.number)]
 
 
-def _rank_entry(rank: RankTotals) -> RankEntry:
+def _rank_entry(rank: RankTotals, uses_mpi: bool) -> RankEntry:
     has_mpi = rank.bases and rank.mpi_seconds is not None
-    return RankEntry(
+    entry = RankEntry(
         rank=rank.number,
         node=rank.host,
         program=rank.program,
@@ -167,7 +169,21 @@ def _rank_entry(rank: RankTotals) -> RankEntry:
         joules=figure(rank.joules.tolist(), rank.bases) if rank.bases else None,
         mpi_seconds=rank.mpi_seconds,
         mpi_joules=figure(rank.mpi_joules.tolist(), rank.bases) if has_mpi else None,
+        mpi_seconds_range=None,
     )
+    seconds, sampled, samples, *joules = rank.sampled_mpi.tolist()
+    if uses_mpi and rank.mpi_seconds is None and sampled:
+        part, unseen = seconds / sampled, max(rank.seconds - sampled, 0)
+        low, high = (float(end) for end in wilson(np.array(part), samples))
+        entry["mpi_seconds"], entry["mpi_seconds_range"] = seconds, [low * sampled, high * sampled + unseen]
+        if rank.bases:
+            ends = (
+                (joules[LOW] * low / part, joules[HIGH] * high / part)
+                if part
+                else (0, high * rank.joules[HIGH])
+            )
+            entry["mpi_joules"] = figure([joules[VALUE], *ends], {*rank.bases, "estimated"})
+    return entry
 
 
 def program_entries(ranks: list[RankEntry]) -> list[ProgramEntry]:

@@ -76,6 +76,19 @@ class KernelMedians(TypedDict):
     change: Change | None
 
 
+class FunctionMedians(TypedDict):
+    """What one function cost in one group of runs."""
+
+    #: As in the summary. Functions of one name count as one, since a binary's name may differ between groups.
+    name: str
+    #: In how many runs it was sampled.
+    runs: int
+    #: Its ``charged_energy``, which leaves out the user's other functions that it calls.
+    joules: Median | None
+    #: None in the first group.
+    change: Change | None
+
+
 class Rates(TypedDict):
     """Work against time and energy in one group of runs."""
 
@@ -100,6 +113,8 @@ class GroupTable(Medians):
     regions: list[RegionMedians]
     #: The same names in every group, the largest first. Empty unless CUPTI traced the runs.
     kernels: list[KernelMedians]
+    #: The same in every group, ranked by how many joules they differ by. Empty unless all runs have stacks.
+    functions: list[FunctionMedians]
 
 
 class Group(GroupTable):

@@ -66,6 +66,15 @@ class HookCheck(TypedDict):
     loads: bool
 
 
+class StacksCheck(TypedDict):
+    """Whether functions can be named. What is missing is among the problems, with the source "stacks"."""
+
+    #: How many samples the trial gave.
+    samples: int
+    #: Whether no part is missing.
+    complete: bool
+
+
 class CuptiCheck(TypedDict):
     """Whether --kernels can trace CUDA kernels."""
 
@@ -96,6 +105,8 @@ class NodeCheck(TypedDict):
     warnings: list[Message]
     #: Whether regions can be recorded.
     hook: HookCheck
+    #: None with --no-stacks.
+    stacks: StacksCheck | None
     #: None without an NVIDIA GPU.
     cupti: CuptiCheck | None
 

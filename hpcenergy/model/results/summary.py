@@ -246,9 +246,11 @@ class RankEntry(TypedDict):
     seconds: float
     #: Its share of the counted sensors.
     joules: Figure | None
-    #: With --mpi: its time in blocking calls.
+    #: Its time in MPI: in blocking calls with --mpi, and else in any call that its stacks show.
     mpi_seconds: float | None
-    #: With --mpi: its energy in blocking calls.
+    #: The low and the high end of that, if it is from stacks.
+    mpi_seconds_range: list[float] | None
+    #: Its energy in those calls.
     mpi_joules: Figure | None
 
 
@@ -342,6 +344,51 @@ class KernelEntry(_UnresolvedKeys):
     joules_per_call: Figure | None
     #: Whether its replay ran into the GPU's power cap, so that it may draw more than is shown.
     power_capped: bool
+
+
+class CodeEntry(TypedDict):
+    """A function, a source line or a library. Its GPU joules are those of the rests that it caused."""
+
+    #: The demangled function, FILE:LINE, or the library. Code with no symbol has its library's name, and a
+    #: line that is not known has its function's. A row that is no code has words in brackets.
+    name: str
+    #: That name in short.
+    display_name: str
+    #: The function, or None for a library.
+    function: str | None
+    #: The binary's name. Python code has that of its package or file.
+    library: str
+    #: The source file of its largest line, if that is known.
+    file: str | None
+    #: That line.
+    line: int | None
+    #: Whether it is the user's code, as against that of a runtime or of a Python package.
+    is_own: bool
+    #: Whether a short table lists it: it spends much, or a large chain of calls begins or ends with it.
+    stands_out: bool
+    #: How long threads ran in it or its callees, summed over threads.
+    running_seconds: float
+    #: How long main threads were blocked there, summed over processes.
+    blocked_seconds: float
+    #: Joules with its callees, summed over ranks.
+    energy: Breakdown
+    #: Joules without them. Those of a whole list and of ``StackFacts.outside`` sum to ``StackFacts.energy``.
+    self_energy: Breakdown
+    #: Joules without the user's other code, but with the runtimes and packages that it calls.
+    charged_energy: Breakdown
+
+
+class StackFacts(TypedDict):
+    """What the functions, lines and libraries rest on."""
+
+    #: How many samples were of a running or a main thread.
+    samples: int
+    #: The region that they are for, with --region.
+    region: str | None
+    #: The joules of the job, or of that region.
+    energy: Breakdown
+    #: The joules that are no function's: "(no thread ran)", "(GPU at work)" and "(not sampled)".
+    outside: dict[str, Breakdown]
 
 
 class RejectedReplay(TypedDict):
@@ -474,6 +521,14 @@ class Summary(TypedDict):
     regions: list[RegionEntry]
     #: Ranked by energy, and empty unless CUPTI traced the job. The rows sum to the GPUs' energy.
     kernels: list[KernelEntry]
+    #: None if no stack was sampled.
+    stacks: StackFacts | None
+    #: Ranked by ``self_energy``. Past the 500 with the most ``energy``, the others are one row.
+    functions: list[CodeEntry]
+    #: Likewise. It is empty if no line is known.
+    lines: list[CodeEntry]
+    #: Likewise.
+    libraries: list[CodeEntry]
     #: None without --replay or --kernel-power.
     replay: ReplayFacts | None
     #: What may have wasted energy.

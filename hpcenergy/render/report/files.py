@@ -17,7 +17,7 @@ import vl_convert
 from hpcenergy import __version__
 from hpcenergy.api.columns import Row
 from hpcenergy.errors import Error
-from hpcenergy.render.report.page import Messages, Page, Plot, Section
+from hpcenergy.render.report.page import FlameGraph, Messages, Page, Plot, Section
 from hpcenergy.render.report.plots import CONFIG, WIDTH, view_of
 from hpcenergy.render.text.cells import DOUBT_LEGEND, printable, shorten
 from hpcenergy.render.text.grids import Column, Table, explanations, split_to_fit
@@ -102,16 +102,17 @@ def _element(tag: str, text: str, attributes: str = "") -> str:
     return f"<{f'{tag} {attributes}'.strip()}>{escape(text)}</{tag}>"
 
 
-def _plot(plot: Plot) -> str:
-    text = json.dumps(
-        _specification(plot.chart, [plot], Look()), ensure_ascii=False, allow_nan=False, separators=(",", ":")
-    )
+def _data(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     # With no "<" in it, nothing can end the script element or open a comment.
-    text = text.replace("<", "\\u003c")
+    return '<script type="application/json">' + text.replace("<", "\\u003c") + "</script>"
+
+
+def _plot(plot: Plot) -> str:
     attributes = f'id="{plot.name}" data-renderer="{"canvas" if plot.dense else "svg"}"'
     attributes += f' data-view="{view_of(plot.name)}"' if plot.whole is not None else ""
     attributes += f' data-time-unit="{plot.time_unit}"' if plot.time_unit else ""
-    return f'<figure {attributes}><script type="application/json">{text}</script></figure>'
+    return f"<figure {attributes}>{_data(_specification(plot.chart, [plot], Look()))}</figure>"
 
 
 def _name_cell(column: Column, row: Row) -> str:
@@ -150,6 +151,10 @@ def _section(section: Section) -> str:
         items = "".join(_element("li", item) for item in section.items)
         kind = "warnings" if section.is_warning else "findings"
         return f'<section class="{kind}">{title}<ul>{items}</ul></section>'
+    if isinstance(section, FlameGraph):
+        search = '<div class="tools"><input type="search" placeholder="Search" aria-label="Search functions"></div>'
+        bars = f'<output class="note"></output><div class="wide"><div class="bars"></div></div>{_data(section.root)}'
+        return f'<section class="flame">{title}{search}{bars}{_note(section.note)}</section>'
     if isinstance(section, Plot):
         return f'<section class="plot">{title}{_plot(section)}{_note(section.note)}</section>'
     table = section._replace(columns=[column for column in section.columns if not column.is_range])
@@ -162,6 +167,8 @@ def _section(section: Section) -> str:
 def html(page: Page) -> bytes:
     """Write a page as one HTML file that makes no request."""
     scripts = [(_HERE / "tables.js").read_text()]
+    if any(isinstance(section, FlameGraph) for section in page.sections):
+        scripts.append((_HERE / "flame.js").read_text())
     if page.plots:
         # The snippet is optional, which the package's stub does not say.
         vega = vl_convert.javascript_bundle(vl_version=_version())  # type: ignore[call-arg]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from typing import Any
 
 import altair as alt
 
@@ -15,7 +16,7 @@ from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import plots
-from hpcenergy.render.report.page import Headline, Page, Plot, Records, headline, messages
+from hpcenergy.render.report.page import FlameGraph, Headline, Page, Plot, Records, headline, messages
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer
 from hpcenergy.render.text.answer import consumers
@@ -29,6 +30,7 @@ from hpcenergy.render.text.cells import (
     value_of,
     written,
 )
+from hpcenergy.render.text.function_table import function_tables, rest_sentence, waiting_sentences
 from hpcenergy.render.text.grids import ENERGY, KNOWN_BY, SHARE, folded
 from hpcenergy.render.text.kernel_table import kernel_table, rejection_sentences
 from hpcenergy.render.text.region_table import View, phase_table, region_table, region_weight
@@ -167,6 +169,29 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
     return [Plot("flame", "Energy by region", chart, {"flame": rows}, note, whole=total["value"] / size)]
 
 
+#: A bar with less than this part of the whole stays in its caller.
+_LEAST_CALL = 2e-4
+
+
+def function_flame(summary: Summary, stacks: dict[tuple[str, ...], float]) -> list[FlameGraph]:
+    """Draw the sampled stacks by their energy, if there are any."""
+    if not (facts := summary["stacks"]) or not stacks:
+        return []
+    inclusive: dict[tuple[str, ...], float] = {}
+    for path, joules in stacks.items():
+        for depth in range(len(path) + 1):
+            inclusive[path[:depth]] = inclusive.get(path[:depth], 0) + joules
+    bars: dict[tuple[str, ...], list[Any]] = {}
+    for path in sorted(inclusive, key=lambda path: (len(path), -inclusive[path])):
+        if inclusive[path] >= _LEAST_CALL * inclusive[()]:
+            name = shorten(path[-1] if path else facts["region"] or "whole job", 200)
+            bars[path] = [name, plots.rounded(inclusive[path]), []]
+            if path:
+                bars[path[:-1]][2].append(bars[path])
+    note = "Each function is as wide as its energy, and lies below its caller. Click a bar to zoom to it."
+    return [FlameGraph("Energy by function", bars[()], note)]
+
+
 _MOST_RANKS = 4096
 
 
@@ -196,7 +221,9 @@ def rank_spread(summary: Summary) -> list[Plot]:
     titles = {"value": plots.qualified(f"Energy ({unit})", figures)} if any(figures) else {}
     titles["time"] = f"Time ({time_unit})"
     if any(entry["mpi_seconds"] for entry in entries):
-        titles["mpi"] = f"Time in MPI ({time_unit})"
+        titles["mpi"] = f"Time in MPI ({time_unit})" + ", sampled" * any(
+            one["mpi_seconds_range"] for one in entries
+        )
     rows = [
         {
             "rank": entry["rank"],
@@ -270,7 +297,7 @@ def _headlines(summary: Summary) -> list[Headline]:
     return found
 
 
-def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
+def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str, ...], float]) -> Page:
     """Build the page of one job."""
     job, colours = summary["job"], _colours(summary)
     names = {one["path"][-1]: one["display_name"] for one in summary["regions"]}
@@ -290,6 +317,9 @@ def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
             *phase_table(summary, view),
             *kernel_table(summary, view._replace(most_rows=MOST_KERNELS)),
             *flame(summary, names, colours),
+            *function_flame(summary, stacks),
+            *function_tables(summary, view),
+            *function_tables(summary, view._replace(by="line", most_rows=MOST_KERNELS)),
             *rank_spread(summary),
             *part_table(summary, view),
             *region_table(summary, view),
@@ -298,6 +328,8 @@ def job_page(summary: Summary, job_timeline: JobTimeline) -> Page:
         [
             answer.energy_sentence(summary),
             answer.largest_sentence(summary),
+            rest_sentence(summary),
+            *waiting_sentences(summary),
             *answer.footprint_sentences(summary, False),
         ],
     )

@@ -53,7 +53,14 @@ class Messages:
     is_warning: bool = False
 
 
-Section = Plot | Table | Messages
+class FlameGraph(NamedTuple):
+    title: str
+    #: A bar: its name, its joules, and the bars of its callees.
+    root: list[Any]
+    note: str
+
+
+Section = Plot | Table | Messages | FlameGraph
 
 
 @dataclass

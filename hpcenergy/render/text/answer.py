@@ -21,6 +21,7 @@ from hpcenergy.render.text.cells import (
     value_of,
     written,
 )
+from hpcenergy.render.text.function_table import largest_function, tells_more
 from hpcenergy.render.text.kernel_table import whole_of_shares
 from hpcenergy.render.text.region_table import flattened, told_apart
 
@@ -137,6 +138,8 @@ def consumers(summary: Summary) -> tuple[str, str, list[Row]]:
 def largest_sentence(summary: Summary) -> str:
     noun, whole, ranked = consumers(summary)
     top = next((row for row in ranked if row.get("is_work")), None)
+    if noun == "part" and (function := largest_function(summary)):
+        return function
     if not top or (noun == "part" and len(ranked) < 2):
         return ""
     unseen = next((row for row in ranked if row.get("kind") == "untraced"), None)
@@ -206,6 +209,7 @@ _FIRST = {
 _ADVICE = {
     *("unresolved", "unfenced", "never_traced", "no_events", "kernels_only", "container"),
     *("old_kokkos", "no_mpi", "binned", "unclosed", "unbalanced", "limit", "few_replays", "unseen_work"),
+    "stacks_missing",
 }
 #: The tables show these already, or nothing can be done about them.
 _DETAIL = {"estimated", "polled_power", "includes_ram"}
@@ -218,8 +222,8 @@ def _rank(warning: Message, summary: Summary) -> int:
     code = warning["code"]
     if code in _DETAIL or is_of_an_uncounted_meter(warning, summary):
         return 3
-    # Phases are what the user asked for in place of regions.
-    if code == "no_events" and summary["regions"]:
+    # Phases or functions stand in their place.
+    if code == "no_events" and (summary["regions"] or (tells_more(summary) and not summary["job"]["gpus"])):
         return 3
     return 0 if code in _FIRST else 2 if code in _ADVICE else 1
 
@@ -310,6 +314,10 @@ def methods(summary: Summary) -> str:
     sentences.append(
         f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."
     )
+    if facts := summary["stacks"]:
+        sentences.append(
+            f"Functions were found from {plural(facts['samples'], 'sample')} of stacks, taken from outside the program."
+        )
     if window := summary["window"]:
         edges = (wording.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
         sentences.append("Only the time from {} to {} after the job's start is used.".format(*edges))

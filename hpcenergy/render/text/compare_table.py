@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
-from hpcenergy.analysis.names import display_names
+from hpcenergy.analysis.names import bare_function, display_names
 from hpcenergy.analysis.wording import Scale, joule_unit, number, plural, some_of, time_unit, watt_unit
 from hpcenergy.api.columns import Row, marks, with_range
 from hpcenergy.model.results.comparison import (
@@ -13,6 +13,7 @@ from hpcenergy.model.results.comparison import (
     QUANTITIES,
     Change,
     Comparison,
+    FunctionMedians,
     GroupTable,
     KernelMedians,
     Median,
@@ -33,6 +34,8 @@ _VERDICTS = {
 }
 NAMES: dict[Quantity, str] = {"joules": "Energy", "seconds": "Time", "watts": "Power"}
 SCALES = {"seconds": time_unit, "joules": joule_unit, "watts": watt_unit}
+
+_Part = Medians | KernelMedians | FunctionMedians
 
 MOST_REGIONS = 20
 _MOST_OUTLIERS = 20
@@ -172,7 +175,7 @@ def region_names(regions: list[RegionMedians]) -> list[str]:
     return ["/".join(names[name] for name in one["path"]) for one in regions]
 
 
-def _absence(before: Medians | KernelMedians, after: Medians | KernelMedians) -> Row:
+def _absence(before: _Part, after: _Part) -> Row:
     return {} if before["runs"] and after["runs"] else {"verdict": "new" if after["runs"] else "gone"}
 
 
@@ -219,12 +222,43 @@ def _kernel_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple
     return rows, len(pairs)
 
 
+def _function_rows(base: GroupTable, table: GroupTable, most: int | None) -> tuple[list[Row], int]:
+    """Return the rows of the functions that changed most, and the number of all."""
+    pairs = [
+        (a, b) for a, b in zip(base["functions"], table["functions"], strict=True) if a["runs"] or b["runs"]
+    ]
+    rows = [
+        {
+            "name": bare_function(after["name"]),
+            "full_name": after["name"],
+            "before": written(before["joules"], joule_unit),
+            "after": written(after["joules"], joule_unit),
+            **change_cells(after["change"]),
+            "last": "-" * ((more := _more_joules(before, after)) < 0)
+            + "+" * (more > 0)
+            + written(abs(more), joule_unit),
+            "joules": after["change"] or after["joules"] or before["joules"],
+            **_absence(before, after),
+        }
+        for before, after in pairs[: most and most // 2]
+    ]
+    return rows, len(pairs)
+
+
+def _more_joules(before: FunctionMedians, after: FunctionMedians) -> float:
+    return (value_of(after["joules"]) or 0) - (value_of(before["joules"]) or 0)
+
+
 #: Each kind of table below the job's: what it lists, the start of its title, its last column, and its rows.
-_PARTS = [("region", "Regions of", "Time", _region_rows), ("kernel", "Per call in", "Calls", _kernel_rows)]
+_PARTS = [
+    ("region", "Regions of", "Time", _region_rows),
+    ("kernel", "Per call in", "Calls", _kernel_rows),
+    ("function", "Functions of", "Difference", _function_rows),
+]
 
 
 def part_tables(result: Comparison, most: int | None = MOST_REGIONS) -> Iterator[Table]:
-    """Give each group's regions and kernels against those of the first."""
+    """Give each group's regions, kernels and functions against those of the first."""
     figures = Column("Before", "before"), Column("After", "after"), *_CHANGE
     for view, ((_, base), *others) in _views(result):
         for name, table in others:
@@ -309,6 +343,10 @@ def csv(result: Comparison) -> str:
             own += [
                 _csv_row(one["name"], "joules_per_call", one["runs"], one["joules_per_call"], one["change"])
                 for one in table["kernels"]
+            ]
+            own += [
+                _csv_row(one["name"], "function_joules", one["runs"], one["joules"], one["change"])
+                for one in table["functions"]
             ]
             rows += [
                 row | {"group": name, "outliers": outliers, "warnings": " ".join(group["warnings"])}

@@ -80,6 +80,13 @@ def _node(node: NodeCheck) -> list[str]:
     return [
         *lines,
         "The hook loads." if node["hook"]["loads"] else "The hook does NOT load, so regions will be missing.",
+        *(
+            []
+            if not (stacks := node["stacks"])
+            else ["Stacks are sampled."]
+            if stacks["complete"]
+            else ["Stacks are sampled only in part." if stacks["samples"] else "Stacks are NOT sampled."]
+        ),
         *(_cupti(node["cupti"]) if node["cupti"] else []),
     ]
 

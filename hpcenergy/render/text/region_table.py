@@ -44,6 +44,8 @@ class View(NamedTuple):
     for_paper: bool = False
     #: A limit on a table's rows that holds even with ``show_all``.
     most_rows: int | None = None
+    #: The value of --by.
+    by: str | None = None
 
     @property
     def most(self) -> int | None:

@@ -17,7 +17,7 @@ from hpcenergy.api.columns import (
 )
 from hpcenergy.model.results.figure import DOMAINS, BreakdownKey, Figure
 from hpcenergy.model.results.summary import SensorEntry, Summary
-from hpcenergy.render.text import answer, kernel_table
+from hpcenergy.render.text import answer, function_table, kernel_table
 from hpcenergy.render.text.cells import DOMAIN_NAMES, LOG_WIDTH, WIDTH, shorten, value_of, written
 from hpcenergy.render.text.grids import (
     ENERGY,
@@ -55,7 +55,12 @@ def _facts(summary: Summary) -> str:
 
 
 def _lead(summary: Summary) -> list[str]:
-    sentences = answer.energy_sentence, answer.efficiency_sentence, answer.largest_sentence
+    sentences = (
+        answer.energy_sentence,
+        answer.efficiency_sentence,
+        answer.largest_sentence,
+        function_table.rest_sentence,
+    )
     return list(filter(None, (sentence(summary) for sentence in sentences)))
 
 
@@ -171,14 +176,23 @@ def blocks(summary: Summary, view: View) -> list[Block]:
         *phase_table(summary, view),
         *region_table(summary, view),
     ]
+    where = [*([] if view.by else where), *function_table.function_tables(summary, view)]
     tables = [
         *part_table(summary, view),
         *step_table(summary, view.most),
         *_program_table(summary, view.most),
     ]
     tables += where + (_sensor_table(summary["sensors"]) if view.verbose else [])
-    unmatched = [f"No region or kernel has {view.filter!r} in its name."] if view.filter and not where else []
-    remarks = [*answer.footprint_sentences(summary, view.for_paper), answer.slurm_sentence(summary)]
+    unmatched = (
+        [f"No region, kernel or function has {view.filter!r} in its name."]
+        if view.filter and not where
+        else []
+    )
+    remarks = [
+        *function_table.waiting_sentences(summary),
+        *answer.footprint_sentences(summary, view.for_paper),
+        answer.slurm_sentence(summary),
+    ]
     return [
         Notes([title, _facts(summary)]),
         Notes(_lead(summary)),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ from hpcenergy.model.recording import (
     Stretch,
 )
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
+from hpcenergy.model.stacks import CallTree, StackFrame
 from hpcenergy.store.checks import from_stored
 
 FORMAT = "hpcenergy"
@@ -37,6 +39,8 @@ NAME_BYTES = 256
 #: How the large datasets are stored. Every build of HDF5 has these filters.
 CHUNK_ROWS = 1 << 13
 FILTERS = {"chunks": (CHUNK_ROWS,), "shuffle": True, "compression": 1, "fletcher32": True}
+#: The bytes of each node's call tree, as JSON.
+CALL_TREES = "call_trees"
 ROW_TYPES = {track.name: track.dtype for track in TRACKS}
 
 
@@ -45,7 +49,8 @@ def sample_datasets(quantity: str) -> tuple[str, str]:
 
 
 def dtype_of(dataset: str) -> np.dtype[Any]:
-    return ROW_TYPES.get(dataset, np.dtype("<i8" if dataset.endswith("/time_ns") else "<f8"))
+    plain = "u1" if dataset == CALL_TREES else "<i8" if dataset.endswith("/time_ns") else "<f8"
+    return ROW_TYPES.get(dataset, np.dtype(plain))
 
 
 def checksum(values: Floats, of_earlier: int = 0) -> int:
@@ -79,13 +84,29 @@ def as_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def encode_node(node: Node) -> Row:
+def encode_call_tree(tree: CallTree | None) -> bytes:
+    return msgspec.json.encode(tree.lists()) if tree else b""
+
+
+def decode_call_tree(stored: bytes) -> CallTree:
+    lists = msgspec.json.decode(stored, type=tuple[list[StackFrame], list[int], list[int]])
+    if (tree := CallTree()).adopt(*lists).tolist() != list(range(len(lists[1]))):
+        raise ValueError("a stack that is there twice")
+    return tree
+
+
+def encode_node(node: Node, call_tree: tuple[int, int]) -> Row:
+    """Encode a node, given the first byte of its call tree and their count."""
     problems = [problem._asdict() for problem in node.problems]
     details = {"machine": node.machine, "problems": problems, "clock_offset_ns": node.clock_offset_ns}
-    return node.host, int(node.complete), as_json(details)
+    return (
+        node.host,
+        int(node.complete),
+        as_json(details | ({"call_tree": call_tree} if node.call_tree else {})),
+    )
 
 
-def decode_node(row: Any) -> Node:
+def decode_node(row: Any, read_tree: Callable[[int, int], bytes]) -> Node:
     """Return a node with no ranks or sensors yet."""
     details = json.loads(row["details"])
     return Node(
@@ -94,6 +115,7 @@ def decode_node(row: Any) -> Node:
         problems=[from_stored(Problem, problem) for problem in details["problems"]],
         complete=bool(row["complete"]),
         clock_offset_ns=details["clock_offset_ns"],
+        call_tree=decode_call_tree(read_tree(*details["call_tree"])) if "call_tree" in details else None,
     )
 
 

@@ -8,12 +8,13 @@ import json
 import os
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
 import h5py
+import msgspec
 import numpy as np
 
 from hpcenergy.errors import Error
@@ -21,6 +22,7 @@ from hpcenergy.model import secrets, stored
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import TRACKS, Rank, RegionTree, Rows, Trace, Track
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.stacks import SourceLines, StackFrame
 from hpcenergy.model.stored import READING, Block, Column, StoredNode, StoredRank, StoredSensor
 from hpcenergy.store.checks import DAMAGE, check_facts, check_times, check_type, known_columns
 from hpcenergy.store.combine import Recording
@@ -59,7 +61,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_ino, status.st_size
 
 
-def _check_rows(track: Track, rank: Rank, regions: int, rows: Rows) -> None:
+def _check_rows(track: Track, rank: Rank, regions: int, stacks: int, rows: Rows) -> None:
     """Refuse a row that refers to something that is not there."""
     if any(rows[column].max() >= regions for column in track.region_columns):
         raise IndexError("a region")
@@ -67,6 +69,8 @@ def _check_rows(track: Track, rank: Rank, regions: int, rows: Rows) -> None:
         check_times([rank.begin_ns, int(rows[column].min()), int(rows[column].max())])
     if "track" in (rows.dtype.names or ()) and rows["track"].max() >= len(rank.gpu_traces):
         raise IndexError("a GPU trace")
+    if "stack" in (rows.dtype.names or ()) and rows["stack"].max() >= stacks:
+        raise IndexError("a stack")
 
 
 class JobFile(Recording):
@@ -117,6 +121,14 @@ class JobFile(Recording):
             text, mark = file["summary"][0], file["summary"].attrs["analysis"]
             is_current = mark == layout.summary_mark(analysis, file["job"][0], text).encode()
             return json.loads(text) if is_current else None
+
+    def source_lines(self, frames: Sequence[StackFrame]) -> SourceLines:
+        if not any(frame.binary for frame in frames):
+            return {}
+        with self._open() as file:
+            return msgspec.json.decode(
+                file["source_lines"][0] if "source_lines" in file else b"{}", type=SourceLines
+            )
 
     @cached_property
     def regions(self) -> RegionTree:  # type: ignore[override]
@@ -181,7 +193,9 @@ class JobFile(Recording):
             yield node.pop()  # so that it is gone before the next is read
 
     def _node(self, data: _Datasets, index: _NodeIndex) -> StoredNode:
-        node = StoredNode(layout.decode_node(index.row))
+        node = StoredNode(
+            layout.decode_node(index.row, lambda *place: data.rows(layout.CALL_TREES, *place).tobytes())
+        )
         column_of = partial(self._column, index.row_count() > stored.MOST_ROWS)
         for rows in index.ranks:
             node.ranks.append(one := StoredRank(layout.decode_rank(rows["ranks"]), {}))
@@ -189,7 +203,9 @@ class JobFile(Recording):
                 one.rank.gpu_traces = layout.decode_gpu_traces(rows["gpu_traces"])
             for track in TRACKS:
                 read = partial(data.known_rows, track)
-                check = partial(_check_rows, track, one.rank, len(self.regions))
+                check = partial(
+                    _check_rows, track, one.rank, len(self.regions), len(node.node.call_tree or ())
+                )
                 one.columns[track.name] = column_of(track.dtype, read, *_place(track, rows), check)
         for row, places in index.sensors:
             node.sensors.append(sensor := StoredSensor(layout.decode_sensor(row)))

@@ -22,9 +22,10 @@ from numpy.typing import NDArray
 import hpcenergy
 from hpcenergy.model import stored as stored_rows
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import TRACKS, Edge, Fencing, RegionTree
+from hpcenergy.model.recording import STACK_SAMPLES, TRACKS, Edge, Fencing, RegionTree
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.model.sensor import UNITS
+from hpcenergy.model.stacks import SourceLines, ThreadState
 from hpcenergy.model.stored import Column, StoredNode
 from hpcenergy.store.job_file import layout
 from hpcenergy.store.scratch import Scratch
@@ -55,6 +56,8 @@ def sizes(nodes: Iterable[StoredNode]) -> Counter[str]:
     rows: Counter[str] = Counter()
     for node in nodes:
         rows.update(nodes=1, ranks=len(node.ranks), sensors=len(node.sensors))
+        if node.node.call_tree:
+            rows[layout.CALL_TREES] += len(layout.encode_call_tree(node.node.call_tree))
         for one in node.ranks:
             rows.update({name: len(column) for name, column in one.columns.items()})
         for sensor in node.sensors:
@@ -73,7 +76,10 @@ class Packer:
         self._pieces: deque[tuple[Piece, Callable[[], bytes]]] = deque()
 
     def add(self, node: StoredNode) -> None:
-        number = self._row("nodes", layout.encode_node(node.node))
+        tree = layout.encode_call_tree(node.node.call_tree)
+        number = self._row("nodes", layout.encode_node(node.node, (self._next[layout.CALL_TREES], len(tree))))
+        if tree:
+            self._rows(layout.CALL_TREES, np.frombuffer(tree, np.uint8))
         for one in node.ranks:
             index: dict[str, list[int]] = {}
             for track in TRACKS:
@@ -213,13 +219,16 @@ class _Dataset:
             self._dataset[self._first : self._first + len(rows)] = rows
 
 
-def _legend(names: type[Edge | Fencing]) -> str:
+def _legend(names: type[Edge | Fencing | ThreadState]) -> str:
     return ", ".join(f"{member.value} {member.name.lower()}" for member in names)
 
 
 def _attributes(dataset: str) -> dict[str, str]:
+    if dataset == layout.CALL_TREES:
+        return {}
     if dataset in layout.ROW_TYPES:
         legends = {"edge": _legend(Edge), "fencing": _legend(Fencing)} if dataset == "events" else {}
+        legends |= {"state": _legend(ThreadState)} if dataset == STACK_SAMPLES.name else {}
         return {"time_units": _EPOCH, **legends}
     return {"units": _EPOCH if dataset.endswith("/time_ns") else UNITS.get(dataset.split("/")[1], "")}
 
@@ -259,6 +268,10 @@ class JobWriter:
                     archive.write(path, os.path.basename(path))
             self._whole("spool", np.frombuffer(packed.getvalue(), np.uint8))
             self._file.attrs["open_launch"] = _text(launch).reshape(())
+
+    def keep_lines(self, lines: SourceLines) -> None:
+        if lines:
+            self._whole("source_lines", _text(layout.as_json(lines)))
 
     def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
         """Write all that describes the whole job, after the last node."""

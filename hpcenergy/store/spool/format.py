@@ -27,6 +27,7 @@ class Frame(IntEnum):
     END = 7
     GPU = 8  # from version 2 on
     EDGES = 9  # from version 4 on
+    STACKS = 10  # likewise
 
 
 #: The last bytes of a file that its sampler has ended.
@@ -64,6 +65,12 @@ ROWS = {
         "rank": "H",
     },
     Frame.EDGES: {"time_ns": "q", "gpu_ns": "q", "gpu": "I", "lane": "H", "rank": "H"},
+    Frame.STACKS: {
+        **dict.fromkeys(["time_ns", "begin_ns", "end_ns"], "q"),
+        **dict.fromkeys(["stack", "pid", "thread"], "I"),
+        "state": "B",
+        "rank": "H",
+    },
     Frame.CLOCK: {"time_ns": "q", "epoch_ns": "q"},
     Frame.GPU: {
         "time_ns": "q",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from hpcenergy.model.recording import (
 )
 from hpcenergy.model.sensor import Gpu, Problem, Sensor
 from hpcenergy.model.slurm import host_order
+from hpcenergy.model.stacks import SourceLines, StackFrame
 from hpcenergy.model.stored import READING, StoredNode, StoredSensor
 from hpcenergy.store.checks import DAMAGE, Stored, check_facts, check_type, from_stored
 from hpcenergy.store.combine import Recording, join, splice_sensors
@@ -34,6 +35,7 @@ from hpcenergy.store.spool.folder import SpoolFolder
 from hpcenergy.store.spool.format import Frame
 from hpcenergy.store.spool.parser import SpoolFile
 from hpcenergy.store.spool.ranks import family_of, gather_ranks
+from hpcenergy.store.spool.stacks import gather_stacks, look_up_lines
 from hpcenergy.store.spool.workers import Family, Process, divide
 from hpcenergy.system import profiles
 
@@ -130,6 +132,9 @@ class SpoolReader(Recording):
         part.files, part.damaged_files = {host: self.files[host] for host in hosts}, []
         return part
 
+    def source_lines(self, frames: Sequence[StackFrame]) -> SourceLines:
+        return look_up_lines(frames)
+
     def stored(self, host: str) -> StoredNode:
         is_large = self.node_bytes(host) > stored.MOST_ROWS * READING.itemsize
         scratch = Scratch(os.path.dirname(os.path.abspath(self.path)) if is_large else None)
@@ -211,7 +216,7 @@ def _boot(
     problems = (record["problem"] for file in files for record in file.of_type("problem"))
     node.problems = list(dict.fromkeys(from_stored(Problem, problem) for problem in problems))
 
-    parts = gather_ranks(files)
+    node.call_tree, parts = gather_stacks(files), gather_ranks(files)
     views = {
         record["view"]: [from_stored(Gpu, gpu) for gpu in record["gpus"]]
         for file in files
@@ -247,6 +252,8 @@ def _add_ranks(
             families[one.rank].listed.append(Process({one.pid}, one.begin_ns, one.end_ns, holds_gpu=True))
     places = {}
     for name, family in families.items():
+        if family.listed and node.node.call_tree:
+            family.stored.rank.notes["gpu_pids"] = sorted({pid for one in family.listed for pid in one.pids})
         divided, moved = divide(family, scratch)
         places[name] = len(node.ranks), moved
         node.ranks += divided

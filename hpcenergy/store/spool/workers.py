@@ -169,6 +169,8 @@ class Family:
         """Return the pid of each row. It is 0 if unknown, or if the row only marks a time."""
         if "track" in (columns := rows.dtype.names or ()):
             return np.array(self.track_pids).take(rows["track"])
+        if "pid" in columns:
+            return np.asarray(rows["pid"])
         if "lane" not in columns:
             return np.zeros(len(rows), np.intp)
         pids = np.array([*(one.pid for one in self.claims), 0])

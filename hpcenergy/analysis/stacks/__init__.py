@@ -1,0 +1,1 @@
+"""Which functions spent the energy, from sampled stacks."""

@@ -1,0 +1,200 @@
+"""The tables and sentences of a job's functions, source lines and libraries."""
+
+from __future__ import annotations
+
+import os
+import statistics
+
+from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.summary.functions import NO_THREAD_RAN
+from hpcenergy.analysis.wording import all_of, duration, joule_unit, plural
+from hpcenergy.api.columns import CODE_FIELDS, CODE_LISTS, Row, code_row, code_rows, marks
+from hpcenergy.model.recording import PHASE_KIND
+from hpcenergy.model.results.figure import Breakdown
+from hpcenergy.model.results.summary import CodeEntry, StackFacts, Summary
+from hpcenergy.render.text.cells import shorten, value_of, written
+from hpcenergy.render.text.grids import RANGE, SHARE, Column, Table, as_csv, name_column
+from hpcenergy.render.text.region_table import View
+
+#: With fewer samples, a table that nobody asked for would show mostly chance.
+_LEAST_SAMPLES = 20
+#: The part of the energy from which a GPU's rests, time in MPI, an idle CPU or a library are worth naming.
+_WORTH_NAMING = 0.05
+#: Regions tell little if one of them, or what is outside them all, has this part of the energy as its own.
+_UNDIVIDED = 0.5
+_MOST_LIBRARIES, _MOST_CAUSES = 6, 3
+
+
+def _joules(energy: Breakdown, *keys: str) -> float:
+    return sum(value_of(energy[key]) or 0 for key in keys or ["total"])  # type: ignore[literal-required]
+
+
+def _resting(energy: Breakdown) -> float:
+    return _joules(energy, "gpu", "combined")
+
+
+def _rested(summary: Summary) -> float:
+    return sum(_resting(one["self_energy"]) for one in summary["libraries"]) if summary["job"]["gpus"] else 0
+
+
+def tells_more(summary: Summary) -> bool:
+    """Tell whether the functions say something that the regions and kernels do not."""
+    facts = summary["stacks"]
+    if not facts or facts["samples"] < _LEAST_SAMPLES:
+        return False
+    whole = _joules(facts["energy"])
+    own = [one["self_energy"] for one in summary["regions"] if one["kind"] != PHASE_KIND]
+    largest = max(map(_joules, [*own, summary["outside_regions"]])) if own and not facts["region"] else whole
+    of_functions = sum(_joules(one["self_energy"]) for one in summary["libraries"])
+    is_undivided = largest >= _UNDIVIDED * whole and not (summary["kernels"] and of_functions < whole / 2)
+    return is_undivided or _rested(summary) >= _WORTH_NAMING * whole
+
+
+def place(entry: CodeEntry) -> str:
+    """Give a function's largest line, or else its library."""
+    if entry["file"] and entry["line"]:
+        return f"{os.path.basename(entry['file'])}:{entry['line']}"
+    return entry["library"] if entry["library"] != entry["name"] else ""
+
+
+def _table(
+    summary: Summary, facts: StackFacts, by: str, shown: list[CodeEntry], key: str, view: View
+) -> Table:
+    """List some entries with their ``key`` energy, and then rows with which the whole is complete."""
+    entries: list[CodeEntry] = summary[CODE_LISTS[by]]
+    whole = _joules(facts["energy"])
+
+    def row(name: str, joules: Breakdown | list[Breakdown]) -> Row:
+        total = add_figures([one["total"] for one in (joules if isinstance(joules, list) else [joules])])
+        share = total["value"] / whole if total and whole else None
+        return {"name": name, "share": share, "joules": total, **marks(total)}
+
+    rows = [
+        code_row(one, summary)
+        | row(one["display_name"], one[key])  # type: ignore[literal-required]
+        | {
+            "where": shorten(one["function"] or "" if by == "line" and one["line"] else place(one), 26),
+            "with_callees": one["energy"]["total"],
+            "resting": add_figures([one["energy"]["gpu"], one["energy"]["combined"]], skip_unknown=True),
+        }
+        for one in shown
+    ]
+    if not view.filter:
+        listed = set(map(id, shown))
+        others = [one[key] for one in entries if id(one) not in listed and _joules(one[key])]  # type: ignore[literal-required]
+        nouns = "libraries" if by == "library" else f"{by}s"
+        rows += [row(f"(other {nouns})", others) | {"joules_range": ""}] if others else []
+        rows += [row(name, one) for name, one in facts["outside"].items() if _joules(one) > whole / 1000]
+    heading = by.capitalize() + (f" in {shorten(facts['region'], 30)}" if facts["region"] else "")
+    columns = [name_column(heading), *([Column("Where", "where", is_text=True)] if by != "library" else [])]
+    columns += [
+        SHARE,
+        Column("Own energy", "joules", joule_unit),
+        Column("With callees", "with_callees", joule_unit),
+    ]
+    columns += [Column("GPU at rest", "resting", joule_unit)] if _rested(summary) else []
+    notes = [
+        f"Functions are known from {plural(facts['samples'], 'sample')} of stacks.",
+        "CPU and RAM energy is divided by each one's share of the running time.",
+        "Of a GPU's energy, a function and its callees get only that of the rests that they cause."
+        * bool(_rested(summary)),
+        "A function's own energy includes the runtimes and packages that it calls; --by function lists those "
+        "apart, and --by line gives source lines." * (key == "charged_energy"),
+    ]
+    title = CODE_LISTS[by].capitalize()
+    return Table(title, [*columns, RANGE], rows, notes, ["Range", "Share"] if _rested(summary) else ["Range"])
+
+
+def _ranked(entries: list[CodeEntry], key: str, view: View) -> list[CodeEntry]:
+    def order(one: CodeEntry) -> tuple[object, float]:
+        joules = _joules(one[key])  # type: ignore[literal-required]
+        return view.sort_key(joules, one["running_seconds"], 0, one["display_name"]), -_joules(one["energy"])
+
+    return sorted((one for one in entries if view.wants(one["name"], place(one))), key=order)
+
+
+def function_tables(summary: Summary, view: View) -> list[Table]:
+    """Give the list that --by asks for, or else the user's largest functions and, if they tell, the libraries."""
+    if not (facts := summary["stacks"]):
+        return []
+    if view.by:
+        shown = _ranked(summary[CODE_LISTS[view.by]], "self_energy", view)[: view.most]
+        return [_table(summary, facts, view.by, shown, "self_energy", view)] if shown else []
+    if not (tells_more(summary) or view.show_all or view.filter):
+        return []
+    functions = [one for one in summary["functions"] if one["stands_out"] or view.filter]
+    # A caller that spends little itself is large by its callees.
+    functions.sort(key=lambda one: -max(_joules(one["charged_energy"]), _joules(one["energy"]) / 3))
+    shown = _ranked(functions if view.filter else functions[: view.most], "charged_energy", view)
+    tables = [_table(summary, facts, "function", shown, "charged_energy", view)] if shown else []
+    least = _WORTH_NAMING * _joules(facts["energy"])
+    libraries = [one for one in summary["libraries"] if _joules(one["self_energy"]) >= least / 5]
+    if sum(_joules(one["self_energy"]) >= least for one in libraries) > 1 and not view.filter:
+        tables.append(_table(summary, facts, "library", libraries[:_MOST_LIBRARIES], "self_energy", view))
+    return tables
+
+
+def largest_function(summary: Summary) -> str:
+    facts = summary["stacks"]
+    top = max(summary["functions"], key=lambda one: _joules(one["charged_energy"]), default=None)
+    if not (facts and top and tells_more(summary)):
+        return ""
+    if (share := _joules(top["charged_energy"]) / (_joules(facts["energy"]) or 1)) < _WORTH_NAMING:
+        return ""
+    noun = "Largest function" if place(top) else "Largest part"
+    where = f" ({place(top)})" if top["line"] else ""
+    of = f" of {shorten(facts['region'], 30)}" if facts["region"] else ""
+    return f"{noun}: {shorten(top['display_name'], 60)}{where}, with about {share:.0%} of the energy{of}."
+
+
+def rest_sentence(summary: Summary) -> str:
+    """Name the lines for which a GPU rested most."""
+    facts, rested = summary["stacks"], _rested(summary)
+    if (
+        not facts
+        or facts["samples"] < _LEAST_SAMPLES
+        or rested < _WORTH_NAMING * _joules(facts["energy"])
+        or not rested
+    ):
+        return ""
+    lines = sorted(summary["lines"] or summary["functions"], key=lambda one: -_resting(one["charged_energy"]))
+    causes = [
+        f"{written(joules, joule_unit)} in {shorten(one['display_name'], 40)}"
+        for one in lines[:_MOST_CAUSES]
+        if (joules := _resting(one["charged_energy"])) >= _WORTH_NAMING * rested and one["function"]
+    ]
+    text = f"GPUs at rest drew about {written(rested, joule_unit)}"
+    return f"{text}: {all_of(causes)}." if causes else f"{text}."
+
+
+def waiting_sentences(summary: Summary) -> list[str]:
+    """Say how long ranks were in MPI, and where the program was while no thread ran."""
+    facts, found = summary["stacks"], []
+    if not facts or facts["samples"] < _LEAST_SAMPLES or facts["region"]:
+        return []
+    ranks = [
+        one for one in summary["ranks"] if one["mpi_seconds_range"] and one["rank"] >= 0 and one["seconds"]
+    ]
+    parts = sorted(((one["mpi_seconds"] or 0) / one["seconds"], one["rank"]) for one in ranks)
+    if parts[1:] and (mean := statistics.fmean(part for part, _ in parts)) >= _WORTH_NAMING / 5:
+        (least, first), (most, last) = parts[0], parts[-1]
+        by_rank = {
+            one["rank"]: [end / one["seconds"] for end in one["mpi_seconds_range"] or ()] for one in ranks
+        }
+        differ = f", from {least:.0%} in rank {first} to {most:.0%} in rank {last}"
+        found.append(
+            f"Ranks spent about {mean:.0%} of their time in MPI{differ * (by_rank[first][1] < by_rank[last][0])}."
+        )
+    if _joules(facts["outside"][NO_THREAD_RAN]) >= 2 * _WORTH_NAMING * _joules(facts["energy"]) > 0:
+        blocked = [one for one in summary["functions"] if one["is_own"] and one["blocked_seconds"]]
+        most_blocked = max((one["blocked_seconds"] for one in blocked), default=0)
+        # Callers have their callees' time, so the one with the least of all time is the innermost.
+        blocked = [one for one in blocked if one["blocked_seconds"] > most_blocked / 2]
+        if top := min(blocked, key=lambda one: one["blocked_seconds"] + one["running_seconds"], default=None):
+            name, seconds = shorten(top["display_name"], 60), duration(top["blocked_seconds"])
+            found.append(f"Main threads were blocked for about {seconds} in {name}.")
+    return found
+
+
+def csv(summary: Summary, by: str) -> str:
+    return as_csv(CODE_FIELDS, code_rows(summary, by))
