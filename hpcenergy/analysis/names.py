@@ -102,6 +102,13 @@ def bare_function(name: str) -> str:
     return re.sub(r"^(?!operator)[\w:*&]+ ", "", text).replace("operator@", "operator()") or name
 
 
+def short_function(name: str) -> str:
+    """Return a function with only its innermost scope, or a library without its version."""
+    owner, is_lambda, _ = bare_function(name).partition("::{lambda")
+    short = re.sub(r"(?<=\.so)[.\d]+$", "", "::".join(owner.split("::")[-2:]))
+    return f"lambda in {short}" if is_lambda else short
+
+
 def _short(full: str) -> str:
     """Cut a name down to its function or type, and the telling words of its template arguments."""
     if found := re.fullmatch(r"(.*)::\{lambda.*#(\d+)\}", full):

@@ -76,7 +76,7 @@ def _write(
     replays = replays or read_replays(recording.stored_nodes(), [recording.metadata])
     summarizer = Summarizer([recording.metadata], recording.regions, replays=replays)
     damaged_files = analyse_nodes(recording, summarizer, pool, writer, progress)
-    writer.keep_lines(lines := recording.source_lines(summarizer.totals.stacks.tree.frames))
+    writer.keep_lines(lines := recording.source_lines(summarizer.totals.stacks.wanted_lines()))
     summary = summarizer.result(lines)
     writer.finish(recording.metadata, recording.regions, summary, analysis_digest())
     return with_efficiency(summary, None, None, None), damaged_files

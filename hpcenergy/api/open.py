@@ -304,7 +304,7 @@ class StoredJob:
         chosen = None if region is None else find_regions(summary, region)
         nodes = self.measured_nodes(summary["scope"], gpus, span)
         totals = stacks_of_nodes(nodes, self._replays(), self.recording.regions, chosen)
-        return totals, self.recording.source_lines(totals.tree.frames)
+        return totals, self.recording.source_lines(totals.wanted_lines())
 
     def folded_stacks(
         self, summary: Summary, gpus: str | None = None, region: str | None = None
@@ -382,4 +382,4 @@ class StoredJob:
         most = len(batches_of(self.recording))
         with contextlib.nullcontext(self._workers) if self._workers else of_children(most) as pool:
             analyse_nodes(self.recording, summarizer, pool)
-        return summarizer.result(self.recording.source_lines(summarizer.totals.stacks.tree.frames))
+        return summarizer.result(self.recording.source_lines(summarizer.totals.stacks.wanted_lines()))

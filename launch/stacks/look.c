@@ -1,7 +1,7 @@
 /* One look at a thread, which gives one sample.
  *
  * A blocked thread is read through /proc. A running one has a perf event that is off between looks: a look lets it
- * fire once, a few microseconds later, and the kernel then copies the thread's registers and stack.
+ * fire once, a moment later, and the kernel then copies the thread's registers and stack.
  */
 #include <errno.h>
 #include <inttypes.h>
@@ -21,8 +21,12 @@
 /* As ThreadState in hpcenergy/model/stacks.py. A thread that is READY waits for a core. */
 enum state { RUNNING, READY, BLOCKED };
 enum { RING_BYTES = 32768, STACK_BYTES = RING_BYTES - 512, BLOCKED_STACK_BYTES = 8192 };
-/* An event counts the thread's CPU time, and lets a tick pass if the thread is in the kernel then. */
-enum { TICK_NS = 40000, WAIT_NS = 200000 };
+/* An event ticks in the thread's CPU time, and lets a tick pass if the thread is in the kernel then. So a thread
+ * that gets well past its first tick was there. In a virtual machine, quicker ticks leave it no time between. */
+enum { TICK_NS = 100000, LATE_NS = 80000, WAIT_NS = 200000 };
+/* Where we take a rank's core, the others soon wait for that rank, as they do during its interrupt. So each thread
+ * gets a slow tick, which comes when that and the tick before have passed. */
+enum { SLOW_TICK_NS = 1500000, STAGGER_NS = 700000 };
 /* A user may lock 516 KiB for each CPU in all perf events. Half of that is left to other tools. */
 enum { LOCKED_BYTES_PER_CPU = 258 << 10, MOST_RINGS = 256 };
 
@@ -38,7 +42,10 @@ struct look {
     struct perf_event_mmap_page *ring;
     /* Whether the event has still to fire, and what it had counted before. */
     bool is_armed, has_shot_left;
-    uint64_t counted_ns;
+    uint64_t counted_ns, tick_ns;
+    int64_t fires_by_ns;
+    /* At how many looks in a row the thread ran its own code. */
+    int steady_looks;
     /* The sample in the making, if `time_ns` is not 0. */
     int64_t time_ns, begin_ns, end_ns;
     enum state state;
@@ -48,7 +55,9 @@ struct look {
 };
 
 static struct look *ring_owners[MOST_RINGS];
-static bool is_any_armed;
+/* When the quick and the slow ticks of this moment will have come, or 0. */
+static int64_t ticks_ns[2];
+static uint64_t slow_ticks;
 
 static size_t ring_bytes(void) { return (size_t)(getpagesize() + (getpagesize() > RING_BYTES ? getpagesize() : RING_BYTES)); }
 
@@ -113,12 +122,17 @@ static void open_event(struct look *look, pid_t tid)
     }
 }
 
-static void arm(struct look *look, pid_t tid)
+static void arm(struct look *look, pid_t tid, bool is_slow)
 {
     if (!look->ring)
         open_event(look, tid);
-    if (look->ring && ioctl(look->event, look->has_shot_left ? PERF_EVENT_IOC_ENABLE : PERF_EVENT_IOC_REFRESH, !look->has_shot_left) == 0)
-        is_any_armed = look->is_armed = look->has_shot_left = true;
+    /* Setting the period also forgets what was left of the last tick. */
+    look->tick_ns = is_slow ? SLOW_TICK_NS + slow_ticks++ * STAGGER_NS : TICK_NS;
+    if (!look->ring || ioctl(look->event, PERF_EVENT_IOC_PERIOD, &look->tick_ns) != 0 ||
+        ioctl(look->event, look->has_shot_left ? PERF_EVENT_IOC_ENABLE : PERF_EVENT_IOC_REFRESH, !look->has_shot_left) != 0)
+        return;
+    look->is_armed = look->has_shot_left = true;
+    ticks_ns[is_slow] = look->fires_by_ns = now_ns() + (int64_t)look->tick_ns + (1 + 2 * is_slow) * WAIT_NS;
 }
 
 /* Read whether the thread runs. The line of one that does not ends in its stack pointer and its instruction. */
@@ -160,7 +174,7 @@ static void copy_blocked(struct thread *thread, char *line)
         look->copy.begin = UINT64_MAX;
 }
 
-bool begin_look(struct thread *thread)
+bool begin_look(struct thread *thread, bool displaces)
 {
     if (!thread->look) {
         *(thread->look = grown(NULL, 0, sizeof *thread->look)) = (struct look){.can_see_registers = true};
@@ -179,8 +193,10 @@ bool begin_look(struct thread *thread)
     look->registers = (struct registers){0};
     look->copy = (struct stack_copy){0};
     look->python.count = 0;
+    look->steady_looks = runs ? look->steady_looks + 1 : 0;
+    /* Python's frames are read now, and must fit the native ones. */
     if (runs)
-        arm(look, thread->tid);
+        arm(look, thread->tid, displaces && look->steady_looks > 1 && !thread->process->python);
     if (!runs && look->can_see_registers)
         copy_blocked(thread, line);
     else
@@ -188,11 +204,14 @@ bool begin_look(struct thread *thread)
     return runs;
 }
 
-void wait_for_interrupts(void)
+bool wait_for_ticks(void)
 {
-    if (is_any_armed)
-        nanosleep(&(struct timespec){0, WAIT_NS}, NULL);
-    is_any_armed = false;
+    int64_t *next_ns = ticks_ns[0] ? &ticks_ns[0] : &ticks_ns[1];
+    if (*next_ns)
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){*next_ns / (1000 * MS), *next_ns % (1000 * MS)}, NULL);
+    *next_ns = 0;
+    slow_ticks = 0;
+    return ticks_ns[1];
 }
 
 static void take_registers(const uint64_t *sampled, struct registers *registers)
@@ -242,23 +261,28 @@ static uint64_t count_of(const struct look *look)
     return read(look->event, &count, sizeof count) == sizeof count ? count : look->counted_ns;
 }
 
-/* Tell whether the thread was in the kernel, or return -1 if it has not had a core since. */
+/* Tell whether the thread was in the kernel, or return -1 if it has not come to its tick yet. */
 static int disarm(struct thread *thread, bool must)
 {
     struct look *look = thread->look;
-    uint64_t fired_at = take_sample(look);
+    if (!must && now_ns() < look->fires_by_ns)
+        return -1;
+    uint64_t fired_at = take_sample(look), late_ns = look->tick_ns + (look->tick_ns == TICK_NS ? LATE_NS : WAIT_NS);
     char line[512];
-    if (!fired_at && count_of(look) - look->counted_ns < 2 * TICK_NS && read_state(thread, line, sizeof line)) {
+    bool is_early = !fired_at && count_of(look) - look->counted_ns < late_ns;
+    if (is_early && read_state(thread, line, sizeof line))
         look->state = READY;
-        if (!must)
-            return -1;
-    }
+    /* One that blocks before a quick tick was on its way into the kernel. */
+    is_early &= look->state == READY || look->tick_ns != TICK_NS;
+    if (is_early && !must)
+        return -1;
     ioctl(look->event, PERF_EVENT_IOC_DISABLE, 0);
     fired_at = fired_at ? fired_at : take_sample(look);
-    bool in_kernel = fired_at ? fired_at - look->counted_ns >= 2 * TICK_NS : look->state == RUNNING;
+    bool in_kernel = fired_at ? fired_at - look->counted_ns >= late_ns : !is_early;
     look->counted_ns = count_of(look);
     look->is_armed = false;
     look->has_shot_left = !fired_at;
+    look->steady_looks *= !in_kernel;
     return in_kernel;
 }
 

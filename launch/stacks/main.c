@@ -36,7 +36,7 @@ enum { DORMANT_AFTER = 30, DORMANT_PARTS = 8 };
 /* Our part of one core, and what a short job may take beyond that. With no core to spare, our time is a rank's. */
 #define SHARE_OF_SPARE_CORE 0.012
 #define SHARE_OF_BUSY_CORE 0.002
-#define CREDIT_NS (20.0 * MS)
+#define CREDIT_NS (50.0 * MS)
 
 static int64_t started_ns, time_of_day_ns;
 static struct { int number; double part; } *ranks;
@@ -151,7 +151,7 @@ static void plan_looks(int64_t begin_ns, int64_t length_ns)
 }
 
 /* Returns about how many threads are running. */
-static double take_looks(int64_t begin_ns, int64_t length_ns)
+static double take_looks(int64_t begin_ns, int64_t length_ns, bool displaces)
 {
     double running = 0;
     EACH_THREAD(thread) {
@@ -160,7 +160,7 @@ static double take_looks(int64_t begin_ns, int64_t length_ns)
         thread->due_ns = 0;
         /* A library may have been loaded in the place of another. */
         refresh_mappings(each, each->python ? MAX(2000 * MS, (now_ns() - each->found_ns) / 4) : MAX(20 * MS, (now_ns() - each->found_ns) / 2));
-        if (!begin_look(thread)) {
+        if (!begin_look(thread, displaces)) {
             thread->blocked_looks++;
             continue;
         }
@@ -170,9 +170,11 @@ static double take_looks(int64_t begin_ns, int64_t length_ns)
             other->blocked_looks = MIN(other->blocked_looks, DORMANT_AFTER - 2);
         thread->blocked_looks = 0;
     }
-    wait_for_interrupts();
-    EACH_THREAD(thread)
-        finish_look(thread, false);
+    for (bool is_more = true; is_more;) {
+        is_more = wait_for_ticks();
+        EACH_THREAD(thread)
+            finish_look(thread, false);
+    }
     return running;
 }
 
@@ -216,7 +218,7 @@ int main(int count, char **words)
         wanted_ns = MAX(wanted_ns, MIN(wanted_looks() / looks_a_second() * 1e9, 8 * SHORTEST_BLOCK_NS * aging()));
         /* We are new, or were held up. Nothing is known of the time between. */
         if (now_ns() > begin_ns + 2 * MAX(length_ns, SHORTEST_BLOCK_NS))
-            begin_ns = now_ns() - (now_ns() + time_of_day_ns) % SHORTEST_BLOCK_NS;
+            begin_ns = (now_ns() + time_of_day_ns) / SHORTEST_BLOCK_NS * SHORTEST_BLOCK_NS - time_of_day_ns;
         for (length_ns = SHORTEST_BLOCK_NS; (begin_ns + time_of_day_ns) % (2 * length_ns) == 0; length_ns *= 2)
             if ((double)length_ns >= wanted_ns && (double)(2 * length_ns) > SHORTEST_BLOCK_NS * aging())
                 break;
@@ -224,7 +226,9 @@ int main(int count, char **words)
         sleep_until(moment_of(begin_ns, length_ns));
         update_processes();
         plan_looks(begin_ns, length_ns);
-        running += (take_looks(begin_ns, length_ns) - running) / 8;
+        /* More threads than cores hold each other up in any case. */
+        bool displaces = running + 0.5 >= cores && running - 0.5 < cores;
+        running += (take_looks(begin_ns, length_ns, displaces) - running) / 4;
 
         double spent_ns = (double)(cpu_time_ns() - used_ns);
         used_ns += (int64_t)spent_ns;

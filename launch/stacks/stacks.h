@@ -152,10 +152,10 @@ void read_python_stack(struct thread *thread, struct python_stack *stack);
 
 /* look.c */
 
-/* Start a look at a thread. Returns whether the thread runs. */
-bool begin_look(struct thread *thread);
-/* Wait until the running threads have had their interrupt. */
-void wait_for_interrupts(void);
+/* Start a look at a thread, and tell whether it runs. `displaces` says that we run on a core of the job's. */
+bool begin_look(struct thread *thread, bool displaces);
+/* Wait until the next running threads have had their interrupt, and tell whether others have still to. */
+bool wait_for_ticks(void);
 /* Write a thread's sample if it is ready, or with `must`, as far as it has come. */
 void finish_look(struct thread *thread, bool must);
 void close_look(struct thread *thread);

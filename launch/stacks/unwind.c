@@ -253,7 +253,8 @@ static bool follow(struct walk *walk, struct registers registers, bool is_exact)
 static int join(const struct walk *walk, const struct python_stack *python, bool is_whole, uint32_t *frames)
 {
     int count = 0, taken = 0, outermost = walk->count;
-    for (int i = 0; is_whole && i < walk->count; i++)
+    /* The last is _start, which may be in the interpreter's file. */
+    for (int i = 0; is_whole && i < walk->count - 1; i++)
         outermost = sites[walk->sites[i]].is_interpreter ? i : outermost;
     for (int i = 0; i <= walk->count; i++) {
         const struct site *site = i < walk->count ? &sites[walk->sites[i]] : NULL;

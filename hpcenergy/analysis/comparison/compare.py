@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
 from statistics import median
@@ -13,7 +15,7 @@ import numpy as np
 from hpcenergy.analysis.comparison import comparability, repeats, statistics
 from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, best_trade_offs
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
-from hpcenergy.analysis.figures import add_figures, joint_marks
+from hpcenergy.analysis.figures import joint_marks
 from hpcenergy.analysis.summary.efficiency import has_mean_power, whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
@@ -35,7 +37,7 @@ from hpcenergy.model.results.comparison import (
     Quantity,
     Rates,
 )
-from hpcenergy.model.results.figure import Figure
+from hpcenergy.model.results.figure import Figure, Marks
 from hpcenergy.model.results.summary import KernelEntry, RegionEntry
 
 
@@ -83,33 +85,39 @@ _LEAST_SHARE = 0.005
 
 def function_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[FunctionMedians]]:
     """List the same functions for each group, with those that changed most first."""
-    found: dict[str, list[list[Figure | None]]] = {}
-    large = set()
+    found: dict[str, list[list[tuple[Cost, float]]]] = {}
     for number, run in ((number, run) for number, runs in enumerate(groups) for run in runs):
         if not (facts := run.summary["stacks"]) or not (whole := facts["energy"]["total"]):
             return [[] for _ in groups]
-        namesakes: dict[str, list[Figure | None]] = {}
-        for entry in (entry for entry in run.summary["functions"] if entry["function"]):
-            namesakes.setdefault(entry["name"], []).append(entry["charged_energy"]["total"])
-        for name, figures in namesakes.items():
-            if (joules := add_figures(figures)) and joules["value"]:
-                # Each run has a sampling error of its own, so the scatter of repeats can judge a change.
-                joules.pop("resolution", None)
-                found.setdefault(name, [[] for _ in groups])[number].append(joules)
-                large |= {name} if joules["value"] >= _LEAST_SHARE * whole["value"] else set()
+        shares: Counter[str] = Counter()
+        for entry in run.summary["functions"]:
+            if entry["function"] and (joules := entry["charged_energy"]["total"]) and joules["value"]:
+                shares.update({entry["name"]: joules["value"] / whole["value"]})
+        for name, share in shares.items():
+            cost = Cost(run, run.summary["job"]["seconds"], facts["energy"], True)
+            found.setdefault(name, [[] for _ in groups])[number].append((cost, share))
 
-    def spread(name: str) -> float:
-        return float(np.ptp([median([one["value"] for one in own if one] or [0]) for own in found[name]]))
+    def joules_of(own: list[tuple[Cost, float]]) -> Repeats | None:
+        """A part has the errors of its whole. Its sampling error is in the scatter of repeats."""
+        whole = repeats.joules([cost for cost, _ in own])
+        marks = whole and joint_marks([Marks(basis=whole.marks["basis"]), Marks(basis="estimated")])
+        return whole and replace(whole.times(np.array([share for _, share in own])), marks=marks or Marks())
 
+    large = (
+        name for name, own in found.items() if any(share >= _LEAST_SHARE for one in own for _, share in one)
+    )
+    by_name = {name: list(map(joules_of, found[name])) for name in large}
     tables: list[list[FunctionMedians]] = [[] for _ in groups]
     flawed = any(repeats.flaw(run) for runs in groups for run in runs)
-    for name in sorted(large, key=lambda name: (-spread(name), name)):
-        by_group = list(map(_repeats, found[name]))
-        for number, (own, runs) in enumerate(zip(found[name], by_group, strict=True)):
-            change = _change(runs, by_group[0], flawed) if number else None
+    for name in sorted(
+        by_name, key=lambda name: -np.ptp([np.median(one.values) if one else 0 for one in by_name[name]])
+    ):
+        for number, runs in enumerate(by_name[name]):
+            change = _change(runs, by_name[name][0], flawed) if number else None
+            joules_medians = statistics.with_quartiles(runs)
             tables[number].append(
                 FunctionMedians(
-                    name=name, runs=len(own), joules=statistics.with_quartiles(runs), change=change
+                    name=name, runs=len(found[name][number]), joules=joules_medians, change=change
                 )
             )
     return tables

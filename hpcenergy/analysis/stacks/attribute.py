@@ -20,7 +20,7 @@ from hpcenergy.analysis.stacks import frames, rest
 from hpcenergy.model import roles
 from hpcenergy.model.recording import STACK_SAMPLES, Edge, Floats, Ints, Mask, Rank, Rows
 from hpcenergy.model.results.figure import EnergyDomain
-from hpcenergy.model.stacks import PYTHON, CallTree, ThreadState
+from hpcenergy.model.stacks import PYTHON, CallTree, StackFrame, ThreadState
 from hpcenergy.model.stored import Column, StoredNode, joined
 
 if TYPE_CHECKING:
@@ -60,6 +60,10 @@ class StackTotals:
     samples: int = 0
     #: The seconds that each moment's samples stand for. Ranks move together, so they count as one.
     moments: Floats = field(default_factory=lambda: np.zeros(0))
+
+    def wanted_lines(self) -> list[StackFrame]:
+        """List the frames whose lines are still to be looked up. Nobody changes those of a runtime."""
+        return [frame for frame in self.tree.frames if frame.binary and not frames.is_runtime(frame)]
 
     def merge(self, other: StackTotals) -> None:
         if not other.samples:

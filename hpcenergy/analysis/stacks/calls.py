@@ -21,8 +21,6 @@ NO_STACK = "(no stack)"
 _SUFFIX = re.compile(r"(\.(cold|isra|constprop|part|lto_priv|localalias|llvm|_omp_fn|omp_outlined\w*)\b|@).*")
 #: A procedure in a module, as gfortran, Intel's compilers and flang name it.
 _FORTRAN = re.compile(r"__(\w+?)_MOD_(\w+)|([a-z]\w*?)_mp_([a-z]\w*)_|_QM([a-z]\w*?)P([a-z]\w*)")
-#: Every thread begins in these, or in the C library.
-_BEGINNINGS = ("_start", "call_init")
 
 
 def function_name(symbol: str) -> str:
@@ -37,6 +35,8 @@ def _readable(frame: StackFrame, lines: SourceLines) -> list[StackFrame]:
     """Return the frames that one stands for. What was inlined from a system's header is its caller's."""
     if frame.library == PYTHON:
         return [frame]
+    if frames.is_runtime(frame):
+        return [StackFrame(function_name(frame.function), frame.library)]
     found = lines.get(frame.binary, {}).get(frame.address) or [SourceLine("", frame.file, frame.line)]
     return [
         StackFrame(
@@ -71,8 +71,11 @@ class Calls:
         self.index = TreeIndex.of_parents(np.array(tree.parents, np.intp))
 
     def _below(self, stack: int, leaf: int) -> int:
+        """Add a frame to a stack, unless it tells nothing, as those do in which every thread begins."""
         frame, caller = self.tree.frames[leaf], self.tree.frames[self.tree.leaves[stack]]
-        is_beginning = not stack and (frames.is_c_library(frame) or frame.function in _BEGINNINGS)
+        if frame.function.startswith("__libc_start"):
+            return 0
+        is_beginning = not stack and frames.is_c_library(frame)
         is_stripped = not frame.function and frame == caller
         is_from_header = frame.library == caller.library != PYTHON and frames.is_system_header(frame.file)
         return (

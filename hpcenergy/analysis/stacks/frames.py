@@ -78,7 +78,7 @@ def library_name(frame: StackFrame) -> str:
 
 
 def stacks_with(tree: CallTree, *tests: Callable[[StackFrame], bool]) -> Mask:
-    """Mark the stacks with a frame that passes the first test, a later one that passes the next, and so on."""
+    """Mark the stacks with a frame that passes the first test, a later one that passes the next, etc."""
     passes = [
         [bool(position) and test(frame) for position, frame in enumerate(tree.frames)] for test in tests
     ]

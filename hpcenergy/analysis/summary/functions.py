@@ -11,7 +11,7 @@ import numpy as np
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.figures import breakdown, figure
 from hpcenergy.analysis.ledger import RESOLVED
-from hpcenergy.analysis.names import bare_function
+from hpcenergy.analysis.names import bare_function, short_function
 from hpcenergy.analysis.stacks import frames
 from hpcenergy.analysis.stacks.attribute import LESS, MORE, StackTotals, independent_samples, wilson
 from hpcenergy.analysis.stacks.calls import Calls
@@ -124,9 +124,13 @@ def _function_key(frame: StackFrame) -> Hashable:
     return frame.function, frame.library, frame.file * (frame.library == PYTHON)
 
 
+def _line_key(frame: StackFrame) -> Hashable:
+    return (frame.file, frame.line) if frame.line else _function_key(frame)
+
+
 def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[CodeEntry]:
     tree = calls.tree
-    key_of = {"function": _function_key, "line": lambda frame: frame, "library": frames.library_name}[kind]
+    key_of = {"function": _function_key, "line": _line_key, "library": frames.library_name}[kind]
     groups = _Grouping(calls, list(map(key_of, tree.frames)))
     weights = figures.joules[:, 0].sum(axis=0) if figures.joules[:, 0].any() else calls.seconds[0]
     # What runtimes and packages spend goes to the user's code that called them, if any did.
@@ -149,7 +153,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
         zip(groups.labels[largest].tolist(), np.array(tree.leaves)[largest].tolist(), strict=True)
     )
     stands_out = _standing_out(calls, groups, weights, charged(weights), is_own)
-    own, seconds = groups.own(figures.joules), groups.inclusive(calls.seconds)
+    own, seconds = groups.own(figures.joules), groups.inclusive(calls.seconds).round(6)
     columns = [
         figures.breakdowns(one[..., kept])
         for one in (groups.inclusive(figures.joules), own, charged(figures.joules))
@@ -163,7 +167,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
         entries.append(
             CodeEntry(
                 name=place or title,
-                display_name=re.sub(r".*/", "", place) or bare_function(title),
+                display_name=re.sub(r".*/", "", place) or short_function(title),
                 function=title if kind != "library" else None,
                 library=library,
                 file=frame.file or None,

@@ -152,8 +152,9 @@ def _section(section: Section) -> str:
         kind = "warnings" if section.is_warning else "findings"
         return f'<section class="{kind}">{title}<ul>{items}</ul></section>'
     if isinstance(section, FlameGraph):
-        search = '<div class="tools"><input type="search" placeholder="Search" aria-label="Search functions"></div>'
-        bars = f'<output class="note"></output><div class="wide"><div class="bars"></div></div>{_data(section.root)}'
+        search = '<div class="tools"><input type="search" placeholder="Search" aria-label="Search"></div>'
+        bars = '<output class="note"></output><div class="wide"><div class="bars"></div></div>'
+        bars += _data(section.root)
         return f'<section class="flame">{title}{search}{bars}{_note(section.note)}</section>'
     if isinstance(section, Plot):
         return f'<section class="plot">{title}{_plot(section)}{_note(section.note)}</section>'

@@ -315,9 +315,7 @@ def methods(summary: Summary) -> str:
         f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."
     )
     if facts := summary["stacks"]:
-        sentences.append(
-            f"Functions were found from {plural(facts['samples'], 'sample')} of stacks, taken from outside the program."
-        )
+        sentences.append(f"Functions are known from {plural(facts['samples'], 'sample')} of stacks.")
     if window := summary["window"]:
         edges = (wording.duration(window[key]) for key in ("begin_seconds", "end_seconds"))
         sentences.append("Only the time from {} to {} after the job's start is used.".format(*edges))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
-from hpcenergy.analysis.names import bare_function, display_names
+from hpcenergy.analysis.names import display_names, short_function
 from hpcenergy.analysis.wording import Scale, joule_unit, number, plural, some_of, time_unit, watt_unit
 from hpcenergy.api.columns import Row, marks, with_range
 from hpcenergy.model.results.comparison import (
@@ -229,7 +229,7 @@ def _function_rows(base: GroupTable, table: GroupTable, most: int | None) -> tup
     ]
     rows = [
         {
-            "name": bare_function(after["name"]),
+            "name": short_function(after["name"]),
             "full_name": after["name"],
             "before": written(before["joules"], joule_unit),
             "after": written(after["joules"], joule_unit),

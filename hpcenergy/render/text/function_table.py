@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import statistics
+from typing import Literal
 
 from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.names import short_function
 from hpcenergy.analysis.summary.functions import NO_THREAD_RAN
 from hpcenergy.analysis.wording import all_of, duration, joule_unit, plural
 from hpcenergy.api.columns import CODE_FIELDS, CODE_LISTS, Row, code_row, code_rows, marks
@@ -25,12 +27,15 @@ _UNDIVIDED = 0.5
 _MOST_LIBRARIES, _MOST_CAUSES = 6, 3
 
 
-def _joules(energy: Breakdown, *keys: str) -> float:
-    return sum(value_of(energy[key]) or 0 for key in keys or ["total"])  # type: ignore[literal-required]
+_Key = Literal["self_energy", "charged_energy"]
+
+
+def _joules(energy: Breakdown) -> float:
+    return value_of(energy["total"]) or 0
 
 
 def _resting(energy: Breakdown) -> float:
-    return _joules(energy, "gpu", "combined")
+    return (value_of(energy["gpu"]) or 0) + (value_of(energy["combined"]) or 0)
 
 
 def _rested(summary: Summary) -> float:
@@ -54,11 +59,11 @@ def place(entry: CodeEntry) -> str:
     """Give a function's largest line, or else its library."""
     if entry["file"] and entry["line"]:
         return f"{os.path.basename(entry['file'])}:{entry['line']}"
-    return entry["library"] if entry["library"] != entry["name"] else ""
+    return short_function(entry["library"]) if entry["library"] != entry["name"] else ""
 
 
 def _table(
-    summary: Summary, facts: StackFacts, by: str, shown: list[CodeEntry], key: str, view: View
+    summary: Summary, facts: StackFacts, by: str, shown: list[CodeEntry], key: _Key, view: View
 ) -> Table:
     """List some entries with their ``key`` energy, and then rows with which the whole is complete."""
     entries: list[CodeEntry] = summary[CODE_LISTS[by]]
@@ -71,17 +76,17 @@ def _table(
 
     rows = [
         code_row(one, summary)
-        | row(one["display_name"], one[key])  # type: ignore[literal-required]
+        | row(one["display_name"], one[key])
         | {
             "where": shorten(one["function"] or "" if by == "line" and one["line"] else place(one), 26),
-            "with_callees": one["energy"]["total"],
+            "with_callees": one["energy"]["total"] if one["is_own"] or key == "self_energy" else "",
             "resting": add_figures([one["energy"]["gpu"], one["energy"]["combined"]], skip_unknown=True),
         }
         for one in shown
     ]
     if not view.filter:
         listed = set(map(id, shown))
-        others = [one[key] for one in entries if id(one) not in listed and _joules(one[key])]  # type: ignore[literal-required]
+        others = [one[key] for one in entries if id(one) not in listed and _joules(one[key])]
         nouns = "libraries" if by == "library" else f"{by}s"
         rows += [row(f"(other {nouns})", others) | {"joules_range": ""}] if others else []
         rows += [row(name, one) for name, one in facts["outside"].items() if _joules(one) > whole / 1000]
@@ -98,28 +103,37 @@ def _table(
         "CPU and RAM energy is divided by each one's share of the running time.",
         "Of a GPU's energy, a function and its callees get only that of the rests that they cause."
         * bool(_rested(summary)),
-        "A function's own energy includes the runtimes and packages that it calls; --by function lists those "
-        "apart, and --by line gives source lines." * (key == "charged_energy"),
+        f"A {by}'s own energy includes the runtimes and packages that it calls, unlike with --by function."
+        * (key == "charged_energy"),
     ]
     title = CODE_LISTS[by].capitalize()
-    return Table(title, [*columns, RANGE], rows, notes, ["Range", "Share"] if _rested(summary) else ["Range"])
+    spare = ["Range", *(["Share"] if any(one["line"] for one in shown) else ["Where"])]
+    return Table(title, [*columns, RANGE], rows, notes, spare)
 
 
-def _ranked(entries: list[CodeEntry], key: str, view: View) -> list[CodeEntry]:
+def _ranked(entries: list[CodeEntry], key: _Key, view: View) -> list[CodeEntry]:
     def order(one: CodeEntry) -> tuple[object, float]:
-        joules = _joules(one[key])  # type: ignore[literal-required]
+        joules = _joules(one[key])
         return view.sort_key(joules, one["running_seconds"], 0, one["display_name"]), -_joules(one["energy"])
 
     return sorted((one for one in entries if view.wants(one["name"], place(one))), key=order)
 
 
 def function_tables(summary: Summary, view: View) -> list[Table]:
-    """Give the list that --by asks for, or else the user's largest functions and, if they tell, the libraries."""
+    """Give the list that --by asks for, or else the user's largest functions and perhaps the libraries."""
     if not (facts := summary["stacks"]):
         return []
     if view.by:
-        shown = _ranked(summary[CODE_LISTS[view.by]], "self_energy", view)[: view.most]
-        return [_table(summary, facts, view.by, shown, "self_energy", view)] if shown else []
+        entries = summary[CODE_LISTS[view.by]]
+        entries = [
+            one
+            for one in entries
+            if _joules(one["self_energy"]) or _joules(one["charged_energy"]) or view.show_all or view.filter
+        ]
+        # A line that calls a package or a driver is what a user can change.
+        key: _Key = "charged_energy" if view.by == "line" else "self_energy"
+        shown = _ranked(entries, key, view)[: view.most]
+        return [_table(summary, facts, view.by, shown, key, view)] if shown else []
     if not (tells_more(summary) or view.show_all or view.filter):
         return []
     functions = [one for one in summary["functions"] if one["stands_out"] or view.filter]
@@ -127,8 +141,8 @@ def function_tables(summary: Summary, view: View) -> list[Table]:
     functions.sort(key=lambda one: -max(_joules(one["charged_energy"]), _joules(one["energy"]) / 3))
     shown = _ranked(functions if view.filter else functions[: view.most], "charged_energy", view)
     tables = [_table(summary, facts, "function", shown, "charged_energy", view)] if shown else []
-    least = _WORTH_NAMING * _joules(facts["energy"])
-    libraries = [one for one in summary["libraries"] if _joules(one["self_energy"]) >= least / 5]
+    least = 2 * _WORTH_NAMING * _joules(facts["energy"])
+    libraries = [one for one in summary["libraries"] if _joules(one["self_energy"]) >= least / 10]
     if sum(_joules(one["self_energy"]) >= least for one in libraries) > 1 and not view.filter:
         tables.append(_table(summary, facts, "library", libraries[:_MOST_LIBRARIES], "self_energy", view))
     return tables
@@ -182,9 +196,8 @@ def waiting_sentences(summary: Summary) -> list[str]:
             one["rank"]: [end / one["seconds"] for end in one["mpi_seconds_range"] or ()] for one in ranks
         }
         differ = f", from {least:.0%} in rank {first} to {most:.0%} in rank {last}"
-        found.append(
-            f"Ranks spent about {mean:.0%} of their time in MPI{differ * (by_rank[first][1] < by_rank[last][0])}."
-        )
+        differ *= by_rank[first][1] < by_rank[last][0]
+        found.append(f"Ranks spent about {mean:.0%} of their time in MPI{differ}.")
     if _joules(facts["outside"][NO_THREAD_RAN]) >= 2 * _WORTH_NAMING * _joules(facts["energy"]) > 0:
         blocked = [one for one in summary["functions"] if one["is_own"] and one["blocked_seconds"]]
         most_blocked = max((one["blocked_seconds"] for one in blocked), default=0)

@@ -123,7 +123,7 @@ class JobFile(Recording):
             return json.loads(text) if is_current else None
 
     def source_lines(self, frames: Sequence[StackFrame]) -> SourceLines:
-        if not any(frame.binary for frame in frames):
+        if not frames:
             return {}
         with self._open() as file:
             return msgspec.json.decode(

@@ -45,7 +45,7 @@ def gather_stacks(files: list[SpoolFile]) -> CallTree | None:
 def look_up_lines(frames: Iterable[StackFrame]) -> SourceLines:
     """Read the debug information of each binary that is still where it was, and the same."""
     addresses: dict[str, set[int]] = {}
-    for frame in (frame for frame in frames if frame.binary):
+    for frame in frames:
         addresses.setdefault(frame.binary, set()).add(frame.address)
     found: SourceLines = {}
     for binary, own in addresses.items():
