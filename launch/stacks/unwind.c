@@ -97,6 +97,9 @@ static void name_site(struct binary *binary, uint64_t address, struct site *site
     site->function = function_at(binary, address, function);
     site->runs_python = strncmp(function, "_PyEval_EvalFrameDefault", 24) == 0;
     site->is_interpreter = is_interpreter(binary) || strncmp(function + (*function == '_'), "PyEval_", 7) == 0;
+    /* With no Python frame to stand for them, the interpreter's own are one row. */
+    if (is_interpreter(binary))
+        *function = 0;
     struct place place = {.address = address};
     bool is_small = binary->debug_bytes <= SMALL_DEBUG_BYTES, is_wanted = binary->debug_bytes && !site->is_interpreter;
     if (is_wanted && is_small)

@@ -22,7 +22,9 @@ _GPU_FUNCTION = re.compile(r"(cu|cuda|hip|ze)[A-Z]")
 _GPU_WAIT = re.compile(r"(cu|cuda|hip|ze)[A-Z]\w*(Synchronize|Query)|clFinish|clWaitForEvents")
 _PYTHON_WAIT = re.compile(r"(\w+\.)*(synchronize|block_until_ready)$")
 _C_LIBRARY = re.compile(r"lib(c|pthread|dl|rt)\b|ld-|\[vdso")
-_RUNTIME_LIBRARY = re.compile(r"lib(m|mvec|stdc\+\+|c\+\+|gcc_s|gfortran|[gi]?omp5?|event\w*|hpcenergy)\b")
+_RUNTIME_LIBRARY = re.compile(
+    r"lib(m|mvec|stdc\+\+|c\+\+|gcc_s|gfortran|[gi]?omp5?|event\w*|hpcenergy)\b|(lib)?python\d"
+)
 _SYSTEM_HEADER = re.compile(r"/usr/(lib|include)/|.*/include/c\+\+/|.*/lib/(gcc|clang)/")
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
 _STANDARD_LIBRARY = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+/")

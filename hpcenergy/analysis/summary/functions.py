@@ -144,10 +144,10 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
     ranking = groups.inclusive(weights + 1e-9 * calls.seconds.sum(axis=0))
     order = np.argsort(-ranking[1:], kind="stable")[: np.count_nonzero(ranking[1:])] + 1
     kept, others = order[:MOST_ROWS], order[MOST_ROWS:]
-    # A row's place is that of its largest line.
-    by_frame = sums_by(
-        np.array(tree.leaves), calls.index.with_descendants(weights) * groups.is_outermost, len(tree.frames)
-    )
+    # A row's place is its largest line. One that calls the user's other code counts for less.
+    of_callees = calls.index.with_descendants(weights) * groups.is_outermost
+    by_stack = sums_by(charge_to, weights, len(tree)) + of_callees / 5
+    by_frame = sums_by(np.array(tree.leaves), by_stack, len(tree.frames))
     largest = np.argsort(by_frame[tree.leaves], kind="stable")
     frame_of = dict(
         zip(groups.labels[largest].tolist(), np.array(tree.leaves)[largest].tolist(), strict=True)
