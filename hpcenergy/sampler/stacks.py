@@ -19,6 +19,10 @@ from hpcenergy.system.installation import native_path
 
 _SAMPLE = row_struct(Frame.STACKS)
 _PIPE_BYTES = 1 << 20
+_MOST_STARTS = 4
+_KINDS = {"t": "texts", "f": "frames", "s": "stacks"}
+#: For each field of a line, the kind of line whose number it is, if any.
+_REFERS_TO = {"f": "ttt t ", "s": "sf", "r": "   s    "}
 #: As TRACER_FILE in launch/common/process.h.
 _TRACER_FILE = "tracer"
 
@@ -56,7 +60,9 @@ class StackCollector:
     def __init__(self, spool: SpoolWriter, folder: str, procfs: str) -> None:
         self._spool, self._settings = spool, f"{procfs}/sys/kernel"
         self._pid = self._orders = self._output = 0
-        self._has_started, self._unsent, self._unread = False, b"", b""
+        self._starts, self._unsent, self._unread = 0, b"", b""
+        #: How many texts, frames and stacks the spool has, and had when this collector started.
+        self._counts, self._earlier = dict.fromkeys(_KINDS, 0), dict.fromkeys(_KINDS, 0)
         self._ranks: list[RankReader] = []
         # Under Yama, each of the job's processes lets this one and its children read it, and no other.
         if read_text(f"{self._settings}/yama/ptrace_scope") == "1":
@@ -67,7 +73,12 @@ class StackCollector:
                 os.rename(draft, f"{folder}/{_TRACER_FILE}")
 
     def _start(self) -> None:
-        self._has_started = True
+        self._starts, self._unsent, self._unread, self._earlier = (
+            self._starts + 1,
+            b"",
+            b"",
+            self._counts.copy(),
+        )
         (theirs, self._orders), (self._output, printed) = os.pipe(), os.pipe()
         for fd in (self._orders, self._output):
             os.set_blocking(fd, False)
@@ -88,10 +99,13 @@ class StackCollector:
         """Sample a rank with its children. A launcher's are the ranks of a step, which samples its own."""
         facts = rank.facts()
         if rank.pid and (facts.get("role") not in ("launcher", "watcher") or "trouble" in facts):
-            if not self._has_started:
+            if not self._starts:
                 self._start()
             self._ranks.append(rank)
-            self._order(f"+ {rank.number} {rank.pid} {rank.name} {facts.get('size', 1)}\n")
+            self._announce(rank)
+
+    def _announce(self, rank: RankReader) -> None:
+        self._order(f"+ {rank.number} {rank.pid} {rank.name} {rank.facts().get('size', 1)}\n")
 
     def remove_ended(self) -> None:
         for rank in [rank for rank in self._ranks if rank.end_ns]:
@@ -103,6 +117,17 @@ class StackCollector:
             self._unsent += line.encode()
             with contextlib.suppress(OSError):
                 self._unsent = self._unsent[os.write(self._orders, self._unsent) :]
+
+    def _restart(self, status: int) -> None:
+        """Go on after a crash, as when a binary was overwritten. A collector that was killed stays gone."""
+        os.close(self._orders)
+        os.close(self._output)
+        if status and os.WTERMSIG(status) != signal.SIGKILL and self._starts < _MOST_STARTS:
+            self._start()
+            for rank in self._ranks:
+                self._announce(rank)
+        elif status:
+            self._report("ended", "was killed or failed before the job's end")
 
     def _report(self, what: str, detail: str) -> None:
         self._spool.add_record("problem", problem=_problem(what, detail, self._settings)._asdict())
@@ -118,25 +143,28 @@ class StackCollector:
             return
         if not data:
             status, self._pid = os.waitpid(self._pid, 0)[1], 0
-            if status:
-                self._report("ended", "was killed or failed before the job's end")
+            self._restart(status)
+            return
         whole, _, self._unread = (self._unread + data).rpartition(b"\n")
-        new: dict[str, list[object]] = {"texts": [], "frames": [], "stacks": []}
+        new: dict[str, list[object]] = {name: [] for name in _KINDS.values()}
         rows = []
-        for line in whole.decode(errors="backslashreplace").split("\n"):
+        for line in whole.decode(errors="backslashreplace").split("\n") if whole else ():
             kind, *fields = line.split("\t")
-            if kind == "r":
-                rows.append(_SAMPLE.pack(*map(int, fields)))
-            elif kind == "t":
-                new["texts"] += fields
-            elif kind == "m":
+            if kind == "m":
                 self._report(*fields)
-            elif kind:
-                new["frames" if kind == "f" else "stacks"].append(list(map(int, fields)))
+            elif kind == "r":
+                rows.append(_SAMPLE.pack(*self._numbers(kind, fields)))
+            else:
+                new[_KINDS[kind]].append(fields[0] if kind == "t" else self._numbers(kind, fields))
+                self._counts[kind] += 1
         if any(new.values()):
             self._spool.add_record("stacks", **new)
         if rows:
             self._spool.add(Frame.STACKS, b"".join(rows))
+
+    def _numbers(self, kind: str, fields: list[str]) -> list[int]:
+        pairs = zip(map(int, fields), _REFERS_TO[kind], strict=True)
+        return [number and number + self._earlier.get(other, 0) for number, other in pairs]
 
     def stop(self) -> None:
         if self._pid:

@@ -31,8 +31,10 @@
 #define NODE_BUDGET 200.0
 #define JOB_BUDGET 1000.0
 enum { MOST_LOOKS_AT_ONCE = 16 };
-/* A thread that was blocked at so many looks gets one in this many. */
-enum { DORMANT_AFTER = 30, DORMANT_PARTS = 8 };
+/* A thread's looks get half as frequent each time that two have found it blocked, so idle pools cost little. */
+enum { FIRST_BLOCKED_LOOKS = 6, MOST_HALVINGS = 6 };
+/* A main thread, which most often feeds the GPU, keeps its looks for longer. Its workers share those of a few. */
+enum { MAIN_PATIENCE = 30, MAIN_HALVINGS = 2, WORKERS_LOOKS = 4 };
 /* Our part of one core, and what a short job may take beyond that. With no core to spare, our time is a rank's. */
 #define SHARE_OF_SPARE_CORE 0.012
 #define SHARE_OF_BUSY_CORE 0.002
@@ -108,9 +110,13 @@ static int64_t moment_of(int64_t begin_ns, int64_t length_ns)
     return (int64_t)(at + mix(at, length) % length) - time_of_day_ns;
 }
 
+/* A thread gets one in this many of the looks that a busy main thread gets. */
 static int parts_of(const struct thread *thread)
 {
-    return thread->blocked_looks >= DORMANT_AFTER && thread->tid != thread->process->pid ? DORMANT_PARTS : 1;
+    if (thread->tid == thread->process->pid)
+        return thread->blocked_looks < MAIN_PATIENCE ? 1 : 1 << MAIN_HALVINGS;
+    int looks = thread->blocked_looks + (thread->has_run ? 0 : FIRST_BLOCKED_LOOKS);
+    return MAX(1 << MIN(looks / 2, MOST_HALVINGS), thread->process->busy_workers / WORKERS_LOOKS);
 }
 
 #define EACH_THREAD(thread) \
@@ -120,6 +126,10 @@ static int parts_of(const struct thread *thread)
 static double wanted_looks(void)
 {
     double looks = 0;
+    for (struct process *process = processes; process; process = process->next)
+        process->busy_workers = 0;
+    EACH_THREAD(thread)
+        each->busy_workers += thread->has_run && thread->blocked_looks < 2 && thread->tid != each->pid;
     EACH_THREAD(thread)
         looks += thread->has_ended ? 0 : 1.0 / parts_of(thread);
     return looks;
@@ -165,9 +175,7 @@ static double take_looks(int64_t begin_ns, int64_t length_ns, bool displaces)
             continue;
         }
         running += (double)(thread->end_ns - thread->begin_ns) / (double)length_ns;
-        /* The threads of a pool wake together. */
-        for (struct thread *other = parts_of(thread) > 1 ? each->threads : NULL; other; other = other->next)
-            other->blocked_looks = MIN(other->blocked_looks, DORMANT_AFTER - 2);
+        thread->has_run = true;
         thread->blocked_looks = 0;
     }
     for (bool is_more = true; is_more;) {

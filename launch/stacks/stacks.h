@@ -86,7 +86,7 @@ struct process {
     struct process *next;
     struct thread *threads;
     pid_t pid;
-    int pidfd;
+    int pidfd, busy_workers;
     struct rank { int number; char name[64]; } rank;
     /* A process that another recording, or another step of this one, has started is left to that. */
     bool is_foreign;
@@ -102,7 +102,7 @@ struct thread {
     struct thread *next;
     struct process *process;
     pid_t tid;
-    bool is_listed, has_ended;
+    bool is_listed, has_run, has_ended;
     /* The time that its next look stands for, and from when on that look is due. 0 once it is taken. */
     int64_t begin_ns, end_ns, due_ns;
     int blocked_looks;

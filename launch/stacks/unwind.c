@@ -146,12 +146,12 @@ struct walk {
     unsigned char page[PAGE];
 };
 
-/* Beyond the copy lie outer frames, which have hardly changed in the moment since. */
+/* The address may be any number. Beyond the copy lie outer frames, which have hardly changed in the moment since. */
 static bool read_word(struct walk *walk, uint64_t address, uint64_t *word)
 {
     if (address % 8 || address < walk->copy.begin)
         return false;
-    if (address + 8 <= walk->copy.begin + walk->copy.size)
+    if (walk->copy.size >= 8 && address - walk->copy.begin <= walk->copy.size - 8)
         return memcpy(word, walk->copy.bytes + (address - walk->copy.begin), 8);
     uint64_t page = address - address % PAGE;
     if (page != walk->page_address)

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 #: Looks within this time are at one moment. Moments are told apart up to so many.
 _MOMENT_NS, _MOMENTS = 20_000_000, 1 << 14
-#: The rows of ``StackTotals.joules``, after value, low and high.
-LESS, MORE = 3, 4
+#: The row of ``StackTotals.joules`` after value, low and high.
+DOUBT = 3
 
 
 def independent_samples(weights: Floats) -> float:
@@ -50,7 +50,7 @@ class StackTotals:
     """The last axis of each array of stacks is a stack's number in ``tree``."""
 
     tree: CallTree = field(default_factory=CallTree)
-    #: Each stack's own value, low and high, and how many joules less or more a GPU's rests may give it.
+    #: Each stack's own value, low and high, and the doubt about its part in a GPU's rests.
     joules: dict[EnergyDomain, Floats] = field(default_factory=dict)
     #: The seconds for which threads ran in it, and those for which main threads were blocked in it.
     seconds: Floats = field(default_factory=lambda: np.zeros((2, 1)))
@@ -75,7 +75,7 @@ class StackTotals:
             return own
 
         for domain, joules in other.joules.items():
-            self.joules[domain] = added(self.joules.get(domain, np.zeros((5, 1))), joules)
+            self.joules[domain] = added(self.joules.get(domain, np.zeros((4, 1))), joules)
         self.seconds = added(self.seconds, other.seconds)
         for own, more in ((self.idle, other.idle), (self.working, other.working)):
             own |= {domain: own.get(domain, 0) + joules for domain, joules in more.items()}
@@ -123,7 +123,7 @@ class SampledNode:
         self._joules: dict[EnergyDomain, Floats] = {}
         self._totals = StackTotals(self._tree)
         for one in energy.contributions if self._spans else ():
-            joules = self._joules.setdefault(one.domain, np.zeros((5, len(self._rows))))
+            joules = self._joules.setdefault(one.domain, np.zeros((4, len(self._rows))))
             is_gpu = one.domain == "gpu" or any(use.ranks for use in energy.uses_of(one.meter))
             joules += self._of_gpu(one) if is_gpu and one.domain != "other" else self._of_host(one)
 
@@ -149,7 +149,7 @@ class SampledNode:
         idle = one.curve.during(self._of(self._is_main).union().without(self._on_cores))[0]
         self._totals.idle[one.domain] = self._totals.idle.get(one.domain, 0) + idle
         joules = divide(one.curve, Occupancy.of(self._on_cores, len(self._rows)))
-        return np.pad(joules, ((0, 2), (0, 0)))
+        return np.pad(joules, ((0, 1), (0, 0)))
 
     @cached_property
     def _calls_gpu(self) -> Mask:
@@ -185,7 +185,7 @@ class SampledNode:
         return found
 
     def _of_gpu(self, one: Contribution) -> Floats:
-        size, joules = len(self._rows), np.zeros((5, len(self._rows)))
+        size, joules = len(self._rows), np.zeros((4, len(self._rows)))
         # A script or a helper shares a GPU that nothing else is known to use.
         feeding = Intervals.joined(map(self._feeders, one.ranks)).within(self._energy.seconds(one.spans))
         if not feeding:
@@ -204,7 +204,7 @@ class SampledNode:
             # A sample's moment may draw more than the span that it stands for.
             most = divide(one.curve, Occupancy.of(blamable, size))[:, some]
             part = np.minimum(found[0] / np.maximum(most[0], 1e-30), 1)
-            joules[:, some] = [*(most * part), *found[1:]]
+            joules[:, some] = [*(most * part), found[1]]
         working = one.curve.during(feeding.union())[0] - joules[0].sum()
         self._totals.working[one.domain] = self._totals.working.get(one.domain, 0) + working
         return joules
@@ -250,7 +250,7 @@ class SampledNode:
         is_native = frames.stacks_with(tree, lambda frame: frame.library != PYTHON)[stacks]
         if not self._spans or 2 * (is_native & self._runs).sum() < self._runs.sum():
             return {}
-        joules, found = sum(self._joules.values(), np.zeros((5, len(stacks))))[:3], {}
+        joules, found = sum(self._joules.values(), np.zeros((4, len(stacks))))[:3], {}
         order = np.argsort(ranks := self._ranks[self._spans.labels], kind="stable")
         positions, firsts = np.unique(ranks[order], return_index=True)
         for position, places in zip(positions.tolist(), np.split(order, firsts[1:]), strict=True):

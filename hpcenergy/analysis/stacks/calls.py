@@ -87,25 +87,27 @@ class Calls:
     def own_code(self) -> Mask:
         """Mark the stacks that end in the user's code.
 
-        That is native code but for runtimes, unless Python has called it; Python files that are in no
+        That is native code but for runtimes, unless Python calls its library; Python files that are in no
         package; and the package of a program that was installed, which a stub or -m starts.
         """
-        tree, is_own = self.tree, [False]
-        runtimes = list(map(frames.is_runtime, tree.frames))
+        tree = self.tree
         packages = [frames.package_of(one) if one.library == PYTHON else None for one in tree.frames]
         programs = self._installed_programs(packages)
-        is_in_package = [False]
-        for parent, leaf in zip(tree.parents[1:], tree.leaves[1:], strict=True):
-            frame = tree.frames[leaf]
+        is_under_python = frames.stacks_with(tree, lambda frame: frame.library == PYTHON)
+        extensions = {tree.frames[leaf].library for leaf in np.unique(np.array(tree.leaves)[is_under_python])}
+
+        def is_own(frame: StackFrame, package: str | None) -> bool:
             if frame.library == PYTHON:
-                is_own.append(packages[leaf] is None or packages[leaf] in programs)
-                is_in_package.append(True)
-            else:
-                # An extension that has its source lines is likely the user's.
-                is_built_here = bool(frame.file) and ".cpython-" not in frame.library
-                is_own.append(not runtimes[leaf] and (not is_in_package[parent] or is_built_here))
-                is_in_package.append(is_in_package[parent])
-        return np.array(is_own)
+                return package is None or package in programs
+            # An extension that has its source lines is likely the user's.
+            is_built_here = bool(frame.file) and ".cpython-" not in frame.library
+            return (
+                bool(frame.library)
+                and not frames.is_runtime(frame)
+                and (frame.library not in extensions or is_built_here)
+            )
+
+        return np.array(list(map(is_own, tree.frames, packages)))[tree.leaves]
 
     def _installed_programs(self, packages: list[str | None]) -> set[str]:
         tree, programs, is_starting = self.tree, set(), [True]

@@ -7,7 +7,8 @@ is at rest, T all time near it, and u the reading, the GPU rested for
     R = S + T (1 - u - s)
 
 where s is the part of the reading's own window in which the power was at rest. That window's length is not
-known, so s is the nearest to 1 - u that any likely length gives. R goes to the samples with the least power.
+known, so s is the nearest to 1 - u that any likely length gives. A reading next to one at rest is a rest in
+part, as far as it lies below the GPU's highest power.
 """
 
 from __future__ import annotations
@@ -47,10 +48,20 @@ def resting_watts(curve: Curve, utilization: Utilization, profile_watts: float |
     return max(least, profile_watts or 0) if _OPEN * least < most else profile_watts
 
 
-def _unseen_rest(curve: Curve, utilization: Utilization, watts: float) -> Floats:
-    """Return 1 - u - s for each reading."""
+def _seen_rest(curve: Curve, watts: float) -> Floats:
+    """Return the part of each of the curve's steps that its power shows to be a rest."""
     lengths = np.diff(curve.seconds)
-    rested = running_sum(lengths * (np.diff(curve.joules[VALUE]) <= CLEARLY_BUSY * watts * lengths))
+    power = np.diff(curve.joules[VALUE]) / np.maximum(lengths, 1e-12)
+    is_low = power <= CLEARLY_BUSY * watts
+    middles, rested = curve.seconds[:-1] + lengths / 2, running_sum(lengths * is_low)
+    before, after = (np.interp(middles + way * curve.period, curve.seconds, rested) for way in (-1, 1))
+    most = curve.seen_watts[1]
+    return np.where(is_low, 1, (after > before) * np.clip((most - power) / max(most - watts, 1e-9), 0, 1))
+
+
+def _unseen_rest(curve: Curve, utilization: Utilization, seen_rest: Floats) -> Floats:
+    """Return 1 - u - s for each reading."""
+    rested = running_sum(np.diff(curve.seconds) * seen_rest)
     ends = np.interp(utilization.seconds[:, None] - np.append(0, _WINDOW_SECONDS), curve.seconds, rested)
     seen, idle = -np.diff(ends) / np.diff(_WINDOW_SECONDS, prepend=0), 1 - utilization.busy
     return np.asarray(idle - idle.clip(seen.min(axis=1), seen.max(axis=1)))
@@ -59,26 +70,29 @@ def _unseen_rest(curve: Curve, utilization: Utilization, watts: float) -> Floats
 def rest_joules(
     curve: Curve, utilization: Utilization, watts: float, at: Floats, held: Floats, covered: Floats
 ) -> Floats:
-    """Return the resting joules of samples that were taken ``at`` these times, and how many less or more.
+    """Return the resting joules of samples that were taken ``at`` these times, and how far those may be off.
 
-    ``held`` is the time that each may be blamed for. ``covered`` is that with its part of the others' time.
+    ``held`` is the time that each may be blamed for. ``covered`` also has the time of one that only waits.
     """
-    power = watts_during(curve, Intervals(at - 0.002, at + 0.002))
-    is_low = power <= CLEARLY_BUSY * watts
+    seen_rest = _seen_rest(curve, watts)
+    steps = (curve.seconds.searchsorted(at) - 1).clip(0, len(seen_rest) - 1)
+    power, part = (
+        watts_during(curve, Intervals(curve.seconds[steps], curve.seconds[steps + 1])),
+        seen_rest[steps],
+    )
+    # At a rest's edge, a thread that waits for the GPU was in the work, and so any other rather in the rest.
+    edges = part * (part < 1)
+    part = np.minimum(part * max(edges @ covered / max(edges @ held, 1e-12), 1), 1)
+    seen = part * held
+
     count = max(len(utilization.seconds), 1)
     near = np.searchsorted((utilization.seconds[1:] + utilization.seconds[:-1]) / 2, at)
-    unseen = _unseen_rest(curve, utilization, watts) if len(utilization.seconds) else np.zeros(1)
-    room, seen = sums_by(near, held, count), sums_by(near, held * is_low, count)
-    rest = np.clip(seen + unseen * sums_by(near, covered, count), 0, room)
-
-    order = np.lexsort((power, near))
-    before = np.empty(len(at))
-    before[order] = running_sum(held[order])[:-1] - running_sum(room)[near[order]]
-    blamed = np.clip(rest[near] - before, 0, held)
-
-    # Where the power does not show a rest, any other sample near it may have been its cause.
-    placed = np.where(is_low, np.minimum(rest, seen)[near], (rest - seen).clip(0)[near])
-    free = np.where(is_low, seen[near], (room - seen)[near]) - placed
-    less = blamed * np.minimum(free / np.maximum(placed, 1e-12), 1)
-    more = (held - blamed) * np.minimum(placed / np.maximum(free, 1e-12), 1)
-    return np.array([blamed, less, more]) * np.where(is_low, power, watts)
+    unseen = _unseen_rest(curve, utilization, seen_rest) if len(utilization.seconds) else np.zeros(1)
+    change = (unseen * sums_by(near, covered, count))[near]
+    # It adds to the samples' other time, or takes from their rests, in equal parts.
+    room = np.where(change > 0, held - seen, seen)
+    moved = np.minimum(np.abs(change) / np.maximum(sums_by(near, room, count)[near], 1e-12), 1)
+    blamed = seen + np.sign(change) * moved * room
+    # The parts need not have been equal.
+    doubt = room * np.minimum(moved, 1 - moved)
+    return np.asarray([blamed, doubt] * np.where(power <= CLEARLY_BUSY * watts, power, watts))

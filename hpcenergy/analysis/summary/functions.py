@@ -13,7 +13,7 @@ from hpcenergy.analysis.figures import breakdown, figure
 from hpcenergy.analysis.ledger import RESOLVED
 from hpcenergy.analysis.names import bare_function, short_function
 from hpcenergy.analysis.stacks import frames
-from hpcenergy.analysis.stacks.attribute import LESS, MORE, StackTotals, independent_samples, wilson
+from hpcenergy.analysis.stacks.attribute import DOUBT, StackTotals, independent_samples, wilson
 from hpcenergy.analysis.stacks.calls import Calls
 from hpcenergy.model.recording import Floats, Ints, Mask
 from hpcenergy.model.results.figure import DOMAINS, Breakdown, BreakdownKey, Figure
@@ -23,7 +23,7 @@ from hpcenergy.model.stacks import OTHER_FUNCTIONS, PYTHON, SourceLines, StackFr
 #: The smaller rows of a list are one.
 MOST_ROWS = 500
 #: A function stands out with this part of all functions' energy, if it spends that itself or in libraries, or
-#: if a chain of calls begins or ends with it. A caller and a callee that are this alike are in one chain.
+#: if a chain of calls begins with it. A caller and a callee that are this alike are in one chain.
 _LARGE, _ALIKE = 0.01, 0.85
 NO_THREAD_RAN, GPU_AT_WORK, NOT_SAMPLED = "(no thread ran)", "(GPU at work)", "(not sampled)"
 
@@ -49,7 +49,7 @@ class _Figures:
     def __init__(self, calls: Calls, totals: StackTotals, whole: Breakdown) -> None:
         self._whole = {domain: one for domain in DOMAINS if (one := whole[domain])}
         self._samples = independent_samples(totals.moments)
-        zeros = np.zeros((5, len(calls.tree)))
+        zeros = np.zeros((4, len(calls.tree)))
         #: By domain, row of ``StackTotals.joules`` and stack.
         self.joules = np.array([calls.joules.get(domain, zeros) for domain in self._whole]).reshape(
             -1, *zeros.shape
@@ -60,7 +60,7 @@ class _Figures:
         for (domain, whole), rows in zip(self._whole.items(), joules, strict=True):
             part = rows[0] / max(whole["value"], 1e-30)
             low, high = (end / np.maximum(part, 1e-30) for end in wilson(part, self._samples))
-            columns[domain] = np.array([rows[0], rows[1] * low - rows[LESS], rows[2] * high + rows[MORE]])
+            columns[domain] = np.array([rows[0], rows[1] * low - rows[DOUBT], rows[2] * high + rows[DOUBT]])
             columns[domain] = columns[domain].clip(0, whole["high"])
         if columns:
             columns["total"] = np.sum(list(columns.values()), axis=0)
@@ -108,9 +108,7 @@ def _standing_out(calls: Calls, groups: _Grouping, weights: Floats, charged: Flo
     flow = sums_by(which, calls.index.with_descendants(weights)[is_call], len(pairs))
     caller, callee = np.divmod(pairs, groups.size)
     is_link = flow >= _ALIKE * np.maximum(inclusive[caller], inclusive[callee])
-    is_inside = np.isin(np.arange(groups.size), caller[is_link]) & np.isin(
-        np.arange(groups.size), callee[is_link]
-    )
+    is_inside = np.isin(np.arange(groups.size), callee[is_link])
     is_part = (inclusive < _ALIKE * weights.sum()) & (inclusive >= 3 * _LARGE * weights.sum())
     is_user_s = groups.own(is_own.astype(float)) > 0
     return np.asarray((charged >= _LARGE * weights.sum()) | (is_user_s & is_part & ~is_inside))
@@ -242,12 +240,12 @@ def function_tables(
     outside = outside_stacks(calls, totals, whole, region is not None)
     ends = np.array(
         [
-            [1, one["low"] / (one["value"] or 1), one["high"] / (one["value"] or 1), 0, 0]
+            [1, one["low"] / (one["value"] or 1), one["high"] / (one["value"] or 1), 0]
             for domain in DOMAINS
             if (one := whole[domain])
         ]
     )
-    rows = np.array(list(outside.values())).T[:, None] * ends.reshape(-1, 5, 1)
+    rows = np.array(list(outside.values())).T[:, None] * ends.reshape(-1, 4, 1)
     facts = StackFacts(
         samples=totals.samples,
         region=region,

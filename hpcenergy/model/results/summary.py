@@ -364,7 +364,7 @@ class CodeEntry(TypedDict):
     line: int | None
     #: Whether it is the user's code, as against that of a runtime or of a Python package.
     is_own: bool
-    #: Whether a short table lists it: it spends much, or a large chain of calls begins or ends with it.
+    #: Whether a short table lists it: it spends much, or a large chain of calls begins with it.
     stands_out: bool
     #: How long threads ran in it or its callees, summed over threads.
     running_seconds: float

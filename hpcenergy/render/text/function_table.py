@@ -24,7 +24,7 @@ _LEAST_SAMPLES = 20
 _WORTH_NAMING = 0.05
 #: Regions tell little if one of them, or what is outside them all, has this part of the energy as its own.
 _UNDIVIDED = 0.5
-_MOST_LIBRARIES, _MOST_CAUSES = 6, 3
+_MOST_FUNCTIONS, _MOST_LIBRARIES, _MOST_CAUSES = 12, 6, 3
 
 
 _Key = Literal["self_energy", "charged_energy"]
@@ -78,7 +78,7 @@ def _table(
         code_row(one, summary)
         | row(one["display_name"], one[key])
         | {
-            "where": shorten(one["function"] or "" if by == "line" and one["line"] else place(one), 26),
+            "where": shorten(one["function"] or "" if by == "line" and one["line"] else place(one), 20),
             "with_callees": one["energy"]["total"] if one["is_own"] or key == "self_energy" else "",
             "resting": add_figures([one["energy"]["gpu"], one["energy"]["combined"]], skip_unknown=True),
         }
@@ -94,10 +94,10 @@ def _table(
     columns = [name_column(heading), *([Column("Where", "where", is_text=True)] if by != "library" else [])]
     columns += [
         SHARE,
-        Column("Own energy", "joules", joule_unit),
+        Column("Own", "joules", joule_unit),
         Column("With callees", "with_callees", joule_unit),
     ]
-    columns += [Column("GPU at rest", "resting", joule_unit)] if _rested(summary) else []
+    columns += [Column("GPU rests", "resting", joule_unit)] if _rested(summary) else []
     notes = [
         f"Functions are known from {plural(facts['samples'], 'sample')} of stacks.",
         "CPU and RAM energy is divided by each one's share of the running time.",
@@ -136,10 +136,16 @@ def function_tables(summary: Summary, view: View) -> list[Table]:
         return [_table(summary, facts, view.by, shown, key, view)] if shown else []
     if not (tells_more(summary) or view.show_all or view.filter):
         return []
-    functions = [one for one in summary["functions"] if one["stands_out"] or view.filter]
+    functions = [
+        one
+        for one in summary["functions"]
+        if (view.wants(one["name"], place(one)) if view.filter else one["stands_out"])
+    ]
     # A caller that spends little itself is large by its callees.
-    functions.sort(key=lambda one: -max(_joules(one["charged_energy"]), _joules(one["energy"]) / 3))
-    shown = _ranked(functions if view.filter else functions[: view.most], "charged_energy", view)
+    functions.sort(key=lambda one: -max(_joules(one["charged_energy"]), _joules(one["energy"]) / 2))
+    shown = _ranked(
+        functions[: view.most if view.show_all or view.filter else _MOST_FUNCTIONS], "charged_energy", view
+    )
     tables = [_table(summary, facts, "function", shown, "charged_energy", view)] if shown else []
     least = 2 * _WORTH_NAMING * _joules(facts["energy"])
     libraries = [one for one in summary["libraries"] if _joules(one["self_energy"]) >= least / 10]
@@ -175,7 +181,7 @@ def rest_sentence(summary: Summary) -> str:
     causes = [
         f"{written(joules, joule_unit)} in {shorten(one['display_name'], 40)}"
         for one in lines[:_MOST_CAUSES]
-        if (joules := _resting(one["charged_energy"])) >= _WORTH_NAMING * rested and one["function"]
+        if (joules := _resting(one["charged_energy"])) >= 3 * _WORTH_NAMING * rested and one["function"]
     ]
     text = f"GPUs at rest drew about {written(rested, joule_unit)}"
     return f"{text}: {all_of(causes)}." if causes else f"{text}."
