@@ -2,9 +2,10 @@
 ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 
+# libdw1 is elfutils' unwinder, which hpcenergy loads to name the callers of functions.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates gcc libc6-dev make python3 python3-venv \
+        ca-certificates gcc libc6-dev libdw1 make python3 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 # Nothing in hpcenergy needs root.

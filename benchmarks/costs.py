@@ -10,9 +10,11 @@ import tempfile
 import at_scale
 import on_gpu
 import on_node
+import stacks
 
 BENCHMARKS = [
     *(on_node.startup, on_node.hook, on_node.crowd),
+    *(stacks.stacks_slowdown, stacks.stacks_crowd, stacks.stacks_startup, stacks.stacks_accuracy),
     *(on_gpu.kernels, on_gpu.regions, on_gpu.sampler),
     *(at_scale.long, at_scale.launches, at_scale.wide, at_scale.shared, at_scale.week),
 ]

@@ -136,7 +136,7 @@ def code_rows(summary: Summary, by: str) -> list[Row]:
 PART_FIELDS = [f"{domain}_joules" for domain in DOMAINS]
 _ENERGY_FIELDS = ["seconds", *with_range("joules"), "basis", "watts", *PART_FIELDS]
 CODE_FIELDS = [
-    *("full_name", "name", "library", "source_file", "line", "running_seconds", "blocked_seconds"),
+    *("full_name", "name", "library", "source_file", "line", "samples", "running_seconds", "blocked_seconds"),
     *(*with_range("joules", "self_joules"), "charged_joules", "basis", "resolution", *PART_FIELDS),
 ]
 #: Each of the tables for Python: its rows, and its fields.

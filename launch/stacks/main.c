@@ -222,7 +222,7 @@ int main(int count, char **words)
     double credit_ns = CREDIT_NS, cost_ns = 0, running = 0;
     for (int64_t begin_ns = 0, length_ns = 0, used_ns = cpu_time_ns();; begin_ns += length_ns) {
         double share = running + 0.5 < cores ? SHARE_OF_SPARE_CORE : SHARE_OF_BUSY_CORE;
-        double wanted_ns = cost_ns / (share + MAX(credit_ns, 0) / (2000 * MS));
+        double wanted_ns = cost_ns / (share + MAX(credit_ns, 0) / (8000 * MS));
         wanted_ns = MAX(wanted_ns, MIN(wanted_looks() / looks_a_second() * 1e9, 8 * SHORTEST_BLOCK_NS * aging()));
         /* We are new, or were held up. Nothing is known of the time between. */
         if (now_ns() > begin_ns + 2 * MAX(length_ns, SHORTEST_BLOCK_NS))

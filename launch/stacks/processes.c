@@ -155,11 +155,13 @@ const struct mapping *mapping_at(const struct process *process, uint64_t address
 /* Two profilers would disturb each other, and share one allowance of locked memory. */
 static void stand_down_for(const char *variable)
 {
-    static const char *const marks[][2] = {{"PERF_BUILDID_DIR=", "perf"}, {"NSYS_PROFILING_SESSION_ID=", "nsys"},
-                                           {"QUADD_INJECTION_PROXY=", "nsys"}, {"HPCRUN_EVENT_LIST=", "HPCToolkit"}};
+    /* A variable, what its value holds, and whose that is. */
+    static const char *const marks[][3] = {
+        {"PERF_BUILDID_DIR=", "", "perf"}, {"NSYS_PROFILING_SESSION_ID=", "", "nsys"}, {"LD_PRELOAD=", "libToolsInjection", "nsys"},
+        {"HPCRUN_EVENT_LIST=", "", "HPCToolkit"}, {"LD_PRELOAD=", "libhpcrun", "HPCToolkit"}};
     for (size_t i = 0; i < COUNT(marks); i++) {
-        if (strncmp(variable, marks[i][0], strlen(marks[i][0])) == 0) {
-            report_missing("profiler", marks[i][1]);
+        if (strncmp(variable, marks[i][0], strlen(marks[i][0])) == 0 && strstr(variable, marks[i][1])) {
+            report_missing("profiler", marks[i][2]);
             exit(0);
         }
     }

@@ -18,6 +18,7 @@ from hpcenergy.model.recording import RegionTree
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
 from support.jobs import ROOT, amount, need_program
+from support.sampled_jobs import sampled
 from support.synthetic import EPOCH_NS, Recording, estimate, gpu, one_rank, steady
 from support.traced_jobs import call, traced
 
@@ -143,7 +144,7 @@ def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
     summary["ranks"] = [summary["ranks"][0] | {"rank": n, "node": "<" * 99} for n in range(20_000)]
     summary["ranks"][12_345]["seconds"] *= 2
     summary["warnings"] = [{"code": "", "message": "'" * 10**5}] * 1000
-    html = files.html(job_page(summary, job_timeline(job, summary)))
+    html = files.html(job_page(summary, job_timeline(job, summary), {}))
     assert len(html) < 10**7
     assert 12_345 in [row["rank"] for row in plots_in(html.decode())["ranks"]["ranks"]]
 
@@ -298,3 +299,25 @@ def test_without_the_extra_one_line_says_how_to_get_it(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "vl_convert", None)
     assert run(["report", "job.h5"]) == 2
     assert "pip install" in capsys.readouterr().err
+
+
+def test_the_flame_graph_of_functions_zooms_searches_and_keeps_names_as_text(show):
+    def stack(time):
+        return "main;solve;flux" if time < 6 else "main;solve;halo" if time < 8 else f"main;{CLOSING}"
+
+    recording, (tree, rows) = Recording(), sampled([stack], 10)
+    rank = recording.rank(0, 0, 10, stack_samples=rows)
+    recording.node([rank], [estimate(100, 100, 100, 10)], call_tree=tree).write("job.h5")
+    flame = show("job.h5").locator(".flame")
+
+    def width(name):
+        return flame.get_by_role("button", name=name).bounding_box()["width"] / flame.bounding_box()["width"]
+
+    assert [width(name) for name in ("flux", "halo", CLOSING)] == pytest.approx([0.6, 0.2, 0.2], abs=0.02)
+    flame.get_by_role("button", name="solve").click()
+    assert width("flux") == pytest.approx(0.75, abs=0.02)
+    assert flame.locator("output").inner_text() == "solve: ~800 J (80.0%)"
+    flame.get_by_role("searchbox").fill("HAL")
+    assert flame.locator("output").inner_text() == "Matches: ~200 J (20.0%)"
+    flame.get_by_role("button", name="whole job").click()
+    assert width("flux") == pytest.approx(0.6, abs=0.02)

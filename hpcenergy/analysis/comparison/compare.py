@@ -79,17 +79,20 @@ def kernel_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[KernelMe
     return tables
 
 
-#: A function is compared if it has this part of the energy in any run.
-_LEAST_SHARE = 0.005
+#: A function is compared if it has this part of the energy in any run, and so many samples in one. With
+#: fewer, it may well be missing from another run by chance.
+_LEAST_SHARE, _LEAST_SAMPLES = 0.005, 5
 
 
 def function_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[FunctionMedians]]:
     """List the same functions for each group, with those that changed most first."""
     found: dict[str, list[list[tuple[Cost, float]]]] = {}
+    sampled: set[str] = set()
     for number, run in ((number, run) for number, runs in enumerate(groups) for run in runs):
         if not (facts := run.summary["stacks"]) or not (whole := facts["energy"]["total"]):
             return [[] for _ in groups]
         shares: Counter[str] = Counter()
+        sampled |= {one["name"] for one in run.summary["functions"] if one["samples"] >= _LEAST_SAMPLES}
         for entry in run.summary["functions"]:
             if entry["function"] and (joules := entry["charged_energy"]["total"]) and joules["value"]:
                 shares.update({entry["name"]: joules["value"] / whole["value"]})
@@ -106,7 +109,7 @@ def function_medians(groups: Sequence[Sequence[RunSummary]]) -> list[list[Functi
     large = (
         name for name, own in found.items() if any(share >= _LEAST_SHARE for one in own for _, share in one)
     )
-    by_name = {name: list(map(joules_of, found[name])) for name in large}
+    by_name = {name: list(map(joules_of, found[name])) for name in large if name in sampled}
     tables: list[list[FunctionMedians]] = [[] for _ in groups]
     flawed = any(repeats.flaw(run) for runs in groups for run in runs)
     for name in sorted(

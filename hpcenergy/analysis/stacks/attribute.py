@@ -52,8 +52,9 @@ class StackTotals:
     tree: CallTree = field(default_factory=CallTree)
     #: Each stack's own value, low and high, and the doubt about its part in a GPU's rests.
     joules: dict[EnergyDomain, Floats] = field(default_factory=dict)
-    #: The seconds for which threads ran in it, and those for which main threads were blocked in it.
-    seconds: Floats = field(default_factory=lambda: np.zeros((2, 1)))
+    #: The seconds for which threads ran in it, and those for which main threads were blocked in it; and
+    #: how many samples those rest on.
+    seconds: Floats = field(default_factory=lambda: np.zeros((3, 1)))
     #: The joules that are known to be no stack's: no thread ran, or a GPU worked.
     idle: dict[EnergyDomain, float] = field(default_factory=dict)
     working: dict[EnergyDomain, float] = field(default_factory=dict)
@@ -234,7 +235,8 @@ class SampledNode:
             return np.array([sums_by(self._stacks[counts], row[counts], len(self._tree)) for row in rows])
 
         totals.joules = {domain: by_stack(joules) for domain, joules in self._joules.items()}
-        totals.seconds = by_stack(self._seconds * np.array([self._runs, self._is_main & ~self._runs]))
+        seconds = self._seconds * np.array([self._runs, self._is_main & ~self._runs])
+        totals.seconds = by_stack(np.array([*seconds, seconds.any(axis=0)]))
         totals.samples = int((counts & (self._runs | self._is_main)).sum())
         moments = self._rows["time_ns"] // _MOMENT_NS % _MOMENTS
         weights = self._seconds * counts * (self._runs | self._is_main)

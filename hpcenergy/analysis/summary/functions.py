@@ -156,7 +156,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
         figures.breakdowns(one[..., kept])
         for one in (groups.inclusive(figures.joules), own, charged(figures.joules))
     ]
-    entries, owned = [], groups.own(is_own.astype(float))
+    entries, owned, samples = [], groups.own(is_own.astype(float)), charged(calls.seconds[2])
     for group, energy, self_energy, with_libraries in zip(kept.tolist(), *columns, strict=True):
         frame = tree.frames[frame_of[group]] if kind != "library" else StackFrame()
         library = frames.library_name(tree.frames[frame_of[group]])
@@ -172,6 +172,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
                 line=frame.line or None,
                 is_own=bool(owned[group]),
                 stands_out=bool(stands_out[group]),
+                samples=int(samples[group]),
                 running_seconds=float(seconds[0, group]),
                 blocked_seconds=float(seconds[1, group]),
                 energy=energy,
@@ -185,7 +186,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
             figures.breakdowns(one[..., others].sum(axis=-1, keepdims=True))[0]
             for one in (own, charged(figures.joules))
         )
-        running, blocked = groups.own(calls.seconds)[:, others].sum(axis=1).tolist()
+        running, blocked, _ = groups.own(calls.seconds)[:, others].sum(axis=1).tolist()
         name = (
             OTHER_FUNCTIONS
             if kind == "function"
@@ -203,6 +204,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
                 line=None,
                 is_own=False,
                 stands_out=False,
+                samples=int(samples[others].sum()),
                 running_seconds=running,
                 blocked_seconds=blocked,
                 energy=rest,
@@ -248,6 +250,7 @@ def function_tables(
     rows = np.array(list(outside.values())).T[:, None] * ends.reshape(-1, 4, 1)
     facts = StackFacts(
         samples=totals.samples,
+        effective_samples=independent_samples(totals.moments),
         region=region,
         energy=whole,
         outside=dict(zip(outside, figures.breakdowns(rows), strict=True)),

@@ -366,6 +366,8 @@ class CodeEntry(TypedDict):
     is_own: bool
     #: Whether a short table lists it: it spends much, or a large chain of calls begins with it.
     stands_out: bool
+    #: How many samples its ``charged_energy`` rests on.
+    samples: int
     #: How long threads ran in it or its callees, summed over threads.
     running_seconds: float
     #: How long main threads were blocked there, summed over processes.
@@ -383,6 +385,8 @@ class StackFacts(TypedDict):
 
     #: How many samples were of a running or a main thread.
     samples: int
+    #: How many equal and independent samples would be as sure. Those of one moment count as one.
+    effective_samples: float
     #: The region that they are for, with --region.
     region: str | None
     #: The joules of the job, or of that region.

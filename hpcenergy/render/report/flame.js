@@ -28,7 +28,7 @@ for (const section of document.querySelectorAll(".flame")) {
     const addCallees = (own, left) => {
       for (const child of own.at(-1)[2]) {
         const width = child[1] / path.at(-1)[1];
-        if (width >= 0.001) add([...own, child], left, width), addCallees([...own, child], left);
+        if (width >= 0.004) add([...own, child], left, width), addCallees([...own, child], left);
         left += width;
       }
     };

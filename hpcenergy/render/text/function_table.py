@@ -74,16 +74,19 @@ def _table(
         share = total["value"] / whole if total and whole else None
         return {"name": name, "share": share, "joules": total, **marks(total)}
 
-    rows = [
-        code_row(one, summary)
-        | row(one["display_name"], one[key])
-        | {
+    def entry_row(one: CodeEntry) -> Row:
+        # What a runtime is called for is in its callers' rows.
+        is_whole = one["is_own"] or key == "self_energy"
+        energy = one["energy"] if is_whole else one[key]
+        return {
+            **code_row(one, summary),
+            **row(one["display_name"], one[key]),
             "where": shorten(one["function"] or "" if by == "line" and one["line"] else place(one), 20),
-            "with_callees": one["energy"]["total"] if one["is_own"] or key == "self_energy" else "",
-            "resting": add_figures([one["energy"]["gpu"], one["energy"]["combined"]], skip_unknown=True),
+            "with_callees": energy["total"] if is_whole else "",
+            "resting": add_figures([energy["gpu"], energy["combined"]], skip_unknown=True),
         }
-        for one in shown
-    ]
+
+    rows = list(map(entry_row, shown))
     if not view.filter:
         listed = set(map(id, shown))
         others = [one[key] for one in entries if id(one) not in listed and _joules(one[key])]

@@ -32,7 +32,7 @@ def rows_in_text(text, heading):
 def page_tables(path):
     """The HTML of each of a page's tables, with its note, by title."""
     job = StoredJob([path])
-    page = job_page(job.summary(), job_timeline(job, job.summary()))
+    page = job_page(job.summary(), job_timeline(job, job.summary()), {})
     tables = [section for section in page.sections if isinstance(section, Table)]
     text = files.html(Page("", [], [], tables)).decode()
     return dict(re.findall(r"<section><h2>(.*?)</h2>(.*?)</section>", text))

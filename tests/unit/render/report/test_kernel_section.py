@@ -70,7 +70,7 @@ def test_a_job_without_traced_kernels_has_no_table():
 
 def test_the_timeline_has_no_bars_for_the_launches_of_traced_kokkos_kernels(stored):
     job = stored(kokkos_in_a_window())
-    plot = job_page(job.summary(), job_timeline(job, job.summary())).plots[1]
+    plot = job_page(job.summary(), job_timeline(job, job.summary()), {}).plots[1]
     names = {row["id"]: row["region"] for row in plot.data["names"]}
     assert [names[bar["id"]] for bar in plot.data["bars"]] == ["solve"]
     assert "Kokkos kernels have no bars" in plot.note
