@@ -73,6 +73,7 @@ def job_row(summary: Summary) -> Row:
         **{key: job[key] for key in ("command", "nodes", "ranks", "gpus", "complete", "exit_code")},
         **{key: footprint and footprint[key] for key in ("kwh", "facility_kwh", "co2e_grams", "cost")},
         **{key: efficiency and efficiency[key] for key in ("work", "per_second", "per_kilojoule")},
+        "job_share_joules": summary["job_share"] and summary["job_share"]["total"],
         "work_unit": efficiency and efficiency["unit"],
         "work_region": efficiency and efficiency["region"],
         "warnings": " ".join(sorted({one["code"] for one in summary["warnings"]})),
@@ -146,7 +147,7 @@ _TABLES: dict[str, tuple[Callable[[Summary], list[Row]], list[str]]] = {
         [
             *("command", "nodes", "ranks", "gpus", "complete", "exit_code", *_ENERGY_FIELDS),
             *("kwh", "facility_kwh", "co2e_grams", "cost"),
-            *("work", "work_unit", "per_second", "per_kilojoule", "warnings"),
+            *("work", "work_unit", "per_second", "per_kilojoule", "warnings", "job_share_joules"),
         ],
     ),
     "regions": (region_rows, ["path", "name", "kind", "calls", *_ENERGY_FIELDS, "self_joules", "resolution"]),

@@ -20,9 +20,16 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.stacks.attribute import StackTotals
 from hpcenergy.analysis.summary.build import Summarizer
-from hpcenergy.analysis.summary.efficiency import cost, find_regions, footprint, whole_name, with_efficiency
+from hpcenergy.analysis.summary.efficiency import (
+    cost_as_read,
+    find_regions,
+    footprint,
+    whole_name,
+    with_efficiency,
+)
 from hpcenergy.analysis.summary.functions import folded_stacks, function_tables
 from hpcenergy.analysis.summary.replays import read_replays
+from hpcenergy.analysis.summary.share import headline
 from hpcenergy.analysis.summary.slurm_energy import beyond_the_parts
 from hpcenergy.analysis.wording import duration, some_of
 from hpcenergy.api.pool import Pool, analyse_nodes, batches_of, of_children
@@ -284,9 +291,9 @@ class StoredJob:
                 filter(None, (job.get("factors") for job in self.metadata)), option_values.Factors()
             )
             chosen = option_values.checked_factors(site_config.factors()) | recorded | given
-            summary = {**summary, "footprint": footprint(summary["energy"], chosen, one["left_out"])}
+            summary = {**summary, "footprint": footprint(headline(summary), chosen, one["left_out"])}
         if (region := options.get("region")) is not None and summary["stacks"]:
-            name, energy = whole_name([summary], region), cost(summary, region)[1]
+            name, energy = whole_name([summary], region), cost_as_read(summary, region)[1]
             summary = {**summary, **function_tables(*self._stacks(summary, gpus, region), energy, name)}
         summary = with_efficiency(summary, work, options.get("work_unit"), options.get("region"))
         return {**summary, "warnings": self.remarks + remarks + summary["warnings"]}

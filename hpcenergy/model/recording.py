@@ -195,6 +195,8 @@ MAX_REGIONS = 100_000
 
 #: In SensorRecord.users: a process that is not one of the job's, and one that is the job's but no rank's.
 FOREIGN_PROCESS, JOB_PROCESS = -1, -2
+#: There too, if all the foreign ones exist as the job sees processes. So the list would show the job's own.
+KNOWN_STRANGER = -3
 
 
 class Trace(NamedTuple):

@@ -52,6 +52,14 @@ def _is_the_jobs(pid: int, theirs: dict[bytes, bytes]) -> bool:
     return job is not None and theirs.get(b"SLURM_JOB_ID") == job and not is_apart
 
 
+def _exists(pid: int) -> bool:
+    """Tell whether a pid is in use in our namespace, also where /proc hides other users' processes."""
+    try:
+        return pid > 0 and os.getpgid(pid) >= 0
+    except OSError:
+        return False
+
+
 class GpuProcesses:
     """Writes one record when a process is first seen on a GPU, and one when it has gone."""
 
@@ -71,6 +79,7 @@ class GpuProcesses:
                 # A daemon has left its parents, and the rank may be another sampler's.
                 rank_file=os.fsdecode(os.path.basename(variables.get(b"HPCENERGY_RANK_FILE", b""))),
                 is_jobs=_is_the_jobs(pid, variables),
+                exists=_exists(pid),
             )
         self._last_seen[sensor, pid] = time_ns
 

@@ -12,7 +12,8 @@ import numpy as np
 from hpcenergy.analysis.comparison import statistics
 from hpcenergy.analysis.comparison.statistics import Repeats
 from hpcenergy.analysis.figures import breakdown, figure, joint_marks, with_marks
-from hpcenergy.analysis.summary.efficiency import cost, find_regions, has_mean_power, with_efficiency
+from hpcenergy.analysis.summary.efficiency import cost_as_read, find_regions, has_mean_power, with_efficiency
+from hpcenergy.analysis.summary.share import headline, parts_carried_over
 from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.errors import Error
 from hpcenergy.model.option_values import value_order
@@ -20,6 +21,7 @@ from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.comparison import Flaw
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown, BreakdownKey, Figure, Message
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.sensor import job_key
 
 #: With these warnings a run's range holds errors that may well be the same in every run.
 _SYSTEMATIC = {
@@ -45,6 +47,7 @@ class Cost(NamedTuple):
 
     run: RunSummary
     seconds: float
+    #: Its part of the summary's ``energy_as_read``.
     energy: Breakdown
     #: Whether energy over time is a power. See ``has_mean_power``.
     has_power: bool = True
@@ -84,7 +87,7 @@ def usable(runs: Sequence[RunSummary]) -> list[RunSummary]:
 def cost_of(run: RunSummary, region: str | None) -> Cost:
     try:
         regions = find_regions(run.summary, region) if region is not None else []
-        return Cost(run, *cost(run.summary, region), all(map(has_mean_power, regions)))
+        return Cost(run, *cost_as_read(run.summary, region), all(map(has_mean_power, regions)))
     except Error as error:
         raise Error(f"{run.name}: {error.cause}", error.advice) from None
 
@@ -126,34 +129,72 @@ def _errors(one: Cost, whole: Figure, parts: Sequence[Figure], runs: int) -> Flo
     return 1 + np.array([sensors, model]) / (whole["value"] or 1)
 
 
-def joules(costs: Sequence[Cost], key: BreakdownKey = "total", seconds_power: int = 0) -> Repeats | None:
-    """Return each run's energy times a power of its time: -1 gives watts, and 1 the energy-delay product."""
-    costs = metered(costs, key)
+def of_the_job(one: Cost) -> Cost:
+    """Keep only the job's share of hardware that others shared."""
+    summary = one.run.summary
+    if headline(summary) is summary["energy"]:
+        return one
+    return one._replace(energy=parts_carried_over(one.energy, summary["energy"], headline(summary)))
+
+
+def _tolerances(costs: Sequence[Cost], key: BreakdownKey) -> dict[object, float]:
+    """Return the part by which each sensor's tolerance may move these runs' energy."""
+    found: dict[object, float] = {}
+    for one in costs:
+        whole, sensors = one.run.summary["energy"], one.run.summary["sensors"]
+        # A node's meter has its parts inside it.
+        meters = [sensor for sensor in sensors if sensor["counted"] and sensor["domain"] == "node"]
+        for sensor in meters or (sensor for sensor in sensors if sensor["counted"]):
+            domain = "total" if sensor["domain"] == "node" else sensor["domain"]
+            part, of_all, total = one.energy[domain], whole[domain], one.energy[key]
+            if (
+                (key in (domain, "total") or meters)
+                and part
+                and of_all
+                and total
+                and of_all["value"] * total["value"]
+            ):
+                weight = sensor["joules"]["value"] / of_all["value"] * min(part["value"] / total["value"], 1)
+                name = job_key(sensor["node"], sensor["id"])
+                found[name] = found.get(name, 0) + sensor["tolerance"] * weight / len(costs)
+    return found
+
+
+def joules(
+    costs: Sequence[Cost], key: BreakdownKey = "total", seconds_power: int = 0, whole: bool = False
+) -> Repeats | None:
+    """Return each run's energy times a power of its time: -1 gives watts, and 1 the energy-delay product.
+
+    It is the job's share of that, unless the ``whole`` hardware is asked for.
+    """
+    costs = metered(costs if whole else list(map(of_the_job, costs)), key)
     if not costs:
         return None
-    figures, errors, models = [whole for one in costs if (whole := one.energy[key])], [], set()
-    for one, whole in zip(costs, figures, strict=True):
+    figures, errors, models = [total for one in costs if (total := one.energy[key])], [], set()
+    for one, total in zip(costs, figures, strict=True):
         parts = {name: part for name in (DOMAINS if key == "total" else [key]) if (part := one.energy[name])}
-        errors.append(_errors(one, whole, list(parts.values()), len(costs)))
+        errors.append(_errors(one, total, list(parts.values()), len(costs)))
         modelled = [name for name, part in parts.items() if part["basis"] == "estimated"]
         models.add((*modelled, *one.run.summary["job"]["hardware"]))
     usual = np.median(errors, axis=0) if len(errors) > 1 else errors[0]
     sensor_error, model_error = np.maximum(usual, statistics.TINY)
-    values = np.array([whole["value"] for whole in figures], float)
-    repeats = Repeats(values, sensor_error, model_error, frozenset(models), joint_marks(figures))
+    values = np.array([total["value"] for total in figures], float)
+    repeats = Repeats(
+        values, sensor_error, model_error, frozenset(models), joint_marks(figures), _tolerances(costs, key)
+    )
     return repeats.times(seconds(costs).values ** seconds_power)
 
 
-def median_breakdown(costs: Sequence[Cost], seconds_power: int = 0) -> Breakdown:
+def median_breakdown(costs: Sequence[Cost], seconds_power: int = 0, whole: bool = False) -> Breakdown:
     """Return the breakdown of the median run, since medians of the parts would not sum to the total."""
-    costs, total = metered(costs), joules(costs, "total", seconds_power)
+    costs, total = metered(costs), joules(costs, "total", seconds_power, whole)
     if total is None or (seconds_power < 0 and not all(one.has_power for one in costs)):
         return breakdown({})
     order = np.argsort(total.values)
     middle = [costs[order[n]] for n in ((len(costs) - 1) // 2, len(costs) // 2)]
     figures = {}
     for key in BREAKDOWN_KEYS:
-        every, central = joules(costs, key, seconds_power), joules(middle, key, seconds_power)
+        every, central = (joules(own, key, seconds_power, whole) for own in (costs, middle))
         if every and central:
             spread = statistics.median(every)
             figures[key] = with_marks(

@@ -163,7 +163,10 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
         "work": float(np.median([work_of(run) or 0 for run in point.runs])) if has_work else None,
         "unit": unit_of(first) if has_work else None,
         "seconds": statistics.median(repeats.seconds(point.costs)),
-        "energy": repeats.median_breakdown(point.costs),
+        "energy": repeats.median_breakdown(point.costs, whole=True),
+        "job_share": repeats.median_breakdown(point.costs)
+        if any(repeats.of_the_job(one) is not one for one in point.costs)
+        else None,
         "watts": watts,
         "gpus_counted": gpus,
         "watts_per_gpu": scaled(watts["gpu"], 1 / gpus) if watts["gpu"] and gpus else None,

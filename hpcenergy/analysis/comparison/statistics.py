@@ -43,6 +43,8 @@ class Repeats:
     model: object = None
     #: The basis and the resolution, which pass to each figure made from this.
     marks: Marks = field(default_factory=lambda: Marks())
+    #: For each physical sensor, the part by which its tolerance may move the values. It does so in every run.
+    tolerances: dict[object, float] = field(default_factory=dict)
 
     @functools.cached_property
     def error(self) -> Floats:
@@ -92,7 +94,10 @@ def median(repeats: Repeats) -> Figure:
     scatter = _scatter(repeats.values) if len(repeats.values) > 1 else (value, value)
     ends = zip(scatter, repeats.error.tolist(), strict=True)
     down, up = (math.hypot(end - value, value * (error - 1)) for end, error in ends)
-    return with_marks(figure((value, value - down, value + up)), repeats.marks)
+    tolerance = sum(repeats.tolerances.values())
+    return with_marks(
+        figure((value, (value - down) * (1 - tolerance), (value + up) * (1 + tolerance))), repeats.marks
+    )
 
 
 def quartiles(repeats: Repeats) -> list[float]:
@@ -169,6 +174,10 @@ def ratio(repeats: Repeats, base: Repeats) -> Figure | None:
     if len(repeats.values) > 1 or len(base.values) > 1:
         bounds += [*_bootstrap(repeats.values, base.values), *_guard(repeats.values, base.values, centre)]
     down, up = np.hypot([centre - min(bounds), max(bounds) - centre], _measurement(repeats, base))
+    # A sensor's tolerance cancels as far as both sides rest on that sensor.
+    cards = repeats.tolerances.keys() | base.tolerances.keys()
+    apart = math.hypot(*(repeats.tolerances.get(card, 0) - base.tolerances.get(card, 0) for card in cards))
+    down, up = np.hypot([down, up], apart)
     low, high = value * math.exp(-min(down, 100)), value * math.exp(min(up, 100))
     return with_marks(figure((value, low, high)), joint_marks([repeats.marks, base.marks]))
 

@@ -16,17 +16,19 @@ from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.stretches import RankCutter, traced_cuts
+from hpcenergy.analysis.power.gpu_use import UseEvidence
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.replay import Replays, without_pauses
 from hpcenergy.analysis.stacks.attribute import RegionChoice, SampledNode, StackTotals
 from hpcenergy.analysis.summary.completeness import check_node
 from hpcenergy.analysis.summary.efficiency import setup_of
 from hpcenergy.analysis.summary.phases import phase_totals
+from hpcenergy.analysis.summary.share import tolerance_of
 from hpcenergy.analysis.summary.slurm_energy import check_against_slurm
 from hpcenergy.analysis.summary.steps import step_totals
 from hpcenergy.model import roles
 from hpcenergy.model.recording import PHASE_KIND, Node, Rank, RegionTree
-from hpcenergy.model.results.summary import RegionEntry, SensorEntry
+from hpcenergy.model.results.summary import RegionEntry, Scope, SensorEntry
 from hpcenergy.model.sensor import job_key
 from hpcenergy.model.stored import StoredNode
 
@@ -47,7 +49,7 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
             energy = _divide_traced(measured, division, settings)
         else:
             energy = _divide_in_stretches(measured, division, settings)
-        result.merge(_sensor_totals(energy))
+        result.merge(_sensor_totals(energy, settings.scope))
         result.phases, result.setup = phase_totals(energy, settings), setup_of(energy)
         result.slurm = check_against_slurm(energy, settings)
         result.merge(division.result(energy))
@@ -116,7 +118,7 @@ def _without_replays(energy: NodeEnergy, ranks: list[Rank], settings: AnalysisSe
     return replace(energy, node=replace(energy.node, ranks=ranks))
 
 
-def _sensor_totals(energy: NodeEnergy) -> NodeResult:
+def _sensor_totals(energy: NodeEnergy, scope: Scope) -> NodeResult:
     node = energy.node
     gpu_meters = [meter for meter in energy.counted if meter.sensor.gpus]
     hardware = [*(meter.sensor.name for meter in gpu_meters), node.machine.get("cpu_model", "")]
@@ -142,7 +144,20 @@ def _sensor_totals(energy: NodeEnergy) -> NodeResult:
     )
     for one in energy.contributions:
         fraction = 0.0 if not one.ranks else 1.0 if one.job_fraction is None else one.job_fraction
-        result.domain(one.domain).merge(DomainTotals(one.joules, one.joules * fraction, one.curve.bases))
+        uses, tolerance = energy.uses_of(one.meter), tolerance_of(one.meter.sensor)
+        is_in_doubt = (
+            one.domain == "gpu"
+            and scope == "job"
+            and all(use.evidence is UseEvidence.IN_DOUBT for use in uses)
+        )
+        widening = one.joules * [0, -1 if is_in_doubt else -tolerance, tolerance]
+        if one.domain == "other":
+            # The node's meter has a tolerance of its own, whatever that of the parts inside it.
+            of_node = energy.joules(energy.counted[-1].curve, energy.spans) * [0, -tolerance, tolerance]
+            result.total_widening += of_node - widening - sum(own.widening for own in result.domains.values())
+        result.domain(one.domain).merge(
+            DomainTotals(one.joules, (one.joules + widening) * fraction, widening, one.curve.bases)
+        )
     return result
 
 
@@ -154,14 +169,18 @@ def _sensor_entries(energy: NodeEnergy) -> list[SensorEntry]:
         meter = counted.get((found.id, found.sensor.source), found)
         if meter.sensor.model and meter not in energy.counted:
             continue
-        during = energy.counted_spans(meter)
+        during, tolerance = energy.counted_spans(meter), tolerance_of(meter.sensor)
         sharers = (energy.node.ranks[position] for position in energy.ranks_of(meter))
         entry = SensorEntry(
             id=meter.id,
             node=energy.node.host,
             domain=meter.sensor.domain,
             source=meter.sensor.source,
-            joules=figure(energy.joules(meter.curve, during or energy.spans), meter.curve.bases),
+            joules=figure(
+                energy.joules(meter.curve, during or energy.spans) * [1, 1 - tolerance, 1 + tolerance],
+                meter.curve.bases,
+            ),
+            tolerance=tolerance,
             counted=bool(during),
             ranks=sorted({rank.number for rank in sharers if not roles.is_script(rank)}),
             name=meter.sensor.name,

@@ -63,7 +63,7 @@ def explain(
         _explain_absent_sources(node, index, settings, warnings)
     for gpu, use in uses.items():
         if use.evidence is UseEvidence.IN_DOUBT:
-            message = "Nothing shows whether the job used a GPU, so it is counted"
+            message = "Nothing shows whether the job used a GPU, so it is counted, with a range down to none"
             warnings.add("gpu_in_doubt", message, gpu, "--gpus chooses which ones count.")
 
 

@@ -32,12 +32,15 @@ class DomainTotals:
     joules: Floats = field(default_factory=lambda: np.zeros(3))
     #: The part of that which was the job's own, where others shared the hardware.
     job_share: Floats = field(default_factory=lambda: np.zeros(3))
+    #: What the sensors' tolerance, and a GPU that may not be the job's, add to the low and the high end.
+    widening: Floats = field(default_factory=lambda: np.zeros(3))
     bases: set[Basis] = field(default_factory=set)
     regions: Ledger = field(default_factory=lambda: Ledger.empty(1))
 
     def merge(self, other: DomainTotals) -> None:
         self.joules += other.joules
         self.job_share += other.job_share
+        self.widening += other.widening
         self.bases |= other.bases
         self.regions += other.regions
 
@@ -52,6 +55,7 @@ class NodeResult:
     domains: dict[EnergyDomain, DomainTotals] = field(default_factory=dict)
     #: What the total has beyond the sum of the domains: value, low and high.
     total_correction: Floats = field(default_factory=lambda: np.zeros(3))
+    total_widening: Floats = field(default_factory=lambda: np.zeros(3))
     total_bases: set[Basis] = field(default_factory=set)
     #: Whether other jobs shared any of the hardware.
     is_shared: bool = False
@@ -89,6 +93,7 @@ class NodeResult:
         for name, totals in other.domains.items():
             self.domain(name).merge(totals)
         self.total_correction += other.total_correction
+        self.total_widening += other.total_widening
         self.total_bases |= other.total_bases
         self.is_shared |= other.is_shared
         self.times.merge(other.times)

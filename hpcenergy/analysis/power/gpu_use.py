@@ -15,7 +15,15 @@ from hpcenergy.analysis.power.meters import Meter
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.model import roles
 from hpcenergy.model.facts import values_of_variable
-from hpcenergy.model.recording import FOREIGN_PROCESS, JOB_PROCESS, Floats, Node, Rank, SensorRecord
+from hpcenergy.model.recording import (
+    FOREIGN_PROCESS,
+    JOB_PROCESS,
+    KNOWN_STRANGER,
+    Floats,
+    Node,
+    Rank,
+    SensorRecord,
+)
 from hpcenergy.model.sensor import is_uuid
 
 #: Sources that may list a process on every GPU, whichever it uses (ROCm issue 2292).
@@ -24,11 +32,24 @@ _LISTS_EVERYWHERE = {"amdsmi"}
 _LEAST_READINGS = 2
 
 
+#: No program opens a GPU, works on it and leaves it in this time.
+_BRIEF_NS = 400_000_000
+
+
 def _readings_during(record: SensorRecord, quantity: str, rank: Rank) -> list[float]:
+    """Return the readings of a rank's life. If they are too few, those at its ends count as well.
+
+    A reading of the utilization is of the time before it, but a list of processes is of its moment only.
+    """
     if quantity not in record.traces:
         return []
-    time_ns, values = record.traces[quantity]
-    return list(values[(time_ns > rank.begin_ns) & (time_ns < rank.end_ns) & np.isfinite(values)])
+    time_ns, values = (
+        column[np.isfinite(record.traces[quantity].values)] for column in record.traces[quantity]
+    )
+    inside = (time_ns > rank.begin_ns) & (time_ns < rank.end_ns)
+    near = (time_ns > rank.begin_ns - _BRIEF_NS) & (time_ns < rank.end_ns + _BRIEF_NS)
+    is_dense = quantity != "processes" or (np.diff(time_ns[near]) < _BRIEF_NS).all()
+    return list(values[near if inside.sum() < _LEAST_READINGS and is_dense else inside])
 
 
 def false_sightings(node: Node, choices: Sequence[set[str]]) -> set[tuple[str, int]]:
@@ -59,6 +80,8 @@ class UseEvidence(Enum):
 
     PROCESS_LIST = "process list"
     KOKKOS_DEVICE = "Kokkos device"
+    TRACE = "kernel trace"
+    UTILIZATION = "utilization"
     DEVICE_VARIABLES = "device variables"
     IN_DOUBT = "in doubt"
     UNUSED = "available but unused"
@@ -90,7 +113,7 @@ class _Choice:
     explicit: bool = False
 
 
-def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
+def _choice(rank: Rank, all_gpus: list[str], any_listed: bool, is_mixed: bool) -> _Choice:
     # With no vendor's library, a node meter may still show GPUs. Then nothing is known of their use.
     if rank.gpus is None or not any_listed:
         return _Choice(set(all_gpus))
@@ -105,6 +128,17 @@ def _choice(rank: Rank, all_gpus: list[str], any_listed: bool) -> _Choice:
             for name in gpu_identity.VARIABLES[runtime]
             if (seen := values_of_variable(rank.facts, rank.notes, name))
         }
+        # CUDA numbers cards of different models by their speed, which is not known.
+        is_by_speed = is_mixed and "PCI_BUS_ID" not in values_of_variable(
+            rank.facts, rank.notes, "CUDA_DEVICE_ORDER"
+        )
+        if (
+            runtime == "cuda"
+            and is_by_speed
+            and any(value[:1].isdecimal() for value in settings.get("CUDA_VISIBLE_DEVICES", ["0"]))
+        ):
+            choice.allowed.update(gpu.id for gpu in gpus if gpu.runtime == runtime)
+            continue
         choice.explicit |= bool(settings)
         for values in itertools.product(*settings.values()):
             ids = gpu_identity.selected(gpus, runtime, dict(zip(settings, values, strict=True)))
@@ -129,6 +163,21 @@ def _shown_absent(rank: Rank, records: list[SensorRecord], pids_match: bool) -> 
     return False
 
 
+def _utilization(rank: Rank, records: list[SensorRecord]) -> list[float]:
+    return max((_readings_during(record, "utilization", rank) for record in records), key=len, default=[])
+
+
+def _began_to_work(rank: Rank, records: list[SensorRecord]) -> bool:
+    """Tell whether a GPU was at rest when a rank began, and worked during its life."""
+    for time_ns, percent in (
+        record.traces["utilization"] for record in records if "utilization" in record.traces
+    ):
+        before = percent[time_ns <= rank.begin_ns]
+        if len(before) and before[-1] == 0 and any(_utilization(rank, records)):
+            return True
+    return False
+
+
 def _users(record: SensorRecord, gpu: str, choices: list[_Choice]) -> Iterator[int]:
     """List the ranks seen on one die. A card has one process list, so variables tell its dies apart."""
     dies = set(record.sensor.gpus)
@@ -149,7 +198,14 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
             records.setdefault(visible.id, [])
 
     any_listed = any(rank.gpus for rank in node.ranks)
-    choices = [_choice(rank, list(records), any_listed) for rank in node.ranks]
+    is_mixed = (
+        len({r.sensor.name for r in node.sensors if r.sensor.source == "nvml" and r.sensor.domain == "gpu"})
+        > 1
+    )
+    choices = [_choice(rank, list(records), any_listed, is_mixed) for rank in node.ranks]
+    traced = [{trace.gpu for trace in rank.gpu_traces} & records.keys() for rank in node.ranks]
+    for choice, gpus in zip(choices, traced, strict=True):
+        choice.allowed, choice.taken = choice.allowed | gpus, gpus or choice.taken
     false = false_sightings(node, [choice.taken or choice.allowed for choice in choices])
     users = {
         gpu: {u for r in found for u in _users(r, gpu, choices) if (r.sensor.id, u) not in false}
@@ -157,6 +213,13 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
     }
     seen = {user for found in users.values() for user in found if user >= 0}
     working = [(n, choice) for n, choice in enumerate(choices) if not roles.is_bystander(node.ranks[n])]
+    pids_match = bool(seen) or any(KNOWN_STRANGER in record.users for record in node.sensors)
+
+    def rests_while_another_works(gpu: str, n: int) -> bool:
+        readings = _utilization(node.ranks[n], records[gpu])
+        others = (_utilization(node.ranks[n], records[other]) for other in choices[n].allowed)
+        return len(readings) >= _LEAST_READINGS and not any(readings) and any(map(any, others))
+
     uses = {}
     for gpu, found in records.items():
         listed = users[gpu] & seen
@@ -170,12 +233,24 @@ def infer_gpu_use(node: Node) -> dict[str, Use]:
             listed |= set(clients or ([] if listed or any(choices[n].taken for n in allowed) else allowed))
         reported = {n for n in unseen if gpu in choices[n].taken}
         possible = {
-            n for n in unseen if not choices[n].taken and not _shown_absent(node.ranks[n], found, bool(seen))
+            n
+            for n in unseen
+            if not choices[n].taken
+            and not _shown_absent(node.ranks[n], found, pids_match)
+            and not rests_while_another_works(gpu, n)
         }
         if listed or reported:
-            evidence = UseEvidence.PROCESS_LIST if listed else UseEvidence.KOKKOS_DEVICE
+            evidence = (
+                UseEvidence.PROCESS_LIST
+                if listed
+                else UseEvidence.TRACE
+                if any(traced[n] for n in reported)
+                else UseEvidence.KOKKOS_DEVICE
+            )
         elif any(choices[n].explicit and len(choices[n].allowed) == 1 for n in possible):
             evidence = UseEvidence.DEVICE_VARIABLES
+        elif any(_began_to_work(node.ranks[n], found) for n in possible):
+            evidence = UseEvidence.UTILIZATION
         elif possible:
             evidence = UseEvidence.IN_DOUBT
         elif any(gpu in choice.allowed for choice in choices):
@@ -274,7 +349,7 @@ def job_fraction(node: Node, meter: Meter, uses: list[Use], warnings: Warnings) 
         if not (shared := part_of_node(node)):
             return None
         part, reason = shared
-        warnings.add("shared_node", f"{reason}; the total counts the whole packages and RAM", node.host)
+        warnings.add("shared_node", f"{reason}, so its share of the packages and RAM is estimated", node.host)
         # The others may have been busier than the job, or idle.
         return np.array([part, part / 2, 1.0])
 
@@ -289,7 +364,7 @@ def job_fraction(node: Node, meter: Meter, uses: list[Use], warnings: Warnings) 
         reason, part = "The job used only some of the dies behind one GPU sensor", len(used) / len(uses)
     else:
         return None
-    warnings.add("shared_gpu", f"{reason}; the total counts it whole", meter.id)
+    warnings.add("shared_gpu", f"{reason}, so the job's share of it is estimated", meter.id)
     return np.array([part, 0.0 if any(use.has_foreign_processes for use in used) else part / 2, 1.0])
 
 

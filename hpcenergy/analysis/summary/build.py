@@ -29,6 +29,7 @@ from hpcenergy.analysis.summary.regions import (
     rank_entries,
     region_entries,
 )
+from hpcenergy.analysis.summary.share import carried_over
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries, without_skew
 from hpcenergy.analysis.warnings import Warnings
@@ -121,6 +122,10 @@ def build_summary(
         job_energy(totals),
         any(one["code"] == "unmeasured" for one in warnings.as_json()),
     )
+    share, as_read = job_share(totals), job_energy(totals, as_read=True)
+    own = (share if settings.scope == "job" else None) or energy
+    for step in steps:
+        step["joules"] = step["joules"] and carried_over(step["joules"], as_read["total"], energy["total"])
     factors = next(filter(None, (one.get("factors") for one in metadata)), Factors())
     return Summary(
         schema=SCHEMA,
@@ -136,13 +141,12 @@ def build_summary(
             gpu_clock_mhz=totals.setup.gpu_clock_mhz or None,
             cpu_limits_mhz=sorted(map(float, totals.setup.cpu_limits_mhz)),
         ),
-        footprint=efficiency.footprint(
-            energy, factors, efficiency.left_out(totals, settings.scope, is_partial)
-        ),
+        footprint=efficiency.footprint(own, factors, efficiency.left_out(totals, settings.scope, is_partial)),
         above_idle=efficiency.above_idle(totals),
         energy=energy,
         outside_regions=outside,
-        job_share=job_share(totals),
+        job_share=share,
+        energy_as_read=as_read,
         efficiency=None,
         slurm=slurm_job(steps, metadata),
         slurm_energy=slurm_energy(settings.slurm_counters, totals.slurm, warnings),
@@ -153,7 +157,7 @@ def build_summary(
         programs=program_entries(ranks),
         regions=entries,
         kernels=kernels,
-        **function_tables(totals.stacks, lines, energy),
+        **function_tables(totals.stacks, lines, as_read),
         replay=replay,
         findings=[
             *_findings(totals, job, len(metadata), times, regions),

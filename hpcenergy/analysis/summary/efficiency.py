@@ -13,6 +13,7 @@ from hpcenergy.analysis.intervals import NEVER
 from hpcenergy.analysis.names import in_full
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import readings_of
+from hpcenergy.analysis.summary.share import headline, parts_carried_over
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.errors import Error
 from hpcenergy.model.option_values import Factors
@@ -70,13 +71,20 @@ def whole_name(summaries: Sequence[Summary], text: str | None) -> str | None:
     return names.pop() if len(names) == 1 and not is_whole else text
 
 
-def cost(summary: Summary, region: str | None) -> tuple[float, Breakdown]:
-    """Return the seconds and the joules of the job, or of the regions of one name."""
+def cost_as_read(summary: Summary, region: str | None) -> tuple[float, Breakdown]:
+    """Return the seconds of the job or of the regions of one name, and their part of ``energy_as_read``."""
     if region is None:
-        return summary["job"]["seconds"], summary["energy"]
+        return summary["job"]["seconds"], summary["energy_as_read"]
     found = find_regions(summary, region)
     energy = {key: add_figures([one["energy"][key] for one in found]) for key in BREAKDOWN_KEYS}
     return sum(one["seconds"] for one in found), breakdown(energy)
+
+
+def cost(summary: Summary, region: str | None) -> tuple[float, Breakdown]:
+    """Return the same seconds, and their part of the headline."""
+    seconds, energy = cost_as_read(summary, region)
+    own = headline(summary)
+    return seconds, own if region is None else parts_carried_over(energy, summary["energy_as_read"], own)
 
 
 def has_mean_power(region: RegionEntry) -> bool:
@@ -109,8 +117,10 @@ def with_efficiency(summary: Summary, work: float | None, unit: str | None, regi
 
 #: Readings from before the job show its idle power if there are so many, and they vary this little.
 _LEAST_READINGS, _STEADY = 25, 0.1
-#: One card of a model idles about this much above or below another.
-_BETWEEN_CARDS = 0.3
+#: A GPU keeps a clock above this, and half as much power again, for a while after a program has closed it.
+_WARM_MHZ = 1000
+#: What cards of these models drew with no program on them. One card differs from another by about this much.
+_IDLE_WATTS, _BETWEEN_CARDS = {"NVIDIA H100 80GB HBM3": 73.0, "NVIDIA H200": 79.0}, 0.2
 #: How long a running job's present power is averaged over.
 _PRESENT_NS = 3 * 10**9
 
@@ -148,7 +158,8 @@ def _before_the_job(record: SensorRecord, one: Contribution, begin_ns: int) -> F
         np.diff(one.meter.curve.seconds[before]), 1e-9
     )
     in_use = [readings_of(record, name, 0, begin_ns)[1] for name in ("utilization", "processes")]
-    if len(watts) < _LEAST_READINGS or not all(len(seen) and not seen.any() for seen in in_use):
+    is_warm = (readings_of(record, "clock", 0, begin_ns)[1] > _WARM_MHZ).any()
+    if len(watts) < _LEAST_READINGS or is_warm or not all(len(seen) and not seen.any() for seen in in_use):
         return None
     low, usual, high = np.percentile(watts, [5, 50, 95])
     return np.array([usual, low, high]) if high - low < _STEADY * usual else None
@@ -164,10 +175,10 @@ def _idle_watts(
         ), "the estimate's model at no load"
     if record and (watts := _before_the_job(record, one, energy.origin_ns)) is not None:
         return watts, BEFORE_THE_JOB
-    if profiled := sensor.details.get("idle_watts"):
-        is_own = sensor.details.get("profile") == "calibrated"
-        method = "from hpcenergy calibrate" if is_own else "from another card of this model"
-        return profiled * np.array([1, 1 - _BETWEEN_CARDS, 1 + _BETWEEN_CARDS]), method
+    if sensor.domain == "gpu" and (known := _IDLE_WATTS.get(sensor.name)):
+        return known * np.array(
+            [1, 1 - _BETWEEN_CARDS, 1 + _BETWEEN_CARDS]
+        ), "from another card of this model"
     return np.zeros(3), None
 
 
@@ -246,7 +257,10 @@ def above_idle(totals: NodeResult) -> list[AboveIdle]:
         entries.append(
             AboveIdle(
                 domain=domain,
-                joules=figure(own.joules - idle[[0, 2, 1]], own.bases | bases),
+                joules=figure(
+                    own.joules - idle[[0, 2, 1]] + own.widening * max(1 - idle[0] / (own.joules[0] or 1), 0),
+                    own.bases | bases,
+                ),
                 idle_joules=figure(idle, bases),
                 method=" or ".join(methods),
             )

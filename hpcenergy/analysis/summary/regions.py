@@ -18,14 +18,17 @@ from hpcenergy.model.results.figure import RESOLUTIONS, Basis, Breakdown, Breakd
 from hpcenergy.model.results.summary import ProgramEntry, RankEntry, RegionEntry
 
 
-def job_energy(totals: NodeResult) -> Breakdown:
-    """Return the job's joules by domain."""
+def job_energy(totals: NodeResult, as_read: bool = False) -> Breakdown:
+    """Return the job's joules by domain. ``as_read`` keeps out of their ranges what all rows share."""
+    joules = {
+        name: domain.joules + domain.widening * (not as_read) for name, domain in totals.domains.items()
+    }
     figures: dict[BreakdownKey, Figure] = {
-        name: figure(domain.joules, domain.bases) for name, domain in totals.domains.items()
+        name: figure(one, totals.domains[name].bases) for name, one in joules.items()
     }
     if figures:
-        joules = sum(domain.joules for domain in totals.domains.values()) + totals.total_correction
-        figures["total"] = figure(joules, totals.total_bases)
+        total = sum(joules.values()) + totals.total_correction + totals.total_widening * (not as_read)
+        figures["total"] = figure(total, totals.total_bases)
     return breakdown(figures)
 
 
@@ -33,9 +36,12 @@ def job_share(totals: NodeResult) -> Breakdown | None:
     """Return the job's estimated part of its energy, or None if it had the hardware to itself."""
     if not totals.is_shared:
         return None
-    shares: dict[BreakdownKey, Floats] = {name: domain.job_share for name, domain in totals.domains.items()}
-    shares["total"] = np.sum(list(shares.values()), axis=0)
-    return breakdown({name: figure(share, ["estimated"]) for name, share in shares.items()})
+    figures: dict[BreakdownKey, Figure] = {
+        name: figure(one.job_share, one.bases if one.job_share[VALUE] == one.joules[VALUE] else ["estimated"])
+        for name, one in totals.domains.items()
+    }
+    total = figure(sum(one.job_share for one in totals.domains.values()) + np.zeros(3), ["estimated"])
+    return breakdown({**figures, "total": total})
 
 
 class RegionFigures:

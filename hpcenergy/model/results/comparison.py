@@ -223,6 +223,8 @@ class Point(Size):
     seconds: Figure
     #: Joules to solution.
     energy: Breakdown
+    #: The job's part of that, if others shared the hardware. All other figures then go by this.
+    job_share: Breakdown | None
     #: Mean power.
     watts: Breakdown
     #: How many GPUs are in the energy. Scope node also counts the idle ones.

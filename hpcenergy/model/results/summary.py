@@ -219,6 +219,8 @@ class SensorEntry(_GpuSensorKeys):
     source: str
     #: Its energy while the job held the node.
     joules: Figure
+    #: The part by which all its readings may be off, which that range includes. A model has none.
+    tolerance: float
     #: Whether it is part of the total.
     counted: bool
     #: The ranks that share it.
@@ -499,11 +501,15 @@ class Summary(TypedDict):
     footprint: Footprint | None
     #: For each domain whose idle power is known.
     above_idle: list[AboveIdle]
-    #: The job's joules.
+    #: The joules of the job's hardware, whole.
     energy: Breakdown
+    #: The same, with ranges that leave out the sensors' tolerance and any doubt that a GPU was the job's.
+    #: Those are common to all rows, whose ranges leave them out too.
+    energy_as_read: Breakdown
     #: The joules that belong to no region.
     outside_regions: Breakdown
-    #: The job's estimated part of ``energy`` if others shared the hardware, else None.
+    #: The job's estimated part of ``energy`` if others shared the hardware, else None. In scope job,
+    #: the footprint and the efficiency then go by this.
     job_share: Breakdown | None
     #: None if no work is known, or the run was perturbed.
     efficiency: Efficiency | None

@@ -183,7 +183,7 @@ def html(page: Page) -> bytes:
         for name, value, remark in page.headlines
     )
     legend = f"{DOUBT_LEGEND} A dash is unknown. A range stands below its figure. "
-    legend += "Ranges are at about 95%, and leave out the sensors' own tolerance, 5% for NVIDIA."
+    legend += "Ranges are at about 95%, and those of totals include the sensors' own tolerance."
     lines = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',

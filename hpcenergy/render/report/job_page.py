@@ -9,6 +9,7 @@ from typing import Any
 import altair as alt
 
 from hpcenergy.analysis import wording
+from hpcenergy.analysis.summary.share import as_shown
 from hpcenergy.analysis.wording import duration, joule_unit, plural, some_of, watt_unit
 from hpcenergy.api.columns import mean_power
 from hpcenergy.api.series import JobTimeline
@@ -178,9 +179,11 @@ def function_flame(summary: Summary, stacks: dict[tuple[str, ...], float]) -> li
     if not (facts := summary["stacks"]) or not stacks:
         return []
     inclusive: dict[tuple[str, ...], float] = {}
+    # Of shared hardware, the job has only its share.
+    part = (value_of(facts["energy"]["total"]) or 0) / sum(stacks.values())
     for path, joules in stacks.items():
         for depth in range(len(path) + 1):
-            inclusive[path[:depth]] = inclusive.get(path[:depth], 0) + joules
+            inclusive[path[:depth]] = inclusive.get(path[:depth], 0) + joules * part
     bars: dict[tuple[str, ...], list[Any]] = {}
     for path in sorted(inclusive, key=lambda path: (len(path), -inclusive[path])):
         if inclusive[path] >= _LEAST_CALL * inclusive[()]:
@@ -281,12 +284,12 @@ def _facts(summary: Summary) -> list[str]:
 def _headlines(summary: Summary) -> list[Headline]:
     total, seconds = summary["energy"]["total"], summary["job"]["seconds"]
     found = [
-        headline("Energy", total, joule_unit),
+        headline("The job's share" if summary["job_share"] else "Energy", total, joule_unit),
         Headline("Time", duration(seconds)),
         headline("Mean power", mean_power(total, seconds), watt_unit),
     ]
     if summary["job_share"]:
-        found.insert(1, headline("The job's share", summary["job_share"]["total"], joule_unit))
+        found.insert(1, headline("Whole hardware", summary["job_share"]["total"], joule_unit))
     if efficiency := summary["efficiency"]:
         of = f" of {shorten(efficiency['region'], 30)}" if efficiency["region"] else ""
         speed, per_kilojoule, unit = efficiency["per_second"], efficiency["per_kilojoule"], efficiency["unit"]
@@ -299,6 +302,7 @@ def _headlines(summary: Summary) -> list[Headline]:
 
 def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str, ...], float]) -> Page:
     """Build the page of one job."""
+    whole, summary = summary, as_shown(summary)
     job, colours = summary["job"], _colours(summary)
     names = {one["path"][-1]: one["display_name"] for one in summary["regions"]}
     grave, advice, details = answer.ranked_notes(summary)
@@ -312,7 +316,7 @@ def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str
             *top_consumers(summary),
             *messages("Warnings", grave, is_warning=True),
             *messages("Findings", summary["findings"]),
-            *timeline(summary, job_timeline, names, colours),
+            *timeline(whole, job_timeline, names, colours),
             *step_table(summary, view.most),
             *phase_table(summary, view),
             *kernel_table(summary, view._replace(most_rows=MOST_KERNELS)),

@@ -196,7 +196,7 @@ def study_page(result: Scaling, name: str) -> Page:
     costs = [
         Cost(_name(point, 30), point["seconds"], joules, point["best_trade_off"])
         for point in points
-        if (joules := point["energy"]["total"]) and not remark(point)
+        if (joules := (point["job_share"] or point["energy"])["total"]) and not remark(point)
     ]
     return Page(
         f"Study: {shorten(name, 200)}",

@@ -6,6 +6,7 @@ import hpcenergy
 from hpcenergy.analysis import wording
 from hpcenergy.analysis.comparison.comparability import is_of_an_uncounted_meter
 from hpcenergy.analysis.summary.advice import may_be_ahead
+from hpcenergy.analysis.summary.share import as_shown
 from hpcenergy.analysis.wording import all_of, joule_unit, number, plural, watt_unit
 from hpcenergy.api.columns import Row, energy_row, kernel_rows, mean_power
 from hpcenergy.model.recording import PHASE_KIND
@@ -66,6 +67,7 @@ def state_facts(summary: Summary) -> list[str]:
 
 
 def energy_sentence(summary: Summary) -> str:
+    """Give the headline of a summary ``as_shown``."""
     job, total, footprint = summary["job"], summary["energy"]["total"], summary["footprint"]
     when = wording.duration(job["seconds"])
     if window := summary["window"]:
@@ -80,7 +82,11 @@ def energy_sentence(summary: Summary) -> str:
     text = f"{_energy(total)}{kwh}{so_far} in {when}, at a mean of {_power(total, job['seconds'])}."
     if job["present_watts"]:
         text += f" It now draws {_power(job['present_watts'])}."
-    if total["basis"] != "measured":
+    if whole := summary["job_share"]:
+        text += (
+            f" That is the job's estimated share of shared hardware, which drew {_energy(whole['total'])}."
+        )
+    elif total["basis"] != "measured":
         part = "All" if total["basis"] == "estimated" else f"{share:.0%}" if 0.005 < share < 0.995 else "Some"
         ends = between(total, joule_unit)
         text += f" {part} of it is estimated" + (f", and the range is {ends}." if ends else ".")
@@ -299,6 +305,7 @@ def _sensor(one: SensorEntry) -> str:
 
 def methods(summary: Summary) -> str:
     """State the hardware, the sensors, their sampling, the boundary, and what is estimated."""
+    summary = as_shown(summary)
     versions = all_of(summary["setup"]["recorded_by"]) or hpcenergy.__version__
     sensors = {
         (one["domain"], one["source"], one["quantity"]): one for one in summary["sensors"] if one["counted"]
@@ -312,7 +319,12 @@ def methods(summary: Summary) -> str:
         sentences.append(f"{all_of(modelled)} energy was not measured, but modelled from the CPU's load.")
     sentences += [one["message"] for one in summary["warnings"] if one["code"] == "estimated"]
     sentences.append(
-        f"Energy is counted {_SCOPES[summary['scope']]}, with CPU packages and RAM counted whole."
+        f"Energy is counted {_SCOPES[summary['scope']]}, with "
+        + (
+            "the job's estimated share of hardware that others used too."
+            if summary["job_share"]
+            else "CPU packages and RAM counted whole."
+        )
     )
     if facts := summary["stacks"]:
         sentences.append(f"Functions are known from {plural(facts['samples'], 'sample')} of stacks.")
@@ -324,9 +336,10 @@ def methods(summary: Summary) -> str:
     sentences += footprint_sentences(summary, always=True)
     if share := _estimated_share(summary["energy"]):
         sentences.append(f"Estimates make up {share:.0%} of the total.")
-    tolerance = ", which NVIDIA gives as 5%" * any(source == "nvml" for _, source, _ in sensors)
+    tolerances = sorted({one["tolerance"] for one in sensors.values()} - {0})
     sentences.append(
-        "Ranges cover the sensors' resolution, gaps in their readings and any model, at about 95%. "
-        f"They leave out the sensors' own tolerance{tolerance}."
+        "Ranges cover the sensors' resolution, gaps in their readings and any model, at about 95%."
+        + f" Those of totals add the sensors' tolerance of {all_of([f'{one:.0%}' for one in tolerances])}."
+        * bool(tolerances)
     )
     return " ".join([*sentences, *ranked_notes(summary)[0]])

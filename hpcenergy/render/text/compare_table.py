@@ -21,6 +21,7 @@ from hpcenergy.model.results.comparison import (
     Quantity,
     RegionMedians,
 )
+from hpcenergy.model.results.figure import Marks
 from hpcenergy.render.text.cells import rate_unit, shorten, value_of, written
 from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, as_text, name_column
 
@@ -72,6 +73,11 @@ def change_words(change: Change, more: str, less: str) -> str:
     return f"{abs(value):.{digits}%} {more if value > 0 else less}{ends}"
 
 
+def energy_word(figure: Marks | None) -> str:
+    """Say so if no sensor had any part in an energy."""
+    return "estimated energy" if figure and figure.get("basis") == "estimated" else "energy"
+
+
 def doubt_words(verdict: str) -> str:
     return {
         "indistinguishable": "The difference is within the noise.",
@@ -92,7 +98,9 @@ def verdict_sentence(result: Comparison) -> str:
     where = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
     energy, time = change_in(group, "joules"), change_in(group, "seconds")
     if energy:
-        words = change_words(energy, f"more energy than {first}", f"less energy than {first}")
+        words = change_words(
+            energy, *(f"{way} {energy_word(energy)} than {first}" for way in ("more", "less"))
+        )
         is_clear = time and time["verdict"] in ("lower", "higher")
         also = (
             f", and takes {abs(time['value']):.0%} {'more' if time['value'] > 0 else 'less'} time"
@@ -294,7 +302,7 @@ def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) 
         best := [one["name"] for one in result["groups"] if one["best_trade_off"]]
     ):
         notes.append(f"The best trade-offs of time and energy are {some_of(best, 10)}.")
-    notes.append("Intervals leave out the sensors' own tolerance.")
+    notes.append("A sensor's own tolerance cancels between runs on that sensor.")
     return [
         Notes([verdict_sentence(result)]),
         *medians,

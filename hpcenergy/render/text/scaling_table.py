@@ -10,7 +10,7 @@ from hpcenergy.api.columns import Row, marks, with_range
 from hpcenergy.model.results.comparison import Change, Leader, LeaderKey, Point, Scaling
 from hpcenergy.model.results.figure import DOMAINS, EnergyDomain
 from hpcenergy.render.text.cells import DOMAIN_NAMES, rate_unit, shorten, value_of, written
-from hpcenergy.render.text.compare_table import change_words, doubt_words
+from hpcenergy.render.text.compare_table import change_words, doubt_words, energy_word
 from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, as_text, name_column
 
 _LEADERS: list[LeaderKey] = ["fastest", "most_frugal"]
@@ -56,10 +56,10 @@ def _row(result: Scaling, number: int) -> Row:
         **point,
         **{f"{domain}_watts": point["watts"][domain] for domain in DOMAINS},
         **{f"tag_{tag}": value for tag, value in point["tags"].items()},
-        **marks(point["energy"]["total"]),
+        **marks((point["job_share"] or point["energy"])["total"]),
         "name": " ".join(filter(None, [series_of(point), remark(point) and f"({remark(point)})"])),
         "region": result["region"],
-        "joules": point["energy"]["total"],
+        "joules": (point["job_share"] or point["energy"])["total"],
         "watts": point["watts"]["total"],
         "warnings": " ".join(point["warnings"]),
     }
@@ -127,7 +127,9 @@ def table(result: Scaling, for_paper: bool = False) -> Table:
         Column("Range", "joules", ("", energy[1]), is_range=True),
         KNOWN_BY,
     ]
-    notes = ["Figures are medians, and ranges are at 95%, without the sensors' own tolerance."]
+    notes = ["Figures are medians, and ranges are at 95%."]
+    if any(point["job_share"] for point in result["points"]):
+        notes.append("On hardware that others shared, energy and power are the job's estimated share.")
     if "partial" in map(remark, result["points"]):
         notes.append("A partial row lacks the energy of hardware that could not be read.")
     if len(rows) > 1 and not result["fastest"]:
@@ -171,14 +173,15 @@ def lead_sentence(result: Scaling) -> str:
     best = points[leader["point"]]
     text = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
     if best["against"] is not None and (change := best["joules_change"]):
-        than = f"energy than {shorten(series_of(points[best['against']]) or 'the first', 40)}"
+        than = f"{energy_word(change)} than {shorten(series_of(points[best['against']]) or 'the first', 40)}"
         text += f"{_name(best)} uses {change_words(change, f'more {than}', f'less {than}')}."
         doubts = [doubt_words(change["verdict"])]
         leaders = {"energy": leader} if set(leader["tied_with"]) - {best["against"]} else {}
     else:
         fastest = points[quickest["point"]] if quickest else best
         also = "so is the shortest time" if fastest is best else f"the shortest time with {_name(fastest)}"
-        text += f"The least energy is with {_name(best)}, and {also}."
+        word = energy_word((best["job_share"] or best["energy"])["total"])
+        text += f"The least {word} is with {_name(best)}, and {also}."
         doubts, leaders = [], {"energy": leader} | ({"time": quickest} if quickest else {})
     ties: dict[str, list[str]] = {}
     for quantity, one in leaders.items():

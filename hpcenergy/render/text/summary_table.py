@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from hpcenergy.analysis.figures import add_figures
+from hpcenergy.analysis.summary.share import as_shown
 from hpcenergy.analysis.wording import joule_unit, plural, sensor_label
 from hpcenergy.api.columns import (
     PART_FIELDS,
@@ -45,6 +46,7 @@ _CSV_FIELDS = [
     *(*with_range("joules"), "basis", "resolution", "watts", "self_joules"),
     *(*PART_FIELDS, "gpu_resolution", "complete"),
     *("work", "work_unit", "work_region", "work_per_second", "work_per_kilojoule", "warnings"),
+    "job_share_joules",
 ]
 
 
@@ -65,19 +67,20 @@ def _lead(summary: Summary) -> list[str]:
 
 
 def part_table(summary: Summary, view: View, with_idle: bool = True) -> list[Table]:
-    energy, share = summary["energy"], summary["job_share"]
+    """Tabulate a summary ``as_shown``, as the other tables do."""
+    energy, whole = summary["energy"], summary["job_share"]
     above: dict[str, Figure] = {one["domain"]: one["joules"] for one in summary["above_idle"] if with_idle}
     joules = {key: value_of(energy[key]) or 0 for key in DOMAINS}
     keys: list[BreakdownKey] = [*sorted(joules, key=joules.__getitem__, reverse=True), "total"]
     rows = [
         energy_row(DOMAIN_NAMES.get(key, "Total"), energy[key], summary["job"]["seconds"], summary)
-        | {"above_idle": above.get(key, ""), "job_share": share and share[key]}
+        | {"above_idle": above.get(key, ""), "hardware": whole and whole[key]}
         for key in keys
         if energy[key]
     ]
     columns = [name_column("Part"), *view.energy_columns(), POWER]
     columns += [Column("Above idle", "above_idle", joule_unit)] if above else []
-    columns += [Column("Job's share", "job_share", joule_unit)] if share else []
+    columns += [Column("Whole hardware", "hardware", joule_unit)] if whole else []
     notes, spare = [answer.idle_sentence(summary)], ["Above idle", "Share"]
     return [Table("Energy by part", [*columns, KNOWN_BY, RANGE], rows, notes, spare)] if rows else []
 
@@ -159,16 +162,14 @@ def _uncounted_gpus(summary: Summary) -> list[str]:
 def _legend(summary: Summary, view: View) -> Notes:
     sentences = [kernel_table.timing_sentence(summary["job"])]
     if view.verbose:
-        is_nvidia = any(entry["source"] == "nvml" for entry in summary["sensors"])
-        sentences.append(
-            f"Ranges leave out the sensors' own tolerance{', 5% for NVIDIA' if is_nvidia else ''}."
-        )
+        sentences.append("A total's range includes its sensors' own tolerance.")
         if count := summary["job"]["kernels"]:
             sentences.append(f"Kokkos ran {plural(count, 'kernel')}.")
     return Notes(sentences, is_legend=True)
 
 
 def blocks(summary: Summary, view: View) -> list[Block]:
+    summary = as_shown(summary)
     job = summary["job"]
     title = shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)
     where = [
@@ -210,6 +211,7 @@ def full(summary: Summary, view: View | None = None) -> str:
 
 def short(summary: Summary, path: str) -> str:
     """Write the few lines that end a job's log."""
+    summary = as_shown(summary)
     timing = kernel_table.timing_sentence(summary["job"]), kernel_table.agreement_sentence(summary)
     parts: list[Block] = [
         Notes([f"hpcenergy: {_facts(summary)}", *_lead(summary)]),

@@ -17,6 +17,8 @@ from hpcenergy.sensors.sysfs import cpu_list, read_text
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine
     from hpcenergy.sensors.nvidia.device import Device
+#: At first the processes are listed this often, so that even a short job shows whether it used a GPU.
+_EAGER_SECONDS, _EAGER_NS = 0.2, 2 * 10**9
 
 
 def polled_module_power(device: Device) -> tuple[str, Getter] | None:
@@ -133,6 +135,7 @@ class NvmlReader:
         self._has_pids = device.offers(device.pids)
         self._pids: list[int] | None = None
         self._pids_unchanged = False
+        self._eager_until_ns = time.monotonic_ns() + _EAGER_NS * self._has_pids
 
         self._sensor = self._describe()
         joules = device.joules if device.offers(device.joules) else None
@@ -149,10 +152,13 @@ class NvmlReader:
     def read(self, last: bool) -> Iterator[Reading]:
         now_ns = time.monotonic_ns()
         for scope in self._scopes:
-            yield from scope.read(last, seldom=self.interval_seconds == DRAIN_SECONDS)
-        self.interval_seconds = self._interval()
+            yield from scope.read(last, seldom=self._interval() == DRAIN_SECONDS)
+        is_eager = now_ns < self._eager_until_ns
+        self.interval_seconds = min(self._interval(), _EAGER_SECONDS) if is_eager else self._interval()
         if self._schedule.due("telemetry", _LAST_TELEMETRY_SECONDS if last else DRAIN_SECONDS):
             yield from self._telemetry(last)
+        elif is_eager and self._schedule.due("eager", 0 if last else _EAGER_SECONDS):
+            yield from self._processes()
         if last:
             for scope in self._scopes:
                 yield from scope.read_past(now_ns)
@@ -178,6 +184,13 @@ class NvmlReader:
     def _reading(self, quantity: str, value: float | None) -> Reading:
         return reading(self._sensor, quantity, value)
 
+    def _processes(self) -> Iterator[Reading]:
+        pids = self._device.pids()
+        self._pids, self._pids_unchanged = pids, pids is not None and pids == self._pids
+        count = self._reading("processes", None if pids is None else float(len(pids)))
+        yield count
+        yield from (count._replace(quantity=PID, value=float(pid)) for pid in pids or [])
+
     def _telemetry(self, last: bool) -> Iterator[Reading]:
         # The program waits for the first reading and for the last.
         awaited, self._started = last or not self._started, True
@@ -185,11 +198,7 @@ class NvmlReader:
         at_rest = "utilization" in gauges and gauges["utilization"].value == 0
         steady = self._pids_unchanged and (bool(self._pids) or at_rest)
         if self._has_pids and (last or not steady or self._schedule.due("pids", _STEADY_PIDS_SECONDS)):
-            pids = self._device.pids()
-            self._pids, self._pids_unchanged = pids, pids is not None and pids == self._pids
-            count = self._reading("processes", None if pids is None else float(len(pids)))
-            yield count
-            yield from (count._replace(quantity=PID, value=float(pid)) for pid in pids or [])
+            yield from self._processes()
         yield from gauges.values()
         is_quiet = self._quiet_readings >= _QUIET_READINGS
         if self._has_pcie and self._schedule.due("counters", _QUIET_PCIE_SECONDS * (is_quiet and not last)):

@@ -16,6 +16,7 @@ from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import (
     FOREIGN_PROCESS,
     JOB_PROCESS,
+    KNOWN_STRANGER,
     Node,
     Rank,
     RegionTree,
@@ -261,6 +262,14 @@ def _add_ranks(
     for one in seen:
         first, moved = places[one.rank] if one.rank else (JOB_PROCESS if one.is_jobs else FOREIGN_PROCESS, {})
         users.setdefault(one.sensor, set()).add(first + moved.get(one.pid, 0))
+    strangers = {one.pid for one in seen if not (one.rank or one.is_jobs)}
+    listed = [
+        record for file in files for record in file.of_type("gpu_process") if record.get("pid") in strangers
+    ]
+    # In a container, one of the host's pids may be in use by chance, but hardly all.
+    if all(record.get("exists") for record in listed):
+        for record in listed:
+            users[record["sensor"]].add(KNOWN_STRANGER)
     return users
 
 
