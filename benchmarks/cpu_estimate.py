@@ -1,12 +1,14 @@
 """Fit the CPU and RAM estimate, and test it with each CPU left out in turn: cpu_estimate.py [MORE.csv ...]
 
 It reads tests/data/cpu-power/measurements.csv, and any further files with the same columns. A row that is in
-two files counts once. Every CPU has the same weight, however many rows it has.
+two files counts once. Every CPU has the same weight, however many rows it has. Last, it tests the shipped curves
+on the CPUs of held-out.csv, which are in no fit.
 """
 
 import argparse
 import csv
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -17,10 +19,12 @@ from hpcenergy.sensors.cpu import estimate
 from hpcenergy.sensors.cpu.estimate import PackageFit, RamFit
 
 DATA = Path(__file__).resolve().parents[1] / "tests/data"
-#: A range leaves out this much at each end, of the errors on CPUs that the curve had not seen.
+#: A package's range leaves out this much at each end, of the errors on CPUs that the curve had not seen.
 TAIL = 0.02
-#: No memory module draws so little: such a counter is not calibrated.
-LEAST_DRAM_WATTS_PER_GIB = 0.05
+#: The high end of RAM's range over its low end. It would take twice this to leave out as little.
+RAM_WIDTH = 6.9
+#: Corrects the DRAM readings whose source, CPU and meter match, or drops them. The data's README says why.
+DRAM_FACTORS = {"^teads.*Platinum|^lkp.*Gold 6338|wrong DRAM unit": 1 / 4, "^rrze.*8470": 4, "^ichnos.*6426Y": 0}
 #: How much of a recent chip's extra idle power is left at each point of the curve.
 FADING = np.array([1, 7 / 8, 1 / 2, 0])
 SHOCK_BOX_CPU = "Intel(R) Xeon(R) Gold 6326"
@@ -36,7 +40,6 @@ class Row(NamedTuple):
     tdp_watts: float = 0.0
     sockets: int = 1
     socket_gib: float = 0.0
-    is_at_aws: bool = False
 
 
 def read(paths):
@@ -50,13 +53,13 @@ def read(paths):
         case = line["cpu_model"], int(line["threads_per_core"]), float(line["load"])
         if line["package_w_per_socket"] and line["tdp_w"]:
             packages.append(Row(*case, float(line["package_w_per_socket"]), float(line["tdp_w"])))
-        if line["dram_w_per_socket"] and line["ram_gib"]:
+        origin = " ".join(line[key] for key in ("source", "cpu_model", "meter"))
+        factor = next((factor for pattern, factor in DRAM_FACTORS.items() if re.search(pattern, origin)), 1)
+        if line["dram_w_per_socket"] and line["ram_gib"] and factor:
             sockets = int(float(line["sockets"]))
             gib = float(line["ram_gib"]) / sockets
-            is_at_aws = line["source"].startswith("teads")
-            memories.append(Row(*case, float(line["dram_w_per_socket"]), 0.0, sockets, gib, is_at_aws))
-    alive = {row.cpu for row in memories if row.watts >= LEAST_DRAM_WATTS_PER_GIB * row.socket_gib}
-    return packages, [row for row in memories if row.cpu in alive]
+            memories.append(Row(*case, factor * float(line["dram_w_per_socket"]), 0.0, sockets, gib))
+    return packages, memories
 
 
 def weights(rows):
@@ -95,7 +98,7 @@ def package_watts(row, fit):
 
 
 def ram_watts(row, fit):
-    return at(estimate.ram_curve(estimate.family(row.cpu), row.is_at_aws, row.socket_gib, fit), row.load)
+    return at(estimate.ram_curve(row.socket_gib, fit), row.load)
 
 
 def nearness(rows):
@@ -125,42 +128,27 @@ def fit_package_curve(rows):
 
 def fit_package(rows):
     """Fit the curve, and give each point the range of the errors near it."""
-    ratios = measured(rows) / left_out(rows, fit_package_curve, package_watts)[:, 0]
+    _, over_low, over_high = measured(rows) / left_out(rows, fit_package_curve, package_watts).T
     points = nearness(rows).T * weights(rows)
-    low, high = ([quantile(ratios, weight, end) for weight in points] for end in (TAIL, 1 - TAIL))
+    low = [quantile(over_low, weight, TAIL) for weight in points]
+    high = [quantile(over_high, weight, 1 - TAIL) for weight in points]
     return fit_package_curve(rows)._replace(low=low, high=high)
 
 
 def fit_ram_curve(rows):
-    """Fit four numbers to the logarithm of power."""
+    """Fit three numbers to the logarithm of power."""
     terms = np.array(
-        [
-            (1, row.load, math.log(row.socket_gib / estimate.USUAL_SOCKET_GIB), is_high)
-            for row in rows
-            for is_high in [row.is_at_aws and estimate.family(row.cpu) == "early_scalable"]
-        ]
+        [(1, row.load, math.log(row.socket_gib / estimate.USUAL_SOCKET_GIB)) for row in rows]
     )
-    idle, rise, exponent, at_aws = least_squares(terms, np.log(measured(rows)), weights(rows))
-    return RamFit(math.exp(idle), math.exp(idle + rise), exponent, math.exp(at_aws), 1, 1)
+    idle, rise, exponent = least_squares(terms, np.log(measured(rows)), weights(rows))
+    return RamFit(math.exp(idle), math.exp(idle + rise), exponent, 1, 1)
 
 
 def fit_ram(rows):
+    """Fit the curve, and centre its range on the middle nine tenths of the errors."""
     ratios = measured(rows) / left_out(rows, fit_ram_curve, ram_watts)[:, 0]
-    low, high = (quantile(ratios, weights(rows), end) for end in (TAIL, 1 - TAIL))
-    return fit_ram_curve(rows)._replace(low=low, high=high)
-
-
-def unfitted_package(row):
-    """The curve that job files hold if they were recorded before the fit."""
-    shares = [(0.22, 0.05, 0.5), (0.45, 0.15, 0.8), (0.62, 0.25, 1), (0.85, 0.4, 1.05)]
-    loads = np.array([0, 0.25, 0.5, 1]) / row.threads_per_core
-    curve = dict(zip(loads, shares, strict=True))
-    curve.setdefault(1, (0.9, 0.45, 1.05))
-    return at(curve, row.load) * row.tdp_watts
-
-
-def unfitted_ram(row):
-    return at({0: (0.1, 0.04, 0.25), 1: (0.2, 0.07, 0.4)}, row.load) * math.sqrt(256 * row.socket_gib)
+    low = math.sqrt(math.prod(quantile(ratios, weights(rows), end) for end in (0.05, 0.95)) / RAM_WIDTH)
+    return fit_ram_curve(rows)._replace(low=low, high=low * RAM_WIDTH)
 
 
 def codecarbon_ram(row):
@@ -174,11 +162,10 @@ def codecarbon_ram(row):
 
 
 PACKAGE_RULES = {
-    "hpcenergy before the fit": unfitted_package,
     "EAR": lambda row: [row.tdp_watts * (0.3 + 0.7 * row.load)],
     "CodeCarbon": lambda row: [row.tdp_watts * (0.1 + 0.9 * row.load**3)],
 }
-RAM_RULES = {"hpcenergy before the fit": unfitted_ram, "CodeCarbon": codecarbon_ram}
+RAM_RULES = {"CodeCarbon": codecarbon_ram}
 
 
 class Score(NamedTuple):
@@ -211,14 +198,25 @@ def shock_box_errors(fit):
     return errors
 
 
+def held_out_scores():
+    packages, memories = read([DATA / "cpu-power/held-out.csv"])
+    return {
+        "Package": score(packages, [package_watts(row, estimate.PACKAGE) for row in packages]),
+        "DRAM": score(memories, [ram_watts(row, estimate.RAM) for row in memories]),
+    }
+
+
+def print_scores(scores):
+    print(f"{'':32}Median error  90th percentile  Range holds  High/low")
+    for name, (median, worse, held, width) in scores.items():
+        print(f"{name:32}{median:12.1%}{worse:17.0%}" + (f"{held:13.1%}{width:10.1f}" if width else ""))
+
+
 def report(title, rows, fit, predict, rules):
     print(f"\n{title}: {len(rows)} rows of {len({row.cpu for row in rows})} CPUs")
-    print(f"{'':32}Median error  90th percentile  Range holds  High/low")
     results = {"hpcenergy, each CPU left out": left_out(rows, fit, predict)}
     results |= {name: list(map(rule, rows)) for name, rule in rules.items()}
-    for name, predicted in results.items():
-        median, worse, held, width = score(rows, predicted)
-        print(f"{name:32}{median:12.1%}{worse:17.0%}" + (f"{held:13.1%}{width:10.1f}" if width else ""))
+    print_scores({name: score(rows, predicted) for name, predicted in results.items()})
     print("Fitted to all:", *(f"{key}={np.round(value, 2)}" for key, value in fit(rows)._asdict().items()))
 
 
@@ -232,15 +230,12 @@ def main():
     report("Package", packages, fit_package, package_watts, PACKAGE_RULES)
     report("DRAM", memories, fit_ram, ram_watts, RAM_RULES)
     print()
-    elsewhere = [not row.is_at_aws for row in memories]
-    if any(elsewhere):
-        predicted = left_out(memories, fit_ram, ram_watts)[elsewhere]
-        found = score([row for row in memories if not row.is_at_aws], predicted)
-        print(f"DRAM away from AWS: median error {found.median_error:.1%}, range holds {found.held:.1%}")
     unseen = fit_package([row for row in packages if row.cpu != SHOCK_BOX_CPU])
     for name, fit in {"its CPU left out": unseen, "as shipped": estimate.PACKAGE}.items():
         errors = shock_box_errors(fit)
         print(f"The shock box's GPU runs, {name}: {min(errors):+.1%} to {max(errors):+.1%}")
+    print("\nThe CPUs that were set aside, as shipped")
+    print_scores(held_out_scores())
 
 
 if __name__ == "__main__":

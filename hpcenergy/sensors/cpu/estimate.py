@@ -72,8 +72,8 @@ class Range(NamedTuple):
 
 #: Points by load, with straight lines between them.
 Curve = dict[float, Range]
-#: A Xeon E3, E5 or E7; a Xeon Scalable 1 or 2; an EPYC or a later Xeon; or one that was not measured.
-Family = Literal["xeon_e", "early_scalable", "recent", "other"]
+#: A Xeon up to Scalable 2; an EPYC or a later Xeon; or one that was not measured.
+Family = Literal["older", "recent", "other"]
 
 
 class PackageFit(NamedTuple):
@@ -84,7 +84,7 @@ class PackageFit(NamedTuple):
     recent: tuple[float, ...]
     #: Multiplies them for a small chip.
     small: float
-    #: Multiply them for the ends of the range.
+    #: For the ends of the range: one multiplies the chip's own fractions, and the other the recent ones.
     low: tuple[float, ...]
     high: tuple[float, ...]
 
@@ -97,8 +97,6 @@ class RamFit(NamedTuple):
     busy_watts: float
     #: Power grows as this power of the size.
     size_exponent: float
-    #: Multiplies it for a Xeon Scalable 1 or 2 at AWS, where the counters read far more than elsewhere.
-    at_aws: float
     #: Multiply it for the ends of the range.
     low: float
     high: float
@@ -106,13 +104,13 @@ class RamFit(NamedTuple):
 
 # As benchmarks/cpu_estimate.py prints them.
 PACKAGE = PackageFit(
-    older=(0.16, 0.33, 0.70, 0.92),
-    recent=(0.43, 0.57, 0.84, 0.92),
-    small=0.65,
-    low=(0.58, 0.42, 0.56, 0.64),
-    high=(1.64, 1.72, 1.47, 1.47),
+    older=(0.17, 0.35, 0.72, 0.92),
+    recent=(0.42, 0.57, 0.84, 0.92),
+    small=0.64,
+    low=(0.55, 0.49, 0.58, 0.65),
+    high=(1.36, 1.18, 1.22, 1.42),
 )
-RAM = RamFit(idle_watts=8.62, busy_watts=16.74, size_exponent=0.39, at_aws=4.09, low=0.36, high=2.01)
+RAM = RamFit(idle_watts=8.55, busy_watts=14.44, size_exponent=0.57, low=0.35, high=2.39)
 
 USUAL_SOCKET_GIB = 128
 _SMALL_BELOW_WATTS = 120
@@ -122,12 +120,12 @@ def family(cpu_model: str) -> Family:
     if "EPYC" in cpu_model.upper():
         return "recent"
     if re.search(r"\bXeon\b.* E[357]-", cpu_model, re.IGNORECASE):
-        return "xeon_e"
+        return "older"
     number = XEON.search(cpu_model)
     if not number:
         return "other"
     # The second digit is the generation.
-    return "recent" if number[1][1] >= "3" else "early_scalable"
+    return "recent" if number[1][1] >= "3" else "older"
 
 
 def is_small(cpu_model: str, tdp_watts: float) -> bool:
@@ -143,16 +141,15 @@ def package_curve(kind: Family, small: bool, threads_per_core: int, fit: Package
     for load, older, recent, low, high in zip(loads, fit.older, fit.recent, fit.low, fit.high, strict=True):
         # A family that was never measured lies between the two, and its range holds both.
         both = [older, recent] if kind == "other" else [recent if kind == "recent" else older] * 2
-        share = Range(math.sqrt(both[0] * both[1]), min(both) * low, max(both) * high)
+        # An older chip draws less only while it may sleep deeply, which a site can turn off.
+        share = Range(math.sqrt(both[0] * both[1]), min(both) * low, recent * high)
         curve[load] = share.scaled(fit.small if small else 1.0)
     return curve
 
 
-def ram_curve(kind: Family, is_at_aws: bool, socket_gib: float, fit: RamFit = RAM) -> Curve:
+def ram_curve(socket_gib: float, fit: RamFit = RAM) -> Curve:
     """Return the watts of a socket's memory."""
-    factor = (socket_gib / USUAL_SOCKET_GIB) ** fit.size_exponent
-    factor *= fit.at_aws if is_at_aws and kind == "early_scalable" else 1.0
-    spread = Range(1.0, fit.low, fit.high).scaled(factor)
+    spread = Range(1.0, fit.low, fit.high).scaled((socket_gib / USUAL_SOCKET_GIB) ** fit.size_exponent)
     return {0.0: spread.scaled(fit.idle_watts), 1.0: spread.scaled(fit.busy_watts)}
 
 
@@ -351,7 +348,7 @@ def _ram_model(machine: Machine) -> PowerModel | None:
     if profile and profile["ram"] and math.isclose(profile["ram_gib"], gib, rel_tol=_SAME_MEMORY):
         return _calibrated(profile["ram"], profile)
     whole_gib = max(gib, _HOST_SOCKET_GIB) if machine.virtual else gib
-    curve = ram_curve(family(machine.cpu_model), machine.is_at_aws, whole_gib)
+    curve = ram_curve(whole_gib)
     node_gib = gib * sockets
     return _model(
         {load: watts.scaled(gib / whole_gib) for load, watts in curve.items()},

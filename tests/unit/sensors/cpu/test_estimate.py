@@ -75,7 +75,7 @@ def test_other_names_match_no_chip(model):
         ({}, "280 W TDP (EPYC 7763)", 0.92 * 280),
         ({"threads": 2}, "280 W TDP (EPYC 7763)", 0.92 * 280),
         ({"options": {"tdp_watts": 100}, "flags": "hypervisor"}, "100 W TDP (given)", 92),
-        ({"model": "AMD EPYC 8024P"}, "90 W TDP (EPYC 8024P)", 0.65 * 0.92 * 90),
+        ({"model": "AMD EPYC 8024P"}, "90 W TDP (EPYC 8024P)", 0.64 * 0.92 * 90),
         ({"model": "New", "cores": 30}, "~200 W TDP (guess from 30 cores)", 0.92 * 200),
         ({"model": "A64FX", "cores": 12}, "~40 W TDP (A64FX)", 0.92 * 40),
         ({"flags": "hypervisor", "threads": 2}, "8/128 of 280 W (EPYC 7763)", 0.92 * 17.5),
@@ -115,8 +115,12 @@ def test_the_shock_box_s_gpu_runs_come_within_15_percent(make_machine):
         assert watts == pytest.approx(float(run["cpu_package_w"]), rel=0.15)
 
 
-def test_with_each_cpu_left_out_the_fit_meets_its_targets():
-    benchmark = SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/cpu_estimate.py"))
+@pytest.fixture(scope="module")
+def benchmark():
+    return SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/cpu_estimate.py"))
+
+
+def test_with_each_cpu_left_out_the_fit_meets_its_targets(benchmark):
     packages, memories = benchmark.read([benchmark.DATA / "cpu-power/measurements.csv"])
     package = benchmark.score(
         packages, benchmark.left_out(packages, benchmark.fit_package, benchmark.package_watts)
@@ -125,22 +129,22 @@ def test_with_each_cpu_left_out_the_fit_meets_its_targets():
     assert package.median_error <= 0.16
     assert ram.median_error <= 0.5
     assert min(package.held, ram.held) >= 0.9
-    assert package.width <= benchmark.score(packages, list(map(benchmark.unfitted_package, packages))).width
+    assert package.width <= 2.5
 
 
 @pytest.mark.parametrize(
     ("node", "busy_watts"),
     [
-        ({"sockets": 2, "gib": 256}, 16.74),
-        ({"sockets": 2, "gib": 512}, 16.74 * 2**0.39),
-        ({"gib": 64, "flags": "hypervisor"}, 16.74 * 2**0.39 / 4),
+        ({"sockets": 2, "gib": 256}, 14.44),
+        ({"sockets": 2, "gib": 512}, 14.44 * 2**0.57),
+        ({"gib": 64, "flags": "hypervisor"}, 14.44 * 2**0.57 / 4),
         (
             {
                 "gib": 128,
                 "model": "Intel(R) Xeon(R) Platinum 8275CL",
                 "files": {"sys/class/dmi/id/sys_vendor": "Amazon EC2"},
             },
-            16.74 * 4.09,
+            14.44,
         ),
     ],
 )
