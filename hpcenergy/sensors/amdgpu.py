@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 
 POLL_SECONDS = 0.1
-#: AMD does not document the window behind the average power, so this errs on the long side.
-AVERAGE_SECONDS = 1.0
+#: AMD does not document the window behind the average power. An MI200's takes about 4 s to follow a step.
+_AVERAGE_SECONDS, _MI200_AVERAGE_SECONDS = 1.0, 4.0
 
 # PCI device numbers.
 _TWO_DIES = {"0x7408", "0x740c"}
+_MI200 = {*_TWO_DIES, "0x740f"}
 _MI300A = "0x74a0"
 _MI308X = "0x74a2"
 _NAMES = dict.fromkeys(_TWO_DIES, "AMD Instinct MI250X/MI250") | {_MI300A: "AMD Instinct MI300A"}
@@ -80,17 +81,18 @@ class Card:
     def domain(self) -> Domain:
         return "combined" if self.host_parts else "gpu"
 
-    def sensor(self, source: str, *quantities: str) -> Sensor:
+    def sensor(self, source: str, period_seconds: dict[str, float]) -> Sensor:
         """Describe the card's sensor, as a source reads these quantities from it."""
         device = self.primary
+        window = _MI200_AVERAGE_SECONDS if device.model in _MI200 else _AVERAGE_SECONDS
         return Sensor(
             id=device.address,
             domain=self.domain,
             source=source,
             covers=[*self.host_parts, *(f"gpu:{gpu}" for gpu in self.gpu_ids)],
             name=_NAMES.get(device.model) or read_text(f"{device.folder}/product_name") or "AMD GPU",
-            period_seconds=dict.fromkeys(quantities, POLL_SECONDS),
-            average_seconds=AVERAGE_SECONDS if "power_average" in quantities else 0.0,
+            period_seconds=period_seconds,
+            average_seconds=window if "power_average" in period_seconds else 0.0,
             # Not from amdsmi, whose unit for the cap differs between releases.
             limit_watts=device.hwmon_int("power1_cap") / 1e6,
             details={"pci_bus_id": device.address},
@@ -223,7 +225,7 @@ def _reader(card: Card) -> FileReader | None:
     device = card.primary
     for name, quantity in _FILES.items():
         if device.hwmon_int(name) > 0:
-            channel = (card.sensor(SOURCE, quantity), quantity, f"{device.chip}/{name}", 1e-6)
+            channel = (card.sensor(SOURCE, {quantity: POLL_SECONDS}), quantity, f"{device.chip}/{name}", 1e-6)
             with suppress(OSError):
                 return FileReader(f"{SOURCE}:{device.address}", POLL_SECONDS, [channel])
     return None

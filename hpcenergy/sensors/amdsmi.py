@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 SOURCE = "amdsmi"
 DEFAULT_ROCM = "/opt/rocm"
 
+# The counter moves every millisecond, but a wake and a call cost about 0.17 ms: this is 0.3% of a core.
+_COUNTER_SECONDS = 0.05
+# A count is 2^-16 J, as the kernel's driver says. The library rounds that to 15.3 microjoules.
+_COUNT_MICROJOULES = 1e6 / 2**16
 _TELEMETRY_SECONDS = 1.0
 # A program that ends between two ticks still needs its process list, but not once for each rank.
 _LAST_TELEMETRY_SECONDS = 0.05
@@ -148,7 +152,9 @@ class _Die:
         answer = self.call("amdsmi_get_energy_count")
         count = _field(answer, "energy_accumulator", "power")  # "power" up to ROCm 6.2
         microjoules = _field(answer, "counter_resolution")
-        return count * microjoules / 1e6 if count and microjoules else None
+        if not count or not microjoules:
+            return None
+        return count * (_COUNT_MICROJOULES if round(microjoules, 1) == 15.3 else microjoules) / 1e6
 
     def _watts(self, name: str) -> float | None:
         return _field(self.call("amdsmi_get_power_info"), name) or None
@@ -177,12 +183,14 @@ class _Die:
 class AmdSmiReader:
     """Reads one card's energy and power, and its telemetry."""
 
-    interval_seconds = POLL_SECONDS
-
     def __init__(self, card: Card, primary: _Die, dies: list[_Die], quantities: dict[str, _Getter]) -> None:
         self.key = f"{SOURCE}:{card.primary.address}"
-        self.sensors = [card.sensor(SOURCE, *quantities)]
-        self._dies, self._quantities = dies, quantities
+        # Beside a counter, the power is only a check, and is read with the telemetry.
+        main, *checks = quantities
+        self.interval_seconds = _COUNTER_SECONDS if main == "energy" else POLL_SECONDS
+        periods = {main: self.interval_seconds} | dict.fromkeys(checks, _TELEMETRY_SECONDS)
+        self.sensors = [card.sensor(SOURCE, periods)]
+        self._dies, self._main = dies, (main, quantities[main])
         self._telemetry_at = -math.inf
 
         gauges: dict[str, _Getter] = {
@@ -193,13 +201,14 @@ class AmdSmiReader:
         whole = len(dies) == len(card.gpu_ids)
         if whole:
             gauges["utilization"] = self._utilization_percent
-        self._gauges = {name: gauge for name, gauge in gauges.items() if gauge() is not None}
+        self._gauges = {name: quantities[name] for name in checks}
+        self._gauges |= {name: gauge for name, gauge in gauges.items() if gauge() is not None}
         self._has_pids = whole and self._pids() is not None
 
     def read(self, last: bool) -> Iterator[Reading]:
         # The firmware updates the counter about every millisecond, so the last read need not wait.
-        for quantity, get in self._quantities.items():
-            yield self._reading(quantity, get())
+        quantity, get = self._main
+        yield self._reading(quantity, get())
         now = time.monotonic()
         if now - self._telemetry_at >= (_LAST_TELEMETRY_SECONDS if last else _TELEMETRY_SECONDS):
             self._telemetry_at = now

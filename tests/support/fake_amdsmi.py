@@ -11,7 +11,6 @@ from pathlib import Path
 _SETTINGS = json.loads(Path(__file__).with_name("settings.json").read_text())
 _RELEASE = tuple(map(int, _SETTINGS["release"].split(".")))
 _ABSENT = "N/A" if _RELEASE >= (6, 0) else 0xFFFF
-_MICROJOULES = 15.3
 
 AmdSmiClkType = enum.Enum("AmdSmiClkType", "GFX MEM")
 AmdSmiTemperatureType = enum.Enum("AmdSmiTemperatureType", "EDGE JUNCTION")
@@ -66,9 +65,9 @@ def amdsmi_get_energy_count(die):
     joules = (
         watts * (time.time() - _SETTINGS["origin_seconds"]) + die["counter_jitter_joules"] * random.random()
     )
-    count = round(joules * 1e6 / _MICROJOULES)
+    count = round(joules * 2**16)
     name = "energy_accumulator" if _RELEASE >= (6, 3) else "power"
-    return {name: count, "counter_resolution": _MICROJOULES, "timestamp": time.monotonic_ns()}
+    return {name: count, "counter_resolution": 15.300000190734863, "timestamp": time.monotonic_ns()}
 
 
 def amdsmi_get_power_info(die):

@@ -314,6 +314,10 @@ def _reconcile(context: _Context, power: _Steps, counter: _Steps) -> Curve:
     has_gap = np.diff(curve.unread_up_to(counter.seconds)) > 0
     integrals = np.diff(curve.at(counter.seconds)[0])
     clean = counted & ~has_gap
+    if power.quantity == "power_average" and 2 * clean.sum() < counted.sum():
+        clean = (
+            counted  # A slow average has not yet shown most of a short job, but still tells a dead counter.
+        )
     by_power, by_counter = float(integrals[clean].sum()), float(counter.joules[clean].sum())
     is_polled = power.quantity != "power"
     counter_leads = is_polled and counter.period <= power.period

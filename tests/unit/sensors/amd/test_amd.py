@@ -3,13 +3,16 @@ import shutil
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from hpcenergy.model.sensor import Gpu
 from hpcenergy.sensors import amdgpu, amdsmi
 from hpcenergy.sensors.base import PID, Found
 from hpcenergy.sensors.machine import Machine
+from support import synthetic
 from support.amd import Die, FakeAmdSmi, add_amdgpu, mi250x, mi300a
+from support.jobs import codes, regions
 
 both_sources = pytest.mark.parametrize("source", [amdsmi, amdgpu], ids=["amdsmi", "amdgpu"])
 each_release = pytest.mark.parametrize("release", ["5.7", "6.2", "7.0"])
@@ -186,13 +189,48 @@ def test_a_gpu_without_hwmon_is_listed_with_a_problem(node, tmp_path):
 @each_release
 def test_the_counter_is_read_in_joules(node, monkeypatch, release):
     [reader] = amdsmi.probe(node(mi250x([90]), release)).readers
-    assert reader.sensors[0].period_seconds == {"energy": 0.1, "power_average": 0.1}
+    assert reader.sensors[0].period_seconds == {"energy": 0.05, "power_average": 1}
     now = time.time()
     joules = []
     for seconds in (now, now + 10):
         monkeypatch.setattr(time, "time", lambda seconds=seconds: seconds)
         joules.append(values(reader)["energy"])
     assert joules[1] - joules[0] == pytest.approx(900)
+
+
+def test_between_two_seconds_only_the_counter_is_read(node, monkeypatch):
+    [reader] = amdsmi.probe(node(mi300a([400]))).readers
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    assert values(reader)["power_instant"] == 400
+    assert (list(values(reader)), reader.interval_seconds) == (["energy"], 0.05)
+
+
+def slow_card(found, seconds, begin, end, shape):
+    """Summarize an MI200 that goes from 90 to 300 W in one region, and whose average takes 4 s to rise."""
+    [sensor] = found.readers[0].sensors
+
+    def risen(since):
+        since = (since - 0.19).clip(0)
+        return (since / 5).clip(max=1) if shape == "mean" else 1 - np.exp(-since / 1.8)
+
+    traces = {}
+    for quantity, period in sensor.period_seconds.items():
+        times = np.append(np.arange(0, seconds, period), seconds)
+        joules = 90 * times + 210 * (times.clip(begin, end) - begin)
+        watts = 90 + 210 * (risen(times - begin) - risen(times - end))
+        traces[quantity] = times, joules if quantity == "energy" else watts
+    record = synthetic.gpu(average_seconds=sensor.average_seconds, limit_watts=sensor.limit_watts, **traces)
+    return synthetic.one_rank(seconds, record, calls=[("solve", begin, end)]).summary()
+
+
+@both_sources
+@pytest.mark.parametrize("shape", ["mean", "exponential"])
+@pytest.mark.parametrize(("seconds", "begin", "end"), [(1, 0, 1), (8, 0, 8), (20, 5, 7), (30, 10, 20)])
+def test_the_ranges_hold_an_mi200_s_slow_average(node, source, shape, seconds, begin, end):
+    summary = slow_card(source.probe(node(mi250x([90]))), seconds, begin, end, shape)
+    assert synthetic.covers(regions(summary)["solve"]["energy"]["gpu"], 300 * (end - begin))
+    assert synthetic.covers(summary["energy"]["gpu"], 90 * seconds + 210 * (end - begin))
+    assert "sensors_disagree" not in codes(summary)
 
 
 @each_release
