@@ -34,14 +34,16 @@ class Plugin(NamedTuple):
     covers: Covers
     #: How old a value may be, with Slurm's default settings.
     age_seconds: float
+    #: Whether it integrates glimpses of power that are so far apart, and reads no counter.
+    is_polled: bool = False
 
 
 #: By the last part of AcctGatherEnergyType. The sum of several may count a part twice, so it is not used.
 PLUGINS = {
     "pm_counters": Plugin("node", 0.1),
     "ibmaem": Plugin("node", 1.0),
-    "ipmi": Plugin("node", 30.0),
+    "ipmi": Plugin("node", 30.0, is_polled=True),
     "xcc": Plugin("node", 30.0),
     "rapl": Plugin("cpu_ram", 0.1),
-    "gpu": Plugin("gpu", 30.0),
+    "gpu": Plugin("gpu", 30.0, is_polled=True),
 }

@@ -92,8 +92,9 @@ def _increments(counters: SlurmCounters) -> list[Increment]:
 class Seen:
     """What nodes counted during each increment."""
 
-    #: Rows with an entry for each increment: the nodes, their seconds, and their joules' value, low and high.
-    sums: Floats = field(default_factory=lambda: np.zeros((5, 0)))
+    #: Rows with an entry for each increment: the nodes, the joules that Slurm's polls may have missed, the
+    #: nodes' seconds, and their joules' value, low and high.
+    sums: Floats = field(default_factory=lambda: np.zeros((6, 0)))
     bases: set[Basis] = field(default_factory=set)
     #: All the time for which the job held nodes.
     node_seconds: float = 0.0
@@ -115,12 +116,28 @@ def seen_on_node(
     seconds_held = np.repeat(np.append(0, np.cumsum(held.lengths)), 2)[1:-1]
     inside = np.diff(np.interp(edges, held.edges, seconds_held))[:, 0]
     joules = np.zeros((3, len(edges)))
+    own = [curves.only_during(curve, held) for curve in own]
     for curve in own:
-        joules += np.diff(curves.only_during(curve, held).at(edges.ravel()))[:, ::2]
+        joules += np.diff(curve.at(edges.ravel()))[:, ::2]
     counts = np.array([not names.isdisjoint(one.hosts) for one in counters.stretches])
     counts &= inside >= _MOSTLY_HELD * np.diff(edges)[:, 0]
-    sums = np.array([np.ones(len(edges)), inside, *joules]) * counts
+    missed, plugin = np.zeros(len(edges)), PLUGINS[counters.plugin]
+    if plugin.is_polled and own:
+        whole = curves.add(own)
+        missed[counts] = [_aliasing(whole, held.within(span), plugin.age_seconds) for span in edges[counts]]
+    sums = np.array([np.ones(len(edges)), missed, inside, *joules]) * counts
     return Seen(sums, {basis for curve in own for basis in curve.bases})
+
+
+def _aliasing(curve: Curve, spans: Intervals, period: float) -> float:
+    """Return how many joules off a poll of this curve in each period would be, at the worst phase."""
+    starts = np.concatenate([np.arange(begin, end - 1) for begin, end in spans])
+    if not len(starts):
+        return 0.0
+    watts = (curve.at(starts + 1) - curve.at(starts))[VALUE]
+    phases = np.unique(starts % period // 1, return_inverse=True)[1]
+    means = np.bincount(phases, watts) / np.bincount(phases)
+    return float(abs(means - watts.mean()).max() * spans.lengths.sum())
 
 
 class SlurmAndOwn(NamedTuple):
@@ -137,14 +154,14 @@ def compare(counters: Counters, seen: Seen) -> SlurmAndOwn | None:
     """Add up the increments whose nodes were all the job's alone. Steps that overlap count once."""
     joules, error, sums = 0.0, 0.0, np.zeros(4)
     recent: list[Increment] = []
-    for one, (nodes, *column) in zip(counters.stretches, seen.sums.T, strict=False):
+    for one, (nodes, missed, *column) in zip(counters.stretches, seen.sums.T, strict=False):
         recent = [other for other in recent if other.end_ns >= one.begin_ns]
         overlaps = (other.end_ns > one.begin_ns and not other.hosts.isdisjoint(one.hosts) for other in recent)
         if nodes != len(one.hosts) or any(overlaps):
             continue
         part = column[0] / nodes / one.seconds
         joules += part * one.joules
-        error += (1 - part) * one.joules
+        error += (1 - part) * one.joules + missed
         # Where one increment follows another of the same counter, the errors at their common end cancel.
         if not any(other[:2] == one[:2] for other in recent):
             error += one.slack_seconds * one.joules / one.seconds

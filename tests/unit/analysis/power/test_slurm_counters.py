@@ -1,11 +1,24 @@
 """Slurm's counters against ours, for what one real cluster does not show."""
 
+import numpy as np
 import pytest
 
 import hpcenergy
 from hpcenergy.wrapper.slurm_energy import pause_seconds, plugin_in
 from support.jobs import assert_adds_up, codes
-from support.synthetic import Recording, counter, covers, cpu, estimate, gpu, joules, ns, sensor, steady
+from support.synthetic import (
+    Recording,
+    counter,
+    covers,
+    cpu,
+    estimate,
+    gpu,
+    joules,
+    ns,
+    sensor,
+    steady,
+    visible,
+)
 
 SECONDS = 1000
 
@@ -58,6 +71,39 @@ def test_each_plugin_is_set_against_what_it_covers(tmp_path, plugin, slurm_watts
 def test_the_range_has_the_age_of_a_slow_plugin_s_values_once():
     figure = job(answers(both(1000)), "ipmi").summary()["slurm_energy"]["joules"]
     assert (figure["low"], figure["high"]) == pytest.approx((970_000, 1_030_000))
+
+
+def one_node(plugin, watts, sensors, script=False):
+    asked = answers(lambda t: [("1.0", "n1", 1, watts * t)])
+    recording = Recording(slurm_counters={"plugin": plugin, "answers": asked})
+    gpus = visible(*(record.sensor.id for record in sensors))
+    ranks = [recording.rank(0, 0, SECONDS, gpus=gpus, facts={"step": "0"} if script else {})]
+    if script:
+        ranks.append(recording.rank(1, 0, SECONDS, gpus=gpus, facts={"has_steps": True}))
+    return recording.node(ranks, sensors)
+
+
+@pytest.mark.parametrize(("script", "slurm_watts"), [(False, 280), (True, 280), (True, 200)])
+def test_the_gpu_plugin_is_set_against_the_unused_gpus_too(script, slurm_watts):
+    times = steady(0, SECONDS, 1)[0]
+    used = gpu("GPU-a", power=(times, 200), processes=(times, 1))
+    unused = gpu("GPU-b", users=(), power=(times, 80), processes=(times, 0))
+    summary = one_node("gpu", slurm_watts, [used, unused], script).summary()
+    own = summary["slurm_energy"]["own_joules"]
+    assert (joules(summary), own["value"]) == pytest.approx((200_000, 280_000))
+    assert covers(own, slurm_watts * SECONDS)
+    assert "sensors_disagree" not in codes(summary)
+
+
+@pytest.mark.parametrize("slurm_watts", [100, 400], ids=["polls in the rests", "polls in the work"])
+@pytest.mark.parametrize(("plugin", "is_polled"), [("gpu", True), ("ipmi", True), ("xcc", False)])
+def test_polls_30_s_apart_may_all_meet_one_phase_of_a_cycle(plugin, is_polled, slurm_watts):
+    times = steady(0, SECONDS, 1)[0]
+    summary = one_node(
+        plugin, slurm_watts, [gpu(power=(times, np.where(times % 30 < 15, 400, 100)))]
+    ).summary()
+    assert covers(summary["slurm_energy"]["joules"], joules(summary)) == is_polled
+    assert not is_polled or "sensors_disagree" not in codes(summary)
 
 
 def test_time_that_slurm_did_not_see_is_marked_and_widens_the_range(tmp_path):
