@@ -1,8 +1,8 @@
 """Fit the CPU and RAM estimate, and test it with each CPU left out in turn: cpu_estimate.py [MORE.csv ...]
 
 It reads tests/data/cpu-power/measurements.csv, and any further files with the same columns. A row that is in
-two files counts once. Every CPU has the same weight, however many rows it has. Last, it tests the shipped curves
-on the CPUs of held-out.csv, which are in no fit.
+two files counts once. Every CPU has the same weight, however many rows it has. Last, it tests the
+shipped curves on the CPUs of held-out.csv, which are in no fit.
 """
 
 import argparse
@@ -24,7 +24,11 @@ TAIL = 0.02
 #: The high end of RAM's range over its low end. It would take twice this to leave out as little.
 RAM_WIDTH = 6.9
 #: Corrects the DRAM readings whose source, CPU and meter match, or drops them. The data's README says why.
-DRAM_FACTORS = {"^teads.*Platinum|^lkp.*Gold 6338|wrong DRAM unit": 1 / 4, "^rrze.*8470": 4, "^ichnos.*6426Y": 0}
+DRAM_FACTORS = {
+    "^teads.*Platinum|^lkp.*Gold 6338|wrong DRAM unit": 1 / 4,
+    "^rrze.*8470": 4,
+    "^ichnos.*6426Y": 0,
+}
 #: How much of a recent chip's extra idle power is left at each point of the curve.
 FADING = np.array([1, 7 / 8, 1 / 2, 0])
 SHOCK_BOX_CPU = "Intel(R) Xeon(R) Gold 6326"
@@ -137,9 +141,7 @@ def fit_package(rows):
 
 def fit_ram_curve(rows):
     """Fit three numbers to the logarithm of power."""
-    terms = np.array(
-        [(1, row.load, math.log(row.socket_gib / estimate.USUAL_SOCKET_GIB)) for row in rows]
-    )
+    terms = np.array([(1, row.load, math.log(row.socket_gib / estimate.USUAL_SOCKET_GIB)) for row in rows])
     idle, rise, exponent = least_squares(terms, np.log(measured(rows)), weights(rows))
     return RamFit(math.exp(idle), math.exp(idle + rise), exponent, 1, 1)
 

@@ -163,6 +163,11 @@ class Machine:
     def is_at_aws(self) -> bool:
         return self._dmi("sys_vendor") == "Amazon EC2"
 
+    @property
+    def is_laptop(self) -> bool:
+        """Whether the firmware names one of SMBIOS's portable kinds of chassis."""
+        return self._dmi("chassis_type") in {"8", "9", "10", "14", "31", "32"}
+
     @cached_property
     def is_grace(self) -> bool:
         return read_text(f"{self._hardware}/devices/soc0/soc_id") == _GRACE_SOC_ID

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from hpcenergy.model.profiles import CpuCurves, LoadCurve
 from hpcenergy.model.sensor import Domain, PowerModel, Sensor
 from hpcenergy.sensors.base import Found, Reading
+from hpcenergy.sensors.sysfs import read_int, zones
 
 if TYPE_CHECKING:
     from hpcenergy.sensors.machine import Machine
@@ -203,6 +204,7 @@ _STUCK_NS = 500_000_000
 _EXACT = Range(1.0, 1.0, 1.0)
 _ROUGH = Range(1.0, 0.6, 1.2)
 _GUESSED = Range(1.0, 0.5, 1.6)
+_LAPTOP_WATTS = 30
 _WATTS_PER_VCPU = Range(3.5, 1.2, 5.5)
 
 #: A guest is taken to have a slice of a socket with this much memory.
@@ -315,15 +317,27 @@ def _rating(machine: Machine, threads: int) -> tuple[Range, str]:
     chip = look_up(machine.cpu_model)
     if machine.virtual:
         return _virtual_rating(chip, threads, machine.threads_per_core)
+    if chip and chip.exact:
+        return _EXACT.scaled(chip.watts), f"{chip.watts:g} W TDP ({chip.name})"
+    if stated := _stated_watts(machine):
+        return _EXACT.scaled(stated), f"{stated:g} W TDP (as the processor states)"
     cores = max(threads // machine.threads_per_core, 1)
+    if chip is None and machine.is_laptop:
+        return _GUESSED.scaled(_LAPTOP_WATTS), f"~{_LAPTOP_WATTS} W TDP (guess for a laptop)"
     if chip is None:
         watts = min(15 * cores, 110 + 3 * cores)
         return _GUESSED.scaled(watts), f"~{watts} W TDP (guess from {_count(cores, 'core')})"
-    if chip.exact:
-        return _EXACT.scaled(chip.watts), f"{chip.watts:g} W TDP ({chip.name})"
     # A family has smaller members.
     part = chip.watts * min(cores / (chip.cores or cores), 1.0)
+    if chip.name == "Grace":  # Its rating includes the memory, which has an estimate of its own.
+        part -= min(ram_curve(machine.socket_gib)[1.0].value, part / 2)
     return _ROUGH.scaled(part), f"~{part:.0f} W TDP ({chip.name})"
+
+
+def _stated_watts(machine: Machine) -> float:
+    """Return the TDP that an Intel package states, or 0. Unlike its counter, every user may read that."""
+    packages = (zone for zone in zones(machine.sysfs) if zone.domain == "cpu" and zone.die is None)
+    return next(((read_int(f"{zone.folder}/constraint_0_max_power_uw") or 0) / 1e6 for zone in packages), 0)
 
 
 def _virtual_rating(chip: Chip | None, vcpus: int, threads_per_core: int) -> tuple[Range, str]:

@@ -13,6 +13,12 @@ from hpcenergy.sensors.cpu import estimate
 from support.hardware import FakeRapl, packages
 from support.jobs import ROOT
 
+LAPTOP = {"sys/class/dmi/id/chassis_type": "10\n"}
+STATED = {
+    f"sys/class/powercap/intel-rapl:0/{name}": text
+    for name, text in {"name": "package-0", "energy_uj": "0", "constraint_0_max_power_uw": "15000000"}.items()
+}
+
 
 def reader_of(machine):
     (reader,) = estimate.probe(machine).readers
@@ -78,6 +84,10 @@ def test_other_names_match_no_chip(model):
         ({"model": "AMD EPYC 8024P"}, "90 W TDP (EPYC 8024P)", 0.64 * 0.92 * 90),
         ({"model": "New", "cores": 30}, "~200 W TDP (guess from 30 cores)", 0.92 * 200),
         ({"model": "A64FX", "cores": 12}, "~40 W TDP (A64FX)", 0.92 * 40),
+        ({"model": "Grace", "cores": 72, "gib": 128}, "~236 W TDP (Grace)", 0.92 * (250 - 14.44)),
+        ({"model": "New", "files": LAPTOP}, "~30 W TDP (guess for a laptop)", 0.92 * 30),
+        ({"model": "New", "files": LAPTOP | STATED}, "15 W TDP (as the processor states)", 0.92 * 15),
+        ({"files": STATED}, "280 W TDP (EPYC 7763)", 0.92 * 280),
         ({"flags": "hypervisor", "threads": 2}, "8/128 of 280 W (EPYC 7763)", 0.92 * 17.5),
         ({"flags": "hypervisor", "model": "AMD EPYC"}, "~3.5 W x 4 vCPUs (guess)", 0.92 * 14),
     ],
@@ -130,6 +140,20 @@ def test_with_each_cpu_left_out_the_fit_meets_its_targets(benchmark):
     assert ram.median_error <= 0.5
     assert min(package.held, ram.held) >= 0.9
     assert package.width <= 2.5
+
+
+def test_the_cpus_that_were_set_aside_do_as_well_as_the_manual_says(benchmark):
+    package, ram = benchmark.held_out_scores().values()
+    assert package.held >= 0.84
+    assert ram.held >= 0.9
+    assert ram.median_error < 0.5
+    assert package.width <= 2.5
+    assert ram.width < 7
+
+
+def test_an_older_xeon_may_idle_at_a_tenth_of_its_rating_or_at_over_half(make_machine):
+    model = models(make_machine(model="Intel(R) Xeon(R) CPU E5-2698 v4 @ 2.20GHz"))["cpu:0"]
+    assert model["low"][0] < 13.5 < 70 < model["high"][0]
 
 
 @pytest.mark.parametrize(
