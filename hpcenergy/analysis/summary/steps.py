@@ -3,7 +3,8 @@
 Noticing a node whose clock is off, so that the job does not seem to last longer than it did.
 
 The ranks of one launch start and end at about the same time. A node on which both come later than on the
-others, or both earlier, is suspect. Where the launcher's own start and end are known, they must agree.
+others, or both earlier, is suspect. The launcher's own start and end must bear that out. Where those are
+unknown, the node may really have run later, unless its ranks were in one MPI world with the others.
 """
 
 from __future__ import annotations
@@ -199,7 +200,8 @@ def without_skew(totals: NodeResult, metadata: Sequence[JobMetadata], warnings: 
         reported = totals.completeness.launches.get(launch) if launch else None
         if not (launch and reported and reported.size > 1 and len(step.on_hosts) > 1):
             continue
-        skews = _skews(step.on_hosts, _launchers_span(launch, totals, metadata[launch[0]]))
+        launcher = _launchers_span(launch, totals, metadata[launch[0]])
+        skews = _skews(step.on_hosts, launcher) if launcher or reported.joined else {}
         for host, skew_ns in skews.items():
             is_moved, place = True, f"{host} by {skew_ns / 1e9:+.1f} s"
             advice = "The job's duration allows for that; timelines and exports do not."
