@@ -289,12 +289,13 @@ EXPORT int drain_claim(struct reader *reader, struct claim_row *row)
     return 0;
 }
 
-/* The flops and bytes in a path of the kind COUNTS. */
-EXPORT void drain_counts(struct reader *reader, size_t number, double counts[2])
+/* The flops, bytes and work in a path of the kind COUNTS. */
+EXPORT void drain_counts(struct reader *reader, size_t number, double counts[3])
 {
     struct path *path = &reader->file->paths[number % MAX_PATHS];
     counts[0] = path->flops;
     counts[1] = path->bytes;
+    counts[2] = path->work;
 }
 
 /* Move events out of the ring, up to the first one whose path has not been handed over. */

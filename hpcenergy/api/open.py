@@ -20,6 +20,7 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.stacks.attribute import StackTotals
 from hpcenergy.analysis.summary.build import Summarizer
+from hpcenergy.analysis.summary.completeness import no_efficiency
 from hpcenergy.analysis.summary.efficiency import (
     cost_as_read,
     find_regions,
@@ -34,7 +35,7 @@ from hpcenergy.analysis.summary.slurm_energy import beyond_the_parts
 from hpcenergy.analysis.wording import duration, some_of
 from hpcenergy.api.pool import Pool, analyse_nodes, batches_of, of_children
 from hpcenergy.errors import Error
-from hpcenergy.model import option_values
+from hpcenergy.model import matches, option_values
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
@@ -44,7 +45,7 @@ from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.spool.folder import SpoolFolder, waiting_for
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system import output_files, site_config
-from hpcenergy.system.work import parse_work, works_in_log
+from hpcenergy.system.work import bytes_before_job, parse_work, works_in_log
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -125,24 +126,16 @@ def log_of(path: str, metadata: JobMetadata, given: str | None) -> str:
     return found
 
 
-def work_of(path: str, metadata: JobMetadata, options: ReadOptions) -> tuple[float | None, list[Message]]:
-    """Return the work that the options give, if any, and what the user should know of it."""
-    work, log, pattern = options.get("work"), options.get("work_from"), options.get("work_pattern")
-    if (matches := options.get("work_matches")) not in (None, "last", "sum"):
-        raise Error(f"--work-matches {matches!r} is not known", "give last or sum")
-    if log is None and pattern is None:
-        return None if work is None else parse_work(work), []
-    if work is not None:
+def _check_work(options: ReadOptions) -> None:
+    log, pattern = options.get("work_from"), options.get("work_pattern")
+    if (choice := options.get("work_matches")) not in (None, "last", "sum"):
+        raise Error(f"--work-matches {choice!r} is not known", "give last or sum")
+    if options.get("work") is not None and (log, pattern) != (None, None):
         raise Error(f"--work and --work-{'from' if log else 'pattern'} both give the work", "use one of them")
-    if pattern is None:
+    if log is not None and pattern is None:
         raise Error(
             "--work-from and --work-pattern go together: --work-from run.log --work-pattern 'cells: (\\d+)'"
         )
-    log = log_of(path, metadata, None if log is None else os.fspath(log))
-    works = works_in_log(log, pattern)
-    message = f"{log} has {len(works)} matches, and the last is used; --work-matches sum adds them up."
-    remarks = [Message(code="several_matches", message=message)] if works[1:] and matches is None else []
-    return parse_work(sum(works) if matches == "sum" else works[-1], f"the work in {log},"), remarks
 
 
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -178,9 +171,10 @@ def time_range(
 def _open(path: str) -> tuple[Recording, str | None]:
     """Open a job file or a spool. Also return what the user should know of where it came from."""
     if os.path.isdir(path):
-        if not SpoolFolder(path).exists():
+        if not (runs := SpoolFolder(path).runs()):
             raise Error(f"{path} is a folder and not a spool", "give the job files in it")
-        return SpoolReader(SpoolFolder(path)), None
+        remark = f"{path} holds {len(runs)} runs, and this is the last; hpcenergy merge writes them all."
+        return SpoolReader(runs[-1]), remark if runs[1:] else None
     waiting = waiting_for(path)
     if not waiting:
         return JobFile(path), None
@@ -271,7 +265,7 @@ class StoredJob:
             options.get("gpus"),
             option_values.checked_factors(options),
         )
-        work, remarks = work_of(self._inputs[0].path, self.metadata[0], options)
+        work, remarks = self.work_of(options)
         if scope == "allocation" and not all("watched_from_ns" in one for one in self.metadata):
             raise Error(
                 "only this job's launches were recorded, and not its allocation",
@@ -297,6 +291,26 @@ class StoredJob:
             summary = {**summary, **function_tables(*self._stacks(summary, gpus, region), energy, name)}
         summary = with_efficiency(summary, work, options.get("work_unit"), options.get("region"))
         return {**summary, "warnings": self.remarks + remarks + summary["warnings"]}
+
+    def work_of(self, options: ReadOptions) -> tuple[float | None, list[Message]]:
+        """Return the work that the options give, if any. If they leave it open, return 0 and the reason."""
+        _check_work(options)
+        work, named, pattern = options.get("work"), options.get("work_from"), options.get("work_pattern")
+        if pattern is None:
+            return None if work is None else parse_work(work), []
+        given, logs = None if named is None else os.fspath(named), dict[str, JobMetadata]()
+        for one in self._inputs:
+            logs.setdefault(log_of(one.path, one.metadata, given), one.metadata)
+        found = [works_in_log(log, pattern, bytes_before_job(log, job)) for log, job in logs.items()]
+        steps = self._whole("job", options.get("gpus"))["steps"]
+        is_sum = {"sum": True, "last": False}.get(options.get("work_matches") or "")
+        launches = [step["ranks"] for step in steps][: 1 if found[1:] else None]
+        tallies = (matches.add(matches.empty_tally(), works) for works in found)
+        try:
+            work = sum(matches.work_in([one], is_sum, launches, is_own=False) for one in tallies)
+        except Error as error:
+            return 0, [no_efficiency(error)]
+        return parse_work(work, f"the work in {some_of(list(logs))},"), []
 
     def _stacks(
         self, summary: Summary, gpus: str | None, region: str | None

@@ -23,7 +23,6 @@ from hpcenergy.api.open import (
     StoredJob,
     checked_options,
     log_of,
-    work_of,
 )
 from hpcenergy.errors import Error
 from hpcenergy.model.results.comparison import Comparison, Scaling
@@ -89,14 +88,16 @@ def read_runs(
                     f"name each run's own, as in --work-from '{NAME}.log'",
                 )
             own["work_from"] = log
-        work, remarks = work_of(file, stored.metadata[0], own)
-        own |= {"work": work, "work_from": None, "work_pattern": None, "region": None}
+        work, remarks = stored.work_of(own)
+        own |= {"work": work or None, "work_from": None, "work_pattern": None, "region": None}
         try:
             summary = stored.summary(kernel_power, **own)
         except EmptyWindowError as error:
             raise Error(f"{file}: {error.cause}", error.advice) from None
         job = summary["job"].copy()
-        job["work"], job["work_unit"] = work or job["work"], own.get("work_unit") or job["work_unit"]
+        job["work_unit"] = own.get("work_unit") or job["work_unit"]
+        if work is not None:
+            job["work"], job["work_is_added"] = work or None, False
         summary = {**summary, "job": job, "warnings": remarks + summary["warnings"]}
         runs.append(RunSummary(file, summary, tuple(stored.metadata[0].get("swept", []))))
     if not runs:

@@ -71,13 +71,18 @@ def merge(
 
 
 def _merge(spool: str, output: str | None, keep_spool: bool, quiet: bool, pool: Pool | None) -> None:
-    folder = SpoolFolder(spool)
-    if not folder.exists():
-        waiting = spool_folder.waiting_for(spool)
-        if not waiting:
+    if not (runs := SpoolFolder(spool).runs()):
+        if not (runs := spool_folder.waiting_for(spool)[-1:]):
             raise Error(f"{spool} is not a spool", "give the folder that a job recorded into")
-        folder = waiting[-1]
         output = output or spool
+    # A later run moves an earlier one's job file aside.
+    for run in [run for run in runs if run.files()] or runs:
+        _merge_run(run, output, keep_spool, quiet, pool)
+
+
+def _merge_run(
+    folder: SpoolFolder, output: str | None, keep_spool: bool, quiet: bool, pool: Pool | None
+) -> None:
     if folder.is_half_removed():
         folder.remove(folder.files())
         say(f"{folder.path} was merged already, and what was left of it is now removed")

@@ -66,7 +66,8 @@ WorkPatternOption = Annotated[
     typer.Option(metavar="REGEX", help="Finds the work in a line of the log. Several groups are multiplied."),
 ]
 MatchesOption = Annotated[
-    Matches | None, typer.Option(help="If several lines match, use the last or their sum.")
+    Matches | None,
+    typer.Option(help="If several lines match and it is unclear how, use the last or their sum."),
 ]
 PueOption = Annotated[
     float | None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from hpcenergy.model.matches import Tally
 from hpcenergy.model.options import StoredOptions
 from hpcenergy.model.profiles import Profile
 
@@ -52,6 +53,17 @@ class PhaseStart(TypedDict):
     earliest_ns: int
 
 
+class LogMark(TypedDict):
+    """Where a file ended before the job."""
+
+    #: Its size.
+    size: int
+    #: When it had last changed, since 1970.
+    changed_ns: int
+    #: The CRC-32 of its last bytes.
+    checksum: int
+
+
 class JobMetadata(StoredOptions, total=False):
     """A job file's ``/job``, and the JSON files of a spool. It never holds the environment."""
 
@@ -71,6 +83,8 @@ class JobMetadata(StoredOptions, total=False):
     watched_from_ns: int
     #: Where each rank ran hpcenergy itself: a name for their launch.
     launch: str
+    #: The same under ``exec``, for the launch that made the spool.
+    exec_launch: str
     #: How many ranks that launch had.
     launch_size: int
     #: Those of them that named this job file.
@@ -86,6 +100,10 @@ class JobMetadata(StoredOptions, total=False):
 
     #: In time order. A phase lasts until the next starts.
     phase_starts: list[PhaseStart]
+    #: What --work-pattern found. Where each rank ran hpcenergy itself, one for each that printed any.
+    work_matches: list[Tally]
+    #: For the log of --work-from and for standard output, if they held something already, by real path.
+    log_marks: dict[str, LogMark]
     #: Whether the log of --work-from has been read.
     work_was_read: bool
     #: Why a pattern gave nothing, in words.

@@ -63,15 +63,15 @@ class Options(NamedTuple):
     )
     work_from: Annotated[str | None, Option("Look for it in this log instead.", "LOG")] = None
     work_sum: Annotated[
-        bool,
+        bool | None,
         Option(
-            "If several lines match, use the last or their sum.",
+            "If several lines match and it is unclear how, use the last or their sum.",
             flag="work-matches",
             choices=("last", "sum"),
             takes=str,
-            read=lambda word: word == "sum",
+            read=lambda word: None if word is None else word == "sum",
         ),
-    ] = False
+    ] = None
     phases: Annotated[
         dict[str, str],
         Option(
@@ -260,4 +260,4 @@ class StoredOptions(TypedDict, total=False):
     phase_log: str | None
     work_from: str | None
     work_pattern: str | None
-    work_sum: bool
+    work_sum: bool | None

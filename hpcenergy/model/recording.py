@@ -88,8 +88,8 @@ GPU_EDGE = np.dtype([("time_ns", "<i8"), ("gpu_ns", "<i8"), ("gpu", "<u4"), ("la
 TOTAL_COUNTS = ["calls", "own_ns", "unfenced_calls", "fenced_calls"]
 TOTAL = np.dtype([("time_ns", "<i8"), ("region", "<u4"), *((name, "<i8") for name in TOTAL_COUNTS)])
 
-#: The flops and bytes that a region declared as its own.
-DECLARED = np.dtype([("region", "<u4"), ("flops", "<f8"), ("bytes", "<f8")])
+#: The flops, bytes and work that a region declared as its own.
+DECLARED = np.dtype([("region", "<u4"), ("flops", "<f8"), ("bytes", "<f8"), ("work", "<f8")])
 
 #: One kernel or copy on a GPU. ``region`` launched it, and ``name`` is the region that only holds its name.
 #: ``launch`` is the driver's count of launches, or 0. ``track`` is a position in ``Rank.gpu_traces``.

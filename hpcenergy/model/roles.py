@@ -31,6 +31,11 @@ def is_step(launch: Launch) -> bool:
     return launch[1][:1] not in ("", "#")
 
 
+def is_later(launch: Launch) -> bool:
+    """Tell whether a launch under ``exec`` followed another into the same spool."""
+    return launch[1].startswith("#")
+
+
 def is_script(rank: Rank) -> bool:
     """Tell whether a rank has started steps, or is a worker of one that has."""
     return "has_steps" in rank.facts

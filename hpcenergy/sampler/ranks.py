@@ -204,12 +204,12 @@ class RankReader:
             spool.add_record("claims", rank=self.number, claims=claims)
 
     def _new_counts(self, keep: bool) -> bytes:
-        pair, changed = (c_double * 2)(), []
+        counts, changed = (c_double * 3)(), []
         for number, sent in self._counts.items():
-            self._drain.drain_counts(self._handle, number, pair)
-            if list(pair) != sent and math.isfinite(sum(pair)):
-                sent[:] = pair if keep else sent
-                changed.append([number, *pair])
+            self._drain.drain_counts(self._handle, number, counts)
+            if list(counts) != sent and math.isfinite(sum(counts)):
+                sent[:] = counts if keep else sent
+                changed.append([number, *counts])
         return record_bytes({"type": "counts", "rank": self.number, "counts": changed}) if changed else b""
 
     def _send_paths(self, spool: SpoolWriter, last: bool) -> None:

@@ -7,12 +7,15 @@ import contextlib
 import io
 import math
 import operator
+import os
 import re
 import signal
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 
 from hpcenergy.errors import Error
+from hpcenergy.model.metadata import JobMetadata, LogMark
 
 
 def compiled(pattern: str, option: str) -> re.Pattern[str]:
@@ -26,6 +29,17 @@ def compiled(pattern: str, option: str) -> re.Pattern[str]:
         raise Error(
             f"{option} is not a regular expression ({error})", "put \\ before a ( or [ of the text"
         ) from None
+
+
+def required_text(regex: re.Pattern[str]) -> bytes:
+    """Return text that every match holds, which may be none. It is far quicker to look for."""
+    # Python has no public parser for its patterns.
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        parts = (vars(re).get("_parser") or vars(re)["sre_parse"]).parse(regex.pattern)
+        letters = (chr(value) if str(kind) == "LITERAL" and value < 128 else "\n" for kind, value in parts)
+        return b"" if regex.flags & re.IGNORECASE else max("".join(letters).split("\n"), key=len).encode()
+    return b""
 
 
 @contextlib.contextmanager
@@ -127,7 +141,44 @@ def works_in_line(regex: re.Pattern[str], line: str, where: str) -> list[float]:
     ]
 
 
-def works_in_log(path: str, pattern: str) -> list[float]:
+_TAIL_BYTES = 64
+
+
+def read_at(path: str, offset: int, size: int) -> bytes:
+    # Opened anew each time, or NFS would not show what another node wrote.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.pread(fd, size, offset)
+    finally:
+        os.close(fd)
+
+
+def read_before(path: str, offset: int, size: int = _TAIL_BYTES) -> bytes:
+    return read_at(path, max(offset - size, 0), min(offset, size))
+
+
+def log_marks(*paths: str | None) -> dict[str, LogMark]:
+    """Note where these files end now, if they hold anything."""
+    marks = {}
+    for path in map(os.path.realpath, filter(None, paths)):
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path) and (status := os.stat(path)).st_size:
+                checksum = zlib.crc32(read_before(path, status.st_size))
+                marks[path] = LogMark(size=status.st_size, changed_ns=status.st_mtime_ns, checksum=checksum)
+    return marks
+
+
+def bytes_before_job(path: str, job: JobMetadata) -> int:
+    """Return how much of a log was there before a job, and has not been written over."""
+    with contextlib.suppress(OSError, KeyError):
+        mark, status = job["log_marks"][os.path.realpath(path)], os.stat(path)
+        is_rewritten = status.st_size == mark["size"] and status.st_mtime_ns != mark["changed_ns"]
+        if zlib.crc32(read_before(path, mark["size"])) == mark["checksum"] and not is_rewritten:
+            return mark["size"]
+    return 0
+
+
+def works_in_log(path: str, pattern: str, skipped_bytes: int = 0) -> list[float]:
     """Read an amount of work from each match in a log: the product of the numbers that its groups catch."""
     from charset_normalizer.utils import identify_sig_or_bom
 
@@ -135,6 +186,8 @@ def works_in_log(path: str, pattern: str) -> list[float]:
     try:
         # Opened once, since it may be a pipe.
         with open(path, "rb") as raw:
+            if skipped_bytes:
+                raw.seek(skipped_bytes)
             # Only a byte order mark counts: a log that several ranks wrote may hold any bytes.
             encoding, _ = identify_sig_or_bom(raw.peek(4))
             with io.TextIOWrapper(raw, encoding or "utf-8", errors="replace") as log:
@@ -143,5 +196,6 @@ def works_in_log(path: str, pattern: str) -> list[float]:
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}", "check --work-from") from None
     if not works:
-        raise Error(f"no line of {path} matches '{pattern}'", "check --work-pattern")
+        which = "that this job wrote to" if skipped_bytes else "of"
+        raise Error(f"no line {which} {path} matches '{pattern}'", "check --work-pattern")
     return works

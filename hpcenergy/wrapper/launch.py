@@ -21,11 +21,11 @@ from hpcenergy.model.options import Options, StoredOptions
 from hpcenergy.store.spool import place
 from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.store.spool.format import SCRIPT_END
-from hpcenergy.system import output_files, profiles
+from hpcenergy.system import output_files, profiles, work
 from hpcenergy.system.installation import own_environment, python_module
 from hpcenergy.wrapper import allocation, ranks, rewrite, slurm_energy, supervise
 from hpcenergy.wrapper.launchers import launch_line
-from hpcenergy.wrapper.output_tap import Tap
+from hpcenergy.wrapper.output_tap import Tap, reads_output
 from hpcenergy.wrapper.ranks import Member
 from hpcenergy.wrapper.shim_command import shim_settings
 from hpcenergy.wrapper.shim_words import for_launcher, shim_word
@@ -81,6 +81,8 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         # Under exec the other ranks are already running, so it is too late to refuse.
         "profiles": profiles.GPU_FILES.load(skip_damaged=launcher == "exec"),
     }
+    if marks := work.log_marks(options.work_from, "/proc/self/fd/1"):
+        job["log_marks"] = marks
     stored = {name: getattr(options, name) for name in StoredOptions.__annotations__}
     return secrets.mask_job(job | cast(JobMetadata, stored))
 
@@ -147,6 +149,8 @@ def prepare(
         spool.create(job)
         is_first = True
     settings = shim_settings(options, run, spool.path, None if line or member else run)
+    if reads_output(options):
+        settings.append(shim_word("outputs", spool.outputs_folder))
     try:
         if is_first:
             spool.note_wrapper()
@@ -199,7 +203,7 @@ def _run(prepared: Prepared, started: Callable[[], None]) -> tuple[supervise.Out
 
     try:
         outcome = supervise.run(
-            prepared.command, spool.requested_status if job.get("replay") else None, on_start, tap.stdout
+            prepared.command, spool.requested_status if job.get("replay") else None, on_start, tap.stand_ins
         )
     except Error:  # The job never started.
         if not member:
@@ -250,6 +254,23 @@ def record_workload(prepared: Prepared, waits_after_ctrl_c: bool = False) -> int
     return outcome.status
 
 
+#: Launches into one spool that differ in any of these are different jobs.
+_OF_ONE_JOB = "label", "tags", "work", "work_unit", "work_pattern", "work_from"
+
+
+def _spool_for(job: JobMetadata, given: SpoolFolder) -> SpoolFolder:
+    """Choose between the given spool and a folder in it. Nothing is moved, so all ranks choose alike."""
+
+    def name_of(one: JobMetadata) -> str:
+        facts = json.dumps([one.get(key) or None for key in _OF_ONE_JOB], sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:12]
+
+    earlier, own = given.job(), given.other_run(name_of(job))
+    is_same_launch = "exec_launch" in job and job["exec_launch"] == earlier.get("exec_launch")
+    is_other = earlier and name_of(earlier) != name_of(job) and not is_same_launch
+    return own if is_other or own.exists() else given
+
+
 def become_rank(command: list[str], options: Options) -> NoReturn:
     """Replace this process with one recorded rank, for a launcher that starts us once per rank.
 
@@ -258,12 +279,16 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
     if not options.spool:
         raise Error("exec needs --spool DIR, a folder that every node sees", "merge that folder afterwards")
     check_runnable(command, "the program")
-    spool = SpoolFolder(options.spool)
+    job = _description(command, options, os.urandom(6).hex(), "exec")
+    with contextlib.suppress(Error, OSError, subprocess.SubprocessError):
+        if member := ranks.member():
+            job["exec_launch"] = member.launch
+    spool = _spool_for(job, SpoolFolder(options.spool))
     spool.note_launch()
     if not spool.has_job():
         # The other ranks are already running. The shim says what is missing, and runs this one bare.
         with contextlib.suppress(Error):
-            spool.create(_description(command, options, os.urandom(6).hex(), "exec"))
+            spool.create(job)
     run = hashlib.sha256(os.fsencode(os.path.realpath(spool.path))).hexdigest()[:12]
     supervise.become(for_launcher(shim_settings(options, run, spool.path), "exec") + command)
 

@@ -1,8 +1,8 @@
 """Watching what a job prints, for --phase and --work-pattern, without changing it.
 
-One process searches. It follows a file as that grows. Any other standard output passes through a second
-process, which only copies, and never waits for the first. If that one is killed, the wrapper copies in its
-place.
+One process searches. It follows files as they grow. A standard output or error that is no file passes through
+a process of its own, which only copies, and never waits for the first. If that one is killed, the wrapper
+copies in its place.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import fcntl
+import math
 import os
 import select
 import signal
@@ -21,10 +22,20 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from hpcenergy.model.options import Options
 from hpcenergy.store.spool.folder import SpoolFolder
-from hpcenergy.wrapper.printed_lines import LOG, STDOUT, PrintedLines, note_unwatched
+from hpcenergy.wrapper.followed_files import Followed, Redirections
+from hpcenergy.wrapper.printed_lines import (
+    LOG_SECONDS,
+    PHASE_LOG,
+    STDERR,
+    STDOUT,
+    WORK_LOG,
+    PrintedLines,
+    note_unwatched,
+)
 
 #: Before each piece for the search stand its time and its length. A length of 0 ends them.
 _PIECE_HEAD = struct.Struct("qI")
@@ -33,26 +44,26 @@ _PIECE_BYTES = 1 << 16
 _BACKLOG_BYTES = 128 << 20
 
 
-def can_stand_in() -> bool:
+def can_stand_in(fd: int = 1) -> bool:
     """A device such as /dev/full refuses writes, and the job must get that error itself."""
     try:
-        status = os.fstat(1)
+        status = os.fstat(fd)
     except OSError:
         return False
-    is_device = stat.S_ISCHR(status.st_mode) and not os.isatty(1)
-    is_writable = fcntl.fcntl(1, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    is_device = stat.S_ISCHR(status.st_mode) and not os.isatty(fd)
+    is_writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
     return is_writable and (not is_device or status.st_rdev == os.stat(os.devnull).st_rdev)
 
 
-def _channel() -> tuple[int, int]:
-    """Make the two ends of what stands in for standard output. A terminal stays a terminal."""
-    if not os.isatty(1):
+def _channel(fd: int) -> tuple[int, int]:
+    """Make the two ends of what stands in for a descriptor. A terminal stays a terminal."""
+    if not os.isatty(fd):
         return os.pipe()
     ours, jobs = os.openpty()
     modes = termios.tcgetattr(jobs)
     modes[1] &= ~termios.OPOST
     termios.tcsetattr(jobs, termios.TCSANOW, modes)
-    fcntl.ioctl(jobs, termios.TIOCSWINSZ, fcntl.ioctl(1, termios.TIOCGWINSZ, bytes(8)))
+    fcntl.ioctl(jobs, termios.TIOCSWINSZ, fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)))
     return ours, jobs
 
 
@@ -67,20 +78,22 @@ def _unread_bytes(fd: int) -> int:
     return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
-def _pass_on(source: int) -> bytes:
-    """Copy one piece to standard output. Return nothing at the end, or if its reader has gone."""
+def _pass_on(source: int, target: int) -> bytes:
+    """Copy one piece. Return nothing at the end, or if its reader has gone."""
     # Only what a pipe takes at once is read, so that a kill finds nothing in our hands.
-    _ready([1], -1, select.POLLOUT)
+    _ready([target], -1, select.POLLOUT)
     room = _PIECE_BYTES
     with contextlib.suppress(OSError):
-        room = max(fcntl.fcntl(1, fcntl.F_GETPIPE_SZ) - _unread_bytes(1) - select.PIPE_BUF, select.PIPE_BUF)
+        room = max(
+            fcntl.fcntl(target, fcntl.F_GETPIPE_SZ) - _unread_bytes(target) - select.PIPE_BUF, select.PIPE_BUF
+        )
     with contextlib.suppress(OSError):
         data = rest = os.read(source, min(room, _PIECE_BYTES))
         while rest:
             try:
-                rest = rest[os.write(1, rest) :]
+                rest = rest[os.write(target, rest) :]
             except BlockingIOError:
-                _ready([1], -1, select.POLLOUT)
+                _ready([target], -1, select.POLLOUT)
         return data
     return b""
 
@@ -120,87 +133,55 @@ class _Feed:
         self._pieces.clear()
 
 
-def _copy_to_the_end(source: int, stop: int, feed: _Feed) -> bool:
+def _copy_to_the_end(source: int, target: int, stop: int, feed: _Feed) -> bool:
     """Pass the output on until ``stop`` can be read, and then what the job has left.
 
     Return False if the output has ended before, or its reader has gone.
     """
     while stop not in (fds := _ready([source, stop], 1 if feed.is_behind else -1)):
         if fds:
-            if not (data := _pass_on(source)):
+            if not (data := _pass_on(source, target)):
                 return False
             feed.add(data)
         feed.send()
     # What the job has left running may print for ever. A terminal counts only some of its bytes.
     left = _unread_bytes(source) + _PIECE_BYTES
     while left > 0 and _ready([source], 0):
-        if not (data := _pass_on(source)):
+        if not (data := _pass_on(source, target)):
             return False
         feed.add(data)
         left -= len(data)
     return True
 
 
-def _copy(source: int, stop: int, done: int, feed: _Feed) -> None:
+def _copy(source: int, target: int, stop: int, done: int, feed: _Feed) -> None:
     """Be the process that copies. It writes to ``done`` once the job's own output has been passed on."""
-    is_open = _copy_to_the_end(source, stop, feed)
+    is_open = _copy_to_the_end(source, target, stop, feed)
     if not is_open:
         os.close(source)  # Or the job would not learn that its reader has gone.
     feed.add(b"")
     with contextlib.suppress(OSError):
         os.write(done, b"!")
     while is_open or feed.is_behind:
-        if is_open and _ready([source], 0 if feed.is_behind else -1) and not _pass_on(source):
+        if is_open and _ready([source], 0 if feed.is_behind else -1) and not _pass_on(source, target):
             is_open = False
             os.close(source)
         feed.send(1)
 
 
-_LOOK_MS = 20
-#: How long the job's end waits for the search, or an interrupted job's for a slow reader.
+_LOOK_MS, _LOOKS_APART = 20, 20
+#: While the job runs, the search takes at most so many seconds, and this part of the job's time.
+_FREE_SECONDS, _MOST_OF_THE_TIME = 5, 0.2
+#: How long an interrupted job's end waits for the search, or for a slow reader.
 _DRAIN_SECONDS = 10
 _STACK_BYTES = 1 << 20
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 
 
-def _reads_stdout(options: Options) -> bool:
+def reads_output(options: Options) -> bool:
     return bool(
         (options.phases and not options.phase_log) or (options.work_pattern and not options.work_from)
     )
-
-
-class _Followed:
-    """A file from its present end on. If it is replaced or emptied, it is read from its start."""
-
-    def __init__(self, path: str) -> None:
-        self._path, self._inode, self._offset = path, 0, 0
-        with contextlib.suppress(OSError):
-            status = os.stat(path)
-            self._inode, self._offset = status.st_ino, status.st_size
-        self._tail = self._read_before(self._offset)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        # Opened anew each time, or NFS would not show what another node wrote.
-        fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.pread(fd, size, offset)
-        finally:
-            os.close(fd)
-
-    def _read_before(self, offset: int) -> bytes:
-        with contextlib.suppress(OSError):
-            return self._read(max(offset - 64, 0), min(offset, 64))
-        return b""
-
-    def news(self) -> bytes:
-        with contextlib.suppress(OSError):
-            inode, data = os.stat(self._path).st_ino, self._read(self._offset - len(self._tail), 1 << 20)
-            if inode != self._inode or not data.startswith(self._tail):
-                self._inode, self._offset, self._tail, data = inode, 0, b"", self._read(0, 1 << 20)
-            new, self._tail = data[len(self._tail) :], data[-64:]
-            self._offset += len(new)
-            return new
-        return b""
 
 
 def _read(fd: int, size: int) -> bytes | None:
@@ -211,32 +192,38 @@ def _read(fd: int, size: int) -> bytes | None:
     return data if len(data) == size else None
 
 
-def _search(lines: PrintedLines, files: dict[str, _Followed], feeds: list[int], stop: int, done: int) -> None:
-    """Be the process that searches. ``feeds`` has the pipe from the one that copies, if there is one."""
-    deadline, news = 0.0, {STDOUT: b""}
+def _search(
+    lines: PrintedLines, redirections: Redirections | None, feeds: dict[int, str], stop: int, done: int
+) -> None:
+    """Be the process that searches. ``feeds`` has the pipes from those that copy."""
+    begin, looked, deadline = time.monotonic(), 0.0, 0.0
+    looked_ns, is_new, needs_wrapper = time.time_ns(), False, bool(lines.files)
     while True:
-        pause = 0 if any(news.values()) or (deadline and not feeds) else _LOOK_MS if files else 500
+        if not deadline:
+            allowed = _FREE_SECONDS + _MOST_OF_THE_TIME * (time.monotonic() - begin)
+            _ready([stop], max(round((time.process_time() - allowed) / _MOST_OF_THE_TIME * 1000), 0))
+        pause = 0 if is_new or (deadline and not feeds) else _LOOK_MS
         fds = _ready([*feeds, *([] if deadline else [stop])], pause)
-        news = {name: file.news() for name, file in files.items()}
-        for name, data in (news or {STDOUT: b""}).items():
-            lines.add(name, data, time.time_ns())
-        if fds.intersection(feeds):
-            time_ns, size = (
-                _PIECE_HEAD.unpack(head) if (head := _read(feeds[0], _PIECE_HEAD.size)) else (0, 1)
-            )
-            if (piece := _read(feeds[0], size)) is None:
+        for fd in fds.intersection(feeds):
+            time_ns, size = _PIECE_HEAD.unpack(head) if (head := _read(fd, _PIECE_HEAD.size)) else (0, 1)
+            if (piece := _read(fd, size)) is None:
                 lines.give_up("The output came faster than it could be searched, or its copying was killed")
-            lines.add(STDOUT, piece or b"", time_ns)
-            feeds = feeds if piece else []
-        if deadline and not (feeds or any(news.values())):
+            lines.add(feeds[fd] if piece else feeds.pop(fd), piece or b"", time_ns)
+        if is_new or deadline or time.monotonic() > looked:
+            now = time.monotonic()
+            lines.follow(redirections.new() if redirections else {}, looked_ns)
+            looked_ns, is_new = time.time_ns(), lines.look()
+            # Many files, or a slow file system, are looked at less often.
+            looked = now + (0 if is_new else (time.monotonic() - now) * _LOOKS_APART)
+        if deadline and not (feeds or is_new):
             break
-        if deadline and any(news.values()) and time.monotonic() > deadline:
+        if deadline and is_new and time.monotonic() > deadline:
             lines.give_up("The output came faster than it could be searched")
             break
         if stop in fds:
-            if files and not _unread_bytes(stop):
+            if needs_wrapper and not _unread_bytes(stop):
                 lines.give_up("hpcenergy was killed")
-            deadline = time.monotonic() + _DRAIN_SECONDS / 2
+            deadline = time.monotonic() + (LOG_SECONDS if _unread_bytes(stop) == 1 else _DRAIN_SECONDS / 2)
     lines.finish()
     os.write(done, b"!")
 
@@ -257,66 +244,90 @@ def _fork(work: Callable[[], None], others: list[int]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Tap:
-    """The processes that watch. ``stdout`` is what the job must get as its standard output, if not ours."""
+class _Copy(NamedTuple):
+    """The way of one stream: from ``stand_in`` to ``source``, and on to our own descriptor and the search."""
 
-    def __init__(self, spool: SpoolFolder, options: Options, output: int = 1) -> None:
-        """Start them. ``output`` is where the job's standard output goes: our own, or a file."""
-        self.stdout: int | None = None
+    name: str
+    targets: list[int]
+    source: int
+    stand_in: int
+    searched: int
+    fed: int
+
+
+class Tap:
+    """The processes that watch. ``stand_ins`` has what the job must get in place of our 1 and 2."""
+
+    def __init__(self, spool: SpoolFolder, options: Options, log: int | None = None) -> None:
+        """Start them. The job's output goes where our own does, or to the file ``log``."""
+        self.stand_ins: dict[int, int] = {}
         self._spool, self._searcher = spool, 0
-        self._stop = self._stopper = self._source = -1
-        #: What waits for each process, the copying one first, and does its part if it is killed.
+        self._stop = self._stopper = -1
+        #: For each of our descriptors that has a stand-in, the end from which that is read.
+        self._sources: dict[int, int] = {}
+        #: What waits for each process, the searching one last, and does its part if it is killed.
         self._standbys: list[threading.Thread] = []
-        if options.phases or _reads_stdout(options):
+        if options.phases or options.work_pattern:
             try:
-                self._start(options, output)
+                self._start(options, {STDOUT: 1, STDERR: 2} if log is None else {STDOUT: log})
             except (OSError, termios.error) as error:
                 spool.note_printed({"output_problems": [f"The job's output could not be watched ({error})"]})
 
-    def _start(self, options: Options, output: int) -> None:
-        files = {LOG: _Followed(options.phase_log)} if options.phases and options.phase_log else {}
-        feed: list[int] = []
-        if _reads_stdout(options):
-            if stat.S_ISREG(os.fstat(output).st_mode) and os.access(
-                path := f"/proc/self/fd/{output}", os.R_OK
-            ):
-                files[STDOUT] = _Followed(path)
-            elif can_stand_in():
-                source, stdout = _channel()
-                feed = [*os.pipe(), source, stdout]
+    def _start(self, options: Options, streams: dict[str, int]) -> None:
+        logs = {PHASE_LOG: options.phase_log, WORK_LOG: options.work_from}
+        files = {name: Followed(path) for name, path in logs.items() if path}
+        followed: list[os.stat_result] = []
+        copies: list[_Copy] = []
+        streams = {name: fd for name, fd in streams.items() if reads_output(options) and can_stand_in(fd)}
+        for name, fd in streams.items():
+            if os.path.isfile(path := f"/proc/self/fd/{fd}") and os.access(path, os.R_OK):
+                if not (followed and os.path.samestat(followed[0], os.fstat(fd))):
+                    files[name] = Followed(path)
+                    followed.append(os.fstat(fd))
+            elif copies and os.path.sameopenfile(1, fd):
+                copies[0].targets.append(fd)  # One stand-in for both keeps their order.
             else:
-                raise OSError("it is no file, pipe or terminal that can be written to")
+                copies.append(_Copy(name, [fd], *_channel(fd), *os.pipe()))
+        (lines := PrintedLines(self._spool, options)).follow(files, time.time_ns())
+        redirections = Redirections(self._spool.outputs_folder, followed) if reads_output(options) else None
         (self._stop, self._stopper), (searched, done) = os.pipe(), os.pipe()
-        search = partial(_search, PrintedLines(self._spool, options), files, feed[:1], self._stop, done)
-        self._searcher = _fork(search, [self._stopper, *feed[1:]])
-        _close(done, *feed[:1])
+        feeds = {one.searched: one.name for one in copies}
+        ends = {fd for one in copies for fd in (one.source, one.stand_in, one.fed)}
+        search = partial(_search, lines, redirections, feeds, self._stop, done)
+        self._searcher = _fork(search, [self._stopper, *ends])
+        _close(done, *feeds)
         self._standbys = [threading.Thread(target=self._await_search, args=[searched], daemon=True)]
-        if feed:
-            copied, done = os.pipe()
+        for one in copies:
+            (copied, done), target = os.pipe(), one.targets[0]
             # It keeps the stopper open, so that it goes on if the wrapper is killed.
-            _fork(partial(_copy, source, self._stop, done, _Feed(feed[1])), [stdout])
-            _close(done, feed[1])
-            self._source, self.stdout = source, stdout
-            os.register_at_fork(after_in_child=self._close_source)
-            self._standbys.insert(0, threading.Thread(target=self._await_copy, args=[copied], daemon=True))
+            copy = partial(_copy, one.source, target, self._stop, done, _Feed(one.fed))
+            _fork(copy, list((ends | set(streams.values())) - {one.source, one.fed, target}))
+            _close(done, one.fed)
+            ends.remove(one.fed)
+            self._sources[target] = one.source
+            self.stand_ins |= dict.fromkeys(one.targets, one.stand_in)
+            self._standbys.insert(
+                0, threading.Thread(target=self._await_copy, args=[copied, target], daemon=True)
+            )
+        if copies:
+            os.register_at_fork(after_in_child=self._close_sources)
 
-    def _close_source(self) -> None:
-        source, self._source = self._source, -1
-        _close(source)
+    def _close_sources(self) -> None:
+        while self._sources:
+            os.close(self._sources.popitem()[1])
 
     def _await_search(self, searched: int) -> None:
         if not os.read(searched, 1):
             note_unwatched(self._spool, "The search of the output was killed")
         os.close(searched)
 
-    def _await_copy(self, copied: int) -> None:
+    def _await_copy(self, copied: int, target: int) -> None:
         if not os.read(copied, 1):
-            _copy_to_the_end(self._source, self._stop, _Feed(-1))
-        self._close_source()
+            _copy_to_the_end(self._sources.get(target, -1), target, self._stop, _Feed(-1))
+        _close(self._sources.pop(target, -1))
 
     def job_has_started(self) -> None:
-        if self.stdout is not None:
-            os.close(self.stdout)
+        _close(*set(self.stand_ins.values()))
 
     def stand_by(self) -> None:
         """Start the threads that notice if one of the processes is killed."""
@@ -325,23 +336,25 @@ class Tap:
             for thread in self._standbys:
                 thread.start()
         except RuntimeError:  # No more threads are allowed.
-            if not self._standbys[0].ident:
-                self._close_source()
+            if not all(thread.ident for thread in self._standbys[:-1]):
+                self._close_sources()
 
     def stop(self, is_hurried: bool = False) -> None:
         """Wait until the job's last lines are passed on, however slow their reader is, and are searched."""
         if not self._standbys:
             return
-        os.write(self._stopper, b"!")
+        os.write(self._stopper, b"!!" if is_hurried else b"!")
         for thread in self._standbys:
             if not thread.ident:
                 thread.run()
-            deadline = time.monotonic() + _DRAIN_SECONDS
+            is_search, deadline = thread is self._standbys[-1], time.monotonic() + _DRAIN_SECONDS
+            latest = deadline + LOG_SECONDS if is_search else math.inf
             while thread.is_alive() and time.monotonic() < deadline:
                 thread.join(0.1)
-                if thread is not self._standbys[-1] and not (is_hurried or _ENDING & signal.sigpending()):
-                    deadline = time.monotonic() + _DRAIN_SECONDS
+                if not (is_hurried or _ENDING & signal.sigpending()):
+                    deadline = min(time.monotonic() + _DRAIN_SECONDS, latest)
             if thread.is_alive():
+                note_unwatched(self._spool, "The search of the output did not end in time")
                 return
 
     def reap(self) -> None:

@@ -283,8 +283,13 @@ def note_ranks(spool: SpoolFolder) -> None:
         job["begin_epoch_ns"] = min(begins)
     if starts := next(filter(None, (one.get("phase_starts") for one in noted)), None):
         job["phase_starts"] = starts
-    if works := [work for one in noted if (work := one.get("work"))]:
-        job["work"] = sum(works) if spool.job().get("work_sum") else works[0]
+    if tallies := [tally for one in noted for tally in one.get("work_matches", [])]:
+        # All ranks have followed the same log.
+        job["work_matches"] = (
+            [max(tallies, key=lambda one: one["matches"])] if spool.job().get("work_from") else tallies
+        )
+    if any("work_was_read" in one for one in noted):
+        job["work_was_read"] = True
     # Most ranks print nothing, so only what all of them have met is a problem.
     problems = [one.get("output_problems", []) for one in noted] or [[]]
     if common := [text for text in problems[0] if all(text in others for others in problems)]:

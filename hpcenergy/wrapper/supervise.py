@@ -143,13 +143,14 @@ def run(
     command: list[str],
     requested_status: Callable[[], int | None] | None = None,
     started: Callable[[], None] = lambda: None,
-    stdout: int | None = None,
+    stand_ins: dict[int, int] | None = None,
     environment: dict[bytes, bytes] | None = None,
 ) -> Outcome:
     """Run the command to its end, and see that each signal reaches it once.
 
     Once ``requested_status`` gives one, the command is ended, and that is its status. Signals stay blocked
     afterwards, so that the job's data can be saved. A thread that ``started`` begins has them blocked too.
+    ``stand_ins`` has what the command gets in place of some of our descriptors.
     """
     mask = _block(_AWAITED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -161,8 +162,8 @@ def run(
         ) from None
     if child == 0:
         signal.signal(signal.SIGCHLD, on_child)
-        if stdout is not None:
-            os.dup2(stdout, 1)
+        for fd, stand_in in (stand_ins or {}).items():
+            os.dup2(stand_in, fd)
         become(command, mask, environment)
     # After the fork, so that the witness cannot have had a signal that the command has not.
     witness = _Witness()

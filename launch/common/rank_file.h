@@ -70,7 +70,10 @@ struct path {
     uint32_t text, length;
     uint16_t parent, lane, followed_by;
     uint8_t kind, depth, fencing, backed_off, is_timed, is_frequent;
-    int64_t begin_ns;
+    union {
+        int64_t begin_ns;
+        _Atomic double work; /* in a path of the kind COUNTS */
+    };
     /* What happened while the lane was paused. */
     _Atomic uint64_t calls, own_ns;
     union {

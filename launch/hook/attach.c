@@ -57,6 +57,7 @@ __attribute__((constructor)) static void at_load(int count, char **words)
     loading_pid = getpid();
     strcpy(rank_path, path);
     memcpy(node_folder, path, (size_t)(name - path));
+    follow_output(count > 0 ? words[0] : "");
     follow_launcher(count, words, rank_path);
     if (allow_tracer(node_folder))
         pthread_atfork(NULL, NULL, allow_tracer_in_child);

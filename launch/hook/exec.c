@@ -126,6 +126,7 @@ void leave_job(void)
     hook = NULL;
     stop_naming_the_hook();
     unsetenv(HOOK_VARIABLE);
+    unsetenv(OUTPUTS_VARIABLE);
     unsetenv(RANK_VARIABLE);
 }
 

@@ -1,13 +1,18 @@
-/* Following a recorded script into the launchers that it starts.
+/* Following a recorded script into the launchers that it starts, and the files that it prints to.
  *
  * The hook is preloaded into each of the script's commands, however it names them and whatever a module does to
  * PATH. In a launcher it hands over, before main, to hpcenergy/wrapper/follower.py. A site's wrapper script is
  * left alone, as the real launcher that it ends in is caught.
  */
+#include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "../common/variables.h"
@@ -15,6 +20,9 @@
 
 static const char *const launchers[] = {"srun", "mpirun", "mpiexec", "orterun", "prterun", "jsrun", "aprun", NULL};
 static const char *const submitters[] = {"sbatch", "qsub", "bsub", NULL};
+/* What these print is no news: it is an input, or lines that were searched already. */
+static const char *const copiers[] = {"cat", "tac", "head", "tail", "tee", "grep", "egrep", "sed", "awk", "gawk", "mawk", "cut",
+                                      "tr", "sort", "uniq", "paste", "diff", "envsubst", "zcat", "gzip", "tar", NULL};
 
 /* A name may go on after a dot, as mpiexec.hydra does. */
 static bool is_one_of(const char *name, const char *const *names)
@@ -45,6 +53,33 @@ char **shim_words(size_t more, size_t *count)
     for (char *word = text; word < text + bytes; word += strlen(word) + 1)
         words[(*count)++] = word;
     return words;
+}
+
+/* The link is named for the file, so only the first process makes it, and no descriptor is opened.
+ * It reads "SIZE PATH", where SIZE is what the file held before. See hpcenergy/wrapper/followed_files.py. */
+void follow_output(const char *program)
+{
+    const char *folder = getenv(OUTPUTS_VARIABLE);
+    int program_errno = errno;
+    for (int fd = 1; folder && fd <= 2 && !is_one_of(basename(program), copiers); fd++) {
+        char link[PATH_MAX], text[PATH_MAX], own[32];
+        struct stat status;
+        /* glibc's fstat is newer than the hook may need. */
+        if (syscall(SYS_fstat, fd, &status) != 0 || !S_ISREG(status.st_mode))
+            continue;
+        int start = sprintf(text, "%lld ", fcntl(fd, F_GETFL) & O_APPEND ? (long long)status.st_size : 0);
+        sprintf(own, "/proc/self/fd/%d", fd);
+        ssize_t length = readlink(own, text + start, sizeof text - (size_t)start - 1);
+        if (length <= 0)
+            continue;
+        text[start + length] = 0;
+        unsigned long long name = 0;
+        for (const char *letter = text + start; *letter; letter++)
+            name = (name ^ (unsigned char)*letter) * 0x100000001b3;
+        if (snprintf(link, sizeof link, "%s/%llx", folder, name) < PATH_MAX)
+            (void)!symlink(text, link);
+    }
+    errno = program_errno;
 }
 
 void follow_launcher(int count, char **words, const char *rank_file)

@@ -59,6 +59,8 @@ void leave_job(void);
 
 /* follow.c: if this process is a launcher, start it anew so that its ranks are recorded. */
 void follow_launcher(int count, char **words, const char *rank_file);
+/* Tell the wrapper of the files into which this program's output was redirected. */
+void follow_output(const char *program);
 bool is_launcher(const char *name);
 /* The shim and its settings, with room for so many more words and a NULL; or NULL. Free both it and its first word. */
 char **shim_words(size_t more, size_t *count);

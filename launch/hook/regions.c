@@ -248,8 +248,12 @@ void hpcenergy_hook_add_counts(double flops, double bytes)
 void hpcenergy_hook_add_work(double amount)
 {
     struct lane *lane = thread_lane();
-    if (lane && isfinite(amount))
-        BUMP(lane->work, amount);
+    if (!lane || !isfinite(amount))
+        return;
+    BUMP(lane->work, amount);
+    uint32_t region = launching_path(), number = region ? find_path(lane, region, COUNTS, "") : 0;
+    if (number)
+        BUMP(rank->paths[number].work, amount);
 }
 
 /* A note travels as a path that is never opened, which also makes repeating it free. */

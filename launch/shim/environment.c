@@ -35,6 +35,8 @@ void set_hook_variables(const struct settings *settings, const char *rank_file)
         setenv(CUDA_VARIABLE, hook, 1);
     setenv(HOOK_VARIABLE, hook, 1);
     setenv(RANK_VARIABLE, rank_file, 1);
+    if (settings->outputs)
+        setenv(OUTPUTS_VARIABLE, settings->outputs, 1);
     /* A line that starts a phase should not wait in a buffer. */
     if (settings->whole_lines) {
         setenv(LINES_VARIABLE, "1", 1);

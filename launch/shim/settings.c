@@ -93,6 +93,7 @@ void parse_settings(char **words, struct settings *settings)
         else if (IS("replay-skip")) add_word(&settings->replay_skips, value);
         else if (IS("replay-end")) settings->replay_end = value;
         else if (IS("whole-lines")) settings->whole_lines = number;
+        else if (IS("outputs")) settings->outputs = value;
         else if (IS("preload")) settings->preload = number;
         else if (IS("old-kokkos")) settings->old_kokkos = number;
         else if (IS("search-first")) settings->search_first = number;

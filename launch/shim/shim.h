@@ -17,7 +17,7 @@ struct words {
 
 /* From the command line, as built by hpcenergy/wrapper/shim_command.py. */
 struct settings {
-    const char *run, *spool, *beside, *hook, *launcher, *name, *replay_end, *role, *step, *follower;
+    const char *run, *spool, *beside, *hook, *launcher, *name, *replay_end, *role, *step, *follower, *outputs;
     struct hook_options options;
     uint64_t replay_after_ms;
     bool preload, old_kokkos, search_first;

@@ -29,6 +29,13 @@ def test_a_reboot_between_two_launches_loses_nothing(shell):
     assert codes(both) == codes(one)
 
 
+def test_one_amount_of_work_is_not_taken_for_that_of_two_launches(shell):
+    both = summary_of(
+        shell, "both", {"number": 0}, {"number": 0, "later_seconds": 300}, launcher="exec", work=5
+    )
+    assert (both["efficiency"], "no_efficiency" in codes(both)) == (None, True)
+
+
 def test_two_launches_into_one_spool_are_two_steps_of_one_rank(shell):
     shell.env |= FakeNvml(shell.folder / "nvml", [FakeGpu(200)]).env
     program = "import time, hpcenergy\nwith hpcenergy.region('solve'): time.sleep(0.5)"
@@ -50,6 +57,7 @@ def test_two_launches_into_one_spool_are_two_steps_of_one_rank(shell):
 def test_a_node_s_clock_changes_neither_duration_nor_watts_nor_rate(shell, launcher, skew):
     def job(name, seconds):
         nodes = [{"number": n, "size": 6, "later_seconds": seconds * (n == 1)} for n in range(3)]
+        nodes = [node | {"in_one_world": launcher == "exec"} for node in nodes]
         return summary_of(shell, name, *nodes, launcher=launcher)
 
     def figures(summary):
@@ -60,6 +68,13 @@ def test_a_node_s_clock_changes_neither_duration_nor_watts_nor_rate(shell, launc
     assert figures(skewed) == pytest.approx(figures(right))
     assert codes(skewed) - codes(right) == {"clock_skew"}
     assert f"n1 by {skew:+.1f} s" in json.dumps(skewed["warnings"])
+
+
+def test_under_exec_a_node_that_starts_late_keeps_its_time(shell):
+    nodes = [{"number": n, "size": 4, "later_seconds": 3 * n} for n in range(2)]
+    both, one = summary_of(shell, "both", *nodes, launcher="exec"), summary_of(shell, "one", {"number": 0})
+    assert "clock_skew" not in codes(both)
+    assert (both["job"]["seconds"], watts(both)) == pytest.approx((2 * one["job"]["seconds"], watts(one)))
 
 
 def test_a_node_that_really_ran_later_is_not_taken_for_skew(shell):

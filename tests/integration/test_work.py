@@ -1,10 +1,12 @@
 """The amount of work: from --work, from the program, or from its log."""
 
+import subprocess
 import sys
 
 import pytest
 
-from support.jobs import PROGRAMS, Shell, regions
+from support.jobs import PROGRAMS, Shell, need_program, regions
+from support.traced_jobs import warning
 
 PHASES = [sys.executable, PROGRAMS / "phases.py", 0.2]
 FROM_LOG = ["--work-from", "run.log", "--work-pattern", r"cells: (\d+)"]
@@ -47,15 +49,79 @@ def test_work_given_afterwards_has_its_own_unit_and_leaves_the_file_alone(record
 
 
 def test_a_regions_efficiency_is_over_its_own_energy(recorded):
-    summary = recorded.summary("job.h5", "--region", "flux")
+    summary = recorded.summary("job.h5", "--region", "flux", "--work", 1000)
     joules = regions(summary)["solve/flux"]["energy"]["total"]["value"]
     assert summary["efficiency"]["per_kilojoule"]["value"] == pytest.approx(1000 / (joules / 1000))
 
 
-def test_of_several_matches_in_a_log_the_last_counts_or_their_sum(recorded):
-    assert "2 matches" in recorded.hpcenergy("summarize", "job.h5", *FROM_LOG).stdout
-    assert recorded.summary("job.h5", *FROM_LOG)["efficiency"]["work"] == 40
-    assert recorded.summary("job.h5", *FROM_LOG, "--work-matches", "sum")["efficiency"]["work"] == 340
+def test_a_region_in_which_no_work_was_added_has_no_efficiency(recorded):
+    summary = recorded.summary("job.h5", "--region", "flux")
+    assert summary["efficiency"] is None
+    assert "give --work 1000" in warning(summary, "no_efficiency")
+
+
+def test_of_several_matches_in_a_log_the_last_counts_or_their_sum_as_the_user_says(recorded):
+    summary = recorded.summary("job.h5", *FROM_LOG)
+    assert summary["efficiency"] is None
+    assert "2 matches" in warning(summary, "no_efficiency")
+    for choice, work in ("last", 40), ("sum", 340):
+        assert recorded.summary("job.h5", *FROM_LOG, "--work-matches", choice)["efficiency"]["work"] == work
+
+
+def test_a_regions_work_is_what_any_thread_added_inside_it(shell):
+    program = """
+import threading
+from hpcenergy import add_work, region
+add_work(1)
+with region("warmup"):
+    add_work(3000)
+with region("timed"):
+    with region("step"):
+        add_work(600)
+    (helper := threading.Thread(target=add_work, args=[400])).start()
+    helper.join()
+raise SystemExit(1)
+"""
+    whole = shell.record("run", "--", sys.executable, "-c", program, status=1)
+    assert whole["efficiency"]["work"] == 4001
+    found = {name: (one["work"], one["flops"]) for name, one in regions(whole).items()}
+    assert found == {"warmup": (3000, None), "timed": (1000, None), "timed/step": (600, None)}
+    speed = shell.summary("job.h5", "--region", "timed")["efficiency"]["per_second"]["value"]
+    assert speed == pytest.approx(1000 / regions(whole)["timed"]["seconds"])
+
+
+def test_work_and_phases_are_found_in_the_files_that_a_scripts_launches_print_to(shell):
+    need_program("mpiexec.mpich")
+    (shell.folder / "b.out").write_text("end\ndid 7777 cells\n")
+    script = """set -x
+cat >input <<<'did 9999 cells'
+mpiexec.mpich -n 1 printf 'solve\\ndid %d cells\\n' 500 >a.out
+mpiexec.mpich -n 1 echo did 300 cells >>b.out
+"""
+    options = "--phase", "solve=^solve", "--phase", "end=^end", "--work-pattern", r"did (\d+) cells"
+    summary = shell.record(*options, "run", "--", "bash", "-c", script)
+    assert (summary["efficiency"]["work"], list(regions(summary))) == (800, ["solve"])
+    assert shell.spools() == []
+
+
+def test_standard_error_is_searched_and_both_streams_arrive_as_they_were_written(shell):
+    script = "for i in `seq 200`; do echo out $i; echo err $i >&2; done; echo did 5 >&2"
+    line = "-q", "--phase", "a=^err", "--work-pattern", r"did (\d+)", "run", "--", "sh", "-c", script
+    for options in {}, {"stderr": subprocess.STDOUT}:
+        bare, result = shell.run("sh", "-c", script, **options), shell.hpcenergy(*line, **options)
+        assert (result.stdout, result.stderr) == (bare.stdout, bare.stderr)
+        summary = shell.summary()
+        assert (summary["efficiency"]["work"], list(regions(summary))) == (5, ["a"])
+
+
+def test_a_spool_that_is_used_again_with_other_work_gives_two_job_files(shell):
+    for label, work in ("old", 500), ("new", 2000):
+        shell.hpcenergy("--label", label, "--work", work, "--spool", "spool", "exec", "--", "true")
+    assert shell.summary("spool")["job"]["label"] == "new"
+    shell.hpcenergy("merge", "spool")
+    jobs = [shell.summary(name)["job"] for name in ("job.1.h5", "job.h5")]
+    assert [(job["label"], job["work"], job["ranks"]) for job in jobs] == [("old", 500, 1), ("new", 2000, 1)]
+    assert not (shell.folder / "spool").exists()
 
 
 def test_the_log_may_be_a_pipe(recorded):

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from hpcenergy.store.spool.format import FRAME, MAGIC, Frame
+from hpcenergy.store.spool.format import FRAME, MAGIC, NOTE_KIND, Frame
 from hpcenergy.store.spool.writer import frame_bytes, record_bytes
 from support.jobs import ROOT
 
@@ -28,7 +28,7 @@ def file_of(frames, version=1):
     return MAGIC + bytes([version]) + b"".join(packed)
 
 
-def add_node(spool, number, host=None, gpu=None, later_seconds=0, size=2):
+def add_node(spool, number, host=None, gpu=None, later_seconds=0, size=2, in_one_world=False):
     """Add a copy of the real node, with two ranks, a GPU and a region of its own."""
     host = host or f"n{number}"
     frames = frames_of(_FILE.read_bytes())
@@ -39,6 +39,8 @@ def add_node(spool, number, host=None, gpu=None, later_seconds=0, size=2):
         record.update(json.loads(text.replace('"flux"', f'"flux {number % 3}"')))
         if record["type"] == "node":
             record["clock_offset_ns"] += int(later_seconds * 1e9)
+        if record["type"] == "paths" and in_one_world:
+            record["paths"].append([999, 0, NOTE_KIND, f"mpi_size={size}"])
         if record["type"] == "rank":
             record["name"] = record["name"].replace("rank-", f"rank-{int(later_seconds)}")
             record["facts"] |= {"rank": str(2 * number + int(record["facts"]["rank"])), "size": str(size)}

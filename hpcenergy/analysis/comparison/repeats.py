@@ -12,6 +12,7 @@ import numpy as np
 from hpcenergy.analysis.comparison import statistics
 from hpcenergy.analysis.comparison.statistics import Repeats
 from hpcenergy.analysis.figures import breakdown, figure, joint_marks, with_marks
+from hpcenergy.analysis.summary.completeness import NO_EFFICIENCY
 from hpcenergy.analysis.summary.efficiency import cost_as_read, find_regions, has_mean_power, with_efficiency
 from hpcenergy.analysis.summary.share import headline, parts_carried_over
 from hpcenergy.analysis.wording import plural, some_of
@@ -54,6 +55,8 @@ class Cost(NamedTuple):
 
 
 def work_of(run: RunSummary) -> float | None:
+    if any(warning["code"] == NO_EFFICIENCY for warning in run.summary["warnings"]):
+        return None
     work = (run.summary["efficiency"] or run.summary["job"])["work"]
     return work if work and work > 0 else None
 

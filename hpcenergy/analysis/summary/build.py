@@ -194,8 +194,8 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
     allocated = completeness.check_allocation(reported, metadata, settings.scope, warnings)
     if settings.scope == "allocation":
         is_complete &= reported.nodes >= (allocated or 0)
-    # The work that was given is the whole job's. Only what ranks declare grows as they go.
-    is_unfinished = settings.is_running and any(one.get("work") for one in metadata)
+    is_complete &= not settings.is_running
+    work = None if settings.window else completeness.job_work(reported, settings, warnings)
     return JobFacts(
         command="; ".join(dict.fromkeys(shlex.join(one.get("command", [])) for one in metadata)),
         label=next(filter(None, (one.get("label") for one in metadata)), None),
@@ -205,7 +205,8 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
         if settings.is_running and totals.setup.present_watts.any() and not settings.window
         else None,
         exit_code=next(filter(None, codes), None if None in codes else 0),
-        complete=is_complete and not settings.is_running,
+        complete=is_complete,
+        succeeded=is_complete and all(not one.get("exit_code") or "ended_itself" in one for one in metadata),
         perturbed=any(one.get("spaced") for one in metadata) or bool(settings.replays.pauses),
         nodes=reported.nodes,
         allocated_nodes=allocated,
@@ -214,9 +215,8 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
         seconds=totals.spans.seconds,
         begin_epoch_seconds=totals.spans[0][0] / 1e9 if totals.spans else None,
         hardware=sorted(totals.hardware),
-        work=None
-        if settings.window or is_unfinished
-        else sum(completeness.work_by_input(reported, metadata)) or None,
+        work=work,
+        work_is_added=bool(work) and not any(one.get("work") or one.get("work_matches") for one in metadata),
         work_unit=next(filter(None, (one.get("work_unit") for one in metadata)), None),
         kernels=None if settings.window else reported.counts["kernels"],
         fences=None if settings.window else reported.counts["fences"],

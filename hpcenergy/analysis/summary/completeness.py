@@ -11,11 +11,13 @@ from hpcenergy.analysis.intervals import union_of
 from hpcenergy.analysis.node.lives import held_spans, host_names, watched_spans
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.warnings import Warnings
-from hpcenergy.analysis.wording import plural, some_of
-from hpcenergy.model import roles
+from hpcenergy.analysis.wording import all_of, plural, some_of
+from hpcenergy.errors import Error
+from hpcenergy.model import matches, roles
 from hpcenergy.model.facts import RankFacts
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import CATCH_ALL, Node, Rank
+from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import Scope
 from hpcenergy.model.roles import Launch
 from hpcenergy.model.slurm import expand_hosts, host_order
@@ -24,6 +26,8 @@ from hpcenergy.model.slurm import expand_hosts, host_order
 TAIL_NS = 2_000_000_000
 #: A launcher that ends this close to its script's end was cut off there by the sampler.
 _SAME_NS = 1_000_000
+#: The code of the warning that says why the work cannot be told.
+NO_EFFICIENCY = "no_efficiency"
 
 
 @dataclass
@@ -100,7 +104,7 @@ class Completeness:
     replay_notes: set[str] = field(default_factory=set)
     has_events: bool = False
     containers: set[str] = field(default_factory=set)
-    #: For each region, the flops and bytes of each rank that declared some.
+    #: For each region, the flops, bytes and work of each rank that declared some.
     declared: dict[int, list[list[float]]] = field(default_factory=dict)
 
     def merge(self, other: Completeness) -> None:
@@ -234,12 +238,41 @@ _LIMITS = {
 }
 
 
-def work_by_input(reported: Completeness, metadata: Sequence[JobMetadata]) -> list[float]:
-    """Return each file's work: what was given when recording, or else what its ranks declared."""
-    declared = [0.0] * len(metadata)
-    for (index, _), launch in reported.launches.items():
-        declared[index] += launch.work
-    return [one.get("work") or work for one, work in zip(metadata, declared, strict=True)]
+def _work_of_input(launches: dict[Launch, LaunchRanks], metadata: JobMetadata) -> float:
+    """Return a file's work: what was given or printed when recording, or else what its ranks added."""
+    if tallies := metadata.get("work_matches"):
+        sizes = [one.ranks for one in launches.values() if one.ranks]
+        return matches.work_in(tallies, metadata.get("work_sum"), sizes)
+    if metadata.get("work") and not metadata.get("work_pattern") and any(map(roles.is_later, launches)):
+        raise Error("the spool has several launches, and --work may be that of one", "give their sum now")
+    return metadata.get("work") or sum(one.work for one in launches.values())
+
+
+def job_work(reported: Completeness, settings: AnalysisSettings, warnings: Warnings) -> float | None:
+    """Return the sum of the files' work. Where that cannot be told, say why."""
+    metadata = [one.metadata for one in settings.inputs]
+    # The work that was given is the whole job's. Only what ranks add grows as they go.
+    if settings.is_running and any(one.get("work") for one in metadata):
+        return None
+    launches: list[dict[Launch, LaunchRanks]] = [{} for _ in metadata]
+    for launch, ranks in reported.launches.items():
+        launches[launch[0]][launch] = ranks
+    try:
+        works = list(map(_work_of_input, launches, metadata))
+        units = sorted({one.get("work_unit") or "CI" for one in metadata})
+        if any(works) and not all(works):
+            raise Error("only some of the files give their work", "give that of all with --work")
+        if any(works) and units[1:]:
+            raise Error(f"the files count work in {all_of(units)}", "give --work and --work-unit for all")
+    except Error as error:
+        warnings.add(NO_EFFICIENCY, no_efficiency(error)["message"].removesuffix("."))
+        return None
+    return sum(works) or None
+
+
+def no_efficiency(error: Error) -> Message:
+    advice = error.advice[:1].upper() + error.advice[1:]
+    return Message(code=NO_EFFICIENCY, message=f"There is no efficiency, since {error.cause}. {advice}.")
 
 
 def check_complete(reported: Completeness, metadata: Sequence[JobMetadata], warnings: Warnings) -> bool:
@@ -262,8 +295,6 @@ def check_complete(reported: Completeness, metadata: Sequence[JobMetadata], warn
     for key, (code, message) in _LIMITS.items():
         if reported.counts[key]:
             warnings.add(code, message.format(plural(reported.counts[key], "call")))
-    if len(set(map(bool, work_by_input(reported, metadata)))) > 1:
-        warnings.add("partial_work", "Only some of the files give an amount of work")
     return reported.is_whole and all(endings)
 
 

@@ -13,6 +13,7 @@ from hpcenergy.analysis.intervals import NEVER
 from hpcenergy.analysis.names import in_full
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import readings_of
+from hpcenergy.analysis.summary.completeness import NO_EFFICIENCY, no_efficiency
 from hpcenergy.analysis.summary.share import headline, parts_carried_over
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.errors import Error
@@ -95,10 +96,38 @@ def has_mean_power(region: RegionEntry) -> bool:
     return not (region["gpu_seconds"] and any(region["energy"][key] for key in DOMAINS if key != "gpu"))
 
 
+def _work_in(summary: Summary, given: float | None, region: str | None) -> float | None:
+    """Return the work of the job or of a region. Raise Error if there is some, but it cannot be told."""
+    job = summary["job"]
+    if given is not None or not job["work_is_added"]:
+        work = job["work"] if given is None else given
+        if work and not (job["succeeded"] or summary["window"]):
+            raise Error(
+                "the job failed or is incomplete, and may not have done all of its work",
+                "for a part that it did, give --work with --from or --to",
+            )
+        return work
+    if region is None:
+        return job["work"]
+    if added := sum(one["work"] or 0 for one in find_regions(summary, region)):
+        return added
+    raise Error(
+        f"no add_work was recorded inside {whole_name([summary], region)!r}",
+        f"if it did all of the job's work, give --work {job['work']:.12g}",
+    )
+
+
 def with_efficiency(summary: Summary, work: float | None, unit: str | None, region: str | None) -> Summary:
     """Return the summary with its efficiency, where that is known. The arguments outrank the job's own."""
     seconds, energy = cost(summary, region)
-    work, total = work or summary["job"]["work"], energy["total"]
+    summary, total = {**summary, "efficiency": None}, energy["total"]
+    if work is not None:
+        summary["warnings"] = [one for one in summary["warnings"] if one["code"] != NO_EFFICIENCY]
+    try:
+        work = _work_in(summary, work, region)
+    except Error as error:
+        others = [one for one in summary["warnings"] if one["code"] != NO_EFFICIENCY]
+        return {**summary, "warnings": [*others, no_efficiency(error)]}
     if summary["job"]["perturbed"] or not (work and work > 0 and seconds and total and total["value"]):
         return summary
     # Only a phase's time has a range: its edges may be unsure.

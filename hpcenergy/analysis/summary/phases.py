@@ -158,6 +158,7 @@ def with_phases(
                 unfenced=0,
                 flops=None,
                 bytes=None,
+                work=None,
                 energy=energy,
                 self_energy=none if regions else energy,
             )
@@ -176,8 +177,8 @@ def check_phases(totals: NodeResult, metadata: Sequence[JobMetadata], warnings: 
         if "exit_code" in job and (
             never := [repr(name) for name in job.get("phases", {}) if name not in begun]
         ):
-            where = job.get("phase_log") or "the job's standard output"
-            advice = "" if job.get("phase_log") else "If it prints to a file, name that with --phase-log."
+            where = job.get("phase_log") or "the job's output"
+            advice = "" if job.get("phase_log") else "If it writes a log itself, name that with --phase-log."
             warnings.add("no_phase", f"No line of {where} started the phase {some_of(never)}", advice=advice)
     for name, phase in totals.phases.items():
         blur = phase.perhaps.seconds - phase.surely.seconds

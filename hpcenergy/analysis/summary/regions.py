@@ -109,13 +109,13 @@ def region_entries(
     totals: NodeResult,
     is_whole: bool,
 ) -> list[RegionEntry]:
-    """List the regions that any rank entered, depth first. Only a whole job has flops and bytes."""
+    """List the regions that any rank entered, depth first. Only a whole job has flops, bytes and work."""
     reported, kernels = totals.completeness, totals.kernels
     gpu_seconds = tree.with_descendants(padded_sum(np.zeros(tree.size), kernels.region_seconds))
-    declared = np.zeros((3, tree.size))
+    declared = np.zeros((4, tree.size))
     for region, counts in reported.declared.items() if is_whole else ():
-        declared[:, region] = *np.sum(counts, axis=0), 1
-    flops, moved, declares = tree.with_descendants(declared)
+        declared[:, region] = *np.sum(counts, axis=0), np.any(np.array(counts)[:, :2])
+    flops, moved, work, declares = tree.with_descendants(declared)
     entries, most_ranks, unknown = [], reported.ranks, kernels.never_traced - kernels.launchers.keys()
     order = _depth_first(regions, times)
     names = display_names(regions.names[number] for number in order)
@@ -140,6 +140,7 @@ def region_entries(
                 unfenced=int(np.ceil(times.unfenced[number])),
                 flops=float(flops[number]) if declares[number] else None,
                 bytes=float(moved[number]) if declares[number] else None,
+                work=float(work[number]) or None,
                 energy=figures.inclusive(number),
                 self_energy=figures.exclusive(number),
             )

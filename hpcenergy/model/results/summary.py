@@ -90,6 +90,8 @@ class JobFacts(TypedDict):
     exit_code: int | None
     #: Whether every rank was recorded from its start to its end.
     complete: bool
+    #: Whether it is complete, and did not fail.
+    succeeded: bool
     #: Whether we slowed the run on purpose, so that its totals are not the real job's.
     perturbed: bool
     #: How many nodes are counted.
@@ -106,8 +108,10 @@ class JobFacts(TypedDict):
     begin_epoch_seconds: float | None
     #: The names of the GPU and CPU models.
     hardware: list[str]
-    #: The work given when recording, or else the sum of what the ranks declared.
+    #: The work given or printed when recording, or else the sum of what the ranks added.
     work: float | None
+    #: Whether all of that is from ``add_work``, and so was counted as it was done.
+    work_is_added: bool
     #: The unit given when recording.
     work_unit: str | None
     #: How many kernels Kokkos launched, summed over ranks. This and the next two are None in a window.
@@ -308,6 +312,8 @@ class RegionEntry(_UnresolvedKeys):
     flops: float | None
     #: The bytes that it and its children declared, or None as for ``flops``.
     bytes: float | None
+    #: The work that was added inside it, or None as for ``flops``.
+    work: float | None
     #: Joules with its children, summed over ranks.
     energy: Breakdown
     #: Joules without its children. Those of all regions and ``outside_regions`` sum to the total.

@@ -146,7 +146,7 @@ def decode_rank(row: Any) -> Rank:
         notes=read_notes(details["notes"]),
         gpus=details["gpus"] and [from_stored(Gpu, gpu) for gpu in details["gpus"]],
         counts=details["counts"],
-        declared=np.array([tuple(counts[:3]) for counts in details.get("declared", [])], DECLARED),
+        declared=np.array([(*counts, 0)[:4] for counts in details.get("declared", [])], DECLARED),
         replays=[_decode_replay(stored) for stored in details.get("replays", [])],
     )
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _BEGIN, _SLURM, _END = "hpcenergy-job.json", "hpcenergy-slurm.json", "hpcenergy-exit.json"
-_PRINTED = "hpcenergy-printed.json"
+_PRINTED, _OUTPUTS = "hpcenergy-printed.json", ".outputs"
 #: The launch file into which a rank under --replay writes the status with which the job is to end.
 END_REQUEST = "end"
 #: The launch file that names the wrapper's host and process.
@@ -28,6 +28,9 @@ _WRAPPER = "wrapper"
 _LAUNCHED = "launched"
 #: Inside a launcher, this folder has a file for each rank whose command is running.
 RUNNING_RANKS = "hpcenergy-running"
+
+#: Under exec, a run with another label or work than the spool's has a folder in it whose name begins so.
+_OTHER_RUN = "hpcenergy-run-"
 
 #: Among so many files is that of a node's first sampler, which records the ranks.
 _FIRST_FILES = 32
@@ -105,6 +108,19 @@ class SpoolFolder:
     def exists(self) -> bool:
         """Tell whether the folder holds any part of a run."""
         return self.has_job() or bool(self.files())
+
+    def other_run(self, name: str) -> SpoolFolder:
+        return SpoolFolder(os.path.join(self.path, _OTHER_RUN + name))
+
+    def runs(self) -> list[SpoolFolder]:
+        """List the runs that this folder holds, from the first to the last."""
+        runs = filter(SpoolFolder.exists, [self, *map(SpoolFolder, self._glob(_OTHER_RUN + "*"))])
+        return sorted(runs, key=lambda run: _changed(run.launch_file(_LAUNCHED)))
+
+    @property
+    def outputs_folder(self) -> str:
+        """Where the hook links to each file into which the job has redirected its output."""
+        return os.path.join(os.path.abspath(self.path), self.printed_file + _OUTPUTS)
 
     def create(self, job: JobMetadata) -> None:
         """Make the folder, and write what is known of the job at its start."""
@@ -291,14 +307,16 @@ class SpoolFolder:
             return
         _unlink([*self._glob("hpcenergy-*.json.*.tmp"), *self._glob("hpcenergy-*.launch")])
         _unlink([os.path.join(self.path, _BEGIN)])
-        with contextlib.suppress(OSError):
-            os.rmdir(os.path.join(self.path, RUNNING_RANKS))
+        _unlink(self._glob(f"hpcenergy-*{_OUTPUTS}/*"))
+        for folder in (os.path.join(self.path, RUNNING_RANKS), *self._glob(f"hpcenergy-*{_OUTPUTS}")):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
         self._remove_folders()
 
     def _remove_folders(self) -> None:
         home = os.path.dirname(os.path.abspath(self.path))
         folders = self._folders()
-        if os.path.basename(home) == place.HOME:
+        if os.path.basename(home) == place.HOME or os.path.basename(self.path).startswith(_OTHER_RUN):
             folders.append(home)
         for folder in folders:
             with contextlib.suppress(OSError):

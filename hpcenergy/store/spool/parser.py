@@ -37,7 +37,7 @@ class SpoolFile:
     records: list[Stored] = field(default_factory=list)
     #: By the type of frame, and the number of the series or the rank.
     columns: dict[tuple[Frame, int], Column] = field(default_factory=dict)
-    #: Each rank's last status, and the last flops and bytes of each of its paths.
+    #: Each rank's last status, and the last flops, bytes and work of each of its paths.
     statuses: dict[int, Any] = field(default_factory=dict)
     counts: dict[int, dict[int, list[float]]] = field(default_factory=dict)
     other_work: Stored | None = None

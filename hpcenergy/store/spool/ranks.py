@@ -248,7 +248,7 @@ def _add_paths(rank: Rank, parts: RankParts, regions: RegionTree) -> Ints:
     declared: dict[int, Floats] = {}
     for number in parts.counts.keys() & parts.paths.keys():
         region = int(region_of_path[parts.paths[number][0]])
-        declared[region] = declared.get(region, 0) + np.array(parts.counts[number])
+        declared[region] = declared.get(region, 0) + np.array([*parts.counts[number], 0][:3])
     rank.declared = np.array([(region, *declared[region]) for region in sorted(declared)], DECLARED)
     return region_of_path
 

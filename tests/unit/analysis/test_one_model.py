@@ -128,7 +128,7 @@ def test_eighths_of_a_real_trace_sum_to_each_kernel():
 def test_half_of_a_job_does_not_claim_all_of_its_flops_and_kernels(tmp_path):
     job = one_rank(10, gpu(power=steady(300, 10)), calls=[("solve", 0, 10)], counts={"kernels": 50})
     job.nodes[0].ranks[0].declared = np.array(
-        [(job.region("solve"), 1e9, 1e6)], job.nodes[0].ranks[0].declared.dtype
+        [(job.region("solve"), 1e9, 1e6, 0)], job.nodes[0].ranks[0].declared.dtype
     )
     job = hpcenergy.load(job.write(tmp_path / "job.h5"))
     found = [

@@ -74,3 +74,32 @@ def test_of_two_copies_of_one_run_the_finished_one_counts(tmp_path):
         recording.node([recording.rank(0, 0, seconds)], [cpu(energy=(times, 100 * times + 500))])
         files.append(recording.write(tmp_path / name))
     assert joules(summary_in_any_order(*files)) == pytest.approx(1000)
+
+
+@pytest.mark.parametrize(
+    ("second", "work"),
+    [({"work": 5, "work_unit": "tokens"}, 1005), ({"work": 5, "work_unit": "ns"}, None), ({}, None)],
+)
+def test_the_work_of_files_adds_up_only_if_all_give_it_in_one_unit(tmp_path, second, work):
+    files = step(tmp_path / "a.h5", 0, work=1000, work_unit="tokens"), step(tmp_path / "b.h5", 20, **second)
+    summary = summary_in_any_order(*files)
+    assert (summary["efficiency"] and summary["efficiency"]["work"]) == work
+    assert ("no_efficiency" in codes(summary)) == (work is None)
+    given = summary_in_any_order(*files, work=9)
+    assert (given["efficiency"]["work"], "no_efficiency" in codes(given)) == (9, False)
+
+
+def test_each_file_takes_its_work_from_its_own_log(tmp_path):
+    for name, amount in ("a", 3), ("b", 4):
+        (tmp_path / f"{name}.log").write_text(f"did {amount}")
+    files = step(tmp_path / "a.h5", 0), step(tmp_path / "b.h5", 20)
+    assert summary_in_any_order(*files, work_pattern=r"did (\d+)")["efficiency"]["work"] == 7
+
+
+@pytest.mark.parametrize("ending", [{"exit_code": 124}, {"interrupted": True}])
+def test_a_job_that_ended_early_has_no_efficiency_from_given_work(tmp_path, ending):
+    job = hpcenergy.load(file := step(tmp_path / "a.h5", 0, work=1000, **ending))
+    for summary in job.summary(), job.summary(work=1000), job.summary(region="a"):
+        assert (summary["efficiency"], "no_efficiency" in codes(summary)) == (None, True)
+    assert hpcenergy.scaling(file)["points"][0]["work"] is None
+    assert job.summary(work=50, end=5)["efficiency"]["per_second"]["value"] == pytest.approx(10)

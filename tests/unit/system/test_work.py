@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hpcenergy import Error
-from hpcenergy.system.work import parse_work, works_in_log
+from hpcenergy.system.work import compiled, parse_work, required_text, works_in_log
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,20 @@ def test_a_pipe_is_read_line_by_line_before_it_ends(encoding):
         pipe.write("cells: 12\ncells: many\n".encode(encoding))
         with pytest.raises(Error, match="line 2: --work-pattern matched 'many'"):
             works_in_log(f"/dev/fd/{reading}", r"cells: (\S+)")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text"),
+    [
+        (r"^did (\d+) cells?", b" cell"),
+        ("one|two", b""),
+        ("(?i)step", b""),
+        ("(?x) a b", b"ab"),
+        ("é+x", b"x"),
+    ],
+)
+def test_the_text_that_a_search_first_looks_for_is_in_every_match(pattern, text):
+    assert required_text(compiled(pattern, "--phase")) == text
 
 
 @pytest.mark.parametrize("number", ["1,048,576", "1.5e9", "2e+09"])

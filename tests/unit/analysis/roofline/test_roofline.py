@@ -81,7 +81,9 @@ class Sweep:
     def rank(self, recording, number=0, **notes):
         notes = {"roofline_peak_gpu_fp64": [34e12]} | notes
         rank = recording.rank(number, 0, self.now, self.calls, notes=notes)
-        rank.declared = np.array([(recording.region(p), *pair) for p, pair in self.counts.items()], DECLARED)
+        rank.declared = np.array(
+            [(recording.region(p), *pair, 0) for p, pair in self.counts.items()], DECLARED
+        )
         return rank
 
 
@@ -96,7 +98,7 @@ def solver(path, gpus=2, name=H100, counts=(2 * 1500e9, 2 * 1500e9), region="sol
     recording, ranks, sensors = Recording(), [], []
     for number in range(gpus):
         ranks.append(recording.rank(number, 0, 4, [(region, 1, 3), ("output", 3, 3.5)]))
-        ranks[-1].declared = np.array([(recording.region(region), *counts)] if counts else [], DECLARED)
+        ranks[-1].declared = np.array([(recording.region(region), *counts, 0)] if counts else [], DECLARED)
         sensors.append(synthetic.gpu(f"GPU-{number}", [number], power=synthetic.steady(400, 4)))
         sensors[-1].sensor.name = name
     return recording.node(ranks, sensors).write(path)
@@ -279,7 +281,7 @@ def test_a_job_that_does_not_belong_on_the_rooflines_gets_a_warning(mapped, tmp_
 
 def test_a_placed_regions_estimated_energy_stays_marked(mapped, tmp_path):
     job = synthetic.one_rank(4, synthetic.estimate(50, 100, 200, 4), calls=[("solve", 1, 3)])
-    job.nodes[0].ranks[0].declared = np.array([(job.region("solve"), 2e11, 2e11)], DECLARED)
+    job.nodes[0].ranks[0].declared = np.array([(job.region("solve"), 2e11, 2e11, 0)], DECLARED)
     found = roofline(mapped, job.write(tmp_path / "job.h5"))
     assert found["placed"]["regions"][0]["roofs"][0]["fraction_of_energy_roof"]["basis"] == "mixed"
     assert "50.0% ~1.00" in table(found)
