@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -19,12 +21,103 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _CANNOT_FENCE, _CAN_FENCE, _FENCED, _FENCE_OR_EDGE = 0, 1, 2, 5
 
 
+# inspect.CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR
+_GENERATOR, _COROUTINE, _ASYNC_GENERATOR = 0x20, 0x80, 0x200
+
+
+class _Call:
+    """One entry into a region. The hook has one stack for a thread, whose generators and tasks take turns."""
+
+    __slots__ = ("frame", "is_over", "region", "stack")
+
+    def __init__(self, entered: region, frame: types.FrameType | None, stack: _Stack) -> None:
+        #: ``frame`` is that of the generator whose ``with`` block this is, if it is one's.
+        self.region, self.frame, self.stack, self.is_over = entered, frame, stack, False
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.frame is not None and self.frame.f_back is None
+
+
+class _Stack:
+    """A thread's calls."""
+
+    def __init__(self) -> None:
+        #: Those that were entered outside any asyncio task, and those that the hook has open.
+        self.own: list[_Call] = []
+        self.open: list[_Call] = []
+        #: Those of tasks that have had to make way for each other. They are open only while their task runs.
+        self.taking_turns: set[_Call] = set()
+        #: Whether a generator or a task has entered a region. Until then ``open`` is the same as ``own``.
+        self.is_mixed = False
+
+    def calls(self) -> list[_Call]:
+        """List those that the running code may be in."""
+        return self.own + [one for one in _of_task.get() if one.stack is self and not one.is_over]
+
+    def enter(self, entered: region, frame: types.FrameType | None) -> _Call:
+        call, is_in_task = _Call(entered, frame, self), _is_in_task()
+        if is_in_task and frame and frame.f_code.co_flags & _COROUTINE:
+            call.frame = None
+        self.is_mixed |= is_in_task or frame is not None
+        self.settle()
+        entered._push()
+        self.open.append(call)
+        if not is_in_task:
+            self.own.append(call)
+            return call
+        _follow_tasks()
+        _of_task.set((*(one for one in _of_task.get() if not one.is_over), call))
+        if self.taking_turns:
+            self.taking_turns.add(call)
+        return call
+
+    def leave(self, left: region) -> None:
+        if not self.is_mixed:
+            del self.own[-1:], self.open[-1:]
+            left._pop()
+            return
+        # It may have been entered in another task, as an async generator's is when that is finalised.
+        mine = [one for one in self.calls() if one.region is left]
+        if mine := mine or [one for one in (*self.taking_turns, *self.open) if one.region is left]:
+            self.end(next((one for one in reversed(mine) if not one.is_suspended), mine[-1]))
+
+    def end(self, call: _Call) -> None:
+        call.is_over = True
+        self.taking_turns.discard(call)
+        if call in self.own:
+            self.own.remove(call)
+        self.resume()
+
+    def settle(self) -> None:
+        """Open just the regions that the running code is in."""
+        if self.is_mixed:
+            self.show([one for one in self.calls() if not one.is_suspended])
+
+    def resume(self) -> None:
+        """Open the running code's regions, and the last generator's, since that resumes unseen."""
+        calls = self.calls()
+        self.show([one for one in calls if not one.is_suspended or one.frame is calls[-1].frame])
+
+    def show(self, calls: list[_Call]) -> None:
+        while self.open != calls[: len(self.open)]:
+            closed = self.open.pop()
+            if not (closed.is_over or closed.frame or closed in calls or closed in self.own):
+                self.taking_turns.add(closed)
+            closed.region._pop()
+        for call in calls[len(self.open) :]:
+            call.region._push()
+            self.open.append(call)
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.open: list[region] = []
+        self.stack = _Stack()
 
 
 _thread = _Thread()
+#: The calls that the running asyncio task has entered, after those of the tasks that started it.
+_of_task = contextvars.ContextVar[tuple[_Call, ...]]("hpcenergy", default=())
 _mpi_noted = False
 
 
@@ -81,6 +174,40 @@ def _cupy_can_wait(cupy: Any) -> bool:
         return False
 
 
+def _is_in_task() -> bool:
+    events = sys.modules.get("asyncio.events")
+    return hasattr(events, "_get_running_loop") and events._get_running_loop() is not None  # type: ignore[union-attr]
+
+
+@functools.cache
+def _follow_tasks() -> None:
+    """Have asyncio open and close the regions of tasks that take turns. It has no public way to tell us."""
+    kind = sys.modules["asyncio.events"].Handle
+    run = kind._run
+
+    def run_in_regions(handle: Any) -> None:
+        stack = _thread.stack
+        if stack.taking_turns and not stack.taking_turns.isdisjoint(handle._context.get(_of_task, ())):
+            handle._context.run(stack.resume)
+        run(handle)
+        if stack.taking_turns:
+            stack.show(list(itertools.takewhile(lambda one: one not in stack.taking_turns, stack.open)))
+
+    kind._run = run_in_regions
+
+
+def _suspendable(frame: types.FrameType) -> types.FrameType | None:
+    """Return the generator or coroutine that a ``with`` block is in. A context manager is its user's."""
+    if not frame.f_code.co_flags & (_GENERATOR | _COROUTINE | _ASYNC_GENERATOR):
+        return None
+    caller = frame.f_back
+    if caller and frame.f_code.co_name == "__aenter__":
+        return _suspendable(caller)
+    if caller and caller.f_code.co_name in ("__enter__", "__aenter__") and caller.f_back:
+        return _suspendable(caller.f_back)
+    return frame
+
+
 class region:
     """A named region, as a context manager or a decorator.
 
@@ -107,17 +234,19 @@ class region:
             return
         if not _mpi_noted:
             _note_mpi_world(hook)
-        if hook.hpcenergy_hook_push(self._label, self._fencing):
-            self._wait()
-            hook.hpcenergy_hook_push(self._label, _FENCED)
-        _thread.open.append(self)
+        _thread.stack.enter(self, _suspendable(sys._getframe(1)))
 
     def __exit__(self, *exception: object) -> None:
-        hook = _hook()
-        if hook is None:
-            return
-        del _thread.open[-1:]
-        if hook.hpcenergy_hook_pop(self._fencing):
+        if _hook() is not None:
+            _thread.stack.leave(self)
+
+    def _push(self) -> None:
+        if (hook := _hook()) and hook.hpcenergy_hook_push(self._label, self._fencing):
+            self._wait()
+            hook.hpcenergy_hook_push(self._label, _FENCED)
+
+    def _pop(self) -> None:
+        if (hook := _hook()) and hook.hpcenergy_hook_pop(self._fencing):
             try:
                 self._wait()
             finally:
@@ -155,18 +284,20 @@ def _stepwise(
     resume: Callable[[Any], Any] = steps.send
     value = None
     while True:
-        depth = len(_thread.open)
+        stack, entered = _thread.stack, []
         try:
-            for one in held:
-                one.__enter__()
+            for one in held if _hook() else ():
+                entered.append(stack.enter(one, None))
             item = resume(value)
         except StopIteration as stop:
             return stop.value
         finally:
-            held = _thread.open[depth:]
+            calls = stack.calls()
+            calls = calls[calls.index(entered[0]) :] if entered and entered[0] in calls else []
+            held = [call.region for call in calls]
             with contextlib.ExitStack() as closing:
-                for one in held:
-                    closing.push(one)
+                for call in calls:
+                    closing.callback(stack.end, call)
         try:
             resume, value = steps.send, (yield item)
         except BaseException as error:
@@ -179,6 +310,7 @@ def add_work(amount: float) -> None:
     if hook is not None:
         if not _mpi_noted:
             _note_mpi_world(hook)
+        _thread.stack.settle()
         hook.hpcenergy_hook_add_work(float(amount))
 
 
@@ -186,4 +318,5 @@ def add_counts(*, flops: float, bytes: float) -> None:
     """Declare flops done and bytes moved in the innermost region, to place it on a roofline."""
     hook = _hook()
     if hook is not None:
+        _thread.stack.settle()
         hook.hpcenergy_hook_add_counts(float(flops), float(bytes))

@@ -216,6 +216,48 @@ def test_interleaved_coroutines_keep_their_own_regions(shell):
     assert calls(shell.summary()) == {"a": 2, "a/x": 2, "b": 2, "b/y": 2}
 
 
+def test_with_blocks_in_tasks_and_generators_keep_their_own_time(shell):
+    program = python("""
+        import asyncio, contextlib, time
+
+        @contextlib.contextmanager
+        def timed(name):
+            with region(name):
+                yield
+
+        async def task(name, wait, busy):
+            with timed(name):
+                await asyncio.sleep(wait)
+                time.sleep(busy)
+                add_work(busy)
+
+        async def main():
+            with region("alone"):
+                await asyncio.sleep(0.1)
+            with region("both"):
+                await asyncio.gather(task("fetch", 0.01, 0.05), task("compute", 0.3, 0.1))
+
+        def batches():
+            with region("load"), region("read"):
+                for _ in range(2):
+                    time.sleep(0.03)
+                    yield
+
+        asyncio.run(main())
+        for _ in batches():
+            with timed("train"), region("step"):
+                time.sleep(0.15)
+    """)
+    summary = shell.record("run", "--", *program)
+    least = {"alone": 0.1, "both": 0.4, "both/fetch": 0.05, "both/compute": 0.1}
+    least |= {"load": 0.06, "load/read": 0.06, "train": 0.3, "train/step": 0.3}
+    found = regions(summary)
+    assert found.keys() == least.keys()
+    assert all(seconds <= found[path]["seconds"] < seconds + 0.2 for path, seconds in least.items())
+    assert [found[f"both/{name}"]["work"] for name in ("fetch", "compute")] == [0.05, 0.1]
+    assert not codes(summary) & {"unbalanced", "unclosed"}
+
+
 def test_decorated_generator_still_sends_throws_returns_and_closes():
     closed = []
 
