@@ -140,7 +140,7 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
         return np.array(rows).reshape(*values.shape[:-1], groups.size)
 
     ranking = groups.inclusive(weights + 1e-9 * calls.seconds.sum(axis=0))
-    order = np.argsort(-ranking[1:], kind="stable")[: np.count_nonzero(ranking[1:])] + 1
+    order = np.argsort(-ranking[1:], kind="stable")[: np.count_nonzero(ranking[1:] > 0)] + 1
     kept, others = order[:MOST_ROWS], order[MOST_ROWS:]
     # A row's place is its largest line. One that calls the user's other code counts for less.
     of_callees = calls.index.with_descendants(weights) * groups.is_outermost

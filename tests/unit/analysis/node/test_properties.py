@@ -123,7 +123,7 @@ def test_how_nodes_are_grouped_changes_nothing_and_the_analysis_changes_no_input
         for result in results[at : at + 2]:
             group.merge(result)
         results[at : at + 2] = [group]
-    assert_same(build_summary(results[0], options, recording.regions), recording.summary(scope))
+    assert_same(build_summary(results[0], options, recording.regions, {}), recording.summary(scope))
     assert pickle.dumps(recording.nodes) == before
 
 
