@@ -197,8 +197,10 @@ def reconcile(chosen: Meter, candidates: list[Meter], spans: Intervals, warnings
             meter = replace(meter, curve=patched)
 
     unread = meter.curve.unread_seconds(spans)
-    if unread > 1.5 * meter.curve.period:
+    if has_gap := unread > 1.5 * meter.curve.period:
         warnings.add("gap", "Readings have gaps, which widen the range", meter.id)
-        if unread > GUESSED * seconds:
-            meter = replace(meter, curve=replace(meter.curve, bases=meter.curve.bases | {"estimated"}))
+    # An average of several seconds has not yet shown the job's end.
+    is_slow = meter.curve.quantity == "power_average" and meter.sensor.average_seconds > 2
+    if (has_gap or is_slow) and unread > GUESSED * seconds:
+        meter = replace(meter, curve=replace(meter.curve, bases=meter.curve.bases | {"estimated"}))
     return meter

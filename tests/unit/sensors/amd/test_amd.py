@@ -230,6 +230,7 @@ def test_the_ranges_hold_an_mi200_s_slow_average(node, source, shape, seconds, b
     summary = slow_card(source.probe(node(mi250x([90]))), seconds, begin, end, shape)
     assert synthetic.covers(regions(summary)["solve"]["energy"]["gpu"], 300 * (end - begin))
     assert synthetic.covers(summary["energy"]["gpu"], 90 * seconds + 210 * (end - begin))
+    assert (summary["energy"]["gpu"]["basis"] == "measured") == (source is amdsmi)
     assert "sensors_disagree" not in codes(summary)
 
 
