@@ -41,6 +41,9 @@ APART void large_array(double length)
 
 APART void *in_thread(void *unused) { return light(seconds), unused; }
 
+static pthread_barrier_t all_started;
+static void *in_crowd(void *unused) { return pthread_barrier_wait(&all_started), in_thread(unused); }
+
 int main(int count, char **words)
 {
     const char *which = count > 2 ? words[1] : "";
@@ -64,9 +67,11 @@ int main(int count, char **words)
             heavy(seconds), _exit(0);
         pthread_create(&thread, NULL, in_thread, NULL), pthread_join(thread, NULL), wait(NULL);
     } else if (strcmp(which, "crowd") == 0) {
+        /* Threads start slowly among busy ones, so all wait for the last. */
+        pthread_barrier_init(&all_started, NULL, 128);
         for (int i = 0; i < 127; i++)
-            pthread_create(&thread, NULL, in_thread, NULL);
-        in_thread(NULL);
+            pthread_create(&thread, NULL, in_crowd, NULL);
+        in_crowd(NULL);
     }
     return !secret[0];
 }

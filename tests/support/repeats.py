@@ -35,9 +35,10 @@ def run(name="run.h5", time=1.0, power=1.0, begin=0, job=(), **options):
     summary["job"] |= {"begin_epoch_seconds": begin, **dict(job)}
     for part in [summary["job"], *summary["regions"]]:
         part["seconds"] *= time
-    for part in [summary, *summary["regions"]]:
-        for figure in filter(None, part["energy"].values()):
-            figure |= {key: figure[key] * time * power for key in ("value", "low", "high")}
+    parts = [summary["energy_as_read"], *(part["energy"] for part in [summary, *summary["regions"]])]
+    figures = [*(one["joules"] for one in summary["sensors"]), *(f for part in parts for f in part.values())]
+    for figure in filter(None, figures):
+        figure |= {key: figure[key] * time * power for key in ("value", "low", "high")}
     return RunSummary(name, summary)
 
 

@@ -18,6 +18,7 @@ from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.node.meter_series import MeterSeries, meter_series
 from hpcenergy.analysis.power.gpu_use import Use
 from hpcenergy.analysis.regions.calls import slices
+from hpcenergy.analysis.summary.share import tolerance_of
 from hpcenergy.api.series import ExportData
 from hpcenergy.errors import Error
 from hpcenergy.model import roles
@@ -127,7 +128,9 @@ class _Writer:
         sensor, curve = series.meter.sensor, series.meter.curve
         facts: dict[str, object] = {"id": series.meter.id, "measures": sensor.domain, "covers": sensor.covers}
         facts |= {"name": sensor.name, "period_seconds": curve.period, "basis": series.basis}
-        facts |= {"low": series.spread[0], "high": series.spread[1]}
+        # What is not all measured comes back as a model, which has no sensor's tolerance of its own.
+        tolerance = tolerance_of(sensor) * (series.basis != "measured")
+        facts |= {"low": series.spread[0] * (1 - tolerance), "high": series.spread[1] * (1 + tolerance)}
         if series.basis != "measured":
             facts["method"] = sensor.model["method"] if sensor.model else "in part, where a sensor failed"
             changes = np.flatnonzero(np.diff(series.unread, prepend=False, append=False))

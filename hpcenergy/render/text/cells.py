@@ -111,7 +111,7 @@ def paragraph(text: str, first: str = "", rest: str = "  ", room: int = WIDTH) -
 
 DOUBT_LEGEND = "~ marks what is estimated or unresolved."
 _MEANINGS = {
-    "model": "from a model, as no sensor could be read",
+    "model": "from a model, and not read from a sensor",
     "mixed": "partly from a sensor, and partly from a model or filled in",
     "fit": "from a fit over many short calls",
     "replay": "from repeating the kernel by itself",

@@ -155,9 +155,10 @@ class NvmlReader:
             yield from scope.read(last, seldom=self._interval() == DRAIN_SECONDS)
         is_eager = now_ns < self._eager_until_ns
         self.interval_seconds = min(self._interval(), _EAGER_SECONDS) if is_eager else self._interval()
+        wants_processes = is_eager and self._schedule.due("eager", 0 if last else _EAGER_SECONDS)
         if self._schedule.due("telemetry", _LAST_TELEMETRY_SECONDS if last else DRAIN_SECONDS):
             yield from self._telemetry(last)
-        elif is_eager and self._schedule.due("eager", 0 if last else _EAGER_SECONDS):
+        elif wants_processes:
             yield from self._processes()
         if last:
             for scope in self._scopes:

@@ -86,7 +86,7 @@ def test_runs_group_by_a_tag_in_numeric_order_with_the_best_trade_offs(capsys, s
     ]  # fmt: skip
     assert hpcenergy.scaling(sweep, by="mhz", **WORK) == result
     text = command(capsys, "scaling", sweep, "--by", "mhz").out
-    assert text.startswith("mhz=1200 on 1 GPU uses 18.2% less energy than mhz=900")
+    assert text.startswith("mhz=1200 on 1 GPU uses 18% less energy than mhz=900 (17 to 19%)")
 
 
 def test_one_folder_is_compared_by_a_tag_in_python_as_by_the_command(capsys, sweep):

@@ -127,7 +127,7 @@ def test_a_failed_run_is_left_out_where_there_are_sound_ones():
 def test_runs_without_energy_give_only_time():
     new = noisy(4, 2.0)
     for one in new:
-        one.summary["energy"] = dict.fromkeys(one.summary["energy"])
+        one.summary["energy"] = one.summary["energy_as_read"] = dict.fromkeys(one.summary["energy"])
     result = against(new)
     assert (change(result), change(result, "seconds")["verdict"]) == (None, "higher")
     assert check(result, 5)["outcome"] == "undecided"

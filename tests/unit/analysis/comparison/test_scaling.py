@@ -129,7 +129,7 @@ def test_a_run_that_died_early_is_neither_fastest_nor_a_baseline():
 def test_runs_without_energy_give_only_time():
     runs = [run(job={"work": 1}), run(gpus=2, time=0.5, job={"work": 1})]
     for one in runs:
-        one.summary["energy"] = dict.fromkeys(one.summary["energy"])
+        one.summary["energy"] = one.summary["energy_as_read"] = dict.fromkeys(one.summary["energy"])
     result = scaling(runs)
     assert (values(result, "speedup"), values(result, "per_kilojoule")) == ([1, 2], [None, None])
     assert all(

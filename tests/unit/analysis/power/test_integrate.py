@@ -129,7 +129,7 @@ def buffer_with_a_gap():
 def test_a_gap_in_the_power_is_bridged_by_the_counter():
     summary = one_rank(30, gpu(power=buffer_with_a_gap(), energy=([0, 30], [0, 12000]))).summary()
     assert joules(summary) == pytest.approx(12000)
-    assert total(summary)["high"] - total(summary)["low"] < 100
+    assert summary["energy_as_read"]["total"]["high"] - summary["energy_as_read"]["total"]["low"] < 100
     assert "gap" not in codes(summary)
 
 

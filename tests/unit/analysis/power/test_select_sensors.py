@@ -77,7 +77,7 @@ def test_a_node_meter_measures_the_total_although_a_part_is_estimated():
     energy = one_rank(10, estimate(50, 100, 200, 10), meter("node", "node", "cpu:0 rest", 400)).summary(
         "node"
     )["energy"]
-    assert energy["total"] == pytest.approx({"value": 4000, "low": 4000, "high": 4000, "basis": "measured"})
+    assert energy["total"] == pytest.approx({"value": 4000, "low": 3800, "high": 4200, "basis": "measured"})
     assert (energy["other"]["value"], energy["other"]["basis"]) == (pytest.approx(3000), "mixed")
     assert covers(energy["other"], 2000)
     assert covers(energy["other"], 3500)
