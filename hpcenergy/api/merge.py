@@ -21,6 +21,7 @@ from hpcenergy.model import secrets
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import Node, RegionTree
 from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.stored import StoredNode
 from hpcenergy.store.combine import InMemory, Recording
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.job_file.writer import JobWriter, writing
@@ -54,7 +55,7 @@ def write_job(
     path: str,
     metadata: JobMetadata,
     regions: RegionTree,
-    nodes: Iterable[Node],
+    nodes: Iterable[Node | StoredNode],
     replays: Replays | None = None,
 ) -> Written:
     """Write nodes that are in memory as a job file with its summary. The file appears whole or not at all."""

@@ -107,9 +107,11 @@ class Recording(ABC):
 class InMemory(Recording):
     """Nodes that were made in this process, as by an import. ``path`` is where they are to go."""
 
-    def __init__(self, path: str, metadata: JobMetadata, regions: RegionTree, nodes: Iterable[Node]) -> None:
+    def __init__(
+        self, path: str, metadata: JobMetadata, regions: RegionTree, nodes: Iterable[Node | StoredNode]
+    ) -> None:
         self.path, self.metadata, self.regions = path, metadata, regions
-        self._nodes = {node.host: StoredNode.of(node) for node in nodes}
+        self._nodes = {one.node.host: one for one in map(StoredNode.of, nodes)}
         self.hosts = list(self._nodes)
 
     def node_bytes(self, host: str) -> int:

@@ -5,24 +5,24 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
-
-import numpy as np
 
 import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.profiles import ResponseFigures
-from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord, Trace
+from hpcenergy.model.recording import Node, Rank, RegionTree, SensorRecord
 from hpcenergy.model.sensor import REST, Domain, Problem, Sensor
+from hpcenergy.model.stored import StoredNode
 from hpcenergy.store.combine import splice_records
 from hpcenergy.store.importers import nvidia_smi, trace_v1
-from hpcenergy.store.importers.csv_table import read_text
-from hpcenergy.store.importers.process import SOURCE, Process, events_of
+from hpcenergy.store.importers.log_lines import looks_like_log
+from hpcenergy.store.importers.process import SOURCE, Process, events_of, update_period
 
+_LOG_SUFFIXES = (".csv", ".tsv", ".log", ".txt", ".out")
 _EXPECTED = f"PREFIX-nvml-power.csv or {trace_v1.POWER}"
 
 
@@ -32,7 +32,7 @@ class ForeignTrace(NamedTuple):
     #: Its own name, after those of the folders between it and the path that was given.
     name: str
     path: Path
-    read: Callable[[], list[Process]]
+    read: Callable[[], list[Process] | nvidia_smi.Log]
     #: In a tree of runs, the folders that it shares with its repeats.
     group: str = ""
 
@@ -82,8 +82,8 @@ def _runs_in(folder: Path, above: list[str], seen: set[str]) -> Iterator[Foreign
         yield ForeignTrace(name, folder, partial(_read_v1, ranks), "/".join(above[:-1]))
     for prefix, files in trace_v1.runs_among(entries).items():
         yield _connector_run(folder / prefix, files, above)
-    for path in (one for one in entries if one.suffix in (".csv", ".log", ".txt") and one.is_file()):
-        if nvidia_smi.looks_like_one(path, sure=True):
+    for path in (one for one in entries if one.suffix.lower() in _LOG_SUFFIXES and one.is_file()):
+        if looks_like_log(path):
             yield _log_run(path, above)
     for one in sorted(set(inner) - set(ranks), key=lambda one: (os.path.islink(one), one)):
         yield from _runs_in(one, [*above, one.name], seen)
@@ -98,7 +98,6 @@ def find(trace: str) -> list[ForeignTrace]:
     """Find the runs that a path stands for. Raise Error if there is none."""
     path = Path(trace)
     folder = path.parent
-    prefix = trace_v1.prefix_of(path.name) or re.sub(r"-(nvml-?)?$", "", path.name)
     is_folder = os.path.isdir(path)
     if is_folder and (runs := list(_runs_in(path, [], set()))):
         return runs
@@ -108,44 +107,21 @@ def find(trace: str) -> list[ForeignTrace]:
         if runs := [run for run in _runs_in(folder, [], set()) if run.path == folder]:
             return runs
     beside = trace_v1.runs_among(_entries(folder)) if os.path.isdir(folder) else {}
-    for name in (path.name, prefix):
+    owners = (name for name, files in beside.items() if path in files.values())
+    for name in (*owners, path.name, re.sub(r"-(nvml-?)?$", "", path.name)):
         if name in beside:
             return [_connector_run(folder / name, beside[name], [])]
     if is_folder:
         raise Error(
             f"{trace} holds no trace: no file in or below it is a log of nvidia-smi, or is named {_EXPECTED}"
         )
-    if os.path.isfile(path) and nvidia_smi.looks_like_one(path):
-        return [_log_run(path, [])]
     if os.path.exists(path):
-        read_text(path)  # It says so if the file is no text.
-        raise Error(
-            f"{trace} has no column power.draw, as a log of nvidia-smi does, "
-            f"and is not named as a trace's files are: {_EXPECTED}"
-        )
+        return [_log_run(path, [])]
     raise Error(f"{trace} does not exist, and is not the prefix of a file PREFIX-nvml-power.csv")
 
 
-#: With fewer different values than this, the changes are the workload's steps and not the sensor's.
-_LEVELS_TO_TELL = 10
 #: No sensor is read this often, so such times are in another unit.
 _ABSURD_SPACING_SECONDS = 1e-6
-
-
-def update_period(trace: Trace) -> float | None:
-    """Estimate the seconds between fresh values, which polling faster does not shorten.
-
-    Return None if all the readings have the same time.
-    """
-    spacings = np.diff(trace.time_ns)
-    if not spacings.any():
-        return None
-    period = float(np.median(spacings[spacings > 0]))
-    read = ~np.isnan(trace.values)
-    times, values = trace.time_ns[read], trace.values[read]
-    if len(np.unique(values)) >= _LEVELS_TO_TELL:
-        period = max(period, float(np.median(np.diff(times[1:][np.diff(values) != 0]))))
-    return period / 1e9
 
 
 def _rank(process: Process, regions: RegionTree) -> Rank:
@@ -179,15 +155,11 @@ def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
         name = f"{host}:{domain}{number}"
         covers = {"gpu": f"gpu:{name}", "node": REST}.get(domain, f"{domain}:{number}")
         sensor = Sensor(name, cast(Domain, domain), SOURCE, [covers])
-        if domain == "gpu" and number in process.cards:
-            sensor.name, sensor.details["driver"], sensor.limit_watts = process.cards[number]
         records.append(SensorRecord(sensor, traces, [position] if domain == "gpu" else []))
     return records
 
 
-def _node(
-    host: str, processes: list[Process], regions: RegionTree, response: ResponseFigures | None, size: int
-) -> Node:
+def _node(host: str, processes: list[Process], regions: RegionTree, size: int) -> Node:
     """Make a node from the processes of one host."""
     ranks = [_rank(process, regions) for process in processes]
     for rank in ranks:
@@ -203,8 +175,6 @@ def _node(
             sensor.details["counter_refresh_seconds"] = sensor.period_seconds["energy"]
         if sensor.domain == "node":
             sensor.covers = [*parts, REST]
-        if sensor.domain == "gpu" and response:
-            sensor.details["response"] = {"power": response}
     node = Node(host, records, ranks)
     if len(processes) > 1 and not processes[0].host:
         reason = "ranks with no hostname in metadata.json are taken to share one host and its devices"
@@ -230,36 +200,45 @@ def _identity(regions: RegionTree, nodes: list[Node]) -> str:
     return digest.hexdigest()[:12]
 
 
-def assemble(
-    run: ForeignTrace, response: ResponseFigures | None = None
-) -> tuple[JobMetadata, RegionTree, list[Node]]:
-    """Read a trace, and build its job's metadata, regions and nodes."""
-    processes = run.read()
+def _traced_job(
+    run: ForeignTrace, processes: list[Process], regions: RegionTree
+) -> tuple[JobMetadata, list[Node]]:
+    """Build the nodes of a trace of the Kokkos energy tools, and the metadata that it gives."""
     hosts: dict[str, list[Process]] = {}
     for process in processes:
         hosts.setdefault(process.host or run.name, []).append(process)
-    # A hole in the ranks' numbers then shows as a rank that left nothing.
-    size = processes[-1].rank + 1 if len(processes) > 1 else 0
-    regions = RegionTree()
-    is_export = any(process.exported is not None for process in processes)
-    if is_export and response:
+    job: JobMetadata = {"command": [processes[0].program or run.name]}
+    if any(process.exported is not None for process in processes):
+        nodes = [trace_v1.exported_node(host, group, regions) for host, group in hosts.items()]
+        job |= trace_v1.exported_job(processes[0])
+    else:
+        # A hole in the ranks' numbers then shows as a rank that left nothing.
+        size = processes[-1].rank + 1 if len(processes) > 1 else 0
+        nodes = [_node(host, group, regions, size) for host, group in hosts.items()]
+    return {"run": _identity(regions, nodes), **job}, nodes
+
+
+def assemble(
+    run: ForeignTrace, response: ResponseFigures | None = None
+) -> tuple[JobMetadata, RegionTree, Sequence[StoredNode]]:
+    """Read a trace, and build its job's metadata, regions and nodes."""
+    found, regions = run.read(), RegionTree()
+    if isinstance(found, nvidia_smi.Log):
+        own, nodes = JobMetadata(run=found.identity, command=[run.path.name]), found.nodes
+    elif response and any(process.exported is not None for process in found):
         raise Error(f"{run.path} is an exported job, which holds no raw samples", "leave out --response")
-    nodes = [
-        trace_v1.exported_node(host, group, regions)
-        if is_export
-        else _node(host, group, regions, response, size)
-        for host, group in hosts.items()
-    ]
+    else:
+        own, traced = _traced_job(run, found, regions)
+        nodes = list(map(StoredNode.of, traced))
+    for sensor in (one.record.sensor for node in nodes for one in node.sensors):
+        if sensor.domain == "gpu" and response:
+            sensor.details["response"] = {"power": response}
     job: JobMetadata = {
-        "run": _identity(regions, nodes),
-        "command": [processes[0].program or run.name],
         "launcher": "import",
         "imported": True,
-        "begin_epoch_ns": min(rank.begin_ns for node in nodes for rank in node.ranks),
+        "begin_epoch_ns": min(one.rank.begin_ns for node in nodes for one in node.ranks),
         "versions": {"hpcenergy": hpcenergy.__version__},
     }
     if run.group:
         job["label"] = run.group
-    if is_export:
-        job |= trace_v1.exported_job(processes[0])
-    return job, regions, nodes
+    return job | own, regions, nodes

@@ -20,14 +20,20 @@ import numpy as np
 from hpcenergy.errors import Error
 from hpcenergy.model.recording import Floats, Ints, Mask
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 #: How far down the header may be, below titles and comments.
 _TITLE_LINES = 100
-_MISSING = {"", "-", "na", "n/a", "#n/a", "[n/a]", "nan", "-nan", "null", "none"}
+_MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "err!"}
 _GROUPED_WHOLE = re.compile(r"\d{1,3}([,.\s'\u2019])\d{3}(\1\d{3})+|\d{1,3}(\s\d{3})")
 _SCIENTIFIC = re.compile(r"\d+([.,]\d*)?([eE][-+]?\d{1,2})?")
 _THOUSANDS = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
 _YEAR_NS = 365 * 86_400 * 10**9
+
+
+def refuse_packed(path: Path, head: bytes) -> None:
+    """Raise Error if a file's first bytes are those of a workbook or an archive."""
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise Error(f"{path} is a workbook or is compressed", "save it as plain text")
 
 
 def read_text(path: Path) -> str:
@@ -38,8 +44,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise Error(f"{path} is a workbook or is compressed", "save it as plain text")
+    refuse_packed(path, data)
     # All bytes must decode. How the text looks must not count, since names and comments can be anything.
     choices = [json.detect_encoding(data), "cp1252"]
     found = from_bytes(
@@ -55,12 +60,12 @@ def read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _key(text: str) -> str:
+def key_of(text: str) -> str:
     """Reduce a heading or keyword to what tells it apart, dropping letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", text).casefold()
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     line: int
     delimiter: str
     keys: list[str]
@@ -68,13 +73,13 @@ class _Header(NamedTuple):
     spaced: bool
 
 
-def _find_header(path: Path, text: str, required: Sequence[str]) -> _Header:
+def _find_header(path: Path, text: str, required: Sequence[str]) -> Header:
     """Find the first line that names all the required columns, and its delimiter."""
-    nearest = _Header(0, "", [], False), list(required)
+    nearest = Header(0, "", [], False), list(required)
     for number, line in enumerate(itertools.islice(io.StringIO(text, newline=""), _TITLE_LINES), 1):
-        for delimiter in _DELIMITERS:
-            header = _Header(number, delimiter, [*map(_key, line.split(delimiter))], f"{delimiter} " in line)
-            missing = [name for name in required if _key(name) not in header.keys]
+        for delimiter in DELIMITERS:
+            header = Header(number, delimiter, [*map(key_of, line.split(delimiter))], f"{delimiter} " in line)
+            missing = [name for name in required if key_of(name) not in header.keys]
             if not missing:
                 return header
             if len(missing) < len(nearest[1]):
@@ -85,65 +90,17 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> _Header:
     raise Error(f"{path}, line 1: there is no header", f"it should name the columns {','.join(required)}")
 
 
-class Table:
-    """A CSV file, whose columns are read by name.
+class Columns:
+    """Rows of cells, whose columns are read by name. ``lines`` has each row's line in the file."""
 
-    ``free_text`` names the column that may hold delimiters without quotes.
-    ``text`` stands in for the file's own.
-    """
-
-    def __init__(
-        self, path: Path, required: Sequence[str], free_text: str = "", text: str | None = None
-    ) -> None:
-        self.path = path
-        self._rows: list[tuple[str, ...]] = []
-        self._lines: list[int] = []
-        text = read_text(path) if text is None else text
-        if not text.strip():
-            raise Error(f"{path} is empty, without even a header", "copy it again, or remove it")
-        self._header = _find_header(path, text, required)
-        self._read(text, free_text)
+    def __init__(self, path: Path, header: Header, rows: list[Sequence[str]], lines: list[int]) -> None:
+        self.path, self._header, self._rows, self._lines = path, header, rows, lines
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __contains__(self, name: str) -> bool:
-        return _key(name) in self._header.keys
-
-    def _read(self, text: str, free_text: str) -> None:
-        above, delimiter, keys, spaced = self._header
-        lines = itertools.islice(io.StringIO(text, newline=""), above, None)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        width = max(at for at, key in enumerate(keys) if key) + 1
-        line = above + 1
-        try:
-            for row in reader:
-                # Nearly every row is of full width and ends in a digit, and needs no closer look.
-                usual = len(row) == width and row[-1][-1:].isdigit()
-                if usual or self._mend(row, width, free_text, line):
-                    self._rows.append(tuple(row))
-                    self._lines.append(line)
-                line = above + reader.line_num + 1
-        except csv.Error:
-            raise self._error_at(line, "a quote is opened and is not closed at the end of its cell") from None
-
-    def _mend(self, row: list[str], width: int, free_text: str, line: int) -> bool:
-        """Bring a row to the header's width, and tell whether it holds data."""
-        keys, delimiter = self._header.keys, self._header.delimiter
-        while row and not row[-1].strip():
-            row.pop()
-        if not row or (row[0].lstrip().startswith("#") and not row[-1].strip().isdigit()):
-            return False
-        if _key(row[0]) == keys[0] and [*map(_key, row)] == keys[:width]:
-            return False
-        if extra := max(len(row) - width, 0):
-            if not free_text:
-                hint = "; with decimal commas, separate the cells by semicolons" if delimiter == "," else ""
-                raise self._error_at(line, f"it has {len(row)} cells and the header has {width}{hint}")
-            at = keys.index(_key(free_text))
-            row[at : at + extra + 1] = [delimiter.join(row[at : at + extra + 1])]
-        row += [""] * (width - len(row))
-        return True
+        return key_of(name) in self._header.keys
 
     def _error_at(self, line: int, cause: str, advice: str = "") -> Error:
         return Error(f"{self.path}, line {line}: {cause}", advice)
@@ -165,15 +122,15 @@ class Table:
 
     def texts(self, name: str) -> list[str]:
         """Read a column as text, without surrounding space."""
-        if self._header.keys.count(_key(name)) > 1:
+        if self._header.keys.count(key_of(name)) > 1:
             raise self._error_at(self._header.line, f"two columns are named {name}; remove one")
-        at = self._header.keys.index(_key(name))
+        at = self._header.keys.index(key_of(name))
         return [row[at].strip() for row in self._rows]
 
     def keywords(self, name: str, meanings: Mapping[str, str]) -> list[str]:
         """Read a column of keywords, and return what each one means."""
-        cells, known = self.texts(name), {_key(word): meaning for word, meaning in meanings.items()}
-        found = {cell: known.get(_key(cell), "") for cell in dict.fromkeys(cells)}
+        cells, known = self.texts(name), {key_of(word): meaning for word, meaning in meanings.items()}
+        found = {cell: known.get(key_of(cell), "") for cell in dict.fromkeys(cells)}
         for cell, meaning in found.items():
             if not meaning:
                 raise self._bad_cell(name, cell, f"is none of {', '.join(meanings)}")
@@ -228,7 +185,10 @@ class Table:
         try:
             numbers = np.array([float(cell) if cell else math.nan for cell in cells])
         except ValueError:
-            plain = {cell: re.sub(rf"(?i)[\s'\u2019]|(?<=[\d\s]){unit}$", "", cell) for cell in cells}
+            plain = {
+                cell: re.sub(rf"(?i)[\s'\u2019]|(?<=[\d\s]){unit}$", "", cell)
+                for cell in dict.fromkeys(cells)
+            }
             mark = self._decimal_mark(name, plain)
             found = {cell: self._number(name, cell, text, mark) for cell, text in plain.items()}
             numbers = np.array([found[cell] for cell in cells])
@@ -248,7 +208,8 @@ class Table:
         return "," if with_comma else "."
 
     def _number(self, name: str, cell: str, text: str, mark: str) -> float:
-        if text.casefold() in _MISSING:
+        # nvidia-smi puts the reason for a failed read in brackets.
+        if text.casefold() in _MISSING or text.startswith("["):
             return math.nan
         whole, has_mark, fraction = text.replace("\u2212", "-").partition(mark)
         other = "," if mark == "." else "."
@@ -260,3 +221,49 @@ class Table:
             return float(f"{whole}.{fraction}" if has_mark else whole)
         except ValueError:
             raise self._bad_cell(name, cell, "is not a plain number") from None
+
+
+class Table(Columns):
+    """A whole CSV file. ``free_text`` names the column that may hold delimiters without quotes."""
+
+    def __init__(self, path: Path, required: Sequence[str], free_text: str = "") -> None:
+        text = read_text(path)
+        if not text.strip():
+            raise Error(f"{path} is empty, without even a header", "copy it again, or remove it")
+        super().__init__(path, _find_header(path, text, required), [], [])
+        self._read(text, free_text)
+
+    def _read(self, text: str, free_text: str) -> None:
+        above, delimiter, keys, spaced = self._header
+        lines = itertools.islice(io.StringIO(text, newline=""), above, None)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        width = max(at for at, key in enumerate(keys) if key) + 1
+        line = above + 1
+        try:
+            for row in reader:
+                # Nearly every row is of full width and ends in a digit, and needs no closer look.
+                usual = len(row) == width and row[-1][-1:].isdigit()
+                if usual or self._mend(row, width, free_text, line):
+                    self._rows.append(tuple(row))
+                    self._lines.append(line)
+                line = above + reader.line_num + 1
+        except csv.Error:
+            raise self._error_at(line, "a quote is opened and is not closed at the end of its cell") from None
+
+    def _mend(self, row: list[str], width: int, free_text: str, line: int) -> bool:
+        """Bring a row to the header's width, and tell whether it holds data."""
+        keys, delimiter = self._header.keys, self._header.delimiter
+        while row and not row[-1].strip():
+            row.pop()
+        if not row or (row[0].lstrip().startswith("#") and not row[-1].strip().isdigit()):
+            return False
+        if key_of(row[0]) == keys[0] and [*map(key_of, row)] == keys[:width]:
+            return False
+        if extra := max(len(row) - width, 0):
+            if not free_text:
+                hint = "; with decimal commas, separate the cells by semicolons" if delimiter == "," else ""
+                raise self._error_at(line, f"it has {len(row)} cells and the header has {width}{hint}")
+            at = keys.index(key_of(free_text))
+            row[at : at + extra + 1] = [delimiter.join(row[at : at + extra + 1])]
+        row += [""] * (width - len(row))
+        return True

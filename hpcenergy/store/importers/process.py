@@ -27,8 +27,10 @@ from hpcenergy.store.importers.csv_table import Table
 NO_PARENT = -1
 _MAX_LANES = 1 << 16
 
-_KINDS = {"user_region": "region", "region": "region", "unknown": "region"} | {
-    k: k for k in KOKKOS_WORK_KINDS
+_KINDS = {
+    **dict.fromkeys(["user_region", "region", "unknown"], "region"),
+    **{kind: kind for kind in KOKKOS_WORK_KINDS},
+    **{word: f"parallel_{word}" for word in ("for", "reduce", "scan")},
 }
 
 
@@ -43,7 +45,8 @@ class Call(NamedTuple):
 
 def read_calls(table: Table, kind: str, start: str, end: str) -> list[Call]:
     """Read a call from each row of a table. The other arguments name the columns."""
-    kinds, starts, ends = table.keywords(kind, _KINDS), table.times(start), table.times(end)
+    kinds = table.keywords(kind, _KINDS) if kind in table else ["region"] * len(table)
+    starts, ends = table.times(start), table.times(end)
     table.refuse(ends < starts, f"{end} is before {start}")
     names = [name or "(unnamed)" for name in table.texts("name")]
     return list(map(Call, names, kinds, starts.tolist(), ends.tolist()))
@@ -147,8 +150,6 @@ class Process:
     #: What hpcenergy export added to the metadata, and the calls' ids, to which that refers.
     exported: dict[str, Any] | None = None
     ids: list[int] = field(default_factory=list)
-    #: By a GPU's number, where known: its model, its driver and its power limit.
-    cards: dict[int, tuple[str, str, float]] = field(default_factory=dict)
 
 
 def read_power(table: Table, name: str) -> Floats:
@@ -168,3 +169,23 @@ def in_order(time_ns: Ints, values: Floats) -> Trace:
         firsts = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
         time_ns, values = time_ns[firsts], values[firsts]
     return Trace(time_ns, values)
+
+
+#: With fewer different values than this, the changes are the workload's steps and not the sensor's.
+_LEVELS_TO_TELL = 10
+
+
+def update_period(trace: Trace) -> float | None:
+    """Estimate the seconds between fresh values, which polling faster does not shorten.
+
+    Return None if all the readings have the same time.
+    """
+    spacings = np.diff(trace.time_ns)
+    if not spacings.any():
+        return None
+    period = float(np.median(spacings[spacings > 0]))
+    read = ~np.isnan(trace.values)
+    times, values = trace.time_ns[read], trace.values[read]
+    if len(np.unique(values)) >= _LEVELS_TO_TELL:
+        period = max(period, float(np.median(np.diff(times[1:][np.diff(values) != 0]))))
+    return period / 1e9

@@ -1,4 +1,4 @@
-"""The two layouts of the Kokkos energy tools: trace format v1, and the connector's files."""
+"""The layouts of the Kokkos energy tools: trace format v1, and the connector's files."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -31,7 +32,7 @@ from hpcenergy.model.recording import (
 )
 from hpcenergy.model.sensor import Domain, Gpu, Problem, Sensor
 from hpcenergy.store.checks import DAMAGE, check_type
-from hpcenergy.store.importers.csv_table import Table, read_text
+from hpcenergy.store.importers.csv_table import Table, key_of, read_text
 from hpcenergy.store.importers.process import (
     DOMAINS,
     NO_PARENT,
@@ -280,15 +281,19 @@ def read(folders: dict[Path, list[Path]]) -> list[Process]:
 
 
 _FILE = re.compile(r"([^.].*)-nvml-(\w+)\.csv", re.IGNORECASE)
-_START, _END = "start_time_epoch_ns", "end_time_epoch_ns"
+#: The earlier tools end their file of power so. Logs of nvidia-smi get such names too.
+_EARLIER = re.compile(r"([^.].*?)(_gpu_power|-gpus)\.csv", re.IGNORECASE)
+_CALL_FILES = ("kernels", "regions")
+_EARLIER_TIME = "timestamp_nanoseconds"
 #: What is left of an epoch time's resolution in a spreadsheet's 15 digits.
 _SPREADSHEET_NS = 10_000
 
 
-def prefix_of(file_name: str) -> str | None:
-    """Return the PREFIX in the name of one of the connector's files, or None for any other name."""
-    match = _FILE.fullmatch(file_name)
-    return match[1] if match else None
+def _is_earlier(path: Path) -> bool:
+    """Tell whether a file has the earlier tools' column of times."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return key_of(_EARLIER_TIME) in key_of(file.read(4096).decode("ascii", "ignore"))
+    return False
 
 
 def runs_among(files: list[Path]) -> dict[str, dict[str, Path]]:
@@ -297,12 +302,16 @@ def runs_among(files: list[Path]) -> dict[str, dict[str, Path]]:
     for file in files:
         if match := _FILE.fullmatch(file.name):
             runs.setdefault(match[1], {})[match[2].lower()] = file
+        elif (match := _EARLIER.fullmatch(file.name)) and _is_earlier(file):
+            parts = {part: file.with_name(f"{match[1]}{match[2][0]}{part}.csv") for part in _CALL_FILES}
+            runs[match[1]] = {"gpus": file} | {part: path for part, path in parts.items() if path in files}
     return runs
 
 
-def _connector_calls(path: Path) -> list[Call]:
-    table = Table(path, ["name", "type", _START, _END], free_text="name")
-    calls = read_calls(table, "type", _START, _END)
+def _connector_calls(path: Path, is_earlier: bool) -> list[Call]:
+    times = [f"{edge}_time_{'ns' if is_earlier else 'epoch_ns'}" for edge in ("start", "end")]
+    table = Table(path, ["name", *([] if is_earlier else ["type"]), *times], free_text="name")
+    calls = read_calls(table, "type", *times)
     # Round times may be true ones. Only a duration that they do not give shows that digits were lost.
     if "duration_ns" in table and not any(t % _SPREADSHEET_NS for call in calls for t in call[2:]):
         for row, (call, cell) in enumerate(zip(calls, table.texts("duration_ns"), strict=True)):
@@ -313,13 +322,23 @@ def _connector_calls(path: Path) -> list[Call]:
 
 
 def read_connector(prefix: Path, files: dict[str, Path]) -> list[Process]:
-    """Read one run's files, which always describe one process and one GPU."""
-    if "power" not in files:
+    """Read one run's files, which describe one process. Only the earlier layouts have several GPUs."""
+    if is_earlier := "gpus" in files:
+        table = Table(files["gpus"], [_EARLIER_TIME, "power_watts", "device_id"])
+        times, watts = table.times(_EARLIER_TIME), read_power(table, "power_watts")
+        gpus = table.integers("device_id")
+    elif "power" in files:
+        table = Table(files["power"], ["time_epoch_ns", "power_w"])
+        times, watts = table.times("time_epoch_ns"), read_power(table, "power_w")
+        gpus = np.zeros(len(table), int)
+    else:
         raise Error(f"{prefix}-nvml-power.csv is missing, so there is no energy to import")
-    table = Table(files["power"], ["time_epoch_ns", "power_w"])
-    power = in_order(table.times("time_epoch_ns"), read_power(table, "power_w"))
-    rows = (
-        call for part in ("kernels", "regions") if part in files for call in _connector_calls(files[part])
-    )
-    calls = list(dict.fromkeys(rows))
-    return [Process(table.path, {("gpu", 0): {"power": power}}, calls, parents_by_containment(calls))]
+    devices = {
+        ("gpu", gpu): {"power": in_order(times[gpus == gpu], watts[gpus == gpu])}
+        for gpu in np.unique(gpus).tolist()
+    }
+    paths = [files[part] for part in _CALL_FILES if part in files]
+    calls = list(dict.fromkeys(call for path in paths for call in _connector_calls(path, is_earlier)))
+    # The earlier tools give their files the same names on every host.
+    host = f"{prefix.name}-{zlib.crc32(np.sort(watts).tobytes()):08x}" if is_earlier else ""
+    return [Process(table.path, devices, calls, parents_by_containment(calls), host=host)]

@@ -107,6 +107,24 @@ def test_a_run_is_found_by_its_prefix_its_folder_or_a_file(trace):
     assert calls(imported(trace)) == {"solve": 1}
 
 
+@pytest.mark.parametrize(
+    ("power", "prefix", "trace"),
+    [
+        ("out_gpu_power", "out_", "in"),
+        ("variorum-power-gpus", "variorum-power-", "in/variorum-power-gpus.csv"),
+    ],
+)
+def test_the_earlier_layouts_of_the_kokkos_tools_are_read(power, prefix, trace):
+    samples = [f"{20 * MS * n},{watts},{gpu}" for n in range(101) for gpu, watts in enumerate([150, 50])]
+    write(f"in/{power}.csv", ["timestamp_nanoseconds,power_watts,device_id", *samples])
+    times = "start_time_ns,end_time_ns,duration_ns"
+    write(f"in/{prefix}kernels.csv", [f"kernel_id,name,type,{times}", f"0,k,FOR,{500 * MS},{1500 * MS},"])
+    write(f"in/{prefix}regions.csv", [f"name,{times}", f"solve,0,{1500 * MS},"])
+    summary = imported(trace)
+    energy = {path: region["energy"]["total"]["value"] for path, region in regions(summary).items()}
+    assert (joules(summary), energy) == (pytest.approx(400), pytest.approx({"solve": 300, "solve/k": 200}))
+
+
 def test_power_alone_is_enough():
     connector(regions=())
     assert joules(imported("a")) == pytest.approx(100.5)
