@@ -32,6 +32,8 @@ _IDENTITIES = (
 )
 BLOCK_LINES = 1 << 14
 _SAMPLE_LINES = 256
+#: More lines of another width in a row than this are not torn.
+_MOST_TORN = 4
 #: One query gives at most so many rows, within so long.
 MOST_GPUS, _QUERY_NS = 32, 900_000_000
 
@@ -139,10 +141,10 @@ class _Layout:
         text = _UNIT.sub("", self.heading) or sample[0]
         self._delimiter = max(DELIMITERS, key=text.count)
         self._is_labelled = 2 * sum(bool(_LABEL.match(line)) for line in sample) > len(sample)
-        rows = list(map(self._split, sample))
-        self._width = Counter(map(len, rows)).most_common(1)[0][0]
+        rows, names = list(map(self._split, sample)), _cells(_LABEL.sub("", text), self._delimiter)
+        widths, named = Counter(map(len, rows)), len(names) + self._is_labelled
+        self._width = named if self.heading and named in widths else widths.most_common(1)[0][0]
         rows = [row for row in rows if len(row) == self._width]
-        names = _cells(_LABEL.sub("", text), self._delimiter)
         names = names if self.heading else _headings(path, [row[self._is_labelled :] for row in rows])
         keys = [*map(key_of, ["hostname"] * self._is_labelled + names)]
         self.header = Header(header[0], self._delimiter, keys, False)
@@ -155,7 +157,7 @@ class _Layout:
         self._time_at = keys.index("timestamp")
         self.identities = [self._identity(names, rows) for names in _IDENTITIES]
         self._needed = max(self._time_at, *powers, *self.identities)
-        self._before = ""
+        self._before, self._misfits = "", 0
 
     def _identity(self, names: list[str], rows: list[list[str]]) -> int:
         """Find the first of some columns that is filled in, or return -1."""
@@ -178,6 +180,10 @@ class _Layout:
         is_cut = line[-1] != "\n" and len(line.strip()) < len(before.strip())
         is_cut |= before.endswith("W\n") and line[-2:-1] in "0123456789."
         cells = self._split(line)
+        self._misfits = 0 if len(cells) == self._width else self._misfits + bool(_SIGN.search(line))
+        if self._misfits > _MOST_TORN:
+            cause = f"{self.path}, line {number}: the rows around it have other columns than those before"
+            raise Error(cause, "put a header before them")
         if is_cut or len(cells) < self._width:
             cells.pop()
         if len(cells) <= self._needed:
@@ -222,11 +228,12 @@ def _lines(path: Path) -> Iterator[tuple[tuple[int, _Line], _Line]]:
         raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
-def _has_time(line: str) -> bool:
+def _is_row(header: str, line: str) -> bool:
+    """Tell whether a line has a time in a cell of its own. With no header, it must show watts too."""
     if line.startswith("#") or not (_STAMP.search(line) or _EPOCH.search(line)):
         return False
-    cells = _cells(_LABEL.sub("", line), max(DELIMITERS, key=line.count))
-    return len(cells) > 1 and any(map(_time, cells))
+    splits = (_cells(_LABEL.sub("", line), mark) for mark in DELIMITERS if mark in line)
+    return any(any(map(_time, cells)) and (header or any(map(_WATTS.fullmatch, cells))) for cells in splits)
 
 
 def _rows(path: Path) -> Iterator[tuple[tuple[int, _Layout, bool], int, int, int, list[str]]]:
@@ -242,11 +249,12 @@ def _rows(path: Path) -> Iterator[tuple[tuple[int, _Layout, bool], int, int, int
             unread = f"{path}, line {first[0]}: {first[1].strip()[:60]!r} has no timestamp that can be read"
             if "timestamp" not in key_of(header[1]):
                 unread = f"{path} has no column timestamp"
-        lines = itertools.dropwhile(lambda line: not _has_time(line[1]), itertools.chain([first], lines))
+        is_row = functools.partial(_is_row, header[1])
+        lines = itertools.dropwhile(lambda line: not is_row(line[1]), itertools.chain([first], lines))  # noqa: B023
         if not (sample := list(itertools.islice(lines, _SAMPLE_LINES))):
             continue
         if layout is None or layout.heading != header[1]:
-            layout = _Layout(path, header, [line for _, line in sample if _has_time(line)])
+            layout = _Layout(path, header, [line for _, line in sample if is_row(line)])
         rows = ((n, *row) for n, line in itertools.chain(sample, lines) if (row := layout.row(n, line)))
         ahead = list(itertools.islice(rows, MOST_GPUS + 1))
         times = [time_ns for _, (time_ns, _), _ in ahead]

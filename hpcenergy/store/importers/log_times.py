@@ -126,7 +126,9 @@ def find_queries(trace: Trace) -> Queries | None:
         queries, within_ns, _ = bursts
         if _take_turns(watts, queries.gpus) or bursts.are_clear:
             return queries
-        if within_ns > _SLOW_NS or _change(watts, 1) <= _change(watts, queries.gpus) / 2:
+        # One GPU's power changes less from row to row than from burst to burst, if it changes at all.
+        near, far = _change(watts, 1), _change(watts, queries.gpus)
+        if within_ns > _SLOW_NS or near < far / 2 or (near == far == 0 and within_ns > _QUICK_NS / 6):
             return ONE_GPU
         return queries if within_ns < _QUICK_NS else None
     if len(time_ns) < 4:

@@ -139,6 +139,11 @@ SHAPES = {
         f"GPU is lost, reboot, sorry\nstep 3, power draw is high\n{rows(range(5, 11))}WARNING: infoROM\n",
         (2500, 1, 1, 1),
     ),
+    "a title with a time": ("Started, 2026-05-12 11:59:58\n" + INDEXED + rows(TEN), (2500, 1, 1, 1)),
+    "decimal commas": (
+        "index;timestamp;power.draw\n" + rows(TEN, form="0;{stamp};250.5").replace(".", ","),
+        (2505, 1, 1, 1),
+    ),
     "other columns fail": (
         "timestamp, serial, power.draw [W], power.draw.instant [W], temperature.gpu\n"
         + rows(TEN, form="{stamp}, [N/A], {watts} W, [N/A], [Unknown Error]"),
@@ -183,8 +188,17 @@ def test_a_query_that_lacks_a_row_gives_no_reading_to_the_wrong_gpu(imported):
         (INDEXED + rows(TEN, form="{at:%d.%m.%Y %H:%M}, 0, 250 W"), "line 2: '12.05.2026 12:00, 0, 250 W'"),
         (INDEXED + rows(TEN).replace(".00 W", ",00 W"), "separate the cells by semicolons"),
         (INDEXED + rows([0]), "readings at two moments"),
+        (PLAIN + unnamed(TEN) + rows(LATER), "line 17: the rows around it have other columns"),
     ],
-    ids=["nodes", "nodes at once", "GPUs with no pause", "date", "decimal commas", "one query"],
+    ids=[
+        "nodes",
+        "nodes at once",
+        "GPUs with no pause",
+        "date",
+        "decimal commas",
+        "one query",
+        "other fields",
+    ],
 )
 def test_what_is_ambiguous_is_refused_with_the_cause(imported, text, cause):
     [line] = imported(text, 2).splitlines()
