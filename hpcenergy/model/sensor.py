@@ -77,6 +77,8 @@ class PowerModel(LoadCurve):
 class SensorDetails(TypedDict, total=False):
     """What only some sources know of a sensor."""
 
+    #: What it is known by across runs, if not by its host and ID.
+    identity: str
     #: A GPU's PCI address.
     pci_bus_id: str | None
     #: The version of a GPU's driver.

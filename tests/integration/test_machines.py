@@ -1,6 +1,7 @@
 """Whole fixture machines through the real command line."""
 
 import json
+import os
 
 import pytest
 
@@ -259,3 +260,19 @@ class TestDoctor:
             ("node2", True),
         ]
         assert report["versions"]["hpcenergy"]
+
+
+def test_a_cpu_job_of_a_second_is_not_charged_for_idle_gpus(shell):
+    nvml(shell, *[FakeGpu(70, utilization=0, pids=[])] * 2)
+    assert shell.record("run", "--", "sleep", "1")["energy"]["gpu"] is None
+
+
+def test_a_gpu_that_only_a_stranger_uses_does_not_count(shell):
+    nvml(shell, FakeGpu(300, pids=[os.getppid()]))
+    assert shell.record("run", "--", *SLEEP)["energy"]["gpu"] is None
+
+
+def test_of_unlike_gpus_with_no_process_list_the_one_that_worked_counts(shell):
+    nvml(shell, FakeGpu(30, name="NVIDIA T400", utilization=0), FakeGpu(400))
+    summary = shell.record("run", "--", *SLEEP, env={"CUDA_VISIBLE_DEVICES": 0})
+    assert watts(summary, "gpu") == pytest.approx(400)

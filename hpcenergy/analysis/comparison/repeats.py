@@ -22,7 +22,6 @@ from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.comparison import Flaw
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown, BreakdownKey, Figure, Message
 from hpcenergy.model.results.summary import Summary
-from hpcenergy.model.sensor import job_key
 
 #: With these warnings a run's range holds errors that may well be the same in every run.
 _SYSTEMATIC = {
@@ -158,7 +157,7 @@ def _tolerances(costs: Sequence[Cost], key: BreakdownKey) -> dict[object, float]
                 and of_all["value"] * total["value"]
             ):
                 weight = sensor["joules"]["value"] / of_all["value"] * min(part["value"] / total["value"], 1)
-                name = job_key(sensor["node"], sensor["id"])
+                name = sensor["identity"]
                 found[name] = found.get(name, 0) + sensor["tolerance"] * weight / len(costs)
     return found
 

@@ -181,6 +181,7 @@ def _sensor_entries(energy: NodeEnergy) -> list[SensorEntry]:
                 meter.curve.bases,
             ),
             tolerance=tolerance,
+            identity=meter.sensor.details.get("identity") or job_key(energy.node.host, meter.id),
             counted=bool(during),
             ranks=sorted({rank.number for rank in sharers if not roles.is_script(rank)}),
             name=meter.sensor.name,

@@ -225,6 +225,8 @@ class SensorEntry(_GpuSensorKeys):
     joules: Figure
     #: The part by which all its readings may be off, which that range includes. A model has none.
     tolerance: float
+    #: What is the same in every run that this physical sensor has read.
+    identity: str
     #: Whether it is part of the total.
     counted: bool
     #: The ranks that share it.

@@ -155,6 +155,9 @@ def _records(process: Process, host: str, position: int) -> list[SensorRecord]:
         name = f"{host}:{domain}{number}"
         covers = {"gpu": f"gpu:{name}", "node": REST}.get(domain, f"{domain}:{number}")
         sensor = Sensor(name, cast(Domain, domain), SOURCE, [covers])
+        if not process.host:
+            # Runs whose logs name no host are taken to be of one machine.
+            sensor.details["identity"] = f"{domain}{number}"
         records.append(SensorRecord(sensor, traces, [position] if domain == "gpu" else []))
     return records
 

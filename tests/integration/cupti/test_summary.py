@@ -6,6 +6,7 @@ import io
 import pytest
 
 from support.cuda import FakeCuda
+from support.hardware import FakeGpu
 
 
 def test_a_traced_program_gets_a_ranked_table_that_sums_to_the_gpu_s_energy(shell):
@@ -32,3 +33,10 @@ def test_a_traced_program_gets_a_ranked_table_that_sums_to_the_gpu_s_energy(shel
     table = shell.hpcenergy("summarize", "--format", "csv", "--kernels", "job.h5").stdout
     joules = sum(float(row["joules"]) for row in csv.DictReader(io.StringIO(table)))
     assert joules == pytest.approx(summary["energy"]["gpu"]["value"])
+
+
+def test_with_no_process_list_only_the_traced_gpu_counts(shell):
+    FakeCuda(shell, [FakeGpu(200), FakeGpu(70, utilization=0)]).record('gpu.launch("k", 0.3); gpu.sync()')
+    assert [
+        one["evidence"] for one in shell.summary()["sensors"] if one["counted"] and one["domain"] == "gpu"
+    ] == ["kernel trace"]
