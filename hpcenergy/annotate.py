@@ -21,8 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _CANNOT_FENCE, _CAN_FENCE, _FENCED, _FENCE_OR_EDGE = 0, 1, 2, 5
 
 
-# inspect.CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR
-_GENERATOR, _COROUTINE, _ASYNC_GENERATOR = 0x20, 0x80, 0x200
+# inspect.CO_COROUTINE, and that with CO_GENERATOR and CO_ASYNC_GENERATOR
+_COROUTINE, _SUSPENDS = 0x80, 0x2A0
 
 
 class _Call:
@@ -43,13 +43,13 @@ class _Stack:
     """A thread's calls."""
 
     def __init__(self) -> None:
+        #: Until a generator or a task enters a region, only these are kept, which is quicker.
+        self.plain: list[region] | None = []
         #: Those that were entered outside any asyncio task, and those that the hook has open.
         self.own: list[_Call] = []
         self.open: list[_Call] = []
         #: Those of tasks that have had to make way for each other. They are open only while their task runs.
         self.taking_turns: set[_Call] = set()
-        #: Whether a generator or a task has entered a region. Until then ``open`` is the same as ``own``.
-        self.is_mixed = False
 
     def calls(self) -> list[_Call]:
         """List those that the running code may be in."""
@@ -59,9 +59,11 @@ class _Stack:
         call, is_in_task = _Call(entered, frame, self), _is_in_task()
         if is_in_task and frame and frame.f_code.co_flags & _COROUTINE:
             call.frame = None
-        self.is_mixed |= is_in_task or frame is not None
+        if self.plain is not None:
+            self.own = [_Call(one, None, self) for one in self.plain]
+            self.open, self.plain = self.own.copy(), None
         self.settle()
-        entered._push()
+        entered._push(_hook())
         self.open.append(call)
         if not is_in_task:
             self.own.append(call)
@@ -73,10 +75,6 @@ class _Stack:
         return call
 
     def leave(self, left: region) -> None:
-        if not self.is_mixed:
-            del self.own[-1:], self.open[-1:]
-            left._pop()
-            return
         # It may have been entered in another task, as an async generator's is when that is finalised.
         mine = [one for one in self.calls() if one.region is left]
         if mine := mine or [one for one in (*self.taking_turns, *self.open) if one.region is left]:
@@ -91,7 +89,7 @@ class _Stack:
 
     def settle(self) -> None:
         """Open just the regions that the running code is in."""
-        if self.is_mixed:
+        if self.plain is None:
             self.show([one for one in self.calls() if not one.is_suspended])
 
     def resume(self) -> None:
@@ -104,9 +102,9 @@ class _Stack:
             closed = self.open.pop()
             if not (closed.is_over or closed.frame or closed in calls or closed in self.own):
                 self.taking_turns.add(closed)
-            closed.region._pop()
+            closed.region._pop(_hook())
         for call in calls[len(self.open) :]:
-            call.region._push()
+            call.region._push(_hook())
             self.open.append(call)
 
 
@@ -176,7 +174,8 @@ def _cupy_can_wait(cupy: Any) -> bool:
 
 def _is_in_task() -> bool:
     events = sys.modules.get("asyncio.events")
-    return hasattr(events, "_get_running_loop") and events._get_running_loop() is not None  # type: ignore[union-attr]
+    # Another thread may be half way through the import.
+    return events is not None and hasattr(events, "_get_running_loop") and bool(events._get_running_loop())
 
 
 @functools.cache
@@ -198,7 +197,7 @@ def _follow_tasks() -> None:
 
 def _suspendable(frame: types.FrameType) -> types.FrameType | None:
     """Return the generator or coroutine that a ``with`` block is in. A context manager is its user's."""
-    if not frame.f_code.co_flags & (_GENERATOR | _COROUTINE | _ASYNC_GENERATOR):
+    if not frame.f_code.co_flags & _SUSPENDS:
         return None
     caller = frame.f_back
     if caller and frame.f_code.co_name == "__aenter__":
@@ -234,19 +233,30 @@ class region:
             return
         if not _mpi_noted:
             _note_mpi_world(hook)
-        _thread.stack.enter(self, _suspendable(sys._getframe(1)))
+        frame, plain = sys._getframe(1), _thread.stack.plain
+        if plain is None or frame.f_code.co_flags & _SUSPENDS or _is_in_task():
+            _thread.stack.enter(self, _suspendable(frame))
+        else:
+            self._push(hook)
+            plain.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        if _hook() is not None:
+        hook = _hook()
+        if hook is None:
+            return
+        if (plain := _thread.stack.plain) is None:
             _thread.stack.leave(self)
+        else:
+            del plain[-1:]
+            self._pop(hook)
 
-    def _push(self) -> None:
-        if (hook := _hook()) and hook.hpcenergy_hook_push(self._label, self._fencing):
+    def _push(self, hook: ctypes.PyDLL | None) -> None:
+        if hook and hook.hpcenergy_hook_push(self._label, self._fencing):
             self._wait()
             hook.hpcenergy_hook_push(self._label, _FENCED)
 
-    def _pop(self) -> None:
-        if (hook := _hook()) and hook.hpcenergy_hook_pop(self._fencing):
+    def _pop(self, hook: ctypes.PyDLL | None) -> None:
+        if hook and hook.hpcenergy_hook_pop(self._fencing):
             try:
                 self._wait()
             finally:

@@ -243,18 +243,25 @@ def test_with_blocks_in_tasks_and_generators_keep_their_own_time(shell):
                     time.sleep(0.03)
                     yield
 
-        asyncio.run(main())
+        with region("main"):
+            asyncio.run(main())
         for _ in batches():
             with timed("train"), region("step"):
                 time.sleep(0.15)
     """)
     summary = shell.record("run", "--", *program)
-    least = {"alone": 0.1, "both": 0.4, "both/fetch": 0.05, "both/compute": 0.1}
+    least = {
+        "main": 0.5,
+        "main/alone": 0.1,
+        "main/both": 0.4,
+        "main/both/fetch": 0.05,
+        "main/both/compute": 0.1,
+    }
     least |= {"load": 0.06, "load/read": 0.06, "train": 0.3, "train/step": 0.3}
     found = regions(summary)
     assert found.keys() == least.keys()
     assert all(seconds <= found[path]["seconds"] < seconds + 0.2 for path, seconds in least.items())
-    assert [found[f"both/{name}"]["work"] for name in ("fetch", "compute")] == [0.05, 0.1]
+    assert [found[f"main/both/{name}"]["work"] for name in ("fetch", "compute")] == [0.05, 0.1]
     assert not codes(summary) & {"unbalanced", "unclosed"}
 
 
