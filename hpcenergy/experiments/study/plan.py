@@ -224,7 +224,7 @@ class Plan:
         """Describe what must be the same for two runs to belong in one table. It is stored as study.json."""
         own = {"command": self.command, "ranks": self.ranks, "variants": self.variants, "sweeps": self.sweeps}
         options = {name: value for name, value in self.options._asdict().items() if DECLARED[name].in_study}
-        return masked(own | options | {"work": self.work, "work_sum": bool(self.options.work_sum)})
+        return masked(own | options | {"work": self.work})
 
 
 def masked(study: dict[str, Any]) -> dict[str, Any]:

@@ -69,7 +69,8 @@ class StudyFolder:
                 f"{self.path} holds job files and no readable {_PLAN}", "give -o a new folder"
             ) from None
         for name, value in identity.items():
-            if earlier.get(name) != value:
+            # An earlier release stored False where --work-matches was not given.
+            if earlier.get(name) != value and (name, earlier.get(name), value) != ("work_sum", False, None):
                 raise Error(
                     f"{self.path} holds another study, with {name.replace('_', ' ')} "
                     f"{json.dumps(earlier.get(name))}",
