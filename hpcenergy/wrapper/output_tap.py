@@ -184,6 +184,11 @@ def reads_output(options: Options) -> bool:
     )
 
 
+def _is_interactive_shell(command: list[str]) -> bool:
+    is_shell = bool(command) and os.path.basename(command[0]) in ("sh", "bash", "dash", "ksh", "zsh", "tcsh")
+    return is_shell and all(word.startswith("-") for word in command[1:])
+
+
 def _read(fd: int, size: int) -> bytes | None:
     """Read so many bytes, unless the pipe ends first."""
     data = b""
@@ -279,6 +284,8 @@ class Tap:
         followed: list[os.stat_result] = []
         copies: list[_Copy] = []
         streams = {name: fd for name, fd in streams.items() if reads_output(options) and can_stand_in(fd)}
+        if os.isatty(2) and _is_interactive_shell(self._spool.job().get("command", [])):
+            streams.pop(STDERR, None)  # Its job control needs the real terminal there.
         for name, fd in streams.items():
             if os.path.isfile(path := f"/proc/self/fd/{fd}") and os.access(path, os.R_OK):
                 if not (followed and os.path.samestat(followed[0], os.fstat(fd))):
