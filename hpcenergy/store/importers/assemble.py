@@ -235,7 +235,11 @@ def assemble(
         nodes = list(map(StoredNode.of, traced))
     for sensor in (one.record.sensor for node in nodes for one in node.sensors):
         if sensor.domain == "gpu" and response:
-            sensor.details["response"] = {"power": response}
+            # It takes the place of any lag that was assumed.
+            sensor.average_seconds = 0.0
+            sensor.details["response"] = {
+                "power_average" if "power_average" in sensor.period_seconds else "power": response
+            }
     job: JobMetadata = {
         "launcher": "import",
         "imported": True,

@@ -114,7 +114,7 @@ class Columns:
         if rows.any():
             raise self.error(int(rows.argmax()), cause)
 
-    def _bad_cell(self, name: str, cell: str, cause: str, advice: str = "") -> Error:
+    def _bad_cell(self, name: str, cell: str, cause: str) -> Error:
         shown = cell if len(cell) <= 40 else cell[:40] + "..."
         return self.error(
             self.texts(name).index(cell), f"{name} {shown!r} {cause}" if cell else f"{name} is empty"

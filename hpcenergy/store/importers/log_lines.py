@@ -184,7 +184,8 @@ class _Layout:
         if self._misfits > _MOST_TORN:
             cause = f"{self.path}, line {number}: the rows around it have other columns than those before"
             raise Error(cause, "put a header before them")
-        if is_cut or len(cells) < self._width:
+        # A message, such as Slurm's at the time limit, may go on where the line was torn.
+        if is_cut or len(cells) < self._width or ": " in cells[-1]:
             cells.pop()
         if len(cells) <= self._needed:
             return None
@@ -222,7 +223,7 @@ def _lines(path: Path) -> Iterator[tuple[tuple[int, _Line], _Line]]:
                 if _HEADING.search(line) and _is_header(line, header[1]):
                     # One that follows a torn line may have lost its first heading.
                     count, header = count + 1, (number, header[1] if _STAMP.search(line) else line.strip())
-                elif line.strip():
+                elif line.strip() and not line.lstrip().startswith("#"):
                     yield (count, header), (number, line)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
@@ -230,7 +231,7 @@ def _lines(path: Path) -> Iterator[tuple[tuple[int, _Line], _Line]]:
 
 def _is_row(header: str, line: str) -> bool:
     """Tell whether a line has a time in a cell of its own. With no header, it must show watts too."""
-    if line.startswith("#") or not (_STAMP.search(line) or _EPOCH.search(line)):
+    if not (_STAMP.search(line) or _EPOCH.search(line)):
         return False
     splits = (_cells(_LABEL.sub("", line), mark) for mark in DELIMITERS if mark in line)
     return any(any(map(_time, cells)) and (header or any(map(_WATTS.fullmatch, cells))) for cells in splits)

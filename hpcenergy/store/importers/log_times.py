@@ -72,6 +72,8 @@ _SAMPLE = 4096
 _QUICK_NS, _SLOW_NS = 50 * _MS, 250 * _MS
 #: A pause that is this many times the rows' spacing, and comes regularly, is no stall.
 _CLEAR_PAUSE = 10
+#: One GPU that is asked more often than this repeats some of its readings.
+_UPDATE_NS = 18 * _MS
 
 
 def _change(watts: Floats, rows: int) -> float:
@@ -124,6 +126,9 @@ def find_queries(trace: Trace) -> Queries | None:
     time_ns, watts = trace.time_ns[:_SAMPLE], trace.values[:_SAMPLE]
     if bursts := _bursts(time_ns):
         queries, within_ns, _ = bursts
+        # Rows that only repeat one another are of one GPU.
+        if within_ns == 0 and not np.diff(watts)[np.diff(time_ns) == 0].any():
+            return ONE_GPU
         if _take_turns(watts, queries.gpus) or bursts.are_clear:
             return queries
         # One GPU's power changes less from row to row than from burst to burst, if it changes at all.
@@ -136,7 +141,8 @@ def find_queries(trace: Trace) -> Queries | None:
     short, usual, long = np.quantile(np.diff(trace.time_ns), [0.2, 0.5, 0.85])
     has_bursts = short < min(_QUICK_NS, long / _CLEAR_PAUSE)
     has_no_pause = usual < _QUICK_NS and any(_take_turns(watts, count) for count in _counts(len(watts)))
-    return None if has_bursts or has_no_pause else ONE_GPU
+    is_too_fresh = usual < _UPDATE_NS and np.mean(np.diff(watts) == 0) < 0.1 and _change(watts, 1) > 1.0
+    return None if has_bursts or has_no_pause or is_too_fresh else ONE_GPU
 
 
 def _spread(values: Ints) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import hashlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ _FACTS = ["name", "driver_version"]
 _ROW = np.dtype([("time_ns", "<i8"), *((name, "<f8") for name in _QUANTITIES)])
 #: A silence is a stall if it lasts no more than so many readings, or so long.
 _STALL_READINGS, _STALL_NS = 10, 5 * 10**9
+#: On all other GPUs, and so on one of unknown model, power.draw is the mean of the last second.
+_WITHOUT_MEAN = re.compile(r"Tesla|\bA(100|800|30)\b")
 
 _Span = tuple[int, int]
 
@@ -52,6 +55,8 @@ class _Stream:
     clock: log_times.WallClock
     model: str
     driver: str
+    #: Whether its powers are means of the last second.
+    is_mean: bool
     limit_watts: float = 0.0
     rows: Column = field(default_factory=lambda: Column(_ROW))
 
@@ -69,6 +74,8 @@ class _Gpu:
     spacing_ns: float = 0.0
     period_seconds: float = 0.0
     has_power: bool = False
+    #: Whether its utilization was 0 in all rows.
+    is_idle: bool = True
     digest: hashlib._Hash = field(default_factory=hashlib.sha256)
 
     def add(self, rows: Rows, scratch: Scratch) -> None:
@@ -80,6 +87,7 @@ class _Gpu:
         power = in_order(rows["time_ns"], rows["power"])
         self.digest.update(readings(power).tobytes())
         self.has_power |= bool(np.isfinite(power.values).any())
+        self.is_idle &= bool((rows["utilization"] == 0).all())
         gaps = np.diff(power.time_ns)
         if gaps.any() and not self.spacing_ns:
             self.spacing_ns = log_times.spacing_ns(power.time_ns)
@@ -118,7 +126,11 @@ def _add_block(streams: dict[tuple[str, ...], _Stream], block: Block, scratch: S
         if identity not in streams:
             facts = (block.columns.texts(n)[own[0]] if n in block.columns else "" for n in _FACTS)
             model, driver = (text if log_lines.is_value(text) else "" for text in facts)
-            streams[identity] = _Stream(log_times.WallClock(int(block.time_ns[own[0]])), model, driver)
+            is_mean = np.isnan(_numbers(block, "W", POWERS[:1])[own]).all() and not _WITHOUT_MEAN.search(
+                model
+            )
+            clock = log_times.WallClock(int(block.time_ns[own[0]]))
+            streams[identity] = _Stream(clock, model, driver, bool(is_mean))
         stream, part = streams[identity], rows[own]
         if block.is_local:
             part["time_ns"] = stream.clock.since_1970(part["time_ns"])
@@ -188,16 +200,21 @@ def _runs(path: Path, scratch: Scratch) -> Iterator[_Run]:
 
 
 def _sensor(host: str, number: int, gpus: tuple[_Gpu, ...], ranks: int) -> StoredSensor:
-    """Make a sensor of one GPU's runs."""
+    """Make a sensor of one GPU's runs. So many ranks used it."""
     first = gpus[0]
     number = int(first.place) if first.place.isdecimal() and not first.card else number
     name = first.card if is_uuid(first.card) else f"{host}:gpu{number}"
     sensor = Sensor(name, "gpu", SOURCE, [f"gpu:{name}"], first.stream.model)
-    sensor.period_seconds = {"power": max(gpu.period_seconds for gpu in gpus) or 1.0}
+    quantity = "power"
+    if any(gpu.stream.is_mean for gpu in gpus):
+        quantity, sensor.average_seconds = "power_average", 1.0
+    sensor.period_seconds = {quantity: max(gpu.period_seconds for gpu in gpus) or 1.0}
     sensor.limit_watts = max(gpu.stream.limit_watts for gpu in gpus)
     sensor.details["driver"] = first.stream.driver
     record = SensorRecord(sensor, users=list(range(ranks)))
-    return splice_sensors([StoredSensor(record, gpu.traces) for gpu in gpus])[0]
+    [spliced] = splice_sensors([StoredSensor(record, gpu.traces) for gpu in gpus])
+    spliced.traces[quantity] = spliced.traces.pop("power")
+    return spliced
 
 
 def _node(host: str, runs: list[_Run]) -> StoredNode:
@@ -206,8 +223,10 @@ def _node(host: str, runs: list[_Run]) -> StoredNode:
     spacing_ns = min(gpu.spacing_ns for run in runs for gpu in run.gpus)
     spans = _joined([span for run in runs for span in run.spans], 1.5 * spacing_ns)
     node = StoredNode(Node(host), [StoredRank.of(Rank(0, *span)) for span in spans])
+    any_works = not all(gpu.is_idle for run in runs for gpu in run.gpus)
     for number, gpus in enumerate(zip(*(run.gpus for run in runs), strict=True)):
-        node.sensors.append(_sensor(host, number, gpus, len(spans)))
+        is_unused = any_works and all(gpu.is_idle for gpu in gpus)
+        node.sensors.append(_sensor(host, number, gpus, 0 if is_unused else len(spans)))
     if silent_ns := sum(b[0] - a[1] for run in runs for a, b in itertools.pairwise(run.spans)):
         reason = f"the log is silent for {silent_ns / 1e9:,.0f} s, which counts as time between runs"
         node.node.problems.append(Problem(SOURCE, "node", reason))

@@ -28,9 +28,11 @@ def log(unit=" W", missing=()):
 
 @pytest.fixture
 def imported(tmp_path, capsys):
-    def run(text, status=0):
+    def run(text, status=0, words=()):
         (tmp_path / "gpu.csv").write_text(text)
-        told = command(capsys, "import", tmp_path / "gpu.csv", "-o", tmp_path / "job.h5", status=status).err
+        told = command(
+            capsys, "import", tmp_path / "gpu.csv", "-o", tmp_path / "job.h5", *words, status=status
+        ).err
         return told if status else hpcenergy.load(tmp_path / "job.h5").summary()
 
     return run
@@ -134,6 +136,9 @@ SHAPES = {
     "torn, then a header": (INDEXED + rows(TEN)[:-7] + INDEXED + rows([11]), (2750, 1, 1, 1)),
     "torn, then a row": (INDEXED + rows(TEN)[:-7] + rows([11]), (2750, 1, 1, 1)),
     "torn, then a new line": (INDEXED + rows(TEN)[:-7] + "\n" + rows([11]), (2750, 1, 1, 1)),
+    "torn, then a message": (INDEXED + rows(TEN)[:-7] + "slurmstepd: error: TIME LIMIT\n", (2250, 1, 1, 1)),
+    "a row made a comment": (INDEXED + rows(TEN) + "# " + rows([11]), (2500, 1, 1, 1)),
+    "rows twice, no index": (PLAIN + in_turn(unnamed(TEN), unnamed(TEN)), (2500, 1, 1, 1)),
     "messages": (
         f"+ nvidia-smi --query-gpu=timestamp,index,power.draw\n{INDEXED}{rows(range(5))}"
         f"GPU is lost, reboot, sorry\nstep 3, power draw is high\n{rows(range(5, 11))}WARNING: infoROM\n",
@@ -167,6 +172,31 @@ def test_a_stall_is_bridged_and_widens_the_range(imported, stalls):
     assert total["low"] < 0.85 * total["value"] < 1.15 * total["value"] < total["high"]
 
 
+@pytest.mark.parametrize(("percent", "expected"), [(99, (2500, 1, 1, 1)), (0, (3200, 1, 2, 1))])
+def test_a_gpu_that_rests_while_another_works_does_not_count(imported, percent, expected):
+    first, second = (rows(TEN, form="{stamp}, " + rest) for rest in (f"0, 250, {percent}", "1, 70, 0"))
+    summary = imported("timestamp, index, power.draw, utilization.gpu\n" + in_turn(first, second))
+    assert figures(summary) == expected
+
+
+@pytest.mark.parametrize(
+    ("column", "model", "words", "joules"),
+    [
+        ("power.draw", "NVIDIA H100", [], 1700),
+        ("power.draw", "NVIDIA H100", ["--response", "0,0"], 1550),
+        ("power.draw", "NVIDIA A100-SXM4-40GB", [], 1550),
+        ("power.draw.instant", "NVIDIA H100", [], 1550),
+    ],
+)
+def test_only_a_mean_of_the_last_second_is_moved_back_in_time(imported, column, model, words, joules):
+    # So the mean follows a step from 100 to 400 W at 1 s.
+    lines = (
+        rows([n / 10], [min(max(30 * n - 200, 100), 400)], "{stamp}, {watts}, " + model) for n in range(51)
+    )
+    summary = imported(f"timestamp, {column}, name\n" + "".join(lines), words=words)
+    assert figures(summary)[0] == joules
+
+
 def test_a_long_silence_with_no_header_is_not_filled_in_and_is_pointed_out(imported):
     summary = imported(unnamed([*TEN, *LATER]))
     assert figures(summary) == (5000, 1, 1, 2)
@@ -185,6 +215,7 @@ def test_a_query_that_lacks_a_row_gives_no_reading_to_the_wrong_gpu(imported):
         (INDEXED * 2 + in_turn(rows(TEN), rows([n + 0.4 for n in TEN])), "tells their nodes apart"),
         (INDEXED + in_turn(rows(TEN), rows([n + 0.01 for n in TEN])), "nodes apart"),
         (PLAIN + unnamed([n / 100 for n in TEN], (250, 150), 0.005), "no column says which is which"),
+        (PLAIN + "".join(unnamed([n * 0.015], [300 + n**3 % 41]) for n in range(40)), "which is which"),
         (INDEXED + rows(TEN, form="{at:%d.%m.%Y %H:%M}, 0, 250 W"), "line 2: '12.05.2026 12:00, 0, 250 W'"),
         (INDEXED + rows(TEN).replace(".00 W", ",00 W"), "separate the cells by semicolons"),
         (INDEXED + rows([0]), "readings at two moments"),
@@ -194,6 +225,7 @@ def test_a_query_that_lacks_a_row_gives_no_reading_to_the_wrong_gpu(imported):
         "nodes",
         "nodes at once",
         "GPUs with no pause",
+        "like GPUs with no pause",
         "date",
         "decimal commas",
         "one query",
@@ -258,6 +290,6 @@ def test_a_longer_log_needs_hardly_more_memory(tmp_path, monkeypatch):
         [node] = nvidia_smi.read(tmp_path / "gpu.csv").nodes
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-        assert (len(node.sensors[0].traces["power"]), len(node.ranks)) == (count, 1)
+        assert (len(node.sensors[0].traces["power_average"]), len(node.ranks)) == (count, 1)
     # Less than the readings themselves would take.
     assert peaks[2] - peaks[1] < 5000 * stored.READING.itemsize
