@@ -211,7 +211,7 @@ def _rank_facts(rank: Rank, position: int, uses: dict[str, Use]) -> dict[str, ob
         "facts": {
             key: value
             for key, value in stored_facts(rank.facts).items()
-            if key.startswith(("SLURM_", "size"))
+            if key.startswith(("SLURM_", "size", "later_launch"))
         },
         "gpus": [gpu for gpu, use in uses.items() if position in use.ranks],
         "gpus_shared_with_others": [gpu for gpu, use in uses.items() if use.has_foreign_processes],

@@ -197,6 +197,13 @@ def test_only_a_mean_of_the_last_second_is_moved_back_in_time(imported, column, 
     assert figures(summary)[0] == joules
 
 
+def test_appended_runs_stay_apart_in_an_export(imported, tmp_path, capsys):
+    imported(SHAPES["appended a day later"][0])
+    command(capsys, "export", tmp_path / "job.h5", "--format", "trace-v1", "-o", tmp_path / "v1")
+    command(capsys, "import", tmp_path / "v1", "-o", tmp_path / "back.h5")
+    assert figures(hpcenergy.load(tmp_path / "back.h5").summary()) == (5000, 1, 1, 2)
+
+
 def test_a_long_silence_with_no_header_is_not_filled_in_and_is_pointed_out(imported):
     summary = imported(unnamed([*TEN, *LATER]))
     assert figures(summary) == (5000, 1, 1, 2)
