@@ -287,7 +287,9 @@ def test_v1_domains_become_parts_and_only_gpus_get_the_response():
     summary = imported("t", "--response", "3.8,13.5")
     assert [joules(summary, part) for part in ("gpu", "cpu", "ram")] == pytest.approx([300, 50, 10])
     assert joules(hpcenergy.load("job.h5").summary(scope="node")) == pytest.approx(500)
-    responses = {r.sensor.id: r.sensor.details["response"] for r in records() if r.sensor.details}
+    responses = {
+        r.sensor.id: r.sensor.details["response"] for r in records() if "response" in r.sensor.details
+    }
     lag = {"power": {"delay_ms": 3.8, "tau_ms": 13.5}}
     assert responses == {"t:gpu0": lag, "t:gpu1": lag}
 
