@@ -97,14 +97,20 @@ def test_the_tolerance_cancels_in_a_region_s_share():
     assert region["high"] - region["low"] < 40
 
 
-def test_above_idle_has_one_meaning_whether_or_not_the_gpu_was_still_warm():
-    found = [hpcenergy.load(DATA / f"h200-programs/{name}.h5").summary() for name in ("pyfr", "generate")]
-    found.append(hpcenergy.load(DATA / "h200-stacks/pyfr.h5").summary())
-    for summary in found:
-        above = summary["above_idle"][0]
-        assert above["idle_joules"]["value"] / summary["job"]["seconds"] == pytest.approx(79, abs=2)
-        assert above["joules"]["value"] > 1000
-        assert (above["joules"]["basis"] == "measured") == (above["method"] == "measured just before the job")
+@pytest.mark.parametrize(("watts", "mhz", "basis"), [(78, 345, "measured"), (123, 1980, "estimated")])
+def test_idle_power_is_that_of_a_gpu_that_no_program_has_open(watts, mhz, basis):
+    """For some seconds after a program has ended, an H200 keeps its high clock."""
+    times, before = np.arange(-2, 11, 0.02), [-0.01]
+    gauges = {"clock": (before, mhz), "utilization": (before, 0), "processes": (before, 0)}
+    card = gpu(name="NVIDIA H200", power=(times, np.where(times < 0, watts, 500)), **gauges)
+    [above] = one_rank(10, card).summary()["above_idle"]
+    assert above["joules"]["value"] == pytest.approx(4220, abs=15)
+    assert above["idle_joules"]["basis"] == basis
+
+
+def test_a_real_llm_that_hardly_loads_its_gpu_is_still_above_idle():
+    above = hpcenergy.load(DATA / "h200-programs/generate.h5").summary()["above_idle"][0]
+    assert above["joules"]["low"] > 500
 
 
 @pytest.mark.parametrize(
