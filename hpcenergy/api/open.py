@@ -18,7 +18,7 @@ from hpcenergy.analysis.node.analyse import stacks_of_nodes
 from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.replay import Replays
-from hpcenergy.analysis.stacks.attribute import StackTotals
+from hpcenergy.analysis.stacks.calls import Calls
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.completeness import no_efficiency
 from hpcenergy.analysis.summary.efficiency import (
@@ -39,7 +39,6 @@ from hpcenergy.model import matches, option_values
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
-from hpcenergy.model.stacks import SourceLines
 from hpcenergy.store.combine import Combined, Recording
 from hpcenergy.store.job_file.reader import JobFile
 from hpcenergy.store.spool.folder import SpoolFolder, waiting_for
@@ -288,7 +287,7 @@ class StoredJob:
             summary = {**summary, "footprint": footprint(headline(summary), chosen, one["left_out"])}
         if (region := options.get("region")) is not None and summary["stacks"]:
             name, energy = whole_name([summary], region), cost_as_read(summary, region)[1]
-            summary = {**summary, **function_tables(*self._stacks(summary, gpus, region), energy, name)}
+            summary = {**summary, **function_tables(self._stacks(summary, gpus, region), energy, name)}
         summary = with_efficiency(summary, work, options.get("work_unit"), options.get("region"))
         return {**summary, "warnings": self.remarks + remarks + summary["warnings"]}
 
@@ -312,9 +311,7 @@ class StoredJob:
             return 0, [no_efficiency(error)]
         return parse_work(work, f"the work in {some_of(list(logs))},"), []
 
-    def _stacks(
-        self, summary: Summary, gpus: str | None, region: str | None
-    ) -> tuple[StackTotals, SourceLines]:
+    def _stacks(self, summary: Summary, gpus: str | None, region: str | None) -> Calls:
         """Divide the energy of one of the job's summaries among its stacks again, or among a region's."""
         window = summary["window"]
         span = (
@@ -325,7 +322,7 @@ class StoredJob:
         chosen = None if region is None else find_regions(summary, region)
         nodes = self.measured_nodes(summary["scope"], gpus, span)
         totals = stacks_of_nodes(nodes, self._replays(), self.recording.regions, chosen)
-        return totals, self.recording.source_lines(totals.wanted_lines())
+        return Calls(totals, self.recording.source_lines(totals.wanted_lines()))
 
     def folded_stacks(
         self, summary: Summary, gpus: str | None = None, region: str | None = None
@@ -333,7 +330,7 @@ class StoredJob:
         """Return the joules of each path of functions, for a summary that was made with these options."""
         if not (facts := summary["stacks"]):
             return {}
-        return folded_stacks(*self._stacks(summary, gpus, region), facts["energy"], region is not None)
+        return folded_stacks(self._stacks(summary, gpus, region), facts["energy"], region is not None)
 
     def _whole(self, scope: Scope, gpus: str | None) -> Summary:
         if (scope, gpus) not in self._summaries:

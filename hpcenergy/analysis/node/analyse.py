@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from hpcenergy.analysis.figures import figure
+from hpcenergy.analysis.findings.saving import Judged
 from hpcenergy.analysis.intervals import NEVER, Intervals
 from hpcenergy.analysis.node.energy import NodeEnergy
-from hpcenergy.analysis.node.gpu_activity import summarize_activity
+from hpcenergy.analysis.node.gpu_activity import does_nothing, summarize_activity
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.analysis.node.region_energy import Division
 from hpcenergy.analysis.node.result import DomainTotals, NodeResult
@@ -18,8 +19,11 @@ from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.node.stretches import RankCutter, traced_cuts
 from hpcenergy.analysis.power.gpu_use import UseEvidence
 from hpcenergy.analysis.regions.timeline import TreeIndex
+from hpcenergy.analysis.regions.totals import RankTotals
 from hpcenergy.analysis.replay import Replays, without_pauses
+from hpcenergy.analysis.stacks import rest
 from hpcenergy.analysis.stacks.attribute import RegionChoice, SampledNode, StackTotals
+from hpcenergy.analysis.stages import StageTotals, find_loop
 from hpcenergy.analysis.summary.completeness import check_node
 from hpcenergy.analysis.summary.efficiency import setup_of
 from hpcenergy.analysis.summary.phases import phase_totals
@@ -53,12 +57,31 @@ def analyse_node(node: Node | StoredNode, settings: AnalysisSettings) -> NodeRes
         result.phases, result.setup = phase_totals(energy, settings), setup_of(energy)
         result.slurm = check_against_slurm(energy, settings)
         result.merge(division.result(energy))
-        if measured.outline.call_tree:
-            sampled = SampledNode(measured.stored, energy, _pauses(settings.replays))
-            result.stacks = sampled.totals()
-            for position, found in sampled.mpi_times().items():
-                division.totals[position].sampled_mpi += found
+        _add_stacks_and_stages(result, measured, energy, division.totals)
+    if measured.outline.ranks and all(roles.role(rank) == roles.WATCHER for rank in measured.outline.ranks):
+        watched = MeasuredNode(node, replace(settings, scope="allocation"))
+        if watched.counts and does_nothing(energy := watched.whole()):
+            result.idle_nodes[energy.node.host] = sum(
+                (one.joules for one in energy.contributions), np.zeros(3)
+            )
     return result
+
+
+def _add_stacks_and_stages(
+    result: NodeResult, measured: MeasuredNode, energy: NodeEnergy, ranks: list[RankTotals]
+) -> None:
+    gpus, pauses = rest.gpus_of(energy), _pauses(measured.settings.replays)
+    sampled = SampledNode(measured.stored, energy, pauses) if measured.outline.call_tree else None
+    loop, judged = find_loop(measured.stored, energy, gpus, sampled)
+    result.stages, result.judged = StageTotals.of(energy, loop), Judged.of(energy, gpus, judged)
+    result.gpu_activity = summarize_activity(energy, loop and judged)
+    if sampled:
+        sampled.add_loop(judged)
+        result.stacks = sampled.totals()
+        for position, found in sampled.mpi_times().items():
+            ranks[position].sampled_mpi += found
+        for position, found in sampled.mpi_times(judged).items():
+            ranks[position].loop_mpi += found
 
 
 def _pauses(replays: Replays) -> Intervals:
@@ -131,9 +154,6 @@ def _sensor_totals(energy: NodeEnergy, scope: Scope) -> NodeResult:
         sensors=_sensor_entries(energy),
         gpu_spans=energy.gpu_spans,
         gpus_used={job_key(node.host, gpu) for gpu, use in energy.uses.items() if use.ranks},
-        gpu_activity=summarize_activity(
-            node, energy.observed_uses, energy.counted + energy.preferred, energy.spans
-        ),
         matched_entries=energy.matched_entries,
         hardware=set(filter(None, hardware)),
         responses={

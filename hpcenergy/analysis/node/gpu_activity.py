@@ -6,21 +6,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hpcenergy.analysis.intervals import Intervals
+from hpcenergy.analysis.node.energy import NodeEnergy
 from hpcenergy.analysis.power import gpu_identity
 from hpcenergy.analysis.power.curve import VALUE, Curve
-from hpcenergy.analysis.power.gpu_use import Use, UseEvidence
-from hpcenergy.analysis.power.meters import Meter
+from hpcenergy.analysis.power.gpu_use import UseEvidence
 from hpcenergy.model import roles
-from hpcenergy.model.recording import Floats, Ints, Node, Rank, SensorRecord
+from hpcenergy.model.recording import Floats, Ints, Rank, SensorRecord
 from hpcenergy.model.sensor import SensorKey, job_key
 
 #: Anything briefer is mostly start-up, and too few readings to judge by.
 LEAST_SECONDS = 8.0
-#: This first part of a run is taken to be its start-up.
+#: Where the main loop is not known, this first part of a run is taken to be its start-up.
 START_UP = 1 / 3
 
-_IDLE_PERCENT = 1.0
+_IDLE_PERCENT, _IDLE_CPUS = 1.0, 0.5
 #: A 32-bit counter that is read once a second cannot show more than this.
 _WRAP_BYTES_PER_SECOND = 2.0**32
 _TRICKLE_BYTES_PER_SECOND = 0.5e9
@@ -38,7 +37,7 @@ class Traffic:
 
 @dataclass
 class Activity:
-    """The fields from ``busy_percent`` on are for its work after start-up, if that was long enough."""
+    """The fields from ``busy_percent`` on are for the main loop, or else for its work after start-up."""
 
     id: str
     host: str
@@ -48,6 +47,8 @@ class Activity:
     idle: bool
     available: bool
     allocated: bool
+    #: Whether its energy is in the total.
+    is_counted: bool
     #: The ranks that are known to have held it at one time.
     ranks: list[int]
     busy_percent: float | None = None
@@ -59,12 +60,11 @@ class Activity:
     celsius: float | None = None
 
 
-def summarize_activity(
-    node: Node, uses: dict[str, Use], meters: list[Meter], running: Intervals
-) -> dict[SensorKey, Activity]:
-    """Describe what each GPU did in the longest job step. ``meters`` come best first."""
-    origin_ns = running[0][0]
-    begin_ns, end_ns = max(running, key=lambda span: span[1] - span[0])
+def summarize_activity(energy: NodeEnergy, loop: tuple[float, float] | None) -> dict[SensorKey, Activity]:
+    """Describe what each GPU did in the longest job step."""
+    node, uses, origin_ns = energy.node, energy.observed_uses, energy.origin_ns
+    meters = energy.counted + energy.preferred
+    begin_ns, end_ns = max(energy.spans, key=lambda span: span[1] - span[0])
     curves = {meter.id: meter.curve for meter in reversed(meters) if meter.sensor.domain == "gpu"}
     variables = {name for names in gpu_identity.VARIABLES.values() for name in names} | {"SLURM_JOB_ID"}
     # On a workstation every GPU is available to every program, and none was asked for.
@@ -91,16 +91,31 @@ def summarize_activity(
             idle=bool(percent.mean() < _IDLE_PERCENT),
             available=available,
             allocated=any(holders) or (available and granted),
+            is_counted=any(meter.id == name for meter in energy.counted),
             ranks=max(map(_together, holders), key=len, default=[]),
         )
         working_ns = time_ns[percent > 0]
-        if any(use.ranks for use in dies) and not activity.idle and _long_enough(working_ns):
+        if any(use.ranks for use in dies) and not activity.idle and (loop or _long_enough(working_ns)):
             first, last = int(working_ns[0]), int(working_ns[-1])
             first += int((last - first) * START_UP)
+            if loop:
+                first, last = (origin_ns + round(edge * 1e9) for edge in loop)
             _observe_work(activity, record, first, last)
             if joules := _joules(curves.get(name), first - origin_ns, last - origin_ns):
                 activity.watts = joules / (last - first) * 1e9
     return {job_key(node.host, name): activity for name, activity in found.items()}
+
+
+def does_nothing(energy: NodeEnergy) -> bool:
+    """Tell whether a node's CPUs and GPUs were at rest for all of a time that is long enough to judge."""
+    begin_ns, end_ns = energy.origin_ns, energy.spans[-1][1]
+    loads, busy = (
+        [read for one in energy.node.sensors if len(read := readings_of(one, name, begin_ns, end_ns)[1])]
+        for name in ("load", "utilization")
+    )
+    cpus = sum(one.mean() for one in loads) / max(len(loads), 1) * energy.node.machine.get("cpus", 1)
+    is_known = bool(loads) and energy.spans.seconds >= LEAST_SECONDS
+    return is_known and cpus < _IDLE_CPUS and all(one.mean() < _IDLE_PERCENT for one in busy)
 
 
 def _long_enough(time_ns: Ints) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpcenergy.analysis.findings.saving import Judged
 from hpcenergy.analysis.intervals import Intervals, merge_into
 from hpcenergy.analysis.kernels.attribute import KernelTotals
 from hpcenergy.analysis.ledger import Ledger
@@ -13,6 +14,7 @@ from hpcenergy.analysis.node.gpu_activity import Activity
 from hpcenergy.analysis.power.slurm_counters import Seen
 from hpcenergy.analysis.regions.totals import RankTotals, RegionTimes
 from hpcenergy.analysis.stacks.attribute import StackTotals
+from hpcenergy.analysis.stages import StageTotals
 from hpcenergy.analysis.summary.completeness import Completeness
 from hpcenergy.analysis.summary.efficiency import Setup
 from hpcenergy.analysis.summary.phases import PhaseTotals
@@ -66,6 +68,10 @@ class NodeResult:
     #: The key None has what belongs to no step.
     steps: dict[Launch | None, StepTotals] = field(default_factory=dict)
     phases: dict[str, PhaseTotals] = field(default_factory=dict)
+    stages: StageTotals = field(default_factory=StageTotals)
+    judged: Judged = field(default_factory=Judged)
+    #: The joules of each allocated node that did nothing.
+    idle_nodes: dict[str, Floats] = field(default_factory=dict)
     setup: Setup = field(default_factory=Setup)
     sensors: list[SensorEntry] = field(default_factory=list)
     slurm: Seen = field(default_factory=Seen)
@@ -104,6 +110,9 @@ class NodeResult:
             self.steps.setdefault(launch, StepTotals()).merge(step)
         for name_of_phase, phase in other.phases.items():
             self.phases.setdefault(name_of_phase, PhaseTotals()).merge(phase)
+        self.stages.merge(other.stages)
+        self.judged.merge(other.judged)
+        self.idle_nodes |= other.idle_nodes
         self.setup.merge(other.setup)
         self.sensors += other.sensors
         self.slurm.merge(other.slurm)

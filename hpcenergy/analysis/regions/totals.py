@@ -122,6 +122,8 @@ class RankTotals:
     steady_mpi_seconds: float = 0.0
     #: From its stacks: its seconds in MPI, all that were sampled, their samples, and its joules in MPI.
     sampled_mpi: Floats = field(default_factory=lambda: np.zeros(6))
+    #: The same for the time that findings judge.
+    loop_mpi: Floats = field(default_factory=lambda: np.zeros(6))
 
 
 def totals_for(host: str, ranks: list[Rank], lives: list[Intervals]) -> list[RankTotals]:

@@ -7,6 +7,7 @@ CPUs and the RAM. Those that feed a GPU hold it, and get its energy only while i
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,6 +31,16 @@ if TYPE_CHECKING:
 _MOMENT_NS, _MOMENTS = 20_000_000, 1 << 14
 #: The row of ``StackTotals.joules`` after value, low and high.
 DOUBT = 3
+
+
+class InLoop(IntEnum):
+    """The rows of ``StackTotals.in_loop``. All but the first are seconds."""
+
+    GPU_RESTS = 0  # joules
+    MAIN = 1  # of main threads that work, also while they are blocked
+    RUNNING = 2
+    READY = 3
+    WORKERS = 4  # the part of RUNNING that is of other threads
 
 
 def independent_samples(weights: Floats) -> float:
@@ -61,6 +72,9 @@ class StackTotals:
     samples: int = 0
     #: The seconds that each moment's samples stand for. Ranks move together, so they count as one.
     moments: Floats = field(default_factory=lambda: np.zeros(0))
+    #: What findings rest on, for the time that they judge; and the moments behind its first two rows.
+    in_loop: Floats = field(default_factory=lambda: np.zeros((len(InLoop), 1)))
+    moments_in_loop: Floats = field(default_factory=lambda: np.zeros(2))
 
     def wanted_lines(self) -> list[StackFrame]:
         """List the frames whose lines are still to be looked up. Nobody changes those of a runtime."""
@@ -77,7 +91,8 @@ class StackTotals:
 
         for domain, joules in other.joules.items():
             self.joules[domain] = added(self.joules.get(domain, np.zeros((4, 1))), joules)
-        self.seconds = added(self.seconds, other.seconds)
+        self.seconds, self.in_loop = added(self.seconds, other.seconds), added(self.in_loop, other.in_loop)
+        self.moments_in_loop = np.maximum(self.moments_in_loop, other.moments_in_loop)
         for own, more in ((self.idle, other.idle), (self.working, other.working)):
             own |= {domain: own.get(domain, 0) + joules for domain, joules in more.items()}
         self.samples += other.samples
@@ -108,7 +123,7 @@ class SampledNode:
     """A node's samples. Intervals are on the curves' clock, with the samples' positions as labels."""
 
     def __init__(self, node: StoredNode, energy: NodeEnergy, left_out: Intervals = NEVER) -> None:
-        self._node, self._energy, self._tree = node, energy, node.node.call_tree or CallTree()
+        self._node, self._energy, self.tree = node, energy, node.node.call_tree or CallTree()
         own = [one.columns[STACK_SAMPLES.name].whole() for one in node.ranks]
         self._rows: Rows = joined(own, STACK_SAMPLES.dtype)
         self._ranks = np.arange(len(own)).repeat(list(map(len, own)))
@@ -122,11 +137,16 @@ class SampledNode:
         self._runs = self._rows["state"] != ThreadState.BLOCKED
         #: Each sample's rows of ``StackTotals.joules``.
         self._joules: dict[EnergyDomain, Floats] = {}
-        self._totals = StackTotals(self._tree)
+        self._totals = StackTotals(self.tree)
+        self._at, self._resting = (self._rows["time_ns"] - energy.origin_ns) / 1e9, np.zeros(len(self._rows))
+        gpus = {id(gpu.part): gpu for gpu in rest.gpus_of(energy)}
         for one in energy.contributions if self._spans else ():
             joules = self._joules.setdefault(one.domain, np.zeros((4, len(self._rows))))
-            is_gpu = one.domain == "gpu" or any(use.ranks for use in energy.uses_of(one.meter))
-            joules += self._of_gpu(one) if is_gpu and one.domain != "other" else self._of_host(one)
+            if gpu := gpus.get(id(one)):
+                joules += (resting := self._of_gpu(gpu))
+                self._resting += resting[0]
+            elif one.domain != "gpu":
+                joules += self._of_host(one)
 
     @staticmethod
     def _life(rank: Rank) -> tuple[int, int]:
@@ -156,13 +176,13 @@ class SampledNode:
     def _calls_gpu(self) -> Mask:
         """The driver's own threads are in it too, but were not sent there by the program."""
         calls = frames.stacks_with(
-            self._tree, lambda frame: not frames.is_runtime(frame), frames.is_gpu_runtime
+            self.tree, lambda frame: not frames.is_runtime(frame), frames.is_gpu_runtime
         )
         return np.asarray(calls[self._stacks])
 
     @cached_property
     def _waits_for_gpu(self) -> Mask:
-        return np.asarray(frames.stacks_with(self._tree, frames.waits_for_gpu)[self._stacks])
+        return np.asarray(frames.stacks_with(self.tree, frames.waits_for_gpu)[self._stacks])
 
     def _feeders(self, position: int) -> Intervals:
         """Return what held a rank's GPU: threads that call its runtime, or else its process's main thread.
@@ -185,22 +205,20 @@ class SampledNode:
             found = Intervals.joined([found, self._of(chosen).without(found)])
         return found
 
-    def _of_gpu(self, one: Contribution) -> Floats:
+    def _of_gpu(self, gpu: rest.Gpu) -> Floats:
+        one, _, utilization, watts = gpu
         size, joules = len(self._rows), np.zeros((4, len(self._rows)))
         # A script or a helper shares a GPU that nothing else is known to use.
         feeding = Intervals.joined(map(self._feeders, one.ranks)).within(self._energy.seconds(one.spans))
         if not feeding:
             return joules
-        utilization = self._utilization(one)
-        watts = rest.resting_watts(one.curve, utilization, one.meter.sensor.details.get("idle_watts"))
         if watts is not None:
             blamable = feeding.subset(~self._waits_for_gpu[feeding.labels])
             only_waiting = feeding.without(blamable)
             held, waited = (_seconds_held(own, size) for own in (blamable, only_waiting))
-            at = (self._rows["time_ns"] - self._energy.origin_ns) / 1e9
             some = np.flatnonzero(held + waited)
             found = rest.rest_joules(
-                one.curve, utilization, watts, at[some], held[some], (held + waited)[some]
+                one.curve, utilization, watts, self._at[some], held[some], (held + waited)[some]
             )
             # A sample's moment may draw more than the span that it stands for.
             most = divide(one.curve, Occupancy.of(blamable, size))[:, some]
@@ -210,16 +228,28 @@ class SampledNode:
         self._totals.working[one.domain] = self._totals.working.get(one.domain, 0) + working
         return joules
 
-    def _utilization(self, one: Contribution) -> rest.Utilization:
-        gpus = set(one.meter.sensor.gpus)
-        for record in self._energy.node.sensors:
-            if "utilization" in record.traces and set(record.sensor.gpus) == gpus:
-                time_ns, percent = record.traces["utilization"]
-                read = np.isfinite(percent)
-                return rest.Utilization(
-                    (time_ns[read] - self._energy.origin_ns) / 1e9, percent[read].clip(0, 100) / 100
-                )
-        return rest.Utilization(np.zeros(0), np.zeros(0))
+    def of_working_main_threads(self) -> tuple[Floats, Ints]:
+        """Return the times and stacks of their samples, in order. A script's own thread only waits."""
+        _, threads = np.unique(self._rows["thread"], return_inverse=True)
+        work = sums_by(threads, self._seconds * (self._runs & self._is_main), len(threads))
+        own = np.flatnonzero(
+            (work[threads] > work.max(initial=0) / 4) & (self._seconds > 0) & (self._stacks > 0)
+        )
+        own = own[np.argsort(self._at[own], kind="stable")]
+        return self._at[own], self._stacks[own].astype(np.intp)
+
+    def add_loop(self, span: tuple[float, float]) -> None:
+        """Fill in ``StackTotals.in_loop``."""
+        inside, states = (self._at >= span[0]) & (self._at <= span[1]), self._rows["state"]
+        seconds, is_running = self._seconds * inside, states == ThreadState.RUNNING
+        works = np.isin(self._rows["thread"], self._rows["thread"][self._runs & inside])
+        marks = [self._is_main & works, is_running, states == ThreadState.READY, is_running & ~self._is_main]
+        rows = np.array([self._resting * inside, *(seconds * marks)])
+        self._totals.in_loop = np.array([sums_by(self._stacks, row, len(self.tree)) for row in rows])
+        _, moments = np.unique(self._rows["time_ns"] // _MOMENT_NS, return_inverse=True)
+        self._totals.moments_in_loop = np.array(
+            [independent_samples(sums_by(moments, row, len(moments))) for row in rows[:2]]
+        )
 
     def totals(self, choice: RegionChoice | None = None) -> StackTotals:
         totals, counts = self._totals, self._seconds > 0
@@ -232,7 +262,7 @@ class SampledNode:
             totals.idle, totals.working = {}, dict.fromkeys(totals.working, 0.0)
 
         def by_stack(rows: Floats) -> Floats:
-            return np.array([sums_by(self._stacks[counts], row[counts], len(self._tree)) for row in rows])
+            return np.array([sums_by(self._stacks[counts], row[counts], len(self.tree)) for row in rows])
 
         totals.joules = {domain: by_stack(joules) for domain, joules in self._joules.items()}
         seconds = self._seconds * np.array([self._runs, self._is_main & ~self._runs])
@@ -243,20 +273,20 @@ class SampledNode:
         totals.moments = sums_by(moments, weights, _MOMENTS if totals.samples else 0)
         return totals
 
-    def mpi_times(self) -> dict[int, Floats]:
+    def mpi_times(self, span: tuple[float, float] = (-np.inf, np.inf)) -> dict[int, Floats]:
         """Return each rank's ``RankTotals.sampled_mpi`` by position, if running threads had stacks."""
-        stacks, tree = self._stacks, self._tree
+        stacks, tree = self._stacks, self.tree
         is_in = frames.stacks_with(tree, frames.is_mpi)[stacks] & self._is_main
         is_in |= frames.stacks_with(tree, lambda frame: not frames.is_runtime(frame), frames.is_mpi)[stacks]
         is_in &= ~frames.stacks_with(tree, frames.starts_or_ends_mpi)[stacks]
         is_native = frames.stacks_with(tree, lambda frame: frame.library != PYTHON)[stacks]
-        if not self._spans or 2 * (is_native & self._runs).sum() < self._runs.sum():
+        if not (spans := self._spans.within(span)) or 2 * (is_native & self._runs).sum() < self._runs.sum():
             return {}
         joules, found = sum(self._joules.values(), np.zeros((4, len(stacks))))[:3], {}
-        order = np.argsort(ranks := self._ranks[self._spans.labels], kind="stable")
+        order = np.argsort(ranks := self._ranks[spans.labels], kind="stable")
         positions, firsts = np.unique(ranks[order], return_index=True)
         for position, places in zip(positions.tolist(), np.split(order, firsts[1:]), strict=True):
-            own = self._spans.subset(places)
+            own = spans.subset(places)
             inside, main = own.subset(is_in[own.labels]), own.subset(self._is_main[own.labels])
             found[position] = np.r_[
                 inside.union().seconds,

@@ -50,6 +50,7 @@ class Calls:
     """Sums of ``StackTotals`` in such a tree. Stack 0 has nothing of its own."""
 
     def __init__(self, totals: StackTotals, lines: SourceLines) -> None:
+        self.totals = totals
         self.tree = tree = CallTree()
         shown = [[tree.frame(one) for one in _readable(frame, lines)] for frame in totals.tree.frames]
         numbers = [0]
@@ -67,7 +68,7 @@ class Calls:
             return np.array([sums_by(np.array(numbers), row, len(tree)) for row in rows])
 
         self.joules = {domain: summed(joules) for domain, joules in totals.joules.items()}
-        self.seconds = summed(totals.seconds)
+        self.seconds, self.in_loop = summed(totals.seconds), summed(totals.in_loop)
         self.index = TreeIndex.of_parents(np.array(tree.parents, np.intp))
 
     def _below(self, stack: int, leaf: int) -> int:

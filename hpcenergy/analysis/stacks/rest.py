@@ -13,7 +13,7 @@ part, as far as it lies below the GPU's highest power.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.kernels.idle import CLEARLY_BUSY, watts_during
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.model.recording import Floats
+
+if TYPE_CHECKING:
+    from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 
 #: NVML's manual gives 1/6 s to 1 s, and a reading may be older than its call.
 _WINDOW_SECONDS = np.array([0.05, 0.1, 0.2, 0.5, 1.0])
@@ -35,7 +38,35 @@ class Utilization(NamedTuple):
     busy: Floats
 
 
-def resting_watts(curve: Curve, utilization: Utilization, profile_watts: float | None) -> float | None:
+class Gpu(NamedTuple):
+    """A counted sensor that covers a GPU of the job's."""
+
+    part: Contribution
+    host: str
+    utilization: Utilization
+    resting_watts: float | None
+
+
+def gpus_of(energy: NodeEnergy) -> list[Gpu]:
+    found = []
+    for one in energy.contributions:
+        if one.domain != "other" and any(use.ranks for use in energy.uses_of(one.meter)):
+            utilization = _utilization(energy, set(one.meter.sensor.gpus))
+            watts = _resting_watts(one.curve, utilization, one.meter.sensor.details.get("idle_watts"))
+            found.append(Gpu(one, energy.node.host, utilization, watts))
+    return found
+
+
+def _utilization(energy: NodeEnergy, gpus: set[str]) -> Utilization:
+    for record in energy.node.sensors:
+        if "utilization" in record.traces and set(record.sensor.gpus) == gpus:
+            time_ns, percent = record.traces["utilization"]
+            read = np.isfinite(percent)
+            return Utilization((time_ns[read] - energy.origin_ns) / 1e9, percent[read].clip(0, 100) / 100)
+    return Utilization(np.zeros(0), np.zeros(0))
+
+
+def _resting_watts(curve: Curve, utilization: Utilization, profile_watts: float | None) -> float | None:
     """Return the highest power at which the GPU was seen to rest, or else the best guess, if there is one."""
     idle = utilization.seconds[utilization.busy == 0]
     idle = idle[(idle - 0.2 > curve.seconds[0]) & (idle < curve.seconds[-1])]
@@ -65,6 +96,37 @@ def _unseen_rest(curve: Curve, utilization: Utilization, seen_rest: Floats) -> F
     ends = np.interp(utilization.seconds[:, None] - np.append(0, _WINDOW_SECONDS), curve.seconds, rested)
     seen, idle = -np.diff(ends) / np.diff(_WINDOW_SECONDS, prepend=0), 1 - utilization.busy
     return np.asarray(idle - idle.clip(seen.min(axis=1), seen.max(axis=1)))
+
+
+class Rests(NamedTuple):
+    id: str
+    host: str
+    #: The part of the time for which it rested: value, low and high.
+    part: Floats
+    #: The value by its power alone. The utilization counts a copy as work, though it draws little.
+    seen: float
+    #: Whether its power shows no change between work and rest.
+    are_brief: bool
+
+
+def rests(gpu: Gpu, span: tuple[float, float]) -> Rests:
+    """Find R / T for a span. Its range has the scatter of the readings, and a tenth for the sensor's lag."""
+    curve, (times, busy) = gpu.part.curve, gpu.utilization
+    seen_rest = _seen_rest(curve, watts := gpu.resting_watts or 0)
+    rested = np.interp(span, curve.seconds, running_sum(np.diff(curve.seconds) * seen_rest))
+    seen = (rested[1] - rested[0]) / max(span[1] - span[0], 1e-9)
+    inside = (times > span[0] + _WINDOW_SECONDS[-1]) & (times <= span[1])
+    unseen = _unseen_rest(curve, Utilization(times[inside], busy[inside]), seen_rest)
+    part = seen + (unseen.mean() if len(unseen) else 0)
+    # With few readings, light work may pass for a rest.
+    error = (
+        2 * unseen.std(ddof=1) / len(unseen) ** 0.5 if len(unseen) > 2 else max(abs(part - seen), seen / 2)
+    )
+    ends = np.clip(part + np.array([0, -1, 1]) * np.hypot(error, part / 10), 0, 1)
+    steps = Intervals(curve.seconds[:-1], curve.seconds[1:]).within(span)
+    above = (watts_during(curve, steps) - watts).clip(0)
+    is_flat = above**2 @ steps.lengths <= watts / 2 * (above @ steps.lengths)
+    return Rests(gpu.part.meter.id, gpu.host, ends, seen, bool(is_flat or abs(part - seen) > part / 2))
 
 
 def rest_joules(

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hpcenergy.analysis.figures import figure
+from hpcenergy.analysis.findings import hardware, host
+from hpcenergy.analysis.findings.saving import Savings, ranked
+from hpcenergy.analysis.findings.waits import gpu_waits
 from hpcenergy.analysis.node.analyse import analyse_node
+from hpcenergy.analysis.node.gpu_activity import START_UP
 from hpcenergy.analysis.node.result import NodeResult
 from hpcenergy.analysis.node.settings import AnalysisSettings
 from hpcenergy.analysis.power.slurm_counters import SlurmAndOwn
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.analysis.regions.totals import TimeTable
 from hpcenergy.analysis.replay import Replays
+from hpcenergy.analysis.stacks.calls import Calls
+from hpcenergy.analysis.stages import stage_entries
 from hpcenergy.analysis.summary import advice, completeness, efficiency, phases
-from hpcenergy.analysis.summary import findings as idle_between_kernels
 from hpcenergy.analysis.summary import kernels as kernel_table
 from hpcenergy.analysis.summary import replays as replay_table
 from hpcenergy.analysis.summary.advice import Recorded, advise
-from hpcenergy.analysis.summary.findings import about_gpus, imbalance, separate_worlds, waiting
 from hpcenergy.analysis.summary.functions import function_tables
 from hpcenergy.analysis.summary.regions import (
     RegionFigures,
@@ -29,7 +33,7 @@ from hpcenergy.analysis.summary.regions import (
     rank_entries,
     region_entries,
 )
-from hpcenergy.analysis.summary.share import carried_over
+from hpcenergy.analysis.summary.share import carried_over, headline
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries, without_skew
 from hpcenergy.analysis.warnings import Warnings
@@ -127,7 +131,8 @@ def build_summary(
     for step in steps:
         step["joules"] = step["joules"] and carried_over(step["joules"], as_read["total"], energy["total"])
     factors = next(filter(None, (one.get("factors") for one in metadata)), Factors())
-    return Summary(
+    calls = Calls(totals.stacks, lines)
+    summary = Summary(
         schema=SCHEMA,
         scope=settings.scope,
         job=job,
@@ -147,6 +152,7 @@ def build_summary(
         outside_regions=outside,
         job_share=share,
         energy_as_read=as_read,
+        stages=[] if settings.window or job["perturbed"] else stage_entries(totals),
         efficiency=None,
         slurm=slurm_job(steps, metadata),
         slurm_energy=slurm_energy(settings.slurm_counters, totals.slurm, warnings),
@@ -157,16 +163,15 @@ def build_summary(
         programs=program_entries(ranks),
         regions=entries,
         kernels=kernels,
-        **function_tables(totals.stacks, lines, as_read),
+        **function_tables(calls, as_read),
         replay=replay,
-        findings=[
-            *_findings(totals, job, len(metadata), times, regions),
-            *([] if job["perturbed"] else idle_between_kernels.idle_between_kernels(kernels, totals.kernels)),
-        ],
+        findings=[],
         warnings=[
             one for one in warnings.as_json() if not (settings.is_running and one["code"] in _OF_AN_END)
         ],
     )
+    summary["findings"] = ranked(_findings(totals, settings, summary, calls, times, regions))
+    return summary
 
 
 def _past_budget(
@@ -227,16 +232,36 @@ def _job_facts(totals: NodeResult, settings: AnalysisSettings, warnings: Warning
 
 
 def _findings(
-    totals: NodeResult, job: JobFacts, files: int, times: TimeTable, regions: RegionTree
-) -> list[Finding]:
-    reported = totals.completeness
-    findings = list(separate_worlds(reported.separate_worlds))
+    totals: NodeResult,
+    settings: AnalysisSettings,
+    summary: Summary,
+    calls: Calls,
+    times: TimeTable,
+    regions: RegionTree,
+) -> Iterator[Finding]:
+    reported, job, gpus = totals.completeness, summary["job"], list(totals.gpu_activity.values())
+    origin_ns = totals.spans[0][0] if totals.spans else 0
+    savings = Savings(totals.judged, origin_ns, summary["energy_as_read"], headline(summary))
+    yield from host.separate_worlds(savings, reported.separate_worlds)
+    yield from host.time_in_mpi(savings, totals.ranks, summary["energy"]["total"])
     # The pauses of a perturbed run leave the GPU under-used, and the ranks out of step.
-    if not job["perturbed"]:
-        findings += about_gpus(list(totals.gpu_activity.values()))
-        # Ranks of different steps or worlds have no common load to balance.
-        numbers = [number for one in reported.launches.values() for number in one.numbers]
-        is_one_launch = files == 1 and len(numbers) == len(totals.ranks)
-        if is_one_launch and len(set(numbers)) == len(numbers) and not reported.separate_worlds:
-            findings += imbalance(totals.ranks, times, regions, job["seconds"])
-    return [*findings, *waiting(totals.ranks, job_energy(totals)["total"])]
+    if job["perturbed"]:
+        return
+    yield from hardware.about_gpus(savings, gpus)
+    yield from hardware.idle_nodes(savings, totals.idle_nodes, settings.scope == "allocation")
+    crowded = list(host.threads(savings, calls))
+    # Ranks of different steps or worlds have no common load to balance. Nor does one show without cores.
+    numbers = [number for one in reported.launches.values() for number in one.numbers]
+    is_one_launch = len(settings.inputs) == 1 and len(set(numbers)) == len(numbers) == len(totals.ranks)
+    uneven = []
+    if (
+        is_one_launch
+        and not reported.separate_worlds
+        and "too_many_threads" not in [one["code"] for one in crowded]
+    ):
+        uneven = host.imbalance(savings, totals.ranks, times, regions, job["seconds"] * (1 - START_UP))
+    yield from (*crowded, *uneven, *host.reference_blas(savings, calls))
+    yield from (
+        one for one in gpu_waits(savings, calls, gpus) if not (uneven and one["code"] == "gpu_waits_for_mpi")
+    )
+    yield from host.long_start_up(savings, summary["stages"])

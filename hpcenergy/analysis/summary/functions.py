@@ -13,12 +13,12 @@ from hpcenergy.analysis.figures import breakdown, figure
 from hpcenergy.analysis.ledger import RESOLVED
 from hpcenergy.analysis.names import bare_function, short_function
 from hpcenergy.analysis.stacks import frames
-from hpcenergy.analysis.stacks.attribute import DOUBT, StackTotals, independent_samples, wilson
+from hpcenergy.analysis.stacks.attribute import DOUBT, independent_samples, wilson
 from hpcenergy.analysis.stacks.calls import Calls
 from hpcenergy.model.recording import Floats, Ints, Mask
 from hpcenergy.model.results.figure import DOMAINS, Breakdown, BreakdownKey, Figure
 from hpcenergy.model.results.summary import CodeEntry, StackFacts
-from hpcenergy.model.stacks import OTHER_FUNCTIONS, PYTHON, SourceLines, StackFrame
+from hpcenergy.model.stacks import OTHER_FUNCTIONS, PYTHON, StackFrame
 
 #: The smaller rows of a list are one.
 MOST_ROWS = 500
@@ -35,20 +35,20 @@ class FunctionTables(TypedDict):
     libraries: list[CodeEntry]
 
 
-def fitted_to(calls: Calls, totals: StackTotals, whole: Breakdown, is_region: bool) -> None:
+def fitted_to(calls: Calls, whole: Breakdown, is_region: bool) -> None:
     """Scale the stacks of a region to its energy, which is known better. A GPU's rests only stay below it."""
     for domain, joules in calls.joules.items():
         known, found = (whole[domain] or figure([0, 0, 0]))["value"], joules[0].sum()
-        if found > known or (is_region and found and domain not in totals.working):
+        if found > known or (is_region and found and domain not in calls.totals.working):
             joules *= known / found
 
 
 class _Figures:
     """Makes the breakdowns of rows. Their ranges have the sensors', the sampling error, and a GPU's doubt."""
 
-    def __init__(self, calls: Calls, totals: StackTotals, whole: Breakdown) -> None:
+    def __init__(self, calls: Calls, whole: Breakdown) -> None:
         self._whole = {domain: one for domain in DOMAINS if (one := whole[domain])}
-        self._samples = independent_samples(totals.moments)
+        self._samples = independent_samples(calls.totals.moments)
         zeros = np.zeros((4, len(calls.tree)))
         #: By domain, row of ``StackTotals.joules`` and stack.
         self.joules = np.array([calls.joules.get(domain, zeros) for domain in self._whole]).reshape(
@@ -215,9 +215,9 @@ def _entries(calls: Calls, figures: _Figures, kind: str, is_own: Mask) -> list[C
     return entries
 
 
-def outside_stacks(calls: Calls, totals: StackTotals, whole: Breakdown, is_region: bool) -> dict[str, Floats]:
+def outside_stacks(calls: Calls, whole: Breakdown, is_region: bool) -> dict[str, Floats]:
     """Return the joules that are no stack's, by their cause, for each domain that is known."""
-    rows = []
+    rows, totals = [], calls.totals
     for domain, known in ((domain, one["value"]) for domain in DOMAINS if (one := whole[domain])):
         left = max(known - calls.joules.get(domain, np.zeros((1, 1)))[0].sum(), 0)
         idle = min(totals.idle.get(domain, 0), left)
@@ -230,16 +230,13 @@ def outside_stacks(calls: Calls, totals: StackTotals, whole: Breakdown, is_regio
     return dict(zip((NO_THREAD_RAN, GPU_AT_WORK, NOT_SAMPLED), np.array(rows).reshape(-1, 3).T, strict=True))
 
 
-def function_tables(
-    totals: StackTotals, lines: SourceLines, whole: Breakdown, region: str | None = None
-) -> FunctionTables:
+def function_tables(calls: Calls, whole: Breakdown, region: str | None = None) -> FunctionTables:
     """List what the samples found of the energy of the ``whole``, which is the job or a region."""
-    if not totals.samples and region is None:
+    if not (totals := calls.totals).samples and region is None:
         return FunctionTables(stacks=None, functions=[], lines=[], libraries=[])
-    calls = Calls(totals, lines)
-    fitted_to(calls, totals, whole, region is not None)
-    figures, is_own = _Figures(calls, totals, whole), calls.own_code()
-    outside = outside_stacks(calls, totals, whole, region is not None)
+    fitted_to(calls, whole, region is not None)
+    figures, is_own = _Figures(calls, whole), calls.own_code()
+    outside = outside_stacks(calls, whole, region is not None)
     ends = np.array(
         [
             [1, one["low"] / (one["value"] or 1), one["high"] / (one["value"] or 1), 0]
@@ -263,12 +260,9 @@ def function_tables(
     )
 
 
-def folded_stacks(
-    totals: StackTotals, lines: SourceLines, whole: Breakdown, is_region: bool
-) -> dict[tuple[str, ...], float]:
+def folded_stacks(calls: Calls, whole: Breakdown, is_region: bool) -> dict[tuple[str, ...], float]:
     """Return the own joules of each path of functions. With those of no stack, they sum to the whole."""
-    calls = Calls(totals, lines)
-    fitted_to(calls, totals, whole, is_region)
+    fitted_to(calls, whole, is_region)
     titles = [
         bare_function(_title(one)) + (f" ({one.file.rpartition('/')[2]})" if one.library == PYTHON else "")
         for one in calls.tree.frames
@@ -277,8 +271,7 @@ def folded_stacks(
     for parent, leaf in zip(calls.tree.parents[1:], calls.tree.leaves[1:], strict=True):
         paths.append((*paths[parent], titles[leaf]))
     found: dict[tuple[str, ...], float] = {
-        (name,): float(joules.sum())
-        for name, joules in outside_stacks(calls, totals, whole, is_region).items()
+        (name,): float(joules.sum()) for name, joules in outside_stacks(calls, whole, is_region).items()
     }
     for path, joules in zip(
         paths, sum((one[0] for one in calls.joules.values()), np.zeros(len(paths))).tolist(), strict=True

@@ -86,6 +86,6 @@ def as_shown(summary: Summary) -> Summary:
         }
 
     rows = ["outside_regions", "regions", "steps", "outside_steps", "ranks", "programs", "above_idle"]
-    rows += ["stacks", "functions", "lines", "libraries", "kernels"]
+    rows += ["stages", "stacks", "functions", "lines", "libraries", "kernels"]
     parts = {name: changed(summary[name], "gpu" if name == "kernels" else "total") for name in rows}  # type: ignore[literal-required]
     return cast(Summary, {**summary, **parts, "energy": own, "job_share": whole})

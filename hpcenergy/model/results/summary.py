@@ -472,7 +472,7 @@ class Evidence(TypedDict, total=False):
     #: The size of each rank's MPI world.
     world_size: int
     #: What shows an imbalance.
-    source: Literal["mpi", "regions"]
+    source: Literal["mpi", "stacks", "regions"]
     #: The path of the uneven region.
     region: list[str]
     #: The mean over ranks of the time in MPI or in that region.
@@ -483,13 +483,54 @@ class Evidence(TypedDict, total=False):
     max_seconds: float
     #: The rank that waited least.
     busiest_rank: int
+    #: How much sooner the job would end.
+    seconds_saved: Figure
+    #: How many nodes the finding holds for.
+    nodes: int
+    #: The mean number of threads that could run.
+    threads: float
+    #: The mean number of cores on which they ran.
+    cores: float
+    #: The CPU time for which threads spun.
+    cpu_seconds: float
 
 
 class Finding(Message):
     """Something that may have wasted energy."""
 
+    #: The line, function, library, region, rank, GPU or node.
+    place: str | None
+    #: The function or library of that place, as ``functions`` and ``libraries`` name it.
+    function: str | None
+    #: What to try. A plain fact has none.
+    advice: str | None
+    #: The joules of the headline that this would save, if that can be known. Savings may overlap.
+    saving: Figure | None
+    #: When the time that was judged began, after the job's start.
+    begin_seconds: float
+    #: Its length.
+    seconds: float
     #: The numbers behind it.
     evidence: Evidence
+
+
+StageName = Literal["start-up", "main loop", "end"]
+STAGES: tuple[StageName, ...] = ("start-up", "main loop", "end")
+
+
+class StageEntry(TypedDict):
+    """A span of the job's time, found with no marks."""
+
+    #: Which stage it is.
+    name: StageName
+    #: When it began, after the job's start.
+    begin_seconds: float
+    #: Its length.
+    seconds: float
+    #: All of the job's joules in that time.
+    energy: Breakdown
+    #: After what time the main loop repeats itself, if that shows.
+    period_seconds: float | None
 
 
 class Summary(TypedDict):
@@ -514,6 +555,8 @@ class Summary(TypedDict):
     #: The same, with ranges that leave out the sensors' tolerance and any doubt that a GPU was the job's.
     #: Those are common to all rows, whose ranges leave them out too.
     energy_as_read: Breakdown
+    #: Start-up, main loop and end, or none if the job has no steady loop.
+    stages: list[StageEntry]
     #: The joules that belong to no region.
     outside_regions: Breakdown
     #: The job's estimated part of ``energy`` if others shared the hardware, else None. In scope job,

@@ -1,0 +1,1 @@
+"""What wasted energy, what to try, and how much that would save."""
