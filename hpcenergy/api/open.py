@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
+from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.node.analyse import stacks_of_nodes
 from hpcenergy.analysis.node.measured import MeasuredNode, measure_nodes
 from hpcenergy.analysis.node.settings import AnalysisSettings
@@ -320,8 +321,15 @@ class StoredJob:
             else None
         )
         chosen = None if region is None else find_regions(summary, region)
+        start, names = summary["job"]["begin_epoch_seconds"] or 0, {one["path"][-1] for one in chosen or ()}
+        names -= {one["path"][-1] for one in summary["regions"]}
+        stage = Intervals.of(
+            [round((start + one["begin_seconds"] + more) * 1e9) for more in (0, one["seconds"])]
+            for one in summary["stages"]
+            if one["name"] in names
+        )
         nodes = self.measured_nodes(summary["scope"], gpus, span)
-        totals = stacks_of_nodes(nodes, self._replays(), self.recording.regions, chosen)
+        totals = stacks_of_nodes(nodes, self._replays(), self.recording.regions, chosen, stage)
         return Calls(totals, self.recording.source_lines(totals.wanted_lines()))
 
     def folded_stacks(

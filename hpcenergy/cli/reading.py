@@ -217,7 +217,11 @@ def summarize(
         view = View(
             show_all, sort.value, flat, filter, verbose, format is not Format.table, by=by and by.value
         )
-        print(grids.FORMS[format.value](summary_table.blocks(summary, view)))
+        print(
+            summary_table.full(summary, view)
+            if format is Format.table
+            else grids.FORMS[format.value](summary_table.blocks(summary, view))
+        )
 
 
 #: The exit status of --fail-above for each outcome, and how it is told. Bad input has 2.

@@ -71,7 +71,7 @@ def _uneven_waits(
     busiest, seconds = ranks[least], savings.seconds
     finding = savings.finding(
         "load_imbalance",
-        f"The load is uneven: ranks are in MPI for {mean:.0%} of {duration(seconds)} on average, but rank "
+        f"The load is uneven: ranks are in MPI for {mean:.0%} of {savings.when} on average, but rank "
         f"{busiest.number} on {busiest.host}, the busiest, for only {parts[least]:.0%}.",
         _BALANCE,
         Evidence(
@@ -214,7 +214,7 @@ def reference_blas(savings: Savings, calls: Calls) -> list[Finding]:
     level_3 = main @ (slow & frames.ending_in(tree, frames.is_level_3_blas)) / (main @ slow)
     finding = savings.finding(
         "reference_blas",
-        f"The reference BLAS in {library} takes {part[0]:.0%} of {duration(savings.seconds)}.",
+        f"The reference BLAS in {library} takes {part[0]:.0%} of {savings.when}.",
         "Load or link an optimized BLAS, such as OpenBLAS, MKL or BLIS.",
         Evidence(fraction=float(part[0])),
         library,

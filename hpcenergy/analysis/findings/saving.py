@@ -15,10 +15,11 @@ import numpy as np
 from hpcenergy.analysis.figures import add_figures, figure
 from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.stacks import rest
-from hpcenergy.analysis.summary.share import carried_over
+from hpcenergy.analysis.summary.share import carried_over, headline
+from hpcenergy.analysis.wording import duration
 from hpcenergy.model.recording import Floats
-from hpcenergy.model.results.figure import Breakdown, EnergyDomain, Figure
-from hpcenergy.model.results.summary import Evidence, Finding
+from hpcenergy.model.results.figure import EnergyDomain, Figure
+from hpcenergy.model.results.summary import Evidence, Finding, Summary
 
 if TYPE_CHECKING:
     from hpcenergy.analysis.node.energy import NodeEnergy
@@ -65,10 +66,13 @@ class Judged:
 class Savings:
     """Makes findings. Their savings are parts of the headline, as the rows that people read are."""
 
-    def __init__(self, judged: Judged, origin_ns: int, as_read: Breakdown, headline: Breakdown) -> None:
-        self.judged, self._as_read, self._headline = judged, as_read, headline
+    def __init__(self, judged: Judged, summary: Summary) -> None:
+        self.judged, self._as_read, self._headline = judged, summary["energy_as_read"], headline(summary)
+        origin = summary["job"]["begin_epoch_seconds"] or 0
         begin, end = np.median(judged.spans, axis=0).tolist() if judged.spans else (0, 0)
-        self._begin, self.seconds = round(max(begin - origin_ns / 1e9, 0), 6), round(end - begin, 6)
+        self._begin, self.seconds = round(max(begin - origin, 0), 6), round(end - begin, 6)
+        #: The judged time, in words.
+        self.when = "the main loop" if summary["stages"] else duration(self.seconds)
 
     def joules(self, parts: dict[EnergyDomain, Floats]) -> Figure | None:
         figures = [

@@ -15,7 +15,7 @@ from hpcenergy.analysis.stacks import frames
 from hpcenergy.analysis.stacks.attribute import InLoop, wilson
 from hpcenergy.analysis.stacks.calls import Calls
 from hpcenergy.analysis.stacks.rest import Rests
-from hpcenergy.analysis.wording import duration, sensor_label
+from hpcenergy.analysis.wording import sensor_label
 from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.summary import Evidence, Finding
 from hpcenergy.model.stacks import PYTHON, StackFrame
@@ -164,7 +164,7 @@ def gpu_waits(savings: Savings, calls: Calls | None, activities: list[Activity])
         where = f" in {place_of(frame)}" if frame else ""
         message = (
             f"{'Each' if gpus[1:] else 'The'} GPU waits for {what}{where} for {part[0]:.0%} of "
-            f"{duration(savings.seconds)}."
+            f"{savings.when}."
         )
         evidence = Evidence(gpus=len(gpus), gpu=gpu.id, node=gpu.host, fraction=float(part[0]))
         if code == "pcie_traffic" and traffic and worst:

@@ -89,16 +89,23 @@ def _pauses(replays: Replays) -> Intervals:
 
 
 def stacks_of_nodes(
-    nodes: Iterable[MeasuredNode], replays: Replays, regions: RegionTree, chosen: list[RegionEntry] | None
+    nodes: Iterable[MeasuredNode],
+    replays: Replays,
+    regions: RegionTree,
+    chosen: list[RegionEntry] | None,
+    stage: Intervals,
 ) -> StackTotals:
-    """Divide the energy among stacks and nothing else. Keep only those in the ``chosen`` regions, if any."""
+    """Divide the energy among stacks and nothing else.
+
+    If regions are ``chosen``, keep only the samples in those, or in the time of a ``stage``.
+    """
     totals, paths = StackTotals(), {(*one["path"], one["kind"]) for one in chosen or ()}
     for measured in (one for one in nodes if one.counts and one.outline.call_tree):
         energy, choice = measured.whole(), None
         if chosen is not None:
             tree, phases = TreeIndex(regions), phase_totals(energy, measured.settings)
             is_chosen = np.array([(*regions.path(n), kind) in paths for n, kind in enumerate(regions.kinds)])
-            during = NEVER.union(*(one.spans for name, one in phases.items() if (name, PHASE_KIND) in paths))
+            during = stage.union(*(one.spans for name, one in phases.items() if (name, PHASE_KIND) in paths))
             choice = RegionChoice(tree, is_chosen[tree.nearest(is_chosen)], during)
         totals.merge(SampledNode(measured.stored, energy, _pauses(replays)).totals(choice))
     return totals

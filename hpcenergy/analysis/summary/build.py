@@ -33,7 +33,7 @@ from hpcenergy.analysis.summary.regions import (
     rank_entries,
     region_entries,
 )
-from hpcenergy.analysis.summary.share import carried_over, headline
+from hpcenergy.analysis.summary.share import carried_over
 from hpcenergy.analysis.summary.slurm_energy import slurm_energy
 from hpcenergy.analysis.summary.steps import outside_steps, slurm_job, step_entries, without_skew
 from hpcenergy.analysis.warnings import Warnings
@@ -240,8 +240,7 @@ def _findings(
     regions: RegionTree,
 ) -> Iterator[Finding]:
     reported, job, gpus = totals.completeness, summary["job"], list(totals.gpu_activity.values())
-    origin_ns = totals.spans[0][0] if totals.spans else 0
-    savings = Savings(totals.judged, origin_ns, summary["energy_as_read"], headline(summary))
+    savings = Savings(totals.judged, summary)
     yield from host.separate_worlds(savings, reported.separate_worlds)
     yield from host.time_in_mpi(savings, totals.ranks, summary["energy"]["total"])
     # The pauses of a perturbed run leave the GPU under-used, and the ranks out of step.

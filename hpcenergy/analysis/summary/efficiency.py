@@ -14,13 +14,14 @@ from hpcenergy.analysis.names import in_full
 from hpcenergy.analysis.node.energy import Contribution, NodeEnergy
 from hpcenergy.analysis.node.gpu_activity import readings_of
 from hpcenergy.analysis.summary.completeness import NO_EFFICIENCY, no_efficiency
+from hpcenergy.analysis.summary.phases import span_entry
 from hpcenergy.analysis.summary.share import headline, parts_carried_over
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.errors import Error
 from hpcenergy.model.option_values import Factors
 from hpcenergy.model.recording import PHASE_KIND, Floats, SensorRecord
 from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Basis, Breakdown, EnergyDomain
-from hpcenergy.model.results.summary import AboveIdle, Efficiency, Footprint, RegionEntry, Summary
+from hpcenergy.model.results.summary import STAGES, AboveIdle, Efficiency, Footprint, RegionEntry, Summary
 
 if TYPE_CHECKING:
     from hpcenergy.analysis.node.result import NodeResult
@@ -33,15 +34,23 @@ def _ends_in(region: RegionEntry, name: str) -> bool:
 def find_regions(summary: Summary, name: str) -> list[RegionEntry]:
     """Find the region with this path, or else all that end in this name, but none inside another.
 
-    Failing that, it may be any part of one name, as it was recorded or as it is shown.
+    Failing that, it may be any part of one name, as it was recorded or as it is shown, or else a stage.
     """
     regions = summary["regions"]
     found = [region for region in regions if "/".join(region["path"]) == name]
     found = found or [region for region in regions if _ends_in(region, name)]
     found = found or [region for region in regions if region["display_name"] == name]
     found = found or _by_part(regions, name)
+    found = found or [
+        span_entry(name, stage["seconds"], stage["energy"], summary["job"]["ranks"])
+        for stage in summary["stages"]
+        if stage["name"] == name
+    ]
+    if not found and name in STAGES:
+        raise Error(f"the job has no steady loop, and so no {name}", "choose a time with --from and --to")
     if not found:
         known = list(dict.fromkeys(repr(region["display_name"][:40]) for region in regions))
+        known += [repr(stage["name"]) for stage in summary["stages"]]
         advice = f"it has {some_of(known, 8)}" if known else "omit --region"
         raise Error(f"the job has no region {name!r}", advice)
     paths = {tuple(region["path"]) for region in found}

@@ -131,6 +131,29 @@ def _rest(outside: Figure, owned: list[Figure | None]) -> Figure:
     return scaled(outside, value / outside["value"] if outside["value"] else 0)
 
 
+def span_entry(name: str, seconds: float, energy: Breakdown, ranks: int) -> RegionEntry:
+    """Make the row of a span of the whole job's time."""
+    return RegionEntry(
+        path=[name],
+        display_name=name,
+        kind=PHASE_KIND,
+        calls=1,
+        seconds=seconds,
+        seconds_min=seconds,
+        seconds_max=seconds,
+        self_seconds=seconds,
+        gpu_seconds=None,
+        ranks=ranks,
+        unclosed=0,
+        unfenced=0,
+        flops=None,
+        bytes=None,
+        work=None,
+        energy=energy,
+        self_energy=energy,
+    )
+
+
 def with_phases(
     regions: list[RegionEntry], outside: Breakdown, totals: NodeResult
 ) -> tuple[list[RegionEntry], Breakdown]:
@@ -142,27 +165,12 @@ def with_phases(
     for name, phase in totals.phases.items():
         energy, seconds = _energy(phase, totals), phase.spans.seconds
         none = breakdown({key: scaled(one, 0) for key in BREAKDOWN_KEYS if (one := energy[key])})
-        entries.append(
-            RegionEntry(
-                path=[name],
-                display_name=name,
-                kind=PHASE_KIND,
-                calls=len(phase.calls),
-                seconds=seconds,
-                seconds_min=phase.surely.seconds,
-                seconds_max=phase.perhaps.seconds,
-                self_seconds=0.0 if regions else seconds,
-                gpu_seconds=None,
-                ranks=totals.completeness.ranks,
-                unclosed=0,
-                unfenced=0,
-                flops=None,
-                bytes=None,
-                work=None,
-                energy=energy,
-                self_energy=none if regions else energy,
-            )
-        )
+        entry = span_entry(name, seconds, energy, totals.completeness.ranks)
+        entry["calls"] = len(phase.calls)
+        entry["seconds_min"], entry["seconds_max"] = phase.surely.seconds, phase.perhaps.seconds
+        if regions:
+            entry["self_seconds"], entry["self_energy"] = 0.0, none
+        entries.append(entry)
     if entries and not regions:
         owned = {key: [one["energy"][key] for one in entries] for key in BREAKDOWN_KEYS}
         outside = breakdown({key: _rest(whole, owned[key]) for key in owned if (whole := outside[key])})

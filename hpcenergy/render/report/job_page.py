@@ -31,7 +31,7 @@ from hpcenergy.render.text.cells import (
     value_of,
     written,
 )
-from hpcenergy.render.text.function_table import function_tables, rest_sentence, waiting_sentences
+from hpcenergy.render.text.function_table import function_tables, waiting_sentences
 from hpcenergy.render.text.grids import ENERGY, KNOWN_BY, SHARE, folded
 from hpcenergy.render.text.kernel_table import kernel_table, rejection_sentences
 from hpcenergy.render.text.region_table import View, phase_table, region_table, region_weight
@@ -332,7 +332,6 @@ def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str
         [
             answer.energy_sentence(summary),
             answer.largest_sentence(summary),
-            rest_sentence(summary),
             *waiting_sentences(summary),
             *answer.footprint_sentences(summary, False),
         ],

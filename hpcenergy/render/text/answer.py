@@ -11,7 +11,7 @@ from hpcenergy.analysis.wording import all_of, joule_unit, number, plural, watt_
 from hpcenergy.api.columns import Row, energy_row, kernel_rows, mean_power
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import DOMAINS, Breakdown, Figure, Message
-from hpcenergy.model.results.summary import SensorEntry, Summary
+from hpcenergy.model.results.summary import Finding, SensorEntry, Summary
 from hpcenergy.model.slurm import COVERS_WORDS
 from hpcenergy.render.text.cells import (
     DOMAIN_NAMES,
@@ -22,12 +22,12 @@ from hpcenergy.render.text.cells import (
     value_of,
     written,
 )
-from hpcenergy.render.text.function_table import largest_function, tells_more
+from hpcenergy.render.text.function_table import is_surely_largest, largest_function, tells_more
 from hpcenergy.render.text.kernel_table import whole_of_shares
 from hpcenergy.render.text.region_table import flattened, told_apart
 
 #: From this many kWh on, the first line gives them too.
-_WORTH_KWH = 0.1
+_WORTH_KWH, _WORTH_A_WORD = 0.1, 0.05
 _MPI_PHASE_START = "MPI_Init"
 
 
@@ -80,6 +80,7 @@ def energy_sentence(summary: Summary) -> str:
     kwh = f" ({number(footprint['kwh']['value'])} kWh)" if footprint["kwh"]["value"] >= _WORTH_KWH else ""
     so_far, share = " so far" * job["running"], _estimated_share(summary["energy"])
     text = f"{_energy(total)}{kwh}{so_far} in {when}, at a mean of {_power(total, job['seconds'])}."
+    ends = between(total, joule_unit)
     if job["present_watts"]:
         text += f" It now draws {_power(job['present_watts'])}."
     if whole := summary["job_share"]:
@@ -88,9 +89,48 @@ def energy_sentence(summary: Summary) -> str:
         )
     elif total["basis"] != "measured":
         part = "All" if total["basis"] == "estimated" else f"{share:.0%}" if 0.005 < share < 0.995 else "Some"
-        ends = between(total, joule_unit)
         text += f" {part} of it is estimated" + (f", and the range is {ends}." if ends else ".")
+    elif ends:
+        text += f" The range is {ends}."
     return text
+
+
+def loop_sentence(summary: Summary) -> str:
+    if not summary["stages"]:
+        return ""
+    start, loop, _ = summary["stages"]
+    seconds, joules = wording.duration(loop["seconds"]), loop["energy"]["total"]
+    text = (
+        f"Main loop: {_energy(joules)} in {seconds}, at {_power(joules, loop['seconds'])}"
+        if joules
+        else f"Main loop: {seconds}"
+    )
+    text += f", with a period of {wording.duration(period)}" if (period := loop["period_seconds"]) else ""
+    if start["seconds"] < _WORTH_A_WORD * loop["seconds"]:
+        return f"{text}."
+    cost = f" and {_energy(joules)}" if (joules := start["energy"]["total"]) else ""
+    return f"{text}. Start-up took {wording.duration(start['seconds'])}{cost}."
+
+
+def lead(summary: Summary) -> list[str]:
+    """Give the first sentences about a summary ``as_shown``."""
+    sentences = energy_sentence, efficiency_sentence, loop_sentence, largest_sentence
+    return list(filter(None, (sentence(summary) for sentence in sentences)))
+
+
+def savings(summary: Summary) -> list[tuple[Finding, str]]:
+    """Give each finding that has advice with its whole text, the best first."""
+    found, total = [], value_of(summary["energy"]["total"])
+    for one in (one for one in summary["findings"] if one["advice"]):
+        text = f"{one['message']} {one['advice']}"
+        if saving := one["saving"]:
+            ends = between(saving, joule_unit)
+            text += f" That would save about {_energy(saving)}" + f" ({ends})" * bool(ends)
+            # Hardware that stood idle may be no part of the total.
+            is_part = total and one["code"] not in ("gpu_idle", "node_idle", "ranks_piled")
+            text += f", {saving['value'] / total:.0%} of the job." if total and is_part else "."
+        found.append((one, text))
+    return found
 
 
 def efficiency_sentence(summary: Summary) -> str:
@@ -144,15 +184,18 @@ def consumers(summary: Summary) -> tuple[str, str, list[Row]]:
 def largest_sentence(summary: Summary) -> str:
     noun, whole, ranked = consumers(summary)
     top = next((row for row in ranked if row.get("is_work")), None)
-    if noun == "part" and (function := largest_function(summary)):
-        return function
-    if not top or (noun == "part" and len(ranked) < 2):
-        return ""
+    if noun == "part" or not top:
+        return largest_function(summary)
     unseen = next((row for row in ranked if row.get("kind") == "untraced"), None)
     if unseen and unseen["share"] > top["share"]:
         return f"The largest kernel is not known, as {unseen['share']:.0%} of {whole} was not traced."
     if top.get("may_be_ahead"):
         return "It is not known which region drew the most, as the GPU may have done their work later."
+    others = [row["joules"] for row in ranked if row is not top and row.get("is_work")]
+    if not is_surely_largest(
+        top["joules"], others, summary["energy_as_read"]["gpu" if noun == "kernel" else "total"]
+    ):
+        return ""
     doubt = ", by its share of the time" if is_unresolved(top["joules"]) else ""
     text = f"Largest {noun}: {shorten(top['name'], 60)}, with {top['share']:.0%} of {whole}{doubt}."
     if top is not ranked[0]:
@@ -224,12 +267,23 @@ _NOT_IN_A_LOG = {"unresolved", "gpu_in_doubt", "never_traced"}
 _MOST_ADVICE = 3
 
 
+def _unresolved_part(summary: Summary) -> float:
+    own = (
+        one["self_energy"]["gpu"] or one["self_energy"]["combined"]
+        for one in summary["regions"]
+        if "advice" in one
+    )
+    return sum(one["value"] for one in own if one) / (value_of(summary["energy"]["total"]) or 1)
+
+
 def _rank(warning: Message, summary: Summary) -> int:
     code = warning["code"]
     if code in _DETAIL or is_of_an_uncounted_meter(warning, summary):
         return 3
     # Phases or functions stand in their place.
     if code == "no_events" and (summary["regions"] or (tells_more(summary) and not summary["job"]["gpus"])):
+        return 3
+    if code == "unresolved" and _unresolved_part(summary) < 2 * _WORTH_A_WORD:
         return 3
     return 0 if code in _FIRST else 2 if code in _ADVICE else 1
 
@@ -244,7 +298,7 @@ def ranked_notes(summary: Summary) -> tuple[list[str], list[str], list[str]]:
 
 def notes(summary: Summary, verbose: bool, more_advice: list[str]) -> list[str]:
     grave, advice, details = ranked_notes(summary)
-    found, advice = [one["message"] for one in summary["findings"]], advice + more_advice
+    found, advice = [one["message"] for one in summary["findings"] if not one["advice"]], advice + more_advice
     if not verbose and (hidden := advice[_MOST_ADVICE:]):
         advice[_MOST_ADVICE:] = [f"--verbose has {plural(len(hidden), 'more note')}."]
     return [*grave, *found, *advice, *(details if verbose else [])]

@@ -8,13 +8,13 @@ from typing import Literal
 
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.names import short_function
-from hpcenergy.analysis.summary.functions import NO_THREAD_RAN
-from hpcenergy.analysis.wording import all_of, duration, joule_unit, plural
+from hpcenergy.analysis.summary.functions import GPU_AT_WORK, NO_THREAD_RAN
+from hpcenergy.analysis.wording import duration, joule_unit, plural
 from hpcenergy.api.columns import CODE_FIELDS, CODE_LISTS, Row, code_row, code_rows, marks
 from hpcenergy.model.recording import PHASE_KIND
-from hpcenergy.model.results.figure import Breakdown
+from hpcenergy.model.results.figure import Breakdown, Figure
 from hpcenergy.model.results.summary import CodeEntry, StackFacts, Summary
-from hpcenergy.render.text.cells import shorten, value_of, written
+from hpcenergy.render.text.cells import shorten, value_of
 from hpcenergy.render.text.grids import RANGE, SHARE, Column, Table, as_csv, name_column
 from hpcenergy.render.text.region_table import View
 
@@ -24,7 +24,7 @@ _LEAST_SAMPLES = 20
 _WORTH_NAMING = 0.05
 #: Regions tell little if one of them, or what is outside them all, has this part of the energy as its own.
 _UNDIVIDED = 0.5
-_MOST_FUNCTIONS, _MOST_LIBRARIES, _MOST_CAUSES = 12, 6, 3
+_MOST_FUNCTIONS, _MOST_LIBRARIES = 12, 6
 
 
 _Key = Literal["self_energy", "charged_energy"]
@@ -53,6 +53,14 @@ def tells_more(summary: Summary) -> bool:
     of_functions = sum(_joules(one["self_energy"]) for one in summary["libraries"])
     is_undivided = largest >= _UNDIVIDED * whole and not (summary["kernels"] and of_functions < whole / 2)
     return is_undivided or _rested(summary) >= _WORTH_NAMING * whole
+
+
+def holds_most(summary: Summary) -> bool:
+    """Tell whether the functions have most of the energy, as they do in a job with no GPU."""
+    own = sum(_joules(one["self_energy"]) for one in summary["libraries"])
+    return bool(
+        summary["stacks"] and own > _joules(summary["stacks"]["energy"]) / 2 and not summary["job"]["gpus"]
+    )
 
 
 def place(entry: CodeEntry) -> str:
@@ -147,14 +155,32 @@ def function_tables(summary: Summary, view: View) -> list[Table]:
     # A caller that spends little itself is large by its callees.
     functions.sort(key=lambda one: -max(_joules(one["charged_energy"]), _joules(one["energy"]) / 2))
     shown = _ranked(
-        functions[: view.most if view.show_all or view.filter else _MOST_FUNCTIONS], "charged_energy", view
+        functions[: view.most if view.show_all or view.filter else view.most_rows or _MOST_FUNCTIONS],
+        "charged_energy",
+        view,
     )
     tables = [_table(summary, facts, "function", shown, "charged_energy", view)] if shown else []
     least = 2 * _WORTH_NAMING * _joules(facts["energy"])
     libraries = [one for one in summary["libraries"] if _joules(one["self_energy"]) >= least / 10]
     if sum(_joules(one["self_energy"]) >= least for one in libraries) > 1 and not view.filter:
-        tables.append(_table(summary, facts, "library", libraries[:_MOST_LIBRARIES], "self_energy", view))
+        tables.append(
+            _table(
+                summary,
+                facts,
+                "library",
+                libraries[: min(view.most or _MOST_LIBRARIES, _MOST_LIBRARIES)],
+                "self_energy",
+                view,
+            )
+        )
     return tables
+
+
+def is_surely_largest(top: Figure | None, others: list[Figure | None], whole: Figure | None) -> bool:
+    """Tell whether a part's range stays above the others. What it shares with the whole's does not count."""
+    if not (top and whole and whole["low"]):
+        return top is not None
+    return top["low"] * whole["value"] / whole["low"] > max((value_of(one) or 0 for one in others), default=0)
 
 
 def largest_function(summary: Summary) -> str:
@@ -164,30 +190,16 @@ def largest_function(summary: Summary) -> str:
         return ""
     if (share := _joules(top["charged_energy"]) / (_joules(facts["energy"]) or 1)) < _WORTH_NAMING:
         return ""
+    others = [one["charged_energy"]["total"] for one in summary["functions"] if one is not top]
+    if not is_surely_largest(top["charged_energy"]["total"], others, facts["energy"]["total"]):
+        return ""
+    # The work of a GPU may be more than any function's.
+    if _joules(facts["outside"][GPU_AT_WORK]) > _joules(top["charged_energy"]):
+        return ""
     noun = "Largest function" if place(top) else "Largest part"
     where = f" ({place(top)})" if top["line"] else ""
     of = f" of {shorten(facts['region'], 30)}" if facts["region"] else ""
     return f"{noun}: {shorten(top['display_name'], 60)}{where}, with about {share:.0%} of the energy{of}."
-
-
-def rest_sentence(summary: Summary) -> str:
-    """Name the lines for which a GPU rested most."""
-    facts, rested = summary["stacks"], _rested(summary)
-    if (
-        not facts
-        or facts["samples"] < _LEAST_SAMPLES
-        or rested < _WORTH_NAMING * _joules(facts["energy"])
-        or not rested
-    ):
-        return ""
-    lines = sorted(summary["lines"] or summary["functions"], key=lambda one: -_resting(one["charged_energy"]))
-    causes = [
-        f"{written(joules, joule_unit)} in {shorten(one['display_name'], 40)}"
-        for one in lines[:_MOST_CAUSES]
-        if (joules := _resting(one["charged_energy"])) >= 3 * _WORTH_NAMING * rested and one["function"]
-    ]
-    text = f"GPUs at rest drew about {written(rested, joule_unit)}"
-    return f"{text}: {all_of(causes)}." if causes else f"{text}."
 
 
 def waiting_sentences(summary: Summary) -> list[str]:

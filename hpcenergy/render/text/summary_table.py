@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
+from collections.abc import Iterator
 
 from hpcenergy.analysis.figures import add_figures
 from hpcenergy.analysis.summary.share import as_shown
@@ -19,7 +21,15 @@ from hpcenergy.api.columns import (
 from hpcenergy.model.results.figure import DOMAINS, BreakdownKey, Figure
 from hpcenergy.model.results.summary import SensorEntry, Summary
 from hpcenergy.render.text import answer, function_table, kernel_table
-from hpcenergy.render.text.cells import DOMAIN_NAMES, LOG_WIDTH, WIDTH, shorten, value_of, written
+from hpcenergy.render.text.cells import (
+    DOMAIN_NAMES,
+    DOUBT_LEGEND,
+    LOG_WIDTH,
+    WIDTH,
+    shorten,
+    value_of,
+    written,
+)
 from hpcenergy.render.text.grids import (
     ENERGY,
     KNOWN_BY,
@@ -38,6 +48,12 @@ from hpcenergy.render.text.grids import (
 )
 from hpcenergy.render.text.region_table import View, phase_table, region_table
 
+_SCREEN_LINES = 30
+#: What a screen holds: how many tables of how many rows, how many savings, and whether the lesser remarks.
+_SCREENS = [
+    *((tables, rows, 3, True) for tables, rows in ((3, 12), (3, 6), (2, 4), (1, 8), (1, 6), (1, 4))),
+    *((1, 4, 3, False), (1, 4, 2, False), (1, 2, 2, False), (1, 2, 1, False), (0, 2, 1, False)),
+]
 _MOST_SENSORS = 12
 _MOST_STEPS_IN_A_LOG = 6
 _RANKS = Column("Ranks", "ranks")
@@ -56,14 +72,19 @@ def _facts(summary: Summary) -> str:
     return ", ".join([*answer.size_facts(summary), *scope, *tags, *answer.state_facts(summary)])
 
 
-def _lead(summary: Summary) -> list[str]:
-    sentences = (
-        answer.energy_sentence,
-        answer.efficiency_sentence,
-        answer.largest_sentence,
-        function_table.rest_sentence,
+def _head(summary: Summary) -> list[Block]:
+    job = summary["job"]
+    title = shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)
+    return [Notes([title, _facts(summary)]), Notes(answer.lead(summary))]
+
+
+def _savings(summary: Summary, most: int | None = None) -> Notes:
+    found = answer.savings(summary)[:most]
+    may_overlap = sum(one["saving"] is not None for one, _ in found) > 1
+    return Notes(
+        [*(text for _, text in found), "Savings may overlap, so do not add them up." * may_overlap],
+        is_list=True,
     )
-    return list(filter(None, (sentence(summary) for sentence in sentences)))
 
 
 def part_table(summary: Summary, view: View, with_idle: bool = True) -> list[Table]:
@@ -169,9 +190,8 @@ def _legend(summary: Summary, view: View) -> Notes:
 
 
 def blocks(summary: Summary, view: View) -> list[Block]:
+    """Give all that the view asks for."""
     summary = as_shown(summary)
-    job = summary["job"]
-    title = shorten(f"{job['label']}: {job['command']}" if job["label"] else job["command"], WIDTH)
     where = [
         *kernel_table.kernel_table(summary, view),
         *phase_table(summary, view),
@@ -195,8 +215,8 @@ def blocks(summary: Summary, view: View) -> list[Block]:
         answer.slurm_sentence(summary),
     ]
     return [
-        Notes([title, _facts(summary)]),
-        Notes(_lead(summary)),
+        *_head(summary),
+        _savings(summary),
         *tables,
         Notes([*unmatched, *remarks, *_uncounted_gpus(summary)]),
         _legend(summary, view),
@@ -204,9 +224,42 @@ def blocks(summary: Summary, view: View) -> list[Block]:
     ]
 
 
+def _tables_by_worth(summary: Summary, view: View) -> list[Table]:
+    marked = [
+        *kernel_table.kernel_table(summary, view),
+        *phase_table(summary, view),
+        *region_table(summary, view),
+    ]
+    sampled = function_table.function_tables(summary, view)
+    where = [*sampled, *marked] if function_table.holds_most(summary) else [*marked, *sampled]
+    return [*step_table(summary, view.most), *_program_table(summary, view.most), *where]
+
+
+def _screens(summary: Summary) -> Iterator[list[Block]]:
+    """Offer ever shorter answers. Each has the best saving, and every warning that bears on the total."""
+    grave, advice, _ = answer.ranked_notes(summary)
+    remarks = [*answer.footprint_sentences(summary, False), answer.slurm_sentence(summary)]
+    remarks += [kernel_table.timing_sentence(summary["job"]), kernel_table.agreement_sentence(summary)]
+    more = [*(one["message"] for one in summary["findings"] if one["code"] == "mpi_wait")]
+    more += [*function_table.waiting_sentences(summary), *_uncounted_gpus(summary), *advice[:1]]
+    tables = functools.cache(lambda most: _tables_by_worth(summary, View(most_rows=most)))
+    parts = [one._replace(rows=one.rows[:-1] or one.rows) for one in part_table(summary, View())]
+    for count, rows, findings, has_more in _SCREENS:
+        shown = [*parts, *tables(rows)[:count]]
+        has_mark = any("~" in cell for table in shown for row in table.texts() for cell in row[1:])
+        last = f"{DOUBT_LEGEND} " * has_mark + "Add -v for more."
+        notes = Notes([*grave, *remarks, *more * has_more, last])
+        yield [*_head(summary), _savings(summary, findings), *shown, notes]
+
+
 def full(summary: Summary, view: View | None = None) -> str:
-    """Write what ``hpcenergy summarize`` prints."""
-    return as_text(blocks(summary, view or View()))
+    """Write what ``hpcenergy summarize`` prints. With no option, that is one screen."""
+    if view not in (None, View()):
+        return as_text(blocks(summary, view or View()))
+    for screen in _screens(as_shown(summary)):
+        if (text := as_text(screen)).count("\n") < _SCREEN_LINES:
+            break
+    return text
 
 
 def short(summary: Summary, path: str) -> str:
@@ -214,7 +267,8 @@ def short(summary: Summary, path: str) -> str:
     summary = as_shown(summary)
     timing = kernel_table.timing_sentence(summary["job"]), kernel_table.agreement_sentence(summary)
     parts: list[Block] = [
-        Notes([f"hpcenergy: {_facts(summary)}", *_lead(summary)]),
+        Notes([f"hpcenergy: {_facts(summary)}", *answer.lead(summary)]),
+        _savings(summary, 1),
         *part_table(summary, View(), with_idle=False),
         *step_table(summary, _MOST_STEPS_IN_A_LOG),
         Notes([*answer.footprint_sentences(summary, False), answer.slurm_sentence(summary), *timing]),
