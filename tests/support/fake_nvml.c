@@ -28,7 +28,7 @@ typedef struct Gpu Gpu;
 typedef struct { Gpu *gpu; int mig; /* -1 for the whole GPU */ } Handle;
 struct Gpu {
     int number; /* before confinement */
-    char uuid[TEXT], name[TEXT], pids[TEXT], pid_file[TEXT];
+    char uuid[TEXT], name[TEXT], pids[TEXT], pid_file[TEXT], work_file[TEXT];
     double watts, low_watts, period_seconds, counter_watts, counter_step_seconds, limit_watts;
     double buffer, counter, instant, plain_power, ignores_last_seen, architecture;
     double utilization, clock_mhz, celsius, throttle_reasons, pcie_bytes_per_second, mig;
@@ -60,7 +60,7 @@ static double now(void) {
 static void set(Gpu *gpu, const char *key, const char *value) {
 #define NUMBER(field) if (!strcmp(key, #field)) gpu->field = atof(value)
 #define STRING(field) if (!strcmp(key, #field)) snprintf(gpu->field, TEXT, "%s", value)
-    STRING(uuid); STRING(name); STRING(pids); STRING(pid_file);
+    STRING(uuid); STRING(name); STRING(pids); STRING(pid_file); STRING(work_file);
     NUMBER(watts); NUMBER(low_watts); NUMBER(period_seconds); NUMBER(limit_watts);
     NUMBER(counter_watts); NUMBER(counter_step_seconds);
     NUMBER(buffer); NUMBER(counter); NUMBER(instant); NUMBER(plain_power); NUMBER(ignores_last_seen);
@@ -155,7 +155,26 @@ static double high_seconds(const Gpu *gpu, double t) {
     return (t - phase) / 2 + fmin(phase, gpu->period_seconds / 2);
 }
 
+static double worked_seconds(const Gpu *gpu, double t) {
+    struct { double begin, end, before; } row, last = {0, 0, 0};
+    FILE *file = fopen(gpu->work_file, "rb");
+    if (!file) return 0;
+    fseek(file, 0, SEEK_END);
+    for (long low = 0, high = ftell(file) / (long)sizeof row, middle; low < high;) {
+        fseek(file, (middle = (low + high) / 2) * (long)sizeof row, SEEK_SET);
+        if (fread(&row, sizeof row, 1, file) == 1 && row.begin <= t) last = row, low = middle + 1;
+        else high = middle;
+    }
+    fclose(file);
+    return last.before + fmin(t, last.end) - last.begin;
+}
+
+static double busy_part(const Gpu *gpu, double begin, double end) {
+    return (worked_seconds(gpu, end) - worked_seconds(gpu, begin)) / fmax(end - begin, 1e-9);
+}
+
 static double mean_watts(const Gpu *gpu, double begin, double end) {
+    if (*gpu->work_file) return gpu->low_watts + (gpu->watts - gpu->low_watts) * busy_part(gpu, begin, end);
     if (gpu->period_seconds <= 0 || end <= begin) return gpu->watts;
     double high = (high_seconds(gpu, end) - high_seconds(gpu, begin)) / (end - begin);
     return gpu->low_watts + (gpu->watts - gpu->low_watts) * high;
@@ -321,7 +340,8 @@ int nvmlDeviceGetFieldValues(Handle *h, int count, Field *fields) {
 /* Telemetry */
 
 int nvmlDeviceGetUtilizationRates(Handle *h, unsigned *rates) {
-    GIVE(h->gpu->utilization >= 0 && !h->gpu->mig, rates, rates[1] = (unsigned)h->gpu->utilization);
+    double percent = *h->gpu->work_file ? 100 * busy_part(h->gpu, now() - 0.2, now()) : h->gpu->utilization;
+    GIVE(percent >= 0 && !h->gpu->mig, rates, rates[1] = (unsigned)lround(percent));
 }
 
 int nvmlDeviceGetPcieThroughput(Handle *h, unsigned direction, unsigned *kilobytes) {

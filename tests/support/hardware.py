@@ -53,6 +53,9 @@ class FakeGpu:
     pcie_bytes_per_second: float | None = 1e6
     pids: list[int] | None = None
     pid_file: Path | None = None  # programs append their pids; those still alive are listed
+    #: Programs append the begin and end of each kernel, and the seconds of those before it, as doubles.
+    #: Power is then ``watts`` during those and else ``low_watts``, and the utilization follows them too.
+    work_file: Path | None = None
     #: Puts it on a superchip that draws this while the GPU draws ``watts``. On Hopper the counter
     #: is then the module's. For a GB200, give both GPUs the same and ``architecture=10``.
     module_watts: float | None = None
@@ -200,3 +203,11 @@ class FakeRapl(MovingFiles):
             if not zone.root_only:
                 joules = zone.start_joules + (0 if zone.frozen else zone.watts * seconds)
                 replace_text(self.counter_path(zone), f"{round(joules % zone.wrap_joules * 1e6)}\n")
+
+
+def working_gpus(folder, count=1):
+    """The environment for tests/programs/gpu_loop.py, which runs in this folder."""
+    gpus = [
+        FakeGpu(500, 120, pid_file=folder / f"pids.{n}", work_file=folder / f"work.{n}") for n in range(count)
+    ]
+    return FakeNvml(folder / "nvml", gpus).env | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}

@@ -19,9 +19,17 @@ def sampled(threads, seconds, span=0.02, seed=0):
         time = min(begin + span * random.random(), seconds)
         for thread, stack_at in enumerate(threads, PID):
             text, stack = stack_at(time), 0
-            for name in text.removesuffix(" blocked").split(";"):
+            text, _, state = text.partition(" ")
+            for name in text.split(";"):
                 function, _, library = name.partition("@")
                 stack = tree.add(stack, tree.frame(StackFrame(function, library or "solver")))
-            state = ThreadState.BLOCKED if text.endswith(" blocked") else ThreadState.RUNNING
-            rows.append((*ns([time, begin, begin + span]), stack, PID, thread, state))
+            rows.append(
+                (
+                    *ns([time, begin, begin + span]),
+                    stack,
+                    PID,
+                    thread,
+                    ThreadState[state.upper() or "RUNNING"],
+                )
+            )
     return tree, np.array(rows, STACK_SAMPLE)

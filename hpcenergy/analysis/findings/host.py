@@ -43,7 +43,7 @@ def imbalance(
     """Judge the load by the time in MPI, or else in regions. Events cover the last ``steady_seconds``."""
     if savings.seconds < _LEAST_SECONDS:
         return []
-    if len(timed := [rank for rank in ranks if rank.mpi_seconds is not None]) > 1:
+    if len(timed := [rank for rank in ranks if rank.mpi_seconds is not None]) > 1 and savings.is_steady:
         parts = np.array([rank.steady_mpi_seconds / steady_seconds for rank in timed])
         return _uneven_waits(savings, timed, parts, np.zeros(len(timed)))
     sampled = [rank for rank in ranks if rank.loop_mpi[2] >= _LEAST_MOMENTS and rank.number >= 0]
@@ -52,7 +52,7 @@ def imbalance(
         # Agresti and Coull's variance, which is not 0 for a rank that was never seen in MPI.
         likely = (inside / seconds * samples + 2) / (samples + 4)
         return _uneven_waits(savings, sampled, inside / seconds, likely * (1 - likely) / (samples + 4))
-    return _uneven_region(savings, times, regions, steady_seconds)
+    return _uneven_region(savings, times, regions, steady_seconds) if savings.is_steady else []
 
 
 def _uneven_waits(
@@ -176,7 +176,7 @@ def threads(savings: Savings, calls: Calls) -> Iterator[Finding]:
             f"About {wanting:.0f} threads want to run, but they get only {max(cores, 1):.0f} "
             f"core{'s' * (round(cores) > 1)}, and spend {part[0]:.0%} of their time waiting for one another.",
             "Set OMP_NUM_THREADS to each rank's number of cores, and check how the ranks are bound.",
-            Evidence(threads=wanting, cores=cores, fraction=float(part[0])),
+            Evidence(threads=float(wanting), cores=float(cores), fraction=float(part[0])),
             _largest_library(calls, (running + ready) * polls, frames.ending_in(tree, frames.may_poll))
             or None,
         )

@@ -14,6 +14,7 @@ import numpy as np
 
 from hpcenergy.analysis.figures import add_figures, figure
 from hpcenergy.analysis.intervals import Intervals
+from hpcenergy.analysis.node.gpu_activity import LEAST_SECONDS, START_UP
 from hpcenergy.analysis.stacks import rest
 from hpcenergy.analysis.summary.share import carried_over, headline
 from hpcenergy.analysis.wording import duration
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 #: A saving is worth naming from this part of the job's energy on, or from twice this of the judged time's.
 WORTH_SAVING = 0.05
+#: The part of its mean power that a GPU draws at rest, if it was never seen to rest.
+_UNSEEN_REST = np.array([0.3, 0.1, 1])
 
 
 @dataclass
@@ -49,9 +52,10 @@ class Judged:
         resting = {id(gpu.part): gpu.resting_watts for gpu in gpus}
         for one in energy.contributions:
             watts = one.curve.during(during) / max(during.seconds, 1e-9)
-            part = min((resting.get(id(one)) or np.inf) / max(watts[0], 1e-9), 1)
+            part = np.minimum((known := resting.get(id(one), np.inf) or 0) / max(watts[0], 1e-9), 1)
+            part = part if known else _UNSEEN_REST
             found.watts[one.domain] = found.watts.get(one.domain, 0) + np.append(watts * part, watts[0])
-        found.gpus = [rest.rests(gpu, span) for gpu in gpus if gpu.resting_watts]
+        found.gpus = [rest.rests(gpu, span) for gpu in gpus if gpu.resting_watts or len(gpu.utilization.busy)]
         return found
 
     def merge(self, other: Judged) -> None:
@@ -71,6 +75,10 @@ class Savings:
         origin = summary["job"]["begin_epoch_seconds"] or 0
         begin, end = np.median(judged.spans, axis=0).tolist() if judged.spans else (0, 0)
         self._begin, self.seconds = round(max(begin - origin, 0), 6), round(end - begin, 6)
+        #: Whether the last two thirds of the job are long enough to judge, and free of its start-up.
+        self.is_steady = summary["job"]["seconds"] >= LEAST_SECONDS and (
+            not summary["stages"] or self._begin <= START_UP * summary["job"]["seconds"]
+        )
         #: The judged time, in words.
         self.when = "the main loop" if summary["stages"] else duration(self.seconds)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcenergy.analysis.findings.saving import Savings
 from hpcenergy.analysis.names import short_function
-from hpcenergy.analysis.node.gpu_activity import Activity
+from hpcenergy.analysis.node.gpu_activity import LEAST_SECONDS, Activity
 from hpcenergy.analysis.stacks import frames
 from hpcenergy.analysis.stacks.attribute import InLoop, wilson
 from hpcenergy.analysis.stacks.calls import Calls
@@ -20,7 +20,7 @@ from hpcenergy.model.recording import Floats
 from hpcenergy.model.results.summary import Evidence, Finding
 from hpcenergy.model.stacks import PYTHON, StackFrame
 
-_HEAVY_BYTES_PER_SECOND = 1e9
+_HEAVY_BYTES_PER_SECOND, _WELL_USED_PERCENT, _WELL_USED_PART_OF_LIMIT = 1e9, 90, 0.6
 #: A place is named if it has this part of the rests, and a callee instead if that has most of them.
 _A_CAUSE, _MOST = 0.2, 0.7
 #: Code that the main threads are in for this part of the time is the loop itself, and no cause.
@@ -80,7 +80,7 @@ def _places(calls: Calls, rests: Floats, resting_part: float) -> Iterator[list[i
     The way ends early in a file that the loop has called into, if the GPU rests for most of the time there.
     What that file calls is then only its tools.
     """
-    tree, is_own = calls.tree, calls.own_code()
+    tree, is_own = calls.tree, calls.own_code() & ~frames.stacks_with(calls.tree, frames.does_io)
     main = calls.index.with_descendants(calls.in_loop[InLoop.MAIN])
     is_loop, files = main >= _WHOLE_LOOP * main[0], [tree.frames[leaf].file for leaf in tree.leaves]
     loop_files = {"", *(files[stack] for stack in np.flatnonzero(is_loop))}
@@ -109,11 +109,11 @@ def _places(calls: Calls, rests: Floats, resting_part: float) -> Iterator[list[i
     return from_(0)
 
 
-def _causes(calls: Calls | None, gpu: Rests, has_traffic: bool) -> list[_Cause]:
+def _causes(calls: Calls, gpu: Rests, has_traffic: bool) -> list[_Cause]:
     usual = (
         "pcie_traffic" if has_traffic else "gpu_waits_for_launches" if gpu.are_brief else "gpu_waits_for_host"
     )
-    if not calls or calls.totals.moments_in_loop[0] < _LEAST_MOMENTS:
+    if calls.totals.moments_in_loop[0] < _LEAST_MOMENTS:
         return [_Cause(usual, 1)]
     tree, own = calls.tree, calls.in_loop[InLoop.GPU_RESTS]
     rests, left, found = calls.index.with_descendants(own), own.copy(), []
@@ -141,44 +141,56 @@ def _causes(calls: Calls | None, gpu: Rests, has_traffic: bool) -> list[_Cause]:
     return [one for one in found if one.share >= _A_CAUSE]
 
 
-def gpu_waits(savings: Savings, calls: Calls | None, activities: list[Activity]) -> Iterator[Finding]:
-    if not (gpus := sorted(savings.judged.gpus, key=lambda gpu: gpu.part[0])):
-        return
-    # The job ends no sooner than its busiest GPUs do. The very least of many would be chance.
-    gpu = gpus[len(gpus) // 10]
+def _traffic(activities: list[Activity]) -> Evidence | None:
+    """Describe the heaviest traffic of a GPU that is under-used. Low power is under-use too."""
     heavy = [
         (one.traffic, one)
         for one in activities
         if one.traffic and one.traffic.bytes_per_second >= _HEAVY_BYTES_PER_SECOND
+        if (one.busy_percent or 100) < _WELL_USED_PERCENT
+        or (one.watts or np.inf) < _WELL_USED_PART_OF_LIMIT * one.limit_watts
     ]
-    traffic, worst = max(heavy, key=lambda pair: pair[0].bytes_per_second, default=(None, None))
-    for code, share, frame in _causes(calls, gpu, bool(heavy)):
-        ends = wilson(np.array(share), calls.totals.moments_in_loop[0]) if calls and frame else (share, share)
+    if not heavy:
+        return None
+    traffic, worst = max(heavy, key=lambda pair: pair[0].bytes_per_second)
+    return Evidence(
+        gpus=len(heavy),
+        gpu=worst.id,
+        node=worst.host,
+        direction="to_gpu" if traffic.direction == "rx" else "from_gpu",
+        bytes_per_second=traffic.bytes_per_second,
+        lower_bound=traffic.lower_bound,
+        busy_percent=worst.busy_percent,
+        watts=worst.watts,
+    )
+
+
+def gpu_waits(savings: Savings, calls: Calls, activities: list[Activity]) -> list[Finding]:
+    if not (gpus := sorted(savings.judged.gpus, key=lambda gpu: gpu.part[0])):
+        return []
+    # The job ends no sooner than its busiest GPUs do. The very least of many would be chance.
+    gpu, traffic, found = gpus[len(gpus) // 10], _traffic(activities), []
+    for code, share, frame in _causes(calls, gpu, traffic is not None):
+        ends = wilson(np.array(share), calls.totals.moments_in_loop[0]) if frame else (share, share)
         more = max(gpu.seen - gpu.part[0], 0) * (code == "pcie_traffic") * np.array([1, 0, 1])
-        part = (
-            (gpu.part + more).clip(0, 1)
-            * [share, *ends]
-            * (_OF_LAUNCH_GAPS if code == "gpu_waits_for_launches" else 1)
-        )
+        part = (gpu.part + more).clip(0, 1) * [share, *ends]
+        part *= _OF_LAUNCH_GAPS if code == "gpu_waits_for_launches" else 1
         what, advice = _KINDS[code]
         where = f" in {place_of(frame)}" if frame else ""
-        message = (
-            f"{'Each' if gpus[1:] else 'The'} GPU waits for {what}{where} for {part[0]:.0%} of "
-            f"{savings.when}."
-        )
+        message = f"{'Each' if gpus[1:] else 'The'} GPU waits for {what}{where} for {part[0]:.0%} of {savings.when}."
         evidence = Evidence(gpus=len(gpus), gpu=gpu.id, node=gpu.host, fraction=float(part[0]))
-        if code == "pcie_traffic" and traffic and worst:
-            evidence |= Evidence(
-                gpu=worst.id,
-                node=worst.host,
-                direction="to_gpu" if traffic.direction == "rx" else "from_gpu",
-                bytes_per_second=traffic.bytes_per_second,
-                lower_bound=traffic.lower_bound,
-                busy_percent=worst.busy_percent,
-                watts=worst.watts,
-            )
+        evidence |= traffic if traffic and code == "pcie_traffic" else Evidence()
         place = place_of(frame) if frame else sensor_label(gpu.host, gpu.id)
-        finding = savings.finding(
-            code, message, advice, evidence, place, frame and (frame.function or frame.library)
+        function = (frame.function or frame.library) if frame else None
+        found += savings.sooner(
+            part * savings.seconds, savings.finding(code, message, advice, evidence, place, function)
         )
-        yield from savings.sooner(part * savings.seconds, finding)
+    if traffic and not found and savings.seconds >= LEAST_SECONDS:
+        # The utilization counts copies as work, so the time that they take is not known.
+        place, rate = sensor_label(traffic["node"], traffic["gpu"]), traffic["bytes_per_second"] / 1e9
+        message = (
+            f"{place} is under-used, and {'receives' if traffic['direction'] == 'to_gpu' else 'sends'} "
+            f"{'at least' if traffic['lower_bound'] else 'about'} {rate:.1f} GB/s over PCIe."
+        )
+        found.append(savings.finding("pcie_traffic", message, _KINDS["pcie_traffic"][1], traffic, place))
+    return found

@@ -155,7 +155,7 @@ def test_names_are_demangled(symbol, name, short):
 @pytest.mark.parametrize(
     ("faulty", "mended", "kind", "name", "shown"),
     [
-        ("euler-stray-copy", "euler", "lines", "examples/euler.py:166", "J in euler.py:166"),
+        ("euler-stray-copy", "euler", "lines", "examples/euler.py:166", "host in euler.py:166"),
         ("pyfr", "pyfr-mended", "functions", "NaNCheckPlugin.__call__", "nancheck.py"),
     ],
 )

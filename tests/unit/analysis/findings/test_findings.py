@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from hpcenergy.model import roles
 from hpcenergy.render.text import summary_table
-from support.synthetic import Recording, counter, cpu, gpu, steady, visible
+from support.synthetic import Recording, counter, cpu, estimate, gpu, steady, visible
 
 SLURM = {"SLURM_JOB_ID": "1"}
 
@@ -12,9 +13,11 @@ SLURM = {"SLURM_JOB_ID": "1"}
 def card(name="GPU-a", users=(0,), seconds=30, watts=500, **telemetry):
     """Each quantity is a number, or a function of the time."""
     times = np.arange(0, seconds + 0.5)
-    telemetry = {"utilization": 92, "processes": len(users), "clock": 1400} | telemetry
+    telemetry = {"utilization": 97, "processes": len(users), "clock": 1400} | telemetry
     series = {key: (times, value(times) if callable(value) else value) for key, value in telemetry.items()}
-    return gpu(name, users, power=steady(watts, seconds), limit_watts=700, **series)
+    moments, _ = steady(watts, seconds)
+    power = moments, watts(moments) if callable(watts) else watts
+    return gpu(name, users, power=power, limit_watts=700, **series)
 
 
 def on_gpus(*cards, ranks=1, seconds=30, facts=SLURM):
@@ -60,13 +63,13 @@ def test_ranks_share_the_energy_of_the_moments_they_live_in():
     assert (region["seconds_min"], region["seconds"], region["seconds_max"]) == (2, 2.5, 3)
 
 
-def test_traffic_that_wraps_the_counters_is_a_lower_bound_in_both_forms():
+def test_traffic_that_wraps_the_counters_is_a_lower_bound_and_shows_in_both_forms():
     wrapped = np.random.default_rng(0).uniform(0, 2**32, 31)
     summary = on_gpus(card(utilization=65, pcie_rx=wrapped, pcie_tx=1e8))
     assert found(summary).keys() == {"pcie_traffic"}
-    assert found(summary)["pcie_traffic"]["direction"] == "to_gpu"
+    assert [found(summary)["pcie_traffic"][key] for key in ("direction", "lower_bound")] == ["to_gpu", True]
     for text in summary_table.full(summary), summary_table.short(summary, "job.h5"):
-        assert "received at least" in " ".join(text.split())
+        assert "waits for copies to or from the host for 35%" in " ".join(text.split())
         assert max(map(len, text.splitlines())) <= 80
 
 
@@ -76,7 +79,9 @@ def test_spot_checks_find_traffic_that_aliases_to_nothing():
 
 
 def test_a_busy_gpu_at_low_power_is_under_used():
-    assert "pcie_traffic" in found(on_gpus(card(utilization=99, watts=250, pcie_tx=3e9)))
+    [finding] = on_gpus(card(utilization=99, watts=250, pcie_tx=3e9))["findings"]
+    assert (finding["code"], finding["saving"]) == ("pcie_traffic", None)
+    assert "sends at least 3.0 GB/s" in finding["message"]
 
 
 @pytest.mark.parametrize(
@@ -86,11 +91,11 @@ def test_a_busy_gpu_at_low_power_is_under_used():
         {"pcie_rx": 3e9, "utilization": 98},
         {"pcie_rx": lambda t: 4e9 * (t < 12), "utilization": 60},
         {"pcie_rx": 1e8, "pcie_rx_rate": lambda t: 25e9 * (t == 20), "utilization": 60},
-        {"pcie_rx": 3e9, "utilization": lambda t: 60 * (t < 5)},
+        {"pcie_rx": 3e9, "utilization": lambda t: 60 * (t < 5), "watts": lambda t: 100 + 400 * (t < 4.5)},
         {"pcie_rx": np.nan, "utilization": np.nan, "throttle_reasons": np.nan},
         {"throttle_reasons": 0x1 | 0x2},
         {"throttle_reasons": lambda t: 0x4 * (t % 10 == 0)},
-        {"utilization": lambda t: 90 * (t > 25)},
+        {"utilization": lambda t: 90 * (t > 25), "watts": lambda t: 100 + 400 * (t > 25)},
     ],
     ids=[
         "clean",
@@ -127,7 +132,8 @@ def test_a_findings_amounts_have_fitting_units():
 
 
 def test_an_idle_gpu_is_a_finding_only_if_it_was_allocated():
-    assert found(on_gpus(card(), spare()))["gpu_idle"]["joules"] == pytest.approx(70 * 30)
+    [finding] = on_gpus(card(), spare())["findings"]
+    assert (finding["evidence"]["joules"], finding["saving"]["value"]) == pytest.approx((70 * 30, 70 * 30))
     assert not found(on_gpus(card(), spare(), facts={}))
     assert not found(on_gpus(card(), spare(), facts=SLURM | {"CUDA_VISIBLE_DEVICES": "0"}))
 
@@ -164,3 +170,19 @@ def test_uneven_region_times_name_the_innermost_region():
 def test_separate_worlds_need_several_ranks_of_size_one(ranks, size, holds):
     summary = on_cpus(*[[]] * ranks, seconds=1, notes={"mpi4py_size": [int(size)]})
     assert ("separate_worlds" in found(summary)) == holds
+
+
+@pytest.mark.parametrize(("load", "scope"), [(0.001, "job"), (0.001, "allocation"), (0.5, "job")])
+def test_a_node_that_was_held_and_did_nothing_would_save_all_its_energy(load, scope):
+    """A busy one may have got its work through ssh."""
+    made = Recording(watched_from_ns=0)
+    made.node([made.rank(0, 0, 30)], [cpu(energy=counter(200, 30))])
+    gauge = estimate(1, 2, 3, 30)
+    gauge.traces["load"].values[:] = load
+    gauge.sensor.id = "n2:cpu0"
+    watcher = made.rank(-1, 0, 30, facts={"role": roles.WATCHER})
+    made.node([watcher], [cpu(host="n2", energy=counter(80, 30)), gauge], host="n2", machine={"cpus": 64})
+    findings = made.summary(scope)["findings"]
+    assert [(one["code"], one["place"], round(one["saving"]["value"])) for one in findings] == [
+        ("node_idle", "n2", 2400)
+    ] * (load < 0.1)
