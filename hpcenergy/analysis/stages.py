@@ -186,7 +186,7 @@ def find_loop(
 ) -> tuple[Loop | None, tuple[float, float]]:
     """Return a node's main loop, if it has one, and the time in which to look for waste.
 
-    With no loop, that is the time from its GPUs' first work to their last, or else its longest step.
+    With no loop, that is the time in which its GPUs did nine tenths of their work, or else its longest step.
     """
     span = Loop(*max(energy.seconds(energy.spans), key=lambda one: one[1] - one[0]))
     watts = [gpu.resting_watts for gpu in gpus]
@@ -217,7 +217,7 @@ def find_loop(
                 period = (end - begin) / (calls.part_in(begin, end) * calls.sums[-1])
             return Loop(begin, end, period), (begin, end)
     if working := power or busy:
-        first, last = working.seconds[working.quantiles(0.01, 0.99)].tolist()
+        first, last = working.seconds[working.quantiles(0.05, 0.95)].tolist()
         return None, (first, last) if last > first else span[:2]
     return None, span[:2]
 

@@ -25,7 +25,7 @@ from hpcenergy.model.results.summary import Evidence, Finding, Summary
 if TYPE_CHECKING:
     from hpcenergy.analysis.node.energy import NodeEnergy
 
-#: A saving is worth naming from this part of the job's energy on, or from twice this of the judged time's.
+#: A saving is worth naming from this part of the job's energy on, or from twice this of its main loop's.
 WORTH_SAVING = 0.05
 #: The part of its mean power that a GPU draws at rest, if it was never seen to rest.
 _UNSEEN_REST = np.array([0.3, 0.1, 1])
@@ -79,6 +79,7 @@ class Savings:
         self.is_steady = summary["job"]["seconds"] >= LEAST_SECONDS and (
             not summary["stages"] or self._begin <= START_UP * summary["job"]["seconds"]
         )
+        self._has_loop = bool(summary["stages"])
         #: The judged time, in words.
         self.when = "the main loop" if summary["stages"] else duration(self.seconds)
 
@@ -106,7 +107,8 @@ class Savings:
         )
         if not (saving and mean and (total := self._headline["total"])):
             return seconds >= 2 * WORTH_SAVING * self.seconds > 0
-        return saving["value"] >= WORTH_SAVING * min(total["value"], 2 * mean["value"]) > 0
+        whole = min(total["value"], 2 * mean["value"]) if self._has_loop else total["value"]
+        return saving["value"] >= WORTH_SAVING * whole > 0
 
     def finding(
         self,

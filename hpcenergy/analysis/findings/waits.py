@@ -177,7 +177,8 @@ def gpu_waits(savings: Savings, calls: Calls, activities: list[Activity]) -> lis
         part *= _OF_LAUNCH_GAPS if code == "gpu_waits_for_launches" else 1
         what, advice = _KINDS[code]
         where = f" in {place_of(frame)}" if frame else ""
-        message = f"{'Each' if gpus[1:] else 'The'} GPU waits for {what}{where} for {part[0]:.0%} of {savings.when}."
+        message = f"{'Each' if gpus[1:] else 'The'} GPU waits for {what}{where}"
+        message += f" for {part[0]:.0%} of {savings.when}."
         evidence = Evidence(gpus=len(gpus), gpu=gpu.id, node=gpu.host, fraction=float(part[0]))
         evidence |= traffic if traffic and code == "pcie_traffic" else Evidence()
         place = place_of(frame) if frame else sensor_label(gpu.host, gpu.id)

@@ -89,8 +89,6 @@ def test_a_busy_gpu_at_low_power_is_under_used():
     [
         {"pcie_rx": 0.25e9, "pcie_tx": 0.25e9, "watts": 300},
         {"pcie_rx": 3e9, "utilization": 98},
-        {"pcie_rx": lambda t: 4e9 * (t < 12), "utilization": 60},
-        {"pcie_rx": 1e8, "pcie_rx_rate": lambda t: 25e9 * (t == 20), "utilization": 60},
         {"pcie_rx": 3e9, "utilization": lambda t: 60 * (t < 5), "watts": lambda t: 100 + 400 * (t < 4.5)},
         {"pcie_rx": np.nan, "utilization": np.nan, "throttle_reasons": np.nan},
         {"throttle_reasons": 0x1 | 0x2},
@@ -100,8 +98,6 @@ def test_a_busy_gpu_at_low_power_is_under_used():
     ids=[
         "clean",
         "well used",
-        "start-up",
-        "one burst",
         "brief use",
         "unread",
         "clock settings",
@@ -113,8 +109,17 @@ def test_a_healthy_gpu_has_no_findings(telemetry):
     assert not found(on_gpus(card(**telemetry)))
 
 
+@pytest.mark.parametrize(
+    "telemetry",
+    [{"pcie_rx": lambda t: 4e9 * (t < 12)}, {"pcie_rx": 1e8, "pcie_rx_rate": lambda t: 25e9 * (t == 20)}],
+    ids=["start-up", "one burst"],
+)
+def test_traffic_that_does_not_last_is_not_blamed_for_a_gpu_s_rests(telemetry):
+    assert found(on_gpus(card(utilization=60, **telemetry))).keys() == {"gpu_waits_for_launches"}
+
+
 def test_a_short_job_has_no_findings():
-    bad = card(users=(0, 1), seconds=5, utilization=50, pcie_rx=3e9, throttle_reasons=0x24)
+    bad = card(users=(0, 1), seconds=5, watts=250, pcie_rx=3e9, throttle_reasons=0x24)
     assert not found(on_gpus(bad, spare(seconds=5), ranks=2, seconds=5))
     assert not found(on_cpus(steps("a", 0.9, 5), steps("a", 0.1, 5), seconds=5))
 
