@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hpcenergy.analysis.downsample import CallBars, Power, PowerSeries, call_bars
+from hpcenergy.analysis.bars import CallBars, call_bars
+from hpcenergy.analysis.downsample import Power, PowerSeries
 from hpcenergy.analysis.node.measured import MeasuredNode
 from hpcenergy.api.open import StoredJob
 from hpcenergy.api.pool import Progress
@@ -39,6 +40,8 @@ class JobTimeline(NamedTuple):
     #: The calls of the lowest rank that has any.
     bars: CallBars | None
     regions: RegionTree
+    #: The moment from which the power's times count.
+    origin_ns: int
 
 
 def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
@@ -54,14 +57,10 @@ def job_timeline(job: StoredJob, summary: Summary) -> JobTimeline:
     for node in job.measured_nodes(summary["scope"], window=window):
         power.add(node.stretches())
         ranks = node.stored.ranks
-        numbers = [one.rank.number for one in ranks if len(one.events)] + ([bars.rank] if bars else [])
+        numbers = [one.rank.number for one in ranks if len(one.events) or one.rank.gpu_traces]
+        numbers += [bars.rank] if bars else []
         lowest = min(numbers, key=lambda number: (number < 0, number), default=None)
         if lowest is not None and (bars is None or lowest != bars.rank):
-            steps = [
-                one.whole() if one.rank.gpu_traces else one.with_events()
-                for one in ranks
-                if one.rank.number == lowest
-            ]
-            bars = call_bars(steps, regions, begin_ns, window)
+            bars = call_bars([one.whole() for one in ranks if one.rank.number == lowest], regions, window)
         del node, ranks  # before the next is read
-    return JobTimeline(power.result(), bars, regions)
+    return JobTimeline(power.result(), bars, regions, begin_ns)

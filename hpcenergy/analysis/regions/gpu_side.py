@@ -135,6 +135,12 @@ class _Events:
         samples.on_gpu += sums_by(regions, np.diff(self.gpu).clip(0) * self.counts, len(samples.count))
         return np.asarray(samples.mean[regions] * is_near + beyond)
 
+    def moved(self, begin_ns: int) -> Rows:
+        """Return the rank's own events, with their times on the GPU."""
+        moved = self.rows.copy()
+        moved["time_ns"] = begin_ns + np.rint(self.gpu[self.is_real] * 1e9).astype(np.int64)
+        return moved
+
     def reach(self, chosen: Mask, size: int) -> Floats:
         """Return, for each region, the time between known events in which it has any of these segments."""
         _, one_each = np.unique(self.brackets[chosen] * size + self.regions[chosen], return_index=True)
@@ -142,6 +148,13 @@ class _Events:
         return sums_by(
             self.regions[places], self.gpu[self.lasts[places]] - self.gpu[self.firsts[places]], size
         )
+
+
+def events_on_gpu(rank: Rank, tree: TreeIndex, edges: Rows) -> tuple[Rows, Mask]:
+    """Return a rank's events with their times on one GPU, and which of those times are known."""
+    events = _Events(rank, tree, edges)
+    events.impute(Samples(tree.size))
+    return events.moved(rank.begin_ns), events.known[events.is_real]
 
 
 def _unsure_bins(totals: Rows) -> Mask:
@@ -160,8 +173,7 @@ def gpu_timeline(rank: Rank, host: Timeline, edges: Rows, samples: Samples, orig
     events = _Events(rank, tree, edges)
     weights, timeline = np.diff(events.host), copy(host)
     if len(edges):
-        weights, moved = events.impute(samples), events.rows.copy()
-        moved["time_ns"] = rank.begin_ns + np.rint(events.gpu[events.is_real] * 1e9).astype(np.int64)
+        weights, moved = events.impute(samples), events.moved(rank.begin_ns)
         scale = np.where(samples.count > 0, samples.on_gpu / np.maximum(samples.on_host, 1e-9), 1)
         totals["own_ns"] = totals["own_ns"] * np.where(in_unsure_bin, scale[totals["region"]], 1)
         timeline = Timeline.of_rank(replace(rank, events=moved, totals=totals), tree, origin_ns)

@@ -132,7 +132,10 @@ def _cell(column: Column, row: Row) -> str:
 
 def _table(table: Table) -> str:
     first, *others = table.columns
-    header = "".join(_element("th", shorten(column.heading, _LONGEST_SHOWN)) for column in table.columns)
+    header = "".join(
+        _element("th", shorten(column.heading, _LONGEST_SHOWN), "data-text" * column.is_text)
+        for column in table.columns
+    )
     lines = (
         f'<tr data-depth="{row.get("depth", 0)}">{_name_cell(first, row)}'
         f"{''.join(_cell(column, row) for column in others)}</tr>"

@@ -36,7 +36,8 @@ for (const section of document.querySelectorAll(".flame")) {
     addCallees(path, 0);
     graph.replaceChildren(...bars.map(([bar]) => bar));
     graph.style.height = `${ROW * bars.reduce((most, [, depth]) => Math.max(most, depth), 0)}px`;
-    status.textContent = search.value ? `Matches: ~${energy(matched(root))}` : `${path.at(-1)[0]}: ~${energy(path.at(-1)[1])}`;
+    const found = matched(root) ? `Matches: ~${energy(matched(root))}` : `No bar has "${search.value}" in its name.`;
+    status.textContent = search.value ? found : `${path.at(-1)[0]}: ~${energy(path.at(-1)[1])}`;
   };
   search.oninput = draw;
   draw();

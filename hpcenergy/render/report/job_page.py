@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+import time
 from typing import Any
 
 import altair as alt
@@ -17,6 +17,7 @@ from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import plots
+from hpcenergy.render.report.names import Names, whole_names
 from hpcenergy.render.report.page import FlameGraph, Headline, Page, Plot, Records, headline, messages
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer
@@ -34,7 +35,7 @@ from hpcenergy.render.text.cells import (
 from hpcenergy.render.text.function_table import function_tables, waiting_sentences
 from hpcenergy.render.text.grids import ENERGY, KNOWN_BY, SHARE, folded
 from hpcenergy.render.text.kernel_table import kernel_table, rejection_sentences
-from hpcenergy.render.text.region_table import View, phase_table, region_table, region_weight
+from hpcenergy.render.text.region_table import View, phase_table, region_table
 from hpcenergy.render.text.summary_table import part_table, step_table
 
 _MOST_BARS = 10
@@ -48,17 +49,18 @@ def top_consumers(summary: Summary) -> list[Plot]:
         ranked[_MOST_BARS:] = [folded(ranked[_MOST_BARS:], noun)]
     words = [KNOWN_BY.text(one) for one in ranked]
     labels = plots.distinct((one["name"] for one in ranked), _NAME_CHARACTERS)
+    fulls = whole_names([one.get("full_name") or one["name"] for one in ranked])
     rows = [
         {
             "name": label,
-            "full": shorten(one["name"], 300),
+            "full": full,
             "percent": plots.rounded(100 * one["share"]),
             "label": f"{SHARE.text(one)}, {ENERGY.text(one)}" + ("" if word == "sensor" else f" ({word})"),
             "range": ENERGY.range(one),
             "colour": plots.STRONG[0] if one.get("is_work") else plots.STRONG[-1],
             "doubt": in_doubt(one["joules"]),
         }
-        for one, label, word in zip(ranked, labels, words, strict=True)
+        for one, label, full, word in zip(ranked, labels, fulls, words, strict=True)
     ]
     if not any(row["percent"] for row in rows):
         return []
@@ -93,7 +95,7 @@ _MOST_DEPTH = 16
 _ROW_HEIGHT = 24
 
 
-def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> list[Plot]:
+def flame(summary: Summary, names: Names) -> list[Plot]:
     """Draw the regions by their energy, if there are any."""
     total, regions = summary["energy"]["total"], summary["regions"]
     # A phase overlaps the other regions.
@@ -104,25 +106,21 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
     rows: Records = []
     figures: list[Figure] = []
 
-    def add(path: list[str], depth: int, begin: float, figure: Figure) -> None:
-        path = [names.get(name, name) for name in path]
-        name = plots.region_label(path[-1])
+    def add(name: str, depth: int, begin: float, figure: Figure) -> None:
         figures.append(figure)
         rows.append(
             {
                 "depth": depth,
                 "begin": float(f"{begin / size:.9g}"),
                 "end": float(f"{(begin + figure['value']) / size:.9g}"),
-                "label": f"{name}  {written(figure, (unit, size))}",
-                "region": shorten("/".join(map(plots.region_label, path)), 120),
+                "name": name,
                 "energy": ranged(figure, (unit, size)),
                 "share": f"{figure['value'] / total['value']:.1%}",
-                "colour": colours.get(name, plots.FAINT),
                 "unresolved": is_unresolved(figure),
             }
         )
 
-    add(["whole job"], 0, 0.0, total)
+    add("whole job", 0, 0.0, total)
     joules = [value_of(region["energy"]["total"]) or 0.0 for region in regions]
     shallow = (n for n, region in enumerate(regions) if joules[n] and len(region["path"]) <= _MOST_DEPTH)
     # A parent weighs at least as much as its child and comes before it, so the tree stays whole.
@@ -137,23 +135,26 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
         ):
             begin = free[depth - 1]
             free[depth - 1 :] = [begin + joules[n], begin]
-            add(region["path"], depth, begin, figure)
+            add(region["path"][-1], depth, begin, figure)
     left_out = len(regions) - (len(rows) - 1)
     if (outside := summary["outside_regions"]["total"]) and outside["value"]:
-        add(["(outside regions)"], 1, total["value"] - outside["value"], outside)
+        add("(outside regions)", 1, total["value"] - outside["value"], outside)
+    for row, named, figure in zip(
+        rows, names.records([row.pop("name") for row in rows]), figures, strict=True
+    ):
+        row |= named | {"label": f"{named['label']}  {written(figure, (unit, size))}"}
 
     title = plots.qualified(f"Energy ({unit})", figures)
     title += "; dashed: unresolved" if any(map(is_unresolved, figures)) else ""
-    x = alt.X("begin:Q").title(title).scale(domain=alt.expr(plots.view_of("flame")), nice=False)
-    y = alt.Y("depth:O").title(None).axis(labels=False, ticks=False, domain=False, minExtent=62)
-    base = plots.source("flame").encode(
-        x=x.axis(grid=False, tickCount=10),
-        y=y.scale(paddingInner=0.1),
-        tooltip=["region:N", "energy:N", "share:N"],
+    y = alt.Y("depth:O").title(None).axis(labels=False, ticks=False, domain=False)
+    depths = list(range(max(row["depth"] for row in rows) + 1))
+    base = plots.source("flame").transform_filter(plots.in_view("datum.begin", "datum.end", "flame"))
+    base = base.encode(
+        x=plots.zooming_x("begin", "flame").title(title),
+        y=y.scale(domain=depths, paddingInner=0.1),
+        tooltip=[alt.Tooltip("full:N", title="region"), "energy:N", "share:N"],
     )
-
     bars = base.mark_rect(
-        clip=True,
         strokeWidth=0.8,
         fillOpacity=alt.expr("datum.unresolved ? 0.5 : 1"),
         stroke=alt.expr(f"datum.unresolved ? '{plots.MUTED}' : 'white'"),
@@ -161,9 +162,9 @@ def flame(summary: Summary, names: dict[str, str], colours: dict[str, str]) -> l
     ).encode(x2="end:Q", fill=alt.Fill("colour:N").scale(None))
     chart = alt.layer(
         bars,
-        plots.bar_labels(base, "begin", "end", plots.view_of("flame")).encode(text="label:N"),
+        plots.bar_labels(base, "begin", "end", "flame"),
         width=plots.WIDTH,
-        height=_ROW_HEIGHT * (max(row["depth"] for row in rows) + 1),
+        height=_ROW_HEIGHT * len(depths),
     )
     note = "Each region is as wide as its energy, and lies below its parent. Drag a box to zoom."
     note += f" {plural(left_out, 'smaller or deeper region')} left out." if left_out else ""
@@ -187,10 +188,15 @@ def function_flame(summary: Summary, stacks: dict[tuple[str, ...], float]) -> li
     bars: dict[tuple[str, ...], list[Any]] = {}
     for path in sorted(inclusive, key=lambda path: (len(path), -inclusive[path])):
         if inclusive[path] >= _LEAST_CALL * inclusive[()]:
-            name = shorten(path[-1] if path else facts["region"] or "whole job", 200)
-            bars[path] = [name, plots.rounded(inclusive[path]), []]
+            bars[path] = [
+                path[-1] if path else facts["region"] or "whole job",
+                plots.rounded(inclusive[path]),
+                [],
+            ]
             if path:
                 bars[path[:-1]][2].append(bars[path])
+    for bar, name in zip(bars.values(), whole_names([bar[0] for bar in bars.values()]), strict=True):
+        bar[0] = name
     note = "Each function is as wide as its energy, and lies below its caller. Click a bar to zoom to it."
     return [FlameGraph("Energy by function", bars[()], note)]
 
@@ -261,15 +267,15 @@ def rank_spread(summary: Summary) -> list[Plot]:
 
 MOST_KERNELS = 30
 _MOST_ROWS = 300
+_YEAR_2000 = 946_684_800
 
 
-def _colours(summary: Summary) -> dict[str, str]:
-    """Give the heaviest names a colour each, which is the same in every plot."""
-    weights: Counter[str] = Counter()
-    for region in summary["regions"]:
-        weights[region["display_name"]] += region_weight(region)  # type: ignore[assignment]
-    heaviest = (plots.region_label(name) for name, _ in weights.most_common(len(plots.PALE)))
-    return dict(zip(heaviest, plots.PALE, strict=False))
+def _date(summary: Summary) -> str:
+    """Say when the job began, in this machine's time zone. An imported log may count its time from 0."""
+    begin = (summary["job"]["begin_epoch_seconds"] or 0) - (summary["window"] or {"begin_seconds": 0})[
+        "begin_seconds"
+    ]
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(begin)) if begin > _YEAR_2000 else ""
 
 
 def _facts(summary: Summary) -> list[str]:
@@ -278,7 +284,8 @@ def _facts(summary: Summary) -> list[str]:
     facts = [*answer.size_facts(summary), *tags, *answer.state_facts(summary)]
     lines = [shorten(job["command"], 400)] if job["label"] else []
     hardware = some_of([shorten(name, 60) for name in job["hardware"]])
-    return [*lines, "; ".join(filter(None, [", ".join(facts), f"scope {summary['scope']}", hardware]))]
+    parts = [_date(summary), ", ".join(facts), f"scope {summary['scope']}", hardware]
+    return [*lines, "; ".join(filter(None, parts))]
 
 
 def _headlines(summary: Summary) -> list[Headline]:
@@ -303,8 +310,7 @@ def _headlines(summary: Summary) -> list[Headline]:
 def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str, ...], float]) -> Page:
     """Build the page of one job."""
     whole, summary = summary, as_shown(summary)
-    job, colours = summary["job"], _colours(summary)
-    names = {one["path"][-1]: one["display_name"] for one in summary["regions"]}
+    job, names = summary["job"], Names(summary)
     grave, advice, details = answer.ranked_notes(summary)
     advice += filter(None, [*rejection_sentences(summary), answer.slurm_sentence(summary)])
     view = View(show_all=True, most_rows=_MOST_ROWS)
@@ -316,11 +322,11 @@ def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str
             *top_consumers(summary),
             *messages("Warnings", grave, is_warning=True),
             *messages("Findings", summary["findings"]),
-            *timeline(whole, job_timeline, names, colours),
+            *timeline(whole, job_timeline, names),
             *step_table(summary, view.most),
             *phase_table(summary, view),
             *kernel_table(summary, view._replace(most_rows=MOST_KERNELS)),
-            *flame(summary, names, colours),
+            *flame(summary, names),
             *function_flame(summary, stacks),
             *function_tables(summary, view),
             *function_tables(summary, view._replace(by="line", most_rows=MOST_KERNELS)),

@@ -4,13 +4,29 @@ function added(parent, tag, properties) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
-function addSaving(figure, tools) {
+// Saves what is in view at full width, below the titles of the plot and the page.
+function addSaving(figure, tools, text) {
   for (const form of ["png", "svg"]) {
     added(tools, "button", { textContent: `Save ${form.toUpperCase()}` }).onclick = async () => {
-      const href = await figure.view.toImageURL(form, form === "png" ? 2 : 1);
+      const specification = JSON.parse(text);
+      const subtitle = [...document.querySelectorAll("header > *")].map((line) => line.textContent.match(/.{1,120}(?: |$)|.{120}/g) ?? []);
+      specification.title = { text: figure.parentElement.querySelector("h2").textContent, subtitle: subtitle.flat() };
+      for (const signal of specification.params) {
+        if (signal.name === figure.dataset.view) signal.value = figure.view.signal(signal.name);
+      }
+      const { view, finalize } = await vegaEmbed(document.createElement("div"), specification, { renderer: "none" });
+      const href = await view.toImageURL(form, form === "png" ? 2 : 1);
+      finalize();
       Object.assign(document.createElement("a"), { href, download: `${figure.id}.${form}` }).click();
     };
   }
+}
+
+// Narrows a plot that zooms until it fits a small screen, with room for its axes.
+function fit(specification, room) {
+  const signal = specification.params.find(({ name }) => name === "plot_width");
+  signal.value = Math.max(Math.min(signal.value, room - 110), 200);
+  for (const part of specification.vconcat ?? [specification]) part.width = signal.value;
 }
 
 // Tells where the pointer is: in pixels from the figure's edge, and on the x axis, within what is in view.
@@ -55,31 +71,44 @@ function addZoom(figure, tools) {
 function addCrosshair(figure, rows) {
   const line = added(figure, "div", { className: "crosshair", hidden: true });
   const text = added(line, "div");
-  const watts = (value) => (value === null ? "unknown" : `${Math.round(value).toLocaleString("en")} W`);
-  figure.onmouseleave = () => (line.hidden = true);
-  figure.onmousemove = (event) => {
-    const { left, value } = placeOf(figure, event);
+  const isEstimated = ({ domain, gap }) => gap || domain.includes("~");
+  const watts = (parts) =>
+    parts.some(({ mean }) => mean === null)
+      ? "unknown"
+      : `${parts.some(isEstimated) ? "~" : ""}${Math.round(parts.reduce((sum, { mean }) => sum + mean, 0)).toLocaleString("en")} W`;
+  let pointer = null;
+  const draw = () => {
+    line.hidden = !pointer;
+    if (!pointer) return;
+    const { left, value } = placeOf(figure, pointer);
+    const [begin, end] = figure.view.signal(figure.dataset.view);
     // The rows of each part are in order of time, so the last one that has begun stays.
-    const parts = new Map(rows.filter((row) => row.time <= value).map((row) => [row.domain, row.mean]));
-    const values = [...parts.values()];
-    const total = values.includes(null) ? null : values.reduce((sum, one) => sum + one, 0);
-    const lines = [...parts, ["Total", total]].map(([name, one]) => `${name}: ${watts(one)}`);
-    text.textContent = [`${+value.toPrecision(5)} ${figure.dataset.timeUnit}`, ...lines].join("\n");
+    const parts = [...new Map(rows.filter((row) => row.time <= value).map((row) => [row.domain, row])).values()];
+    text.textContent = [
+      `${value.toFixed(Math.max(Math.ceil(3 - Math.log10(end - begin)), 0))} ${figure.dataset.timeUnit}`,
+      ...parts.map((part) => `${part.domain}: ${watts([part])}${part.gap ? " (no readings here)" : ""}`),
+      `Total: ${watts(parts)}`,
+    ].join("\n");
     text.className = left > figure.clientWidth / 2 ? "left" : "";
     line.style.left = `${left}px`;
-    line.hidden = false;
   };
+  figure.onmousemove = (event) => ((pointer = event), draw());
+  figure.onmouseleave = () => ((pointer = null), draw());
+  figure.view.addSignalListener(figure.dataset.view, draw);
 }
 
 Promise.all(
   [...document.querySelectorAll("figure")].map(async (figure) => {
-    const specification = JSON.parse(figure.firstElementChild.textContent);
+    const text = figure.firstElementChild.textContent;
+    const specification = JSON.parse(text);
+    if (figure.dataset.view) fit(specification, figure.parentElement.clientWidth);
     const options = { actions: false, renderer: figure.dataset.renderer };
     figure.view = (await vegaEmbed(figure, specification, options)).view;
-    const tools = added(figure.parentElement, "div", { className: "tools" });
+    const tools = Object.assign(document.createElement("div"), { className: "tools" });
+    figure.before(tools);
     if (figure.dataset.view) addZoom(figure, tools);
     if (figure.dataset.timeUnit) addCrosshair(figure, specification.datasets.power);
-    addSaving(figure, tools);
+    addSaving(figure, tools, text);
   }),
 ).then(
   () => (document.body.dataset.state = "drawn"),

@@ -36,8 +36,6 @@ STRONG = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b
 #: Light enough to carry dark text.
 PALE = ["#9ecae9", "#ffbf86", "#a1d99b", "#d4b9e8", "#f7a8a8", "#f1dc7e", "#8fd8cf", "#d7b5a6", "#f5bfe0"]
 DOMAIN_COLOURS = dict(zip(DOMAIN_NAMES, STRONG, strict=False))
-#: In a legend, the regions with no colour of their own.
-OTHERS = "(others)"
 HOLLOW = "A hollow point is estimated or unresolved."
 
 CONFIG = {
@@ -71,14 +69,26 @@ def view_of(plot: str) -> str:
     return f"{plot}_view"
 
 
-def bar_labels(base: Any, begin: str, end: str, view: str) -> Any:
-    """Place text in the part of each bar that is in view."""
+def zooming_x(field: str, plot: str) -> Any:
+    """Make an x axis that follows a plot's view. What reaches beyond the view ends at its edge."""
+    x = alt.X(f"{field}:Q").scale(domain=alt.expr(view_of(plot)), nice=False, clamp=True)
+    return x.axis(tickCount=alt.expr("plot_width / 90"), labelFlush=False, labelOverlap=True)
+
+
+def in_view(begin: str, end: str, plot: str) -> str:
+    """Write the test for rows that reach into a plot's view. Only those are drawn, and saved."""
+    return f"{end} >= {view_of(plot)}[0] && {begin} <= {view_of(plot)}[1]"
+
+
+def bar_labels(base: Any, begin: str, end: str, plot: str) -> Any:
+    """Write each bar's ``label`` in its part that is in view. The text has the tooltip of ``base``."""
+    view = view_of(plot)
     left, right = f"max(datum.{begin}, {view}[0])", f"min(datum.{end}, {view}[1])"
     return (
-        base.transform_calculate(room=f"({right} - {left}) / span({view}) * plot_width - 6", left=left)
+        base.transform_calculate(room=f"({right} - {left}) / span({view}) * plot_width - 6")
         .transform_filter("datum.room > 22")
-        .mark_text(align="left", dx=4, clip=True, aria=False, limit=alt.expr("datum.room"))
-        .encode(x="left:Q")
+        .mark_text(align="left", dx=4, aria=False, limit=alt.expr("datum.room"))
+        .encode(text="label:N")
     )
 
 
@@ -86,10 +96,6 @@ def _label(name: str, room: int) -> str:
     """Shorten a name for a chart. Vega would lose a group named like a member of a JavaScript object."""
     label = shorten(name, room)
     return f"{label} " if _OBJECT_MEMBER.fullmatch(label) else label
-
-
-def region_label(name: str) -> str:
-    return _label(name, 60)
 
 
 def rounded(value: float) -> float:

@@ -3,15 +3,16 @@
   const PREFIXES = { n: 1e-9, u: 1e-6, m: 1e-3, k: 1e3, M: 1e6, G: 1e9, T: 1e12, P: 1e15 };
   const TIMES = { min: 60, h: 3600 };
 
-  // Reads a cell such as "~1.5 kJ" as a number, and any other as its words.
-  const keyOf = (row, column) => {
-    const text = row.cells[column].firstChild?.textContent ?? "";
-    const found = column && text.replaceAll(",", "").match(/^[~< ]*([-+]?[\d.]+(?:e-?\d+)?) ?([a-zA-Z]*)/);
-    if (!found) return /\w/.test(text) ? text : -Infinity;
-    return found[1] * (TIMES[found[2]] ?? (found[2].length === 2 ? (PREFIXES[found[2][0]] ?? 1) : 1));
+  // Reads a cell such as "~1.5 kJ" as a number. A cell with no number gives NaN.
+  const numberIn = (text) => {
+    const [, digits, unit = ""] = text.replaceAll(",", "").match(/^[~< ]*([-+]?[\d.]+(?:e[-+]?\d+)?) ?([a-zA-Z]*)/) ?? [];
+    return digits * (TIMES[unit] ?? (unit.length === 2 ? (PREFIXES[unit[0]] ?? 1) : 1));
   };
-  const compare = (a, b) =>
-    typeof a === "number" && typeof b === "number" ? (a < b) - (a > b) : `${a}`.localeCompare(`${b}`);
+  // In words too, 2 comes before 10. Cells with no number come last in both directions.
+  const compare = (a, b, isText, sign) => {
+    const [x, y] = isText ? [NaN, NaN] : [a, b].map(numberIn);
+    return isNaN(x) - isNaN(y) || sign * (x - y || a.localeCompare(b, "en", { numeric: true }));
+  };
 
   for (const table of document.querySelectorAll("table")) {
     const rows = [...(table.tBodies[0]?.rows ?? [])];
@@ -28,14 +29,15 @@
       heading.tabIndex = 0;
       heading.onkeydown = (event) => event.key === "Enter" && heading.click();
       heading.onclick = () => {
-        const isText = rows.some((row) => typeof keyOf(row, column) === "string");
+        const isText = "text" in heading.dataset;
+        const textOf = ({ row }) => row.cells[column].firstChild?.textContent ?? "";
         const [first, second] = isText ? ["ascending", "descending"] : ["descending", "ascending"];
-        const sign = heading.ariaSort === first ? -1 : 1;
+        const order = heading.ariaSort === first ? second : first;
         for (const other of headings) other.ariaSort = null;
-        heading.ariaSort = sign > 0 ? first : second;
+        heading.ariaSort = order;
         const place = ({ row, children }) => {
           if (row) table.tBodies[0].append(row);
-          children.sort((a, b) => sign * compare(keyOf(a.row, column), keyOf(b.row, column))).forEach(place);
+          children.sort((a, b) => compare(textOf(a), textOf(b), isText, order === "ascending" ? 1 : -1)).forEach(place);
         };
         place(root);
       };
@@ -44,6 +46,7 @@
     const tools = Object.assign(document.createElement("div"), { className: "tools" });
     const filter = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter by name" });
     filter.ariaLabel = filter.placeholder;
+    const nothing = Object.assign(document.createElement("p"), { role: "status" });
     filter.oninput = () => {
       const show = ({ row, children }, isInMatch) => {
         const matches = isInMatch || row?.cells[0].textContent.toLowerCase().includes(filter.value.toLowerCase());
@@ -51,9 +54,10 @@
         if (row) row.hidden = !isShown;
         return isShown;
       };
-      show(root, false);
+      nothing.textContent = show(root, false) ? "" : `No row has "${filter.value}" in its name.`;
     };
     tools.append(filter);
-    table.closest("section").append(tools);
+    table.parentElement.before(tools);
+    table.after(nothing);
   }
 }

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import altair as alt
 import numpy as np
 
 from hpcenergy.analysis import wording
-from hpcenergy.analysis.downsample import CallBars, Power
+from hpcenergy.analysis.arrays import sums_by
+from hpcenergy.analysis.bars import GPU, HOST, UNSEEN, CallBars
+from hpcenergy.analysis.downsample import Power
 from hpcenergy.analysis.wording import number, plural
 from hpcenergy.api.series import JobTimeline
 from hpcenergy.model.recording import CATCH_ALL
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.render.report import plots
+from hpcenergy.render.report.names import Names
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.plots import rounded, source
 from hpcenergy.render.text.cells import DOMAIN_NAMES, is_estimated
 
 _MOST_NAMES = 1000
-_ROW_HEIGHT = 20
+_ROW_HEIGHT = 18
+#: Bars are stored in whole ticks, which makes them small.
+_TICK_NS = 100
+#: Calls that are narrower than so many pixels share a bar, until a zoom widens them.
+_LEAST_PIXELS = 2
+_VIEW = plots.view_of("timeline")
 
 
 def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dict[str, Records]]:
@@ -28,15 +35,18 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
     times = np.round(power.edges / per, 9).tolist()
     data: dict[str, Records] = {"power": [], "gaps": []}
     for domain, series in power.domains.items():
-        steps = [
-            [None if np.isnan(watts) else rounded(watts) for watts in step]
-            for step in zip(series.mean.tolist(), series.least.tolist(), series.most.tolist(), strict=True)
-        ]
+        watts = (
+            [None if np.isnan(one) else rounded(one) for one in row.tolist()]
+            for row in (series.mean, series.least, series.most)
+        )
+        steps = list(zip(*watts, series.unread.tolist(), strict=True))
         # A step is drawn up to the next one that differs, so the ends of a run are enough.
-        steps = [steps[0], *steps, steps[-1], []]
+        steps = [steps[0], *steps, steps[-1], ()]
         for time, before, step, after in zip(times, steps, steps[1:], steps[2:], strict=False):
             if time == 0 or not before == step == after:
-                row = dict(zip(("mean", "least", "most"), step, strict=True))
+                row = dict(zip(("mean", "least", "most"), step, strict=False)) | (
+                    {"gap": 1} if step[3] else {}
+                )
                 data["power"].append({"time": time, "domain": labels[domain], **row})
     unread = np.any([series.unread for series in power.domains.values()], axis=0)
     for begin, end in np.flatnonzero(np.diff(unread, prepend=False, append=False)).reshape(-1, 2):
@@ -46,71 +56,129 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
     colours = [plots.DOMAIN_COLOURS[domain] for domain in labels]
     dashes = [[5, 3] if is_estimated(summary["energy"][domain]) else [1, 0] for domain in labels]
     colour = alt.Color("domain:N").scale(domain=order, range=colours)
-    colour = colour.legend(symbolType="stroke", symbolSize=400, symbolStrokeWidth=2, symbolOpacity=1)
-    base = source("power").encode(x=x, color=colour)
+    colour = colour.legend(
+        columns=alt.expr("floor(plot_width / 160)"),
+        symbolType="stroke",
+        symbolSize=400,
+        symbolStrokeWidth=2,
+        symbolOpacity=1,
+    )
+    # The line needs the nearest point on each side of the view.
+    base = source("power").transform_window(before="lag(time)", after="lead(time)", groupby=["domain"])
+    base = base.transform_filter(plots.in_view("datum.before", "(datum.after || datum.time)", "timeline"))
+    base = base.encode(x=x, color=colour)
     # With headroom, or a steady line at the top would be clipped.
     top = 1.05 * max(1, *(row["most"] or 0 for row in data["power"]))
     unit, size = wording.watt_unit(top)
     y = alt.Y("least:Q").title(f"Power ({unit})").scale(domain=[0, top])
     y = y.axis(tickCount=6, minExtent=44, labelExpr=f"format(datum.value / {size}, '~g')")
-    band = base.mark_area(opacity=0.22, interpolate="step-after", clip=True).encode(y=y, y2="most:Q")
-    line = base.mark_line(strokeWidth=1.3, interpolate="step-after", clip=True).encode(
+    band = base.mark_area(opacity=0.22, interpolate="step-after").encode(y=y, y2="most:Q")
+    line = base.mark_line(strokeWidth=1.3, interpolate="step-after").encode(
         y="mean:Q",
         strokeDash=alt.StrokeDash("domain:N").scale(domain=order, range=dashes),
     )
     layers = [band, line]
     if data["gaps"]:
-        fill = alt.Fill("what:N").scale(range=[plots.FAINT])
-        layers.insert(0, source("gaps").mark_rect(clip=True).encode(x=x, x2="end:Q", fill=fill))
+        fill = alt.Fill("what:N").scale(domain=[data["gaps"][0]["what"]], range=[plots.FAINT])
+        gaps = source("gaps").transform_filter(plots.in_view("datum.time", "datum.end", "timeline"))
+        layers.insert(0, gaps.mark_rect().encode(x=x, x2="end:Q", fill=fill))
     return alt.layer(*layers, width=plots.WIDTH, height=230), data
 
 
-def _regions(
-    call_bars: CallBars, names_of: list[str], colours: dict[str, str], x: Any, per: float
-) -> tuple[Any, dict[str, Records]]:
-    spent: Counter[int] = Counter()
-    for bar in call_bars.bars:
-        spent[bar.region] += round((bar.end - bar.begin) * 1e9)
-    named = {region for region, _ in spent.most_common(_MOST_NAMES)}
-    names = {region: plots.region_label(names_of[region]) for region in named} | {-1: CATCH_ALL}
-    data: dict[str, Records] = {
-        "names": [
-            {
-                "id": region,
-                "region": name,
-                "key": name if name in colours else plots.OTHERS,
-                "colour": colours.get(name, plots.FAINT),
-            }
-            for region, name in names.items()
-        ],
-        "bars": [
-            {
-                "row": bar.row,
-                "time": round(bar.begin / per, 9),
-                "end": round(bar.end / per, 9),
-                "id": bar.region if bar.region in named else -1,
-                "calls": bar.calls,
-            }
-            for bar in call_bars.bars
-        ],
-    }
-    lookup = alt.LookupData(alt.NamedData(name="names"), "id", ["region", "key", "colour"])
-    title = f"Rank {call_bars.rank}" if call_bars.rank >= 0 else "Regions"
-    y = alt.Y("row:O").title(title).axis(labels=False, ticks=False, domain=False, minExtent=44)
-    base = source("bars").transform_lookup("id", lookup).encode(x=x, y=y.scale(paddingInner=0.08))
-    colour = alt.Color("key:N").scale(range={"field": "colour"})
-    bars = (
-        base.transform_calculate(seconds=f"(datum.end - datum.time) * {per}")
-        .mark_rect(clip=True, aria=False)
-        .encode(
-            x2="end:Q",
-            color=colour.legend(orient="bottom", columns=3, labelLimit=250, symbolType="square"),
-            tooltip=["region:N", "calls:Q", alt.Tooltip("seconds:Q", format=".4~g")],
+def _bar_data(call_bars: CallBars, job_timeline: JobTimeline, names: Names) -> dict[str, Records]:
+    """Give the bars as one record of columns for each row, and the names to which their ``id`` points."""
+    recorded, every = [*job_timeline.regions.names, *UNSEEN], [one.times for one in call_bars.bars]
+    spent = np.sum([sums_by(one.labels, one.lengths + 1.0, len(recorded)) for one in every], axis=0)
+    named = [n for n in np.argsort(-spent)[:_MOST_NAMES].tolist() if spent[n]]
+    ids = np.full(len(recorded), len(named))
+    ids[named] = range(len(named))
+    records = names.records([*(recorded[n] for n in named), CATCH_ALL])
+    bars = []
+    for row, times, calls, doubt in call_bars.bars:
+        begins, ends = ((ns - job_timeline.origin_ns) // _TICK_NS for ns in (times.begins, times.ends))
+        columns = {"tick": begins, "ticks": ends - begins, "id": ids[times.labels], "count": calls}
+        bars.append({"row": row, "doubt": doubt} | {key: one.tolist() for key, one in columns.items()})
+    return {"names": [one | {"id": n} for n, one in enumerate(records)], "bars": bars}
+
+
+def _bars(call_bars: CallBars, data: dict[str, Records], x: Any, per: float) -> Any:
+    """Draw the calls that are in view. Narrow ones share a bar, under the name that took the most time."""
+    tick = _TICK_NS / 1e9 / per
+    least = f"({_LEAST_PIXELS / tick} * span({_VIEW}) / plot_width)"
+    slot = ["row", "doubt", "slot", "is_wide"]
+    merged = (
+        source("bars")
+        .transform_flatten(["tick", "ticks", "id", "count"])
+        .transform_calculate(begin=f"datum.tick * {tick}", after=f"(datum.tick + datum.ticks) * {tick}")
+        .transform_filter(plots.in_view("datum.begin", "datum.after", "timeline"))
+        .transform_calculate(
+            is_wide=f"datum.ticks >= {least}",
+            slot=f"datum.is_wide ? datum.tick : floor(datum.tick / {least})",
+        )
+        .transform_aggregate(
+            first="min(begin)",
+            last="max(after)",
+            spent="sum(ticks)",
+            some="sum(count)",
+            groupby=[*slot, "id"],
+        )
+        .transform_aggregate(
+            time="min(first)", end="max(last)", top="argmax(spent)", calls="sum(some)", groupby=slot
+        )
+        .transform_calculate(id="datum.top.id", seconds=f"(datum.end - datum.time) * {per}")
+        .transform_lookup(
+            "id", alt.LookupData(alt.NamedData(name="names"), "id", ["label", "full", "key", "colour"])
+        )
+        .transform_calculate(
+            tip="(datum.calls > 1 ? datum.calls + ' short calls, mostly of ' : '') + datum.full + '\\n'"
+            " + (datum.doubt ? '~' : '') + format(datum.seconds, datum.seconds < 1 ? '.3~s' : '.4~r') + 's'"
         )
     )
-    labels = plots.bar_labels(base, "time", "end", plots.view_of("timeline"))
-    height = _ROW_HEIGHT * (max(bar.row for bar in call_bars.bars) + 1)
-    return alt.layer(bars, labels.encode(text="region:N"), width=plots.WIDTH, height=height), data
+    # The headings are our own words.
+    axis = alt.Axis(
+        labelExpr=f"{call_bars.headings}[datum.value]",
+        ticks=False,
+        labelPadding=6,
+        domain=False,
+        labelColor=plots.INK,
+        minExtent=44,
+    )
+    y = alt.Y("row:O", axis=axis).title(f"Rank {call_bars.rank}" if call_bars.rank >= 0 else None)
+    rows = list(range(len(call_bars.headings)))
+    base = merged.encode(x=x, y=y.scale(domain=rows, paddingInner=0.1), tooltip="tip:N")
+    used = {number for one in data["bars"] for number in one["id"]}
+    colours = {one["key"]: one["colour"] for one in data["names"] if one["id"] in used}
+    keys = sorted(colours, key=lambda key: key.startswith("("))
+    colour = alt.Color("key:N").scale(domain=keys, range=[colours[key] for key in keys])
+    columns = alt.expr("max(floor(plot_width / 260), 1)")
+    bars = base.mark_rect(
+        aria=False,
+        fillOpacity=alt.expr("datum.doubt ? 0.45 : 1"),
+        # An outline parts two wide calls of one name, and keeps a narrow one visible.
+        stroke=alt.expr("datum.is_wide ? 'white' : datum.colour"),
+        strokeOpacity=alt.expr("datum.doubt ? 0.45 : 1"),
+        strokeWidth=0.7,
+    ).encode(x2="end:Q", color=colour.legend(orient="bottom", columns=columns, symbolType="square"))
+    labels = plots.bar_labels(base, "time", "end", "timeline")
+    return alt.layer(bars, labels, width=plots.WIDTH, height=_ROW_HEIGHT * len(rows))
+
+
+def _bar_notes(call_bars: CallBars, summary: Summary) -> list[str]:
+    headings, every, left_out = call_bars.headings, call_bars.bars, plural(call_bars.left_out, "row")
+    notes = {
+        f"{GPU} bars show when one of the rank's GPUs did a region's work.": GPU in headings,
+        f"{HOST} bars show when the program was in a region.": HOST in headings and headings[0] != HOST,
+        "Each thread or section has a track of its own.": f"{HOST}, track 2" in headings,
+        "Pale bars are estimated from the calls that were timed.": any(one.is_estimated for one in every),
+        "Some short calls stay merged at any zoom; hpcenergy export has them all.": any(
+            one.calls.max() > 1 for one in every
+        ),
+        f"{left_out} of deeper regions or other threads left out.": call_bars.left_out,
+        "Calls that were kept only as totals have no bars.": any(
+            warning["code"] == "binned" for warning in summary["warnings"]
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _above_the_line(summary: Summary, power: Power) -> list[str]:
@@ -132,14 +200,11 @@ def _above_the_line(summary: Summary, power: Power) -> list[str]:
     ]
 
 
-def timeline(
-    summary: Summary, job_timeline: JobTimeline, names: dict[str, str], colours: dict[str, str]
-) -> list[Plot]:
+def timeline(summary: Summary, job_timeline: JobTimeline, names: Names) -> list[Plot]:
     """Draw power against time, above one rank's calls."""
     power, call_bars = job_timeline.power, job_timeline.bars
     unit, per = wording.time_unit(power.edges[-1])
-    x = alt.X("time:Q").title(f"Time ({unit})").scale(domain=alt.expr(plots.view_of("timeline")), nice=False)
-    x = x.axis(tickCount=10)
+    x = plots.zooming_x("time", "timeline").title(f"Time ({unit})")
     parts, notes = [], ["Drag a box to zoom."]
     if window := summary["window"]:
         notes.append(
@@ -154,16 +219,9 @@ def timeline(
             + (", each summed over nodes." if summary["job"]["nodes"] > 1 else ".")
         )
     if call_bars and has_bars:
-        names_of = [names.get(name, name) for name in job_timeline.regions.names]
-        parts.append(_regions(call_bars, names_of, colours, x, per))
-        if any(bar.calls > 1 for bar in call_bars.bars):
-            notes.append("Short calls are merged, under the name that took the most time.")
-        if call_bars.left_out:
-            notes.append(f"{plural(call_bars.left_out, 'row')} of deeper regions or other threads left out.")
-        if any(warning["code"] == "binned" for warning in summary["warnings"]):
-            notes.append("Calls that were kept only as totals have no bars.")
-    if call_bars and call_bars.has_launches:
-        notes.append("Kokkos kernels have no bars; hpcenergy export shows the traced ones on their streams.")
+        data = _bar_data(call_bars, job_timeline, names)
+        parts.append((_bars(call_bars, data, x, per), data))
+        notes += _bar_notes(call_bars, summary)
     if not parts:
         return []
     notes += _above_the_line(summary, power)
