@@ -17,7 +17,7 @@ import vl_convert
 from hpcenergy import __version__
 from hpcenergy.api.columns import Row
 from hpcenergy.errors import Error
-from hpcenergy.render.report.page import FlameGraph, Messages, Page, Plot, Section
+from hpcenergy.render.report.page import Advice, FlameGraph, Messages, Page, Plot, Section
 from hpcenergy.render.report.plots import CONFIG, WIDTH, view_of
 from hpcenergy.render.text.cells import DOUBT_LEGEND, printable, shorten
 from hpcenergy.render.text.grids import Column, Table, explanations, split_to_fit
@@ -148,7 +148,16 @@ def _note(text: str) -> str:
     return _element("p", text, 'class="note"') if text else ""
 
 
+def _advice(advice: Advice) -> str:
+    link = ' <a href="#functions" data-bar="{}">Show it in the flame graph</a>'
+    items = "".join(f"<li>{escape(text)}{link.format(bar) if bar else ''}</li>" for text, bar in advice.items)
+    note = _note("Savings may overlap, so do not add them up." * (len(advice.items) > 1))
+    return f'<section class="advice"><h2>What to change</h2><ol>{items}</ol>{note}</section>'
+
+
 def _section(section: Section) -> str:
+    if isinstance(section, Advice):
+        return _advice(section)
     title = _element("h2", shorten(section.title, 200))
     if isinstance(section, Messages):
         items = "".join(_element("li", item) for item in section.items)
@@ -158,7 +167,7 @@ def _section(section: Section) -> str:
         search = '<div class="tools"><input type="search" placeholder="Search" aria-label="Search"></div>'
         bars = '<output class="note"></output><div class="wide"><div class="bars"></div></div>'
         bars += _data(section.root)
-        return f'<section class="flame">{title}{search}{bars}{_note(section.note)}</section>'
+        return f'<section class="flame" id="functions">{title}{search}{bars}{_note(section.note)}</section>'
     if isinstance(section, Plot):
         return f'<section class="plot">{title}{_plot(section)}{_note(section.note)}</section>'
     table = section._replace(columns=[column for column in section.columns if not column.is_range])
@@ -196,8 +205,8 @@ def html(page: Page) -> bytes:
         _element("h1", page.title),
         *(_element("p", fact) for fact in page.facts),
         "</header>",
-        _element("p", " ".join(filter(None, page.lead)), 'class="lead"'),
-        f"<dl>{headlines}</dl>",
+        f'<div class="lead">{"".join(_element("p", one) for one in page.lead if one)}</div>',
+        f"<dl>{headlines}</dl>" * bool(headlines),
         "<noscript><p>The plots need JavaScript.</p></noscript>",
         *map(_section, page.sections),
         _element("p", legend, 'class="note legend"'),

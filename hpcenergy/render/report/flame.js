@@ -1,4 +1,4 @@
-// Draws a flame graph of [name, joules, children]. A click zooms to a bar, and a search marks names.
+// Draws a flame graph of [name, joules, children]. A click or a finding's link zooms to a bar, and a search marks names.
 for (const section of document.querySelectorAll(".flame")) {
   const root = JSON.parse(section.querySelector("script").textContent);
   const [search, status, graph] = ["input", "output", ".bars"].map((name) => section.querySelector(name));
@@ -22,6 +22,7 @@ for (const section of document.querySelectorAll(".flame")) {
       const bar = Object.assign(document.createElement("button"), { textContent: name, title: `${name}\n~${energy(joules)}` });
       Object.assign(bar.style, { left: `${100 * left}%`, width: `${100 * width}%`, top: `${ROW * (own.length - 1)}px` });
       bar.style.background = matches(name) ? "#c9a0f0" : colour(name);
+      bar.ariaCurrent = path.length > 1 && own.length === path.length;
       bar.onclick = () => ((path = own), draw());
       bars.push([bar, own.length]);
     };
@@ -40,5 +41,16 @@ for (const section of document.querySelectorAll(".flame")) {
     status.textContent = search.value ? found : `${path.at(-1)[0]}: ~${energy(path.at(-1)[1])}`;
   };
   search.oninput = draw;
+  for (const link of document.querySelectorAll("a[data-bar]")) {
+    link.onclick = (event) => {
+      event.preventDefault();
+      path = JSON.parse(link.dataset.bar).reduce((above, n) => [...above, above.at(-1)[2][n]], [root]);
+      search.value = "";
+      draw();
+      const bar = graph.children[path.length - 1];
+      bar.scrollIntoView({ block: "center" });
+      bar.focus();
+    };
+  }
   draw();
 }

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from typing import Any
 
 import altair as alt
 
 from hpcenergy.analysis import wording
+from hpcenergy.analysis.names import bare_function
 from hpcenergy.analysis.summary.share import as_shown
-from hpcenergy.analysis.wording import duration, joule_unit, plural, some_of, watt_unit
-from hpcenergy.api.columns import mean_power
+from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.api.series import JobTimeline
 from hpcenergy.model.recording import PHASE_KIND
 from hpcenergy.model.results.figure import Figure
-from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.results.summary import Finding, Summary
 from hpcenergy.render.report import plots
 from hpcenergy.render.report.names import Names, whole_names
-from hpcenergy.render.report.page import FlameGraph, Headline, Page, Plot, Records, headline, messages
+from hpcenergy.render.report.page import Advice, FlameGraph, Page, Plot, Records, messages
 from hpcenergy.render.report.timeline_plot import timeline
 from hpcenergy.render.text import answer
 from hpcenergy.render.text.answer import consumers
@@ -27,7 +28,6 @@ from hpcenergy.render.text.cells import (
     is_unresolved,
     meanings,
     ranged,
-    rate_unit,
     shorten,
     value_of,
     written,
@@ -201,6 +201,21 @@ def function_flame(summary: Summary, stacks: dict[tuple[str, ...], float]) -> li
     return [FlameGraph("Energy by function", bars[()], note)]
 
 
+def _bar_of(finding: Finding, summary: Summary, root: list[Any]) -> list[int]:
+    """Find the way to the largest bar of a finding's function, or of any function of its library."""
+    if not (name := finding["function"]):
+        return []
+    entries = [one for one in summary["functions"] if name in (one["name"], one["library"])]
+    pairs = [(bare_function(one["name"]), os.path.basename(one["file"] or "")) for one in entries]
+    # Several files may have a function of that name. The bar of a Python function names its file.
+    pairs = [pair for pair in pairs if (finding["place"] or "").startswith(f"{pair[1]}:")] or pairs
+    titles = {bare_function(name), *(title for one, file in pairs for title in (one, f"{one} ({file})"))}
+    bars: list[tuple[list[int], list[Any]]] = [([], root)]
+    for way, (_, _, callees) in bars:
+        bars.extend(([*way, n], callee) for n, callee in enumerate(callees))
+    return max((one for one in bars if one[1][0] in titles), key=lambda one: one[1][1], default=bars[0])[0]
+
+
 _MOST_RANKS = 4096
 
 
@@ -266,7 +281,7 @@ def rank_spread(summary: Summary) -> list[Plot]:
 
 
 MOST_KERNELS = 30
-_MOST_ROWS = 300
+_MOST_ROWS, _MOST_SAVINGS = 300, 20
 _YEAR_2000 = 946_684_800
 
 
@@ -288,57 +303,38 @@ def _facts(summary: Summary) -> list[str]:
     return [*lines, "; ".join(filter(None, parts))]
 
 
-def _headlines(summary: Summary) -> list[Headline]:
-    total, seconds = summary["energy"]["total"], summary["job"]["seconds"]
-    found = [
-        headline("The job's share" if summary["job_share"] else "Energy", total, joule_unit),
-        Headline("Time", duration(seconds)),
-        headline("Mean power", mean_power(total, seconds), watt_unit),
-    ]
-    if summary["job_share"]:
-        found.insert(1, headline("Whole hardware", summary["job_share"]["total"], joule_unit))
-    if efficiency := summary["efficiency"]:
-        of = f" of {shorten(efficiency['region'], 30)}" if efficiency["region"] else ""
-        speed, per_kilojoule, unit = efficiency["per_second"], efficiency["per_kilojoule"], efficiency["unit"]
-        found.append(headline(f"Performance{of}", speed, rate_unit(unit, "s", speed["value"])))
-        found.append(
-            headline(f"Efficiency{of}", per_kilojoule, rate_unit(unit, "kJ", per_kilojoule["value"]))
-        )
-    return found
-
-
 def job_page(summary: Summary, job_timeline: JobTimeline, stacks: dict[tuple[str, ...], float]) -> Page:
     """Build the page of one job."""
     whole, summary = summary, as_shown(summary)
     job, names = summary["job"], Names(summary)
     grave, advice, details = answer.ranked_notes(summary)
     advice += filter(None, [*rejection_sentences(summary), answer.slurm_sentence(summary)])
-    view = View(show_all=True, most_rows=_MOST_ROWS)
+    facts = [one["message"] for one in summary["findings"] if not one["advice"]]
+    facts += waiting_sentences(summary)
+    savings = [(one, shorten(text, 1000)) for one, text in answer.savings(summary)[:_MOST_SAVINGS]]
+    view, functions = View(show_all=True, most_rows=_MOST_ROWS), function_flame(summary, stacks)
+    changes = [(text, _bar_of(one, summary, functions[0].root) if functions else []) for one, text in savings]
     return Page(
         shorten(job["label"] or job["command"] or "A job", 200),
         _facts(summary),
-        _headlines(summary),
+        [],
         [
-            *top_consumers(summary),
+            *([Advice(changes)] if changes else []),
             *messages("Warnings", grave, is_warning=True),
-            *messages("Findings", summary["findings"]),
-            *timeline(whole, job_timeline, names),
+            *messages("To learn more", advice[:1]),
+            *timeline(whole, job_timeline, names, savings),
+            *top_consumers(summary),
             *step_table(summary, view.most),
             *phase_table(summary, view),
             *kernel_table(summary, view._replace(most_rows=MOST_KERNELS)),
             *flame(summary, names),
-            *function_flame(summary, stacks),
+            *functions,
             *function_tables(summary, view),
             *function_tables(summary, view._replace(by="line", most_rows=MOST_KERNELS)),
             *rank_spread(summary),
             *part_table(summary, view),
             *region_table(summary, view),
-            *messages("Notes", [*advice, *details]),
+            *messages("Notes", [*facts, *advice[1:], *details]),
         ],
-        [
-            answer.energy_sentence(summary),
-            answer.largest_sentence(summary),
-            *waiting_sentences(summary),
-            *answer.footprint_sentences(summary, False),
-        ],
+        [*answer.lead(summary), *answer.footprint_sentences(summary, False)],
     )

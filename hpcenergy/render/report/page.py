@@ -40,7 +40,7 @@ class Plot:
     note: str = ""
     #: Whether it has too many marks to zoom smoothly as SVG.
     dense: bool = False
-    #: For a plot that zooms, the end of its x axis. The chart takes its view from ``style.view_of(name)``.
+    #: For a plot that zooms, the end of its x axis. The chart takes its view from ``plots.view_of(name)``.
     whole: float | None = None
     #: For a crosshair over ``data["power"]``, the unit of its times.
     time_unit: str = ""
@@ -60,7 +60,14 @@ class FlameGraph(NamedTuple):
     note: str
 
 
-Section = Plot | Table | Messages | FlameGraph
+class Advice(NamedTuple):
+    """What to change, the best first. The timeline numbers the findings in the same order."""
+
+    #: A text, and the way to its bar in the flame graph, if it has one: a callee's position at each depth.
+    items: list[tuple[str, list[int]]]
+
+
+Section = Plot | Table | Messages | FlameGraph | Advice
 
 
 @dataclass

@@ -36,6 +36,8 @@ STRONG = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b
 #: Light enough to carry dark text.
 PALE = ["#9ecae9", "#ffbf86", "#a1d99b", "#d4b9e8", "#f7a8a8", "#f1dc7e", "#8fd8cf", "#d7b5a6", "#f5bfe0"]
 DOMAIN_COLOURS = dict(zip(DOMAIN_NAMES, STRONG, strict=False))
+#: How many ticks an axis that zooms has.
+TICKS = alt.expr("plot_width / 90")
 HOLLOW = "A hollow point is estimated or unresolved."
 
 CONFIG = {
@@ -72,7 +74,7 @@ def view_of(plot: str) -> str:
 def zooming_x(field: str, plot: str) -> Any:
     """Make an x axis that follows a plot's view. What reaches beyond the view ends at its edge."""
     x = alt.X(f"{field}:Q").scale(domain=alt.expr(view_of(plot)), nice=False, clamp=True)
-    return x.axis(tickCount=alt.expr("plot_width / 90"), labelFlush=False, labelOverlap=True)
+    return x.axis(tickCount=TICKS, labelFlush=False, labelOverlap=True)
 
 
 def in_view(begin: str, end: str, plot: str) -> str:

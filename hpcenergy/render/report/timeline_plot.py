@@ -1,4 +1,4 @@
-"""Power against time, above one rank's regions."""
+"""Power against time, above the stages, the findings and one rank's calls."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from hpcenergy.analysis import wording
 from hpcenergy.analysis.arrays import sums_by
 from hpcenergy.analysis.bars import GPU, HOST, UNSEEN, CallBars
 from hpcenergy.analysis.downsample import Power
+from hpcenergy.analysis.summary.share import as_shown
 from hpcenergy.analysis.wording import number, plural
+from hpcenergy.api.columns import mean_power
 from hpcenergy.api.series import JobTimeline
 from hpcenergy.model.recording import CATCH_ALL
-from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.results.summary import Finding, StageEntry, Summary
 from hpcenergy.render.report import plots
 from hpcenergy.render.report.names import Names
 from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.report.plots import rounded, source
-from hpcenergy.render.text.cells import DOMAIN_NAMES, is_estimated
+from hpcenergy.render.text.cells import DOMAIN_NAMES, is_estimated, shorten, written
 
 _MOST_NAMES = 1000
 _ROW_HEIGHT = 18
@@ -28,9 +30,11 @@ _TICK_NS = 100
 #: Calls that are narrower than so many pixels share a bar, until a zoom widens them.
 _LEAST_PIXELS = 2
 _VIEW = plots.view_of("timeline")
+#: A chart, and its data.
+_Panel = tuple[Any, dict[str, Records]]
 
 
-def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dict[str, Records]]:
+def _power(power: Power, summary: Summary, x: Any, per: float) -> _Panel:
     labels = {d: plots.qualified(DOMAIN_NAMES[d], [summary["energy"][d]]) for d in power.domains}
     times = np.round(power.edges / per, 9).tolist()
     data: dict[str, Records] = {"power": [], "gaps": []}
@@ -70,7 +74,7 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
     # With headroom, or a steady line at the top would be clipped.
     top = 1.05 * max(1, *(row["most"] or 0 for row in data["power"]))
     unit, size = wording.watt_unit(top)
-    y = alt.Y("least:Q").title(f"Power ({unit})").scale(domain=[0, top])
+    y = alt.Y("least:Q").title(f"Power ({unit})").scale(domain=[0, top], clamp=True)
     y = y.axis(tickCount=6, minExtent=44, labelExpr=f"format(datum.value / {size}, '~g')")
     band = base.mark_area(opacity=0.22, interpolate="step-after").encode(y=y, y2="most:Q")
     line = base.mark_line(strokeWidth=1.3, interpolate="step-after").encode(
@@ -83,6 +87,51 @@ def _power(power: Power, summary: Summary, x: Any, per: float) -> tuple[Any, dic
         gaps = source("gaps").transform_filter(plots.in_view("datum.time", "datum.end", "timeline"))
         layers.insert(0, gaps.mark_rect().encode(x=x, x2="end:Q", fill=fill))
     return alt.layer(*layers, width=plots.WIDTH, height=230), data
+
+
+def _row_axis(headings: list[str]) -> Any:
+    """Make the y axis of rows of bars. The headings become code, so they must be our own words."""
+    axis = alt.Axis(
+        labelExpr=f"{headings}[datum.value]", ticks=False, domain=False, labelPadding=6, labelColor=plots.INK
+    )
+    return alt.Y("row:O", axis=axis, title=None).scale(domain=list(range(len(headings))), paddingInner=0.1)
+
+
+def _spans(summary: Summary, savings: list[tuple[Finding, str]], x: Any, per: float) -> _Panel:
+    """Draw a row of the stages, and one for the time in which each finding was judged."""
+    headings, rows = ["Stages"] * bool(summary["stages"]), []
+
+    def add(span: StageEntry | Finding, label: str, tip: str, colour: str) -> None:
+        begin, end = span["begin_seconds"] / per, (span["begin_seconds"] + span["seconds"]) / per
+        rows.append(
+            {
+                "row": len(headings) - 1,
+                "time": begin,
+                "end": end,
+                "label": label,
+                "tip": tip,
+                "colour": colour,
+            }
+        )
+
+    for stage in summary["stages"]:
+        joules, seconds = stage["energy"]["total"], stage["seconds"]
+        label = stage["name"] + f": {written(joules, wording.joule_unit)}" * bool(joules)
+        watts = f", at {written(mean_power(joules, seconds), wording.watt_unit)}" * bool(joules)
+        add(
+            stage,
+            label,
+            f"{label} in {wording.duration(seconds)}{watts}",
+            "#b8c4d0" if stage["name"] == "main loop" else plots.FAINT,
+        )
+    for count, (finding, text) in enumerate(savings, 1):
+        headings.append(f"Finding {count}")
+        add(finding, shorten(finding["place"] or text, 120), text, "#fbe3b0")
+    base = source("spans").transform_filter(plots.in_view("datum.time", "datum.end", "timeline"))
+    base = base.encode(x=x, y=_row_axis(headings), tooltip="tip:N")
+    bars = base.mark_rect(stroke="white").encode(x2="end:Q", fill=alt.Fill("colour:N").scale(None))
+    labels = plots.bar_labels(base, "time", "end", "timeline")
+    return alt.layer(bars, labels, width=plots.WIDTH, height=_ROW_HEIGHT * len(headings)), {"spans": rows}
 
 
 def _bar_data(call_bars: CallBars, job_timeline: JobTimeline, names: Names) -> dict[str, Records]:
@@ -134,18 +183,8 @@ def _bars(call_bars: CallBars, data: dict[str, Records], x: Any, per: float) -> 
             " + (datum.doubt ? '~' : '') + format(datum.seconds, datum.seconds < 1 ? '.3~s' : '.4~r') + 's'"
         )
     )
-    # The headings are our own words.
-    axis = alt.Axis(
-        labelExpr=f"{call_bars.headings}[datum.value]",
-        ticks=False,
-        labelPadding=6,
-        domain=False,
-        labelColor=plots.INK,
-        minExtent=44,
-    )
-    y = alt.Y("row:O", axis=axis).title(f"Rank {call_bars.rank}" if call_bars.rank >= 0 else None)
-    rows = list(range(len(call_bars.headings)))
-    base = merged.encode(x=x, y=y.scale(domain=rows, paddingInner=0.1), tooltip="tip:N")
+    y = _row_axis(call_bars.headings).title(f"Rank {call_bars.rank}" if call_bars.rank >= 0 else None)
+    base = merged.encode(x=x, y=y, tooltip="tip:N")
     used = {number for one in data["bars"] for number in one["id"]}
     colours = {one["key"]: one["colour"] for one in data["names"] if one["id"] in used}
     keys = sorted(colours, key=lambda key: key.startswith("("))
@@ -160,7 +199,7 @@ def _bars(call_bars: CallBars, data: dict[str, Records], x: Any, per: float) -> 
         strokeWidth=0.7,
     ).encode(x2="end:Q", color=colour.legend(orient="bottom", columns=columns, symbolType="square"))
     labels = plots.bar_labels(base, "time", "end", "timeline")
-    return alt.layer(bars, labels, width=plots.WIDTH, height=_ROW_HEIGHT * len(rows))
+    return alt.layer(bars, labels, width=plots.WIDTH, height=_ROW_HEIGHT * len(call_bars.headings))
 
 
 def _bar_notes(call_bars: CallBars, summary: Summary) -> list[str]:
@@ -200,31 +239,39 @@ def _above_the_line(summary: Summary, power: Power) -> list[str]:
     ]
 
 
-def timeline(summary: Summary, job_timeline: JobTimeline, names: Names) -> list[Plot]:
-    """Draw power against time, above one rank's calls."""
+def timeline(
+    whole: Summary, job_timeline: JobTimeline, names: Names, savings: list[tuple[Finding, str]]
+) -> list[Plot]:
+    """Draw the timeline. Its power is that of the ``whole`` hardware, also if the job has only a share."""
     power, call_bars = job_timeline.power, job_timeline.bars
     unit, per = wording.time_unit(power.edges[-1])
     x = plots.zooming_x("time", "timeline").title(f"Time ({unit})")
     parts, notes = [], ["Drag a box to zoom."]
-    if window := summary["window"]:
+    if window := whole["window"]:
         notes.append(
             f"Time counts from the window's start, {wording.duration(window['begin_seconds'])} into the job."
         )
-    has_bars = bool(call_bars and call_bars.bars)
+    has_bars, has_spans = bool(call_bars and call_bars.bars), bool(whole["stages"] or savings)
+    upper_x = x.title(None) if has_bars else x
     if power.domains:
-        parts.append(_power(power, summary, x.title(None) if has_bars else x, per))
+        bare_x = x.axis(tickCount=plots.TICKS, labels=False, ticks=False, title=None)
+        parts.append(_power(power, whole, bare_x if has_spans else upper_x, per))
         notes.append(
             f"A line is the counted sensors' mean in steps of {wording.duration(power.edges[1])}. "
             "Its band runs from the lowest to the highest power within a step"
-            + (", each summed over nodes." if summary["job"]["nodes"] > 1 else ".")
+            + (", each summed over nodes." if whole["job"]["nodes"] > 1 else ".")
         )
+        notes += ["Lines are of the whole hardware, which the job shared."] * bool(whole["job_share"])
+    if has_spans:
+        parts.append(_spans(as_shown(whole), savings, upper_x, per))
+        notes += ["A finding's bar covers the time in which it was looked for."] * bool(savings)
     if call_bars and has_bars:
         data = _bar_data(call_bars, job_timeline, names)
         parts.append((_bars(call_bars, data, x, per), data))
-        notes += _bar_notes(call_bars, summary)
+        notes += _bar_notes(call_bars, whole)
     if not parts:
         return []
-    notes += _above_the_line(summary, power)
+    notes += _above_the_line(whole, power)
     chart = alt.vconcat(*(chart for chart, _ in parts), spacing=6)
     chart = chart.resolve_scale(x="shared", color="independent", fill="independent", strokeDash="independent")
     data = {name: rows for _, part in parts for name, rows in part.items()}
