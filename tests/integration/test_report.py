@@ -4,22 +4,27 @@ import json
 import re
 import shutil
 import sys
+import time
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from hpcenergy.analysis.downsample import MOST_BARS, STEPS, call_bars
+from hpcenergy.analysis.bars import MOST_BARS, Bars
+from hpcenergy.analysis.downsample import STEPS
 from hpcenergy.api.open import StoredJob
 from hpcenergy.api.series import job_timeline
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import RegionTree
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
+from hpcenergy.render.report.page import Page
+from hpcenergy.render.text import answer
+from hpcenergy.render.text.grids import Column, Table, name_column
 from support.jobs import ROOT, amount, need_program
 from support.sampled_jobs import sampled
-from support.synthetic import EPOCH_NS, Recording, estimate, gpu, one_rank, steady
+from support.synthetic import Recording, estimate, gpu, one_rank, steady
 from support.traced_jobs import call, traced
 
 HOSTILE = [
@@ -53,7 +58,8 @@ def show(browser, tmp_path):
     page.on("pageerror", complaints.append)
     page.on("request", lambda request: request.url == address or complaints.append(request.url))
 
-    def show(*words):
+    def show(*words, width=1280):
+        page.set_viewport_size({"width": width, "height": 720})
         assert run(["report", *words]) == 0
         page.goto(address)
         assert page.wait_for_selector("body[data-state]").get_attribute("data-state") == "drawn", complaints
@@ -122,16 +128,6 @@ def test_the_time_between_job_steps_has_no_power():
     assert np.nansum(series.mean * np.diff(power.edges)) == pytest.approx(summary["energy"]["gpu"]["value"])
 
 
-def test_a_long_call_keeps_its_bar_among_merged_short_ones():
-    recording = Recording()
-    starts = np.arange(MOST_BARS + 1000) / 1000
-    rank = recording.rank(0, 0, 20, [*(("step", t, t + 0.0005) for t in starts), ("save", 13, 20)])
-    bars = call_bars([rank], recording.regions, EPOCH_NS).bars
-    assert len(bars) <= MOST_BARS
-    assert sum(bar.calls for bar in bars) == len(starts) + 1
-    assert bars[-1] == (0, 13, 20, recording.region("save"), 1)
-
-
 def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
     recording = Recording(label="<" * 10**6, command=["&" * 10**6])
     times, _ = steady(0, 86400, 10.0)
@@ -140,11 +136,16 @@ def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
     recording.node([recording.rank(0, 0, 86400, calls)], [gpu(power=(times, watts))])
     job = StoredJob([recording.write("job.h5")])
     summary = job.summary()
+    timeline = job_timeline(job, summary)
+    # As many bars as a page may have, with many digits each.
+    row, times, calls, _ = timeline.bars.bars[0]
+    many = np.arange(MOST_BARS) % len(times)
+    timeline.bars.bars[:] = [Bars(row, times.subset(many), calls[many], False)]
     summary["regions"] *= 50
     summary["ranks"] = [summary["ranks"][0] | {"rank": n, "node": "<" * 99} for n in range(20_000)]
     summary["ranks"][12_345]["seconds"] *= 2
     summary["warnings"] = [{"code": "", "message": "'" * 10**5}] * 1000
-    html = files.html(job_page(summary, job_timeline(job, summary), {}))
+    html = files.html(job_page(summary, timeline, {}))
     assert len(html) < 10**7
     assert 12_345 in [row["rank"] for row in plots_in(html.decode())["ranks"]["ranks"]]
 
@@ -153,7 +154,7 @@ def test_a_jobs_page_marks_doubt_and_keeps_names_as_text(show):
     solver("job.h5", names=["closing", *HOSTILE], label=CLOSING, command=HOSTILE)
     page = show("job.h5")
     assert page.title() == page.inner_text("h1") == CLOSING
-    assert "~13.0 kJ" in page.inner_text("dl")
+    assert "13.0 kJ in 20.0 s, at a mean of 650 W. 8% of it is estimated" in page.inner_text(".lead")
     assert {CLOSING, *HOSTILE} <= set(page.locator("td:first-child").all_inner_texts())
     assert "~ estimated or unresolved; dashed: unresolved" in page.text_content("#flame")
     assert page.locator('#flame path[stroke-dasharray="3,2"]').count()
@@ -163,39 +164,140 @@ def test_a_jobs_page_marks_doubt_and_keeps_names_as_text(show):
     assert HOSTILE[0] in page.inner_text("#vg-tooltip-element.visible")
 
 
-def test_the_timeline_zooms_by_a_box_and_has_a_crosshair(show):
-    solver("job.h5")
-    page, in_view = show("job.h5"), "timeline.view.scale('x').domain()"
+def point_at(page, seconds, row=None):
+    """Move the pointer to a time on the timeline: in the power's plot, or in a row of calls."""
     page.locator("#timeline").scroll_into_view_if_needed()
-    box = page.locator("#timeline canvas").bounding_box()
-    left = box["x"] + page.evaluate("timeline.view.padding().left + timeline.view.origin()[0]")
-    page.mouse.move(left + 400, box["y"] + 100)
-    time, *watts = page.inner_text(".crosshair").splitlines()
-    assert float(time.removesuffix(" s")) == pytest.approx(10, abs=0.1)
-    assert watts == ["GPU: 600 W", "CPU package ~ estimated: 50 W", "Total: 650 W"]
+    x, y = page.evaluate(
+        """([seconds, row]) => {
+          const { view } = timeline, box = timeline.querySelector("canvas").getBoundingClientRect();
+          const panels = view.scenegraph().root.items[0].items.filter((one) => one.role == "scope");
+          const y = row === null ? 100 : panels.at(-1).items[0].y + 18 * row + 9;
+          const [left, top] = view.origin(), pad = view.padding().left;
+          return [box.x + pad + left + view.scale("x")(seconds), box.y + pad + top + y];
+        }""",
+        [seconds, row],
+    )
+    page.mouse.move(x, y)
 
+
+def zoom(page, begin, end):
+    before = page.evaluate(in_view := "timeline.view.scale('x').domain()")
+    point_at(page, begin)
     page.mouse.down()
-    page.mouse.move(left + 1000, box["y"] + 200)
+    point_at(page, end)
     page.mouse.up()
-    page.wait_for_function(f"() => {in_view}[0] > 9")
-    zoomed, scrolled = page.evaluate(in_view), page.evaluate("scrollY")
-    assert zoomed == pytest.approx([10, 20], abs=0.1)
-    page.mouse.move(left + 400, box["y"] + 100)
+    page.wait_for_function(f"() => {in_view}[0] > {before[0]}")
+    return page.evaluate(in_view)
+
+
+def test_a_zoom_parts_short_calls_and_the_crosshair_and_saved_plots_follow_it(show):
+    names = [
+        f"{'solver::' * 20}{part}{'::apply' * 20}" for part in ("flux", "halo", "limit", "sum", "update")
+    ]
+    calls = [(names[n % 5], n / 1000, (n + 0.9) / 1000) for n in range(9500, 10_500)]
+    times, watts = steady(300, 20, 0.1)
+    sensor = gpu(power=(times[abs(times - 16) > 2], watts))
+    one_rank(20, sensor, estimate(20, 50, 90, 20), calls=[*calls, ("save", 15, 20)]).write("job.h5")
+    page, tooltip = show("job.h5", "--title", "Run 7"), "#vg-tooltip-element.visible"
+    point_at(page, 16)
+    assert page.inner_text(".crosshair").splitlines()[1] == "GPU ~ estimated: ~300 W (no readings here)"
+    point_at(page, 10, row=0)
+    moment, *watts = page.inner_text(".crosshair").splitlines()
+    assert float(moment.removesuffix(" s")) == pytest.approx(10, abs=0.1)
+    assert watts == ["GPU ~ estimated: ~300 W", "CPU package ~ estimated: ~50 W", "Total: ~350 W"]
+    assert "short calls, mostly of" in page.inner_text(tooltip)
+
+    assert zoom(page, 9.8, 10.2) == pytest.approx([9.8, 10.2], abs=0.03)
+    zoomed, scrolled = zoom(page, 9.999, 10.006), page.evaluate("scrollY")
+    # The pointer has not moved, and now lies in the middle of the new view.
+    assert float(page.inner_text(".crosshair").split()[0]) == pytest.approx(np.mean(zoomed), abs=0.0005)
+    for n, name in enumerate(names):
+        point_at(page, 10.0002 + n / 1000, row=0)  # on the bar's label
+        assert page.inner_text(tooltip) == f"{name}\n900\N{MICRO SIGN}s"
     page.mouse.wheel(0, 100)
     page.wait_for_function(f"() => scrollY > {scrolled}")
-    assert page.evaluate(in_view) == zoomed
-    page.click("#timeline ~ .tools >> text=Reset zoom")
-    page.wait_for_function(f"() => {in_view}[0] == 0")
-    for form, start in (("PNG", b"\x89PNG"), ("SVG", b"<svg")):
+
+    tools, saved = page.locator(".plot:has(#timeline) .tools"), {}
+    for form in ("PNG", "SVG"):
         with page.expect_download() as download:
-            page.click(f"#timeline ~ .tools >> text=Save {form}")
-        assert download.value.path().read_bytes().startswith(start)
+            tools.get_by_text(f"Save {form}").click()
+        saved[form] = download.value.path().read_bytes()
+    assert saved["PNG"].startswith(b"\x89PNG")
+    elements = list(ElementTree.fromstring(saved["SVG"]).iter())
+    texts = [one.text or "" for one in elements]
+    assert {"Power over time", "Run 7", "10.002"} <= set(texts)
+    assert len({text for text in texts if text.startswith("solver") and len(text) > 28}) == 5  # the legend
+    assert len(elements) < 400
+    tools.get_by_text("Reset zoom").click()
+    page.wait_for_function("() => timeline.view.scale('x').domain()[0] == 0")
+
+
+def test_a_phones_first_screen_has_the_answer_and_a_finding_leads_to_its_function(show):
+    path = str(ROOT / "tests/data/h200-stacks/pyfr.h5")
+    summary, page = StoredJob([path]).summary(), show(path, width=390)
+    assert time.strftime("%Y-%m-%d %H:%M", time.localtime(1798693260)) in page.inner_text("header")
+    assert page.locator(".lead p").all_inner_texts() == answer.lead(summary)
+    [(finding, text)] = answer.savings(summary)
+    assert page.inner_text(".advice li").startswith(text)
+    assert page.evaluate("document.querySelector('.advice').getBoundingClientRect().bottom < innerHeight")
+    assert page.evaluate("timeline.scrollWidth <= timeline.clientWidth && document.body.scrollWidth <= 390")
+    assert not page.evaluate("""[...document.querySelectorAll("h2 + .tools")].filter((tools) => {
+      const [a, b] = [tools.previousElementSibling, tools].map((one) => one.getBoundingClientRect());
+      return a.right > b.left && a.bottom > b.top;
+    }).length""")
+
+    for seconds, row, tip in ((5, 0, "start-up: ~"), (14, 0, "main loop: ~"), (14, 1, text)):
+        point_at(page, seconds, row)
+        assert page.inner_text("#vg-tooltip-element.visible").startswith(tip)
+    page.click(".advice a")
+    bar = page.locator(":focus")
+    assert bar.inner_text() == f"{finding['function']} (nancheck.py)"
+    assert bar.bounding_box()["width"] == page.locator(".bars").bounding_box()["width"]
+    assert 0 < bar.bounding_box()["y"] < 720
+
+
+def test_a_finding_about_a_library_leads_to_its_largest_function():
+    def stack(time):
+        return f"main;solve;{'dgemm_@libblas.so.3.11' if time % 1 < 0.6 else 'daxpy_@libblas.so.3.11'}"
+
+    recording, (tree, rows) = Recording(), sampled([stack], 10)
+    rank = recording.rank(0, 0, 10, stack_samples=rows)
+    recording.node([rank], [estimate(100, 100, 100, 10)], call_tree=tree).write("job.h5")
+    job = StoredJob(["job.h5"])
+    summary = job.summary()
+    sections = job_page(summary, job_timeline(job, summary), job.folded_stacks(summary)).sections
+    [(text, way)], bar = sections[0].items, next(one.root for one in sections if hasattr(one, "root"))
+    for place in way:
+        bar = bar[2][place]
+    assert ("reference BLAS" in text, bar[0]) == (True, "dgemm_")
+
+
+def test_numbers_sort_as_numbers_in_any_column_and_a_filter_says_if_nothing_matches(browser):
+    rows = [
+        {"load": load, "off": off, "name": name}
+        for load, off, name in 2
+        * [("16", "-12%", "3d"), ("0.25", "capped", "rank 10"), ("2", "-3%", "rank 9")]
+    ]
+    table = Table("Points", [Column("Flop/byte", "load"), Column("Off", "off"), name_column("Name")], rows)
+    with browser.new_page() as page:
+        page.set_content(files.html(Page("", [], [], [table])).decode())
+
+        def sorted_by(column):
+            page.click(f"th:nth-child({column})")
+            return page.locator(f"td:nth-child({column})").all_inner_texts()[::2]
+
+        assert sorted_by(1) == ["16", "2", "0.25"]
+        assert [sorted_by(2), sorted_by(2)] == [["-3%", "-12%", "capped"], ["-12%", "-3%", "capped"]]
+        assert sorted_by(3) == ["3d", "rank 9", "rank 10"]
+        for text, answered in ((CLOSING, f'No row has "{CLOSING}" in its name.'), ("16", "")):
+            page.fill("input", text)
+            assert page.text_content("[role=status]") == answered
 
 
 def test_the_first_screen_names_the_largest_kernel_and_tables_sort_and_filter(show):
     page = show(str(ROOT / "tests/data/h100-replays/flow.h5"))
     assert "peclet::flow::ibm_rbgs, with 14% of the GPU energy" in page.inner_text(".lead")
-    assert page.locator("#top >> text=13.7%, 606 J").bounding_box()["y"] < 600
+    assert "13.7%, 606 J" in page.text_content("#top")
     assert "more than the line usually shows" in page.inner_text("#timeline ~ .note")
     section = page.locator("section", has=page.locator("h2", has_text="GPU kernels"))
     section.locator("th", has_text="Per call").click()
@@ -246,7 +348,7 @@ def test_two_paths_are_a_comparison(show, tmp_path):
 def test_a_job_without_sensors_shows_its_regions_and_no_zero(show):
     one_rank(10, calls=[("solve", 1, 9)]).write("job.h5")
     page = show("job.h5")
-    assert page.locator("dd").first.inner_text() == "unknown"
+    assert page.inner_text(".lead").startswith("The energy is unknown")
     assert page.locator("figure").count() == 1
 
 
@@ -281,7 +383,7 @@ def test_an_earlier_report_moves_aside(tmp_path, capsys):
         ("job.html -o ./job.html", "one of the job files"),
         ("job.html -o nowhere/a.html", "cannot write"),
         ("job.html --plot flame", "-o NAME.png"),
-        ("job.html --plot pie -o a.png", "top, timeline, flame"),
+        ("job.html --plot pie -o a.png", "timeline, top, flame"),
         ("job.html --kind compare", "two or more"),
         ("missing.h5", "missing.h5"),
         (".", "no job file"),
@@ -319,5 +421,7 @@ def test_the_flame_graph_of_functions_zooms_searches_and_keeps_names_as_text(sho
     assert flame.locator("output").inner_text() == "solve: ~800 J (80.0%)"
     flame.get_by_role("searchbox").fill("HAL")
     assert flame.locator("output").inner_text() == "Matches: ~200 J (20.0%)"
+    flame.get_by_role("searchbox").fill("none")
+    assert flame.locator("output").inner_text() == 'No bar has "none" in its name.'
     flame.get_by_role("button", name="whole job").click()
     assert width("flux") == pytest.approx(0.6, abs=0.02)

@@ -14,7 +14,7 @@ from hpcenergy.render.text.cells import shorten, shorten_apart, value_of
 from hpcenergy.render.text.region_table import region_weight
 
 #: The characters that the full names in one plot may have together, and that each may have in any case.
-_ROOM, _LEAST_ROOM = 100_000, 200
+_ROOM, _LEAST_ROOM = 100_000, 100
 _LABEL_CHARACTERS, _KEY_CHARACTERS = 60, 36
 #: In a legend, those with no colour of their own.
 _OTHERS = "(others)"

@@ -2,15 +2,13 @@
 
 import pytest
 
-from hpcenergy.analysis.downsample import call_bars
 from hpcenergy.api.open import StoredJob
-from hpcenergy.api.series import job_timeline
-from hpcenergy.render.report.job_page import MOST_KERNELS, job_page
+from hpcenergy.render.report.job_page import MOST_KERNELS
 from hpcenergy.render.text.grids import ENERGY
 from hpcenergy.render.text.kernel_table import kernel_table
 from hpcenergy.render.text.region_table import View
 from support.jobs import amount
-from support.synthetic import EPOCH_NS, gpu, one_rank, steady
+from support.synthetic import gpu, one_rank, steady
 from support.traced_jobs import call, kokkos_in_a_window, traced, track
 
 
@@ -66,19 +64,3 @@ def test_without_power_readings_energy_is_unknown_and_not_zero():
 
 def test_a_job_without_traced_kernels_has_no_table():
     assert _kernel_section(one_rank(10, gpu(power=steady(300, 10))).summary()) == []
-
-
-def test_the_timeline_has_no_bars_for_the_launches_of_traced_kokkos_kernels(stored):
-    job = stored(kokkos_in_a_window())
-    plot = job_page(job.summary(), job_timeline(job, job.summary()), {}).plots[1]
-    names = {row["id"]: row["region"] for row in plot.data["names"]}
-    assert [names[bar["id"]] for bar in plot.data["bars"]] == ["solve"]
-    assert "Kokkos kernels have no bars" in plot.note
-
-
-def test_kokkos_kernels_that_were_not_traced_keep_their_bars():
-    job = kokkos_in_a_window()
-    rank = job.nodes[0].ranks[0]
-    rank.gpu_calls, rank.gpu_traces = rank.gpu_calls[:0], []
-    bars = call_bars([rank], job.regions, EPOCH_NS).bars
-    assert sorted(job.regions.names[bar.region] for bar in bars) == ["flux", "flux", "solve"]
