@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from hpcenergy.analysis.bars import UNSEEN
 from hpcenergy.analysis.names import in_full
@@ -49,16 +48,17 @@ class Names:
         }
         self._looks |= {name: {"key": "(no trace of the GPU)", "colour": "#f1f3f5"} for name in UNSEEN}
 
-    def records(self, recorded: Iterable[str]) -> Records:
+    def records(self, recorded: list[str]) -> Records:
         """Give each name a ``label`` for its bar, a ``full`` form, a ``colour`` and a legend's ``key``."""
-        pairs = [
-            (self._short.get(name) or self._short.get(in_full(name), name), in_full(name))
-            for name in recorded
+        fulls = {name: in_full(name) for name in recorded}
+        shorts = [self._short.get(name) or self._short.get(fulls[name], name) for name in recorded]
+        tips = [
+            short if short == fulls[name] else f"{short}: {fulls[name]}"
+            for name, short in zip(recorded, shorts, strict=True)
         ]
-        labels = shorten_apart([short for short, _ in pairs], _LABEL_CHARACTERS)
         return [
-            {"label": label, "full": full} | self._looks.get(short, {"key": _OTHERS, "colour": plots.FAINT})
-            for (short, _), label, full in zip(
-                pairs, labels, whole_names([full for _, full in pairs]), strict=True
+            {"label": label, "full": tip} | self._looks.get(short, {"key": _OTHERS, "colour": plots.FAINT})
+            for short, label, tip in zip(
+                shorts, shorten_apart(shorts, _LABEL_CHARACTERS), whole_names(tips), strict=True
             )
         ]
