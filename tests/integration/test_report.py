@@ -19,7 +19,7 @@ from hpcenergy.cli.main import run
 from hpcenergy.model.recording import RegionTree
 from hpcenergy.render.report import files
 from hpcenergy.render.report.job_page import job_page
-from hpcenergy.render.report.page import Page
+from hpcenergy.render.report.page import Advice, Page
 from hpcenergy.render.text import answer
 from hpcenergy.render.text.grids import Column, Table, name_column
 from support.jobs import ROOT, amount, need_program
@@ -280,7 +280,8 @@ def test_numbers_sort_as_numbers_in_any_column_and_a_filter_says_if_nothing_matc
     ]
     table = Table("Points", [Column("Flop/byte", "load"), Column("Off", "off"), name_column("Name")], rows)
     with browser.new_page() as page:
-        page.set_content(files.html(Page("", [], [], [table])).decode())
+        page.set_content(files.html(Page("", [], [], [Advice([(CLOSING, [])]), table])).decode())
+        assert page.inner_text(".advice li") == CLOSING
 
         def sorted_by(column):
             page.click(f"th:nth-child({column})")

@@ -208,7 +208,6 @@ def _bar_notes(call_bars: CallBars, summary: Summary) -> list[str]:
         f"{GPU} bars show when one of the rank's GPUs did a region's work.": GPU in headings,
         f"{HOST} bars show when the program was in a region.": HOST in headings and headings[0] != HOST,
         "Each thread or section has a track of its own.": f"{HOST}, track 2" in headings,
-        "Pale bars are estimated from the calls that were timed.": any(one.is_estimated for one in every),
         "Some short calls stay merged at any zoom; hpcenergy export has them all.": any(
             one.calls.max() > 1 for one in every
         ),
@@ -266,6 +265,8 @@ def timeline(
         parts.append(_spans(as_shown(whole), savings, upper_x, per))
         notes += ["A finding's bar covers the time in which it was looked for."] * bool(savings)
     if call_bars and has_bars:
+        if any(one.is_estimated for one in call_bars.bars):
+            x = x.title(f"Time ({unit}); pale bars: estimated from the calls that were timed")
         data = _bar_data(call_bars, job_timeline, names)
         parts.append((_bars(call_bars, data, x, per), data))
         notes += _bar_notes(call_bars, whole)

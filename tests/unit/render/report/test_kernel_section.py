@@ -3,7 +3,7 @@
 import pytest
 
 from hpcenergy.api.open import StoredJob
-from hpcenergy.render.report.job_page import MOST_KERNELS
+from hpcenergy.render.report.job_page import MOST_KERNELS, top_consumers
 from hpcenergy.render.text.grids import ENERGY
 from hpcenergy.render.text.kernel_table import kernel_table
 from hpcenergy.render.text.region_table import View
@@ -64,3 +64,9 @@ def test_without_power_readings_energy_is_unknown_and_not_zero():
 
 def test_a_job_without_traced_kernels_has_no_table():
     assert _kernel_section(one_rank(10, gpu(power=steady(300, 10))).summary()) == []
+
+
+def test_the_plot_of_the_largest_kernels_folds_idle_time_with_the_small_ones():
+    calls = [call(f"k{n}", n / 2, n / 2 + 0.499) for n in range(20)]
+    [plot] = top_consumers(traced(calls).summary())
+    assert plot.data["top"][-1]["name"] == "(12 smaller kernels)"
