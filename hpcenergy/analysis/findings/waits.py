@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcenergy.analysis.findings.saving import Savings
+from hpcenergy.analysis.kernels.attribute import KernelTotals, Sum
+from hpcenergy.analysis.kernels.device import Time
 from hpcenergy.analysis.names import short_function
 from hpcenergy.analysis.node.gpu_activity import LEAST_SECONDS, Activity
 from hpcenergy.analysis.stacks import frames
@@ -27,8 +29,9 @@ _A_CAUSE, _MOST = 0.2, 0.7
 _WHOLE_LOOP = 0.95
 #: With fewer moments in a place, chance would name it.
 _LEAST_MOMENTS = 2.5
-#: Fused kernels or a graph close only some of the gaps between launches.
-_OF_LAUNCH_GAPS = np.array([1, 0.3, 1])
+#: Fused kernels or a graph close only some of the gaps between launches. But the utilization misses the
+#: shortest: traces of four programs found 1.2 to 2.5 times as much.
+_OF_LAUNCH_GAPS = np.array([1, 0.3, 2])
 
 #: For each code: what a GPU waits for, and what to try.
 _KINDS = {
@@ -165,16 +168,22 @@ def _traffic(activities: list[Activity]) -> Evidence | None:
     )
 
 
-def gpu_waits(savings: Savings, calls: Calls, activities: list[Activity]) -> list[Finding]:
+def gpu_waits(
+    savings: Savings, calls: Calls, activities: list[Activity], kernels: KernelTotals
+) -> list[Finding]:
     if not (gpus := sorted(savings.judged.gpus, key=lambda gpu: gpu.part[0])):
         return []
     # The job ends no sooner than its busiest GPUs do. The very least of many would be chance.
     gpu, traffic, found = gpus[len(gpus) // 10], _traffic(activities), []
+    brief, long = kernels.other[Sum.SECONDS, [Time.BRIEF_IDLE, Time.LONG_IDLE]] / max(len(kernels.gpus), 1)
+    if brief > long and not (gpu.has_utilization or kernels.is_shared):
+        gpu = gpu._replace(part=np.full(3, min(brief / savings.seconds, 1)), are_brief=True)
     for code, share, frame in _causes(calls, gpu, traffic is not None):
         ends = wilson(np.array(share), calls.totals.moments_in_loop[0]) if frame else (share, share)
         more = max(gpu.seen - gpu.part[0], 0) * (code == "pcie_traffic") * np.array([1, 0, 1])
         part = (gpu.part + more).clip(0, 1) * [share, *ends]
-        part *= _OF_LAUNCH_GAPS if code == "gpu_waits_for_launches" else 1
+        if code == "gpu_waits_for_launches":
+            part = np.minimum(part * _OF_LAUNCH_GAPS, max(part[2], 0.9))
         what, advice = _KINDS[code]
         where = f" in {place_of(frame)}" if frame else ""
         message = f"{'Each' if gpus[1:] else 'The'} GPU waits for {what}{where}"

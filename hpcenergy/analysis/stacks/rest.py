@@ -107,6 +107,7 @@ class Rests(NamedTuple):
     seen: float
     #: Whether its power shows no change between work and rest.
     are_brief: bool
+    has_utilization: bool
 
 
 def rests(gpu: Gpu, span: tuple[float, float]) -> Rests:
@@ -126,7 +127,9 @@ def rests(gpu: Gpu, span: tuple[float, float]) -> Rests:
     steps = Intervals(curve.seconds[:-1], curve.seconds[1:]).within(span)
     above = (watts_during(curve, steps) - watts).clip(0)
     is_flat = above**2 @ steps.lengths <= watts / 2 * (above @ steps.lengths)
-    return Rests(gpu.part.meter.id, gpu.host, ends, seen, bool(is_flat or abs(part - seen) > part / 2))
+    return Rests(
+        gpu.part.meter.id, gpu.host, ends, seen, bool(is_flat or abs(part - seen) > part / 2), len(unseen) > 0
+    )
 
 
 def rest_joules(

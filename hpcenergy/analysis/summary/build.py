@@ -261,6 +261,8 @@ def _findings(
         uneven = host.imbalance(savings, totals.ranks, times, regions, job["seconds"] * (1 - START_UP))
     yield from (*crowded, *uneven, *host.reference_blas(savings, calls))
     yield from (
-        one for one in gpu_waits(savings, calls, gpus) if not (uneven and one["code"] == "gpu_waits_for_mpi")
+        one
+        for one in gpu_waits(savings, calls, gpus, totals.kernels)
+        if not (uneven and one["code"] == "gpu_waits_for_mpi")
     )
     yield from host.long_start_up(savings, summary["stages"])

@@ -46,8 +46,7 @@ _NAME_CHARACTERS, _NAME_ROOM, _LABEL_ROOM = 46, 380, 190
 def top_consumers(summary: Summary) -> list[Plot]:
     noun, whole, ranked = consumers(summary)
     if len(ranked) > _MOST_BARS + 1:
-        # Time that is no kernel's has no count of calls.
-        ranked[_MOST_BARS:] = [folded([one | {"calls": 0} for one in ranked[_MOST_BARS:]], noun)]
+        ranked[_MOST_BARS:] = [folded(ranked[_MOST_BARS:], noun)]
     words = [KNOWN_BY.text(one) for one in ranked]
     labels = plots.distinct((one["name"] for one in ranked), _NAME_CHARACTERS)
     fulls = whole_names([one.get("full_name") or one["name"] for one in ranked])

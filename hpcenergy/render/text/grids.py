@@ -112,7 +112,7 @@ KNOWN_BY = Column("Known by", _known_by, is_text=True)
 def folded(rows: Sequence[Row], noun: str) -> Row:
     """Sum small rows into one. As in a job's total, what is unknown adds nothing."""
     shares = [row["share"] for row in rows if row["share"] is not None]
-    calls = [row["calls"] for row in rows if "calls" in row]
+    calls = [row["calls"] for row in rows if row.get("calls") is not None]
     return {
         "name": f"({plural(len(rows), f'smaller {noun}')})",
         "share": sum(shares) if shares else None,

@@ -58,7 +58,7 @@ def test_the_summary_gives_watts_and_energy_per_call_and_the_agreement(printed, 
 
 @pytest.mark.parametrize(("name", "is_above"), [("train", True), ("flow", False)])
 def test_a_power_above_the_gpu_s_limit_is_explained(printed, name, is_above):
-    text = " ".join(printed(f"summarize {ROOT}/tests/data/h100-replays/{name}.h5").split())
+    text = " ".join(printed(f"summarize {ROOT}/tests/data/h100-replays/{name}.h5 -v").split())
     assert ("more than the GPU's limit of 700 W" in text) == is_above
 
 
@@ -72,7 +72,7 @@ def test_shares_say_when_they_leave_out_the_replays(printed):
 
 def test_a_capped_and_a_rejected_replay_are_explained(printed):
     assert "hot [cap]" in printed("summarize capped.h5")
-    assert "- hot: Its replay was rejected: a repeat took 10.0 us" in printed("summarize rejected.h5")
+    assert "- hot: Its replay was rejected: a repeat took 10.0 us" in printed("summarize rejected.h5 -v")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_replays_page_has_the_table_of_its_text(title, heading):
 )
 def test_the_sentence_names_the_energy_that_the_kernels_shares_are_of(name, whole):
     summary, page = hpcenergy.load(REPLAYS / name).summary(), page_tables(REPLAYS / name)["GPU kernels"]
-    for text in html.unescape(page), " ".join(summary_table.full(summary).split()):
+    for text in html.unescape(page), " ".join(summary_table.full(summary, View(verbose=True)).split()):
         assert f"A kernel's share is of {whole}." in text
     replays = sum(one["joules"]["value"] for one in summary["kernels"] if one["kind"] == "replay")
     assert (replays > 0) == ("replays" in whole)
@@ -72,7 +72,7 @@ def test_the_power_of_a_region_that_waits_for_the_gpu_follows_from_its_row():
     job = Job(6)
     work = [Work("gemm", 650, 1, 5, "heavy"), Work("norm", 350, 5, 5.0001, "log")]
     job.process(work, regions=[("heavy", 0.99, 1), ("log", 1, 5.0002)])
-    text = summary_table.full(job.finish(more=[cpu(energy=counter(100, 6))]).summary())
+    text = summary_table.full(job.finish(more=[cpu(energy=counter(100, 6))]).summary(), View(verbose=True))
     header, *rows = rows_in_text(text, "Region")
     rows = {row[0]: dict(zip(header, row, strict=True)) for row in rows if len(row) == len(header)}
     assert amount(rows["log"]["Energy"]) > 100 * amount(rows["log"]["GPU energy"])

@@ -193,3 +193,8 @@ def test_the_answer_for_a_real_program_fits_one_screen(path):
     for one in summary["findings"]:
         for shown in text, summary_table.short(summary, "job.h5"):
             assert one["advice"] in " ".join(shown.split())
+
+
+def test_the_readme_shows_what_the_summary_of_its_job_says():
+    shown = re.search(r"summary begins:\s+```\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert summary_table.full(summary_of("h200-stacks/pyfr-again")).startswith(shown)

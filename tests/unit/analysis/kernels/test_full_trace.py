@@ -58,7 +58,7 @@ def test_a_region_that_the_host_leaves_at_once_gets_the_time_and_energy_of_its_k
 
 @pytest.mark.parametrize(
     ("milliseconds", "rest", "advice"),
-    [(0.2, 0.0006, "waiting for launches"), (100, 0.3, "waits for the host"), (2, 0.0006, None)],
+    [(0.2, 0.0006, "gpu_waits_for_launches"), (100, 0.3, "gpu_waits_for_host"), (2, 0.0006, None)],
 )
 def test_idle_time_gets_idle_power_and_a_finding_if_it_is_large(milliseconds, rest, advice):
     job = alone(7, loop({"a": (milliseconds, 500)}, 0.5, 6.5, rest))
@@ -66,8 +66,7 @@ def test_idle_time_gets_idle_power_and_a_finding_if_it_is_large(milliseconds, re
     assert kernels[IDLE]["seconds"]["value"] == pytest.approx(rest * (len(job.work) - 1))
     assert kernels[IDLE]["watts"]["value"] == pytest.approx(IDLE_WATTS, abs=15)
     assert kernels["a"]["watts"]["value"] == pytest.approx(500, rel=0.05)
-    found = [one["message"] for one in summary["findings"] if one["code"] == "idle_between_kernels"]
-    assert [advice in message for message in found] == [True] * bool(advice)
+    assert [one["code"] for one in summary["findings"]] == [advice] * bool(advice)
 
 
 def test_kernels_on_two_streams_halve_their_common_time_and_a_copy_gets_only_its_time_alone():

@@ -68,8 +68,8 @@ def test_windows_give_the_times_and_the_calls_of_a_full_trace():
 
 def test_a_launch_bound_solver_is_told_so():
     [finding] = summary("flow-windows")["findings"]
-    assert finding["code"] == "idle_between_kernels"
-    assert "waiting for launches" in finding["message"]
+    assert finding["code"] == "gpu_waits_for_launches"
+    assert covers(finding["evidence"]["seconds_saved"], kernels("flow-windows")[IDLE]["seconds"]["value"])
 
 
 @pytest.mark.parametrize(
@@ -120,14 +120,18 @@ def test_copies_to_the_host_get_the_power_that_was_read_during_them():
     """On the same card, 2 s of such copies alone drew 126 to 134 W."""
     assert kernels(PYFR)["(copy from GPU)"]["watts"]["value"] == pytest.approx(130, abs=8)
     assert kernels(PYFR)["tflux"]["watts"]["value"] == pytest.approx(600, rel=0.03)
-    assert largest_sentence(summary(PYFR)).startswith("Largest kernel: gimmik_mm_16x16,")
+    assert next(one["display_name"] for one in summary(PYFR)["kernels"] if one["calls"]) == "gimmik_mm_16x16"
+    # Its range reaches below the next kernel.
+    assert largest_sentence(summary(PYFR)) == ""
 
 
 def test_an_early_memset_does_not_make_start_up_idle_time():
     """The first memset comes after 1.1 s, and the first time step after 6.3 s."""
     assert kernels(PYFR)[OUTSIDE]["seconds"]["value"] > 5.5
     assert kernels(PYFR)[IDLE]["seconds"]["value"] < 3.5
-    assert summary(PYFR)["findings"] == []
+    [finding] = summary(PYFR)["findings"]
+    assert finding["begin_seconds"] == pytest.approx(6.3, abs=0.1)
+    assert covers(finding["evidence"]["seconds_saved"], kernels(PYFR)[IDLE]["seconds"]["value"])
 
 
 @pytest.mark.parametrize("name", ["train", GENERATE, PYFR])

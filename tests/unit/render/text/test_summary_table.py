@@ -82,9 +82,9 @@ def test_bare_type_names_are_readable_and_stay_apart(tmp_path, capsys):
 
 
 def test_only_the_words_in_use_are_explained():
-    assert "Time share:" not in text_of([("time share", 1, 9)])
+    assert "Time share:" not in text_of([("time share", 1, 9)], view=View(verbose=True))
     job = one_rank(10, gpu(power=steady(300, 10)), estimate(10, 20, 40, 10), calls=[("blink", 1, 1 + 1e-7)])
-    text = " ".join(summary_table.full(job.summary()).split())
+    text = " ".join(summary_table.full(job.summary(), View(verbose=True)).split())
     assert [word in text for word in ("Time share:", "Model:", "Replay:")] == [True, True, False]
 
 
