@@ -11,6 +11,8 @@ MPIRUNS = {
     ],
     "mpich": ["mpiexec.mpich", "-iface", "lo"],
 }
+#: In these, the command is always started anew, as the installed program.
+ABOUT_THE_PROCESS = {"test_harmless", "test_own_processes", "test_signals"}
 
 
 def pytest_addoption(parser):
@@ -19,8 +21,8 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def shell(tmp_path):
-    return Shell(tmp_path)
+def shell(request, tmp_path):
+    return Shell(tmp_path, may_fork=request.path.stem not in ABOUT_THE_PROCESS)
 
 
 @pytest.fixture(scope="session")

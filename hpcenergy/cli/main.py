@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import errno
+import functools
 import io
 import os
 import sys
@@ -144,9 +145,15 @@ def _split(words: list[str], valued: dict[str, bool], commands: set[str]) -> _Li
     return _Line([*ours, first], first, rest)
 
 
+@functools.cache
+def parser() -> typer.core.TyperGroup:
+    """Build the parser of all the commands."""
+    return typer.main.get_group(app)
+
+
 def run(words: Sequence[str]) -> int:
     """Carry out a command line, and return the exit status."""
-    group = typer.main.get_group(app)
+    group = parser()
     valued = {name: not getattr(option, "is_flag", True) for option in group.params for name in option.opts}
     valued |= dict.fromkeys(_HELP, False)
     try:

@@ -1,6 +1,7 @@
 """Running the installed command as a user would, and building the programs that it profiles."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -15,6 +16,7 @@ import pytest
 
 from hpcenergy.cli import main
 from hpcenergy.store.spool import place
+from support import forks
 from support.shapes import RESULTS, assert_is
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +33,8 @@ OUR_VARIABLES = {
 
 # Hydra can die of a broken pipe while it tells a rank that has already ended of the end of stdin.
 _SILENT_STDIN, _ = os.pipe()
+_EMPTY_STDIN = os.open(os.devnull, os.O_RDWR)
+_TIMEOUT_SECONDS = 150
 
 
 def need(available, what):
@@ -77,18 +81,33 @@ def environment(*more):
     return env
 
 
+def _stdin(words):
+    is_hydra = any(os.path.basename(word).startswith("mpiexec") for word in words)
+    return _SILENT_STDIN if is_hydra else _EMPTY_STDIN
+
+
+def _ended(words, returncode, stdout, stderr, status):
+    assert status in (None, returncode), f"status {returncode}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(words, returncode, stdout, stderr)
+
+
+@functools.cache
+def _fork_server():
+    return forks.Server(environment())
+
+
 class Shell:
     """Commands in one folder. ``env`` is added to each command's environment."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, may_fork=True):
         self.folder = folder
+        self.may_fork = may_fork
         self.env = {}
 
     def start(self, *words, env=None, **options):
         words = [str(word) for word in words]
-        is_hydra = any(os.path.basename(word).startswith("mpiexec") for word in words)
         defaults = {
-            "stdin": _SILENT_STDIN if is_hydra else subprocess.DEVNULL,
+            "stdin": _stdin(words),
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
             "text": True,
@@ -101,18 +120,23 @@ class Shell:
             options["stdin"] = subprocess.PIPE
         with self.start(*words, **options) as process:
             try:
-                stdout, stderr = process.communicate(input, timeout=150)
+                stdout, stderr = process.communicate(input, timeout=_TIMEOUT_SECONDS)
             finally:
                 process.kill()
-        assert status in (None, process.returncode), f"status {process.returncode}\n{stdout}\n{stderr}"
-        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+        return _ended(words, process.returncode, stdout, stderr, status)
 
     def spools(self):
         """Those of job.h5, wherever they are."""
         return [Path(path) for path in place.named_for(str(self.folder / "job.h5"))]
 
-    def hpcenergy(self, *words, **options):
-        return self.run(HPCENERGY, *words, **options)
+    def hpcenergy(self, *words, status=0, env=None, **options):
+        """Run the command, as a fork where that is the same. ``run(HPCENERGY, ...)`` always starts it anew."""
+        words = [HPCENERGY, *map(str, words)]
+        if options or not (self.may_fork and forks.can_run(words, self.env | (env or {}))):
+            return self.run(*words, status=status, env=env, **options)
+        whole = environment(self.env, env)
+        ended = _fork_server().run(words, self.folder, whole, _stdin(words), _TIMEOUT_SECONDS)
+        return _ended(words, *ended, status)
 
     def summary(self, *words):
         """The command runs in this process, since starting hundreds of Pythons takes minutes."""
