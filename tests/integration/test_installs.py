@@ -7,18 +7,10 @@ import sysconfig
 
 import pytest
 
-from support.jobs import OUR_VARIABLES, ROOT, Shell, calls, need_program
+from support.jobs import OUR_VARIABLES, calls
 
 BASE_PYTHON = sys._base_executable
 DEPENDENCIES = sysconfig.get_path("platlib")
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    need_program("cmake")
-    shell = Shell(tmp_path_factory.mktemp("wheel"))
-    shell.run(sys.executable, "-m", "pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", ROOT)
-    return next(shell.folder.glob("*.whl"))
 
 
 @pytest.fixture(params=["venv", "user", "target"])

@@ -6,24 +6,17 @@ import sysconfig
 
 import pytest
 
-from support.jobs import PROGRAMS, ROOT, Shell, calls, need_program
+from support.jobs import PROGRAMS, ROOT, Shell, calls
 
 
 @pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
+def prefix(tmp_path_factory, wheel):
     """A new environment with the wheel in it. The space in its name would split LD_PRELOAD."""
-    need_program("cmake")
     shell = Shell(tmp_path_factory.mktemp("packaging"))
-    build_sdist = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
-    Shell(ROOT).run(sys.executable, "-c", build_sdist, shell.folder)
-    [sdist] = shell.folder.glob("*.tar.gz")
-    offline = ["--no-index", "--no-deps", "--no-cache-dir"]
-    shell.run(sys.executable, "-m", "pip", "wheel", *offline, "--no-build-isolation", sdist)
-    [wheel] = shell.folder.glob("*.whl")
     prefix = shell.folder / "my env"
     shell.run(sys.executable, "-m", "venv", "--without-pip", prefix)
     pip = [sys.executable, "-m", "pip", "--python", prefix / "bin/python"]
-    shell.run(*pip, "install", *offline, wheel)
+    shell.run(*pip, "install", "--no-index", "--no-deps", "--no-cache-dir", wheel)
     # This lends the dependencies. The editable install stays out, as its own .pth file is not read.
     [packages] = prefix.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("platlib"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.cuda import FakeCuda, Traced
-from support.jobs import PROGRAMS, ROOT, need, wait_until
+from support.jobs import PROGRAMS, ROOT, built_once, need, wait_until
 
 LAUNCH = ROOT / "launch"
 COMMON = sorted(LAUNCH.glob("common/*.c"))
@@ -16,13 +16,12 @@ HOOK = [*sorted(LAUNCH.glob("hook/**/*.c")), LAUNCH / "interpose/lookup.c"]
 SOURCES = {
     "hpcenergy-shim": sorted(set(LAUNCH.glob("shim/*.c")) - {LAUNCH / "shim/keeper.c"}),
     "hpcenergy-keeper": [LAUNCH / "shim/keeper.c", LAUNCH / "shim/node_folder.c"],
-    "stress": [PROGRAMS / "sanitizer_stress.c", *HOOK],
 }
 THREADS, STEPS, LABELS, SECTIONS, CHILDREN, MAX_DEPTH = 4, 40_000, 10_000, 500, 20, 128
 
 
-def build(shell, sanitizers, programs):
-    """Returns the words that must go in front of what it built."""
+def build(shell, tmp_path_factory, sanitizers, stress, others=()):
+    """Link ``stress`` with the hook. Returns the words that must go in front of what it built."""
     # The keeper has no standard error, so reports go to files.
     shell.env |= dict.fromkeys(["UBSAN_OPTIONS", "TSAN_OPTIONS"], f"log_path={shell.folder}/report")
     # The leak check needs ptrace, which containers often forbid.
@@ -37,17 +36,23 @@ def build(shell, sanitizers, programs):
     (shell.folder / "probe.c").write_text("int main(void) { return 0; }\n")
     works = shell.run("cc", *flags, "probe.c", status=None).returncode == 0
     need(works and shell.run(*prefix, "./a.out", status=None).returncode == 0, f"-fsanitize={sanitizers}")
-    shell.run("cc", *flags, "-c", *COMMON)
-    common = [f"{source.stem}.o" for source in COMMON]
-    for name, sources in programs.items():
-        shell.run("cc", *flags, *sources, *common, "-o", name, "-pthread", "-ldl")
+
+    def compile_parts(builder):
+        for name, sources in {"common.o": COMMON, "hook.o": HOOK}.items():
+            builder.run("cc", *flags, "-r", *sources, "-o", name)
+
+    parts = built_once(tmp_path_factory, sanitizers, compile_parts)
+    for name, sources in dict(others, stress=[*stress, parts / "hook.o"]).items():
+        shell.run("cc", *flags, *sources, parts / "common.o", "-o", name, "-pthread", "-ldl")
     return prefix
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_the_c_parts_keep_exact_counts_under_stress_with_no_sanitizer_report(shell, sanitizers):
+def test_the_c_parts_keep_exact_counts_under_stress_with_no_sanitizer_report(
+    shell, tmp_path_factory, sanitizers
+):
     folder = shell.folder
-    prefix = build(shell, sanitizers, SOURCES)
+    prefix = build(shell, tmp_path_factory, sanitizers, [PROGRAMS / "sanitizer_stress.c"], SOURCES)
 
     sampler = [folder / "stress", "sampler", folder / "started", folder / "stop"]
     settings = [f"--run={os.urandom(6).hex()}", f"--spool={folder}", f"--hook={folder}/stress"]
@@ -91,9 +96,9 @@ def test_the_c_parts_keep_exact_counts_under_stress_with_no_sanitizer_report(she
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_tracing_kernels_gives_no_sanitizer_report(shell, sanitizers):
+def test_tracing_kernels_gives_no_sanitizer_report(shell, tmp_path_factory, sanitizers):
     driver = FakeCuda(shell).folder / "libcuda.so.1"
-    prefix = build(shell, sanitizers, {"stress": [PROGRAMS / "cuda_stress.c", *HOOK, driver]})
+    prefix = build(shell, tmp_path_factory, sanitizers, [PROGRAMS / "cuda_stress.c", driver])
     program = "env", "-u", "CUDA_INJECTION64_PATH", *prefix, "./stress"
     result = shell.hpcenergy("--kernels", "--no-preload", "run", "--", *program, status=None)
     reports = "".join(path.read_text() for path in shell.folder.glob("report.*"))

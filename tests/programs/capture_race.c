@@ -1,9 +1,11 @@
-/* A second thread makes 10,000 captures among dense regions. The argument says how it finds the driver. */
+/* A second thread makes 10,000 captures among dense regions. The first argument says how it finds the driver.
+ * A busy machine leaves the hook little budget, so it goes on until there are as many edges as the second one says. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -17,10 +19,12 @@ extern _Atomic int fake_edges;
 static int (*begin)(intptr_t, int) = cuStreamBeginCapture_v2;
 static int (*end)(intptr_t, intptr_t *) = cuStreamEndCapture;
 static _Atomic int is_done, broken;
+static int wanted_edges;
 
 static void *capture(void *unused)
 {
-    for (int i = 0; i < 10000; i++) {
+    time_t deadline = time(NULL) + 120;
+    for (int i = 0; i < 10000 || (fake_edges < wanted_edges && time(NULL) < deadline); i++) {
         intptr_t graph;
         begin(9, 0);
         nanosleep(&(struct timespec){0, 1000}, NULL);
@@ -33,7 +37,8 @@ static void *capture(void *unused)
 
 int main(int count, char **words)
 {
-    const char *way = words[count - 1];
+    const char *way = words[1];
+    wanted_edges = count > 2 ? atoi(words[2]) : 0;
     void *driver = !strcmp(way, "default") ? RTLD_DEFAULT : !strcmp(way, "next") ? RTLD_NEXT : dlopen("libcuda.so.1", RTLD_NOW);
     if (!strcmp(way, "runtime")) {
         int (*find)(const char *, void *) = dlsym(driver, "cuGetProcAddress_v2");

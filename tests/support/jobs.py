@@ -1,6 +1,7 @@
 """Running the installed command as a user would, and building the programs that it profiles."""
 
 import contextlib
+import fcntl
 import functools
 import io
 import json
@@ -130,7 +131,7 @@ class Shell:
         return [Path(path) for path in place.named_for(str(self.folder / "job.h5"))]
 
     def hpcenergy(self, *words, status=0, env=None, **options):
-        """Run the command, as a fork where that is the same. ``run(HPCENERGY, ...)`` always starts it anew."""
+        """The command is a fork where that is the same. ``run(HPCENERGY, ...)`` always starts it anew."""
         words = [HPCENERGY, *map(str, words)]
         if options or not (self.may_fork and forks.can_run(words, self.env | (env or {}))):
             return self.run(*words, status=status, env=env, **options)
@@ -163,6 +164,19 @@ class Shell:
         program = self.folder / Path(source).stem
         self.run(compiler, "-Wall", "-Wextra", "-Werror", INCLUDE, PROGRAMS / source, "-o", program, *flags)
         return program
+
+
+def built_once(tmp_path_factory, name, build):
+    """The folder in which ``build(shell)`` has run, once for all the test processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"built-{name}"
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "done").exists():
+            folder.mkdir(exist_ok=True)
+            build(Shell(folder))
+            (folder / "done").touch()
+    return folder
 
 
 def regions(summary):

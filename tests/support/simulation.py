@@ -36,12 +36,21 @@ def kernel_calls(rng, style, kernels, seconds, lengths_ms=(1, 8), begin=1.0):
 
 def _steps(calls, watts_of):
     """When one rank's power changes, and the kernel and the watts from then on. Kernel -1 is none."""
-    steps = [(0.0, -1, IDLE_WATTS)]
-    for kernel, begin, end in calls:
-        slices = np.atleast_1d(watts_of(kernel, begin)).tolist()
-        steps += [(begin + (end - begin) * n / len(slices), kernel, watts) for n, watts in enumerate(slices)]
-        steps.append((end, -1, IDLE_WATTS))
-    return [np.array(column) for column in zip(*steps, strict=True)]
+    kernels, begins, ends = (np.array(column) for column in zip(*calls, strict=True))
+    slices = [np.atleast_1d(watts_of(kernel, begin)) for kernel, begin, _ in calls]
+    counts = np.array([len(watts) for watts in slices])
+    # Each call has a step for each of its slices, and one for its end.
+    call = np.repeat(np.arange(len(calls)), counts + 1)
+    nth = np.arange(len(call)) - np.searchsorted(call, call)
+    is_end = nth == counts[call]
+    seconds = np.where(is_end, ends[call], begins[call] + (ends - begins)[call] * nth / counts[call])
+    watts = np.full(len(call), IDLE_WATTS)
+    watts[~is_end] = np.concatenate(slices)
+    return (
+        np.append(0.0, seconds),
+        np.append(-1, np.where(is_end, -1, kernels[call])),
+        np.append(IDLE_WATTS, watts),
+    )
 
 
 def simulate(rng, ranks, watts_of, delay_ms=3.8, tau_ms=13.5, noise=0.01, drift=0.0, wrong=True):
@@ -60,7 +69,7 @@ def simulate(rng, ranks, watts_of, delay_ms=3.8, tau_ms=13.5, noise=0.01, drift=
     joules = power[:-1] * np.diff(edges) / len(ranks)
     truth = {
         f"k{kernel}": sum(joules[r[:-1] == kernel].sum() for r in running)
-        for kernel in set(np.concatenate(running)) - {-1}
+        for kernel in set(np.unique(np.concatenate(running))) - {-1}
     }
 
     # A declared response is good to 0.4 ms and 1 ms, at 95%.

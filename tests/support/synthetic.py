@@ -1,5 +1,7 @@
 """Recordings made up in memory, with times in seconds, for testing the analysis and the store."""
 
+import functools
+
 import numpy as np
 
 from hpcenergy.analysis.summary.build import Summarizer
@@ -14,6 +16,11 @@ JOB = {"command": ["./solver"], "launcher": "srun", "exit_code": 0}
 
 def ns(seconds):
     return EPOCH_NS + np.round(np.asarray(seconds) * 1e9).astype(np.int64)
+
+
+def _one_ns(seconds):
+    """The same as ``ns`` for one time, and many times as fast."""
+    return EPOCH_NS + round(float(seconds) * 1e9)
 
 
 def sensor(name, /, domain, covers, source="test", users=(), **fields):
@@ -68,12 +75,12 @@ class Recording:
 
     def rank(self, number, begin, end, calls=(), fencing=Fencing.FENCED, **fields):
         """A call is (path, begin, end) or (path, begin, end, lane). An end of None leaves it open."""
-        rows = []
+        rows, number_of = [], functools.cache(self.region)
         for path, start, stop, *lane in calls:
-            region, depth, lane = self.region(path), path.count("/"), lane[0] if lane else 0
-            rows.append((int(ns(start)), 1, depth, region, lane, Edge.BEGIN))
+            region, depth, lane = number_of(path), path.count("/"), lane[0] if lane else 0
+            rows.append((_one_ns(start), 1, depth, region, lane, Edge.BEGIN))
             if stop is not None:
-                rows.append((int(ns(stop)), 0, -depth, region, lane, Edge.END))
+                rows.append((_one_ns(stop), 0, -depth, region, lane, Edge.END))
         events = np.array([(time_ns, *rest, fencing) for time_ns, _, _, *rest in sorted(rows)], EVENT)
         return Rank(number, int(ns(begin)), int(ns(end)), events=events, **fields)
 

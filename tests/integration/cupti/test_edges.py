@@ -206,7 +206,8 @@ def test_edges_go_on_after_a_reset_a_fork_and_on_each_gpu(shell):
 def test_no_capture_breaks_however_the_program_finds_the_driver(shell, way):
     driver = FakeCuda(shell).folder / "libcuda.so.1"
     program = shell.compile("capture_race.c", "-D_GNU_SOURCE", driver, "-pthread", "-ldl")
-    broken, edges = map(int, shell.hpcenergy("run", "--", program, way).stdout.split())
+    wanted_edges = 0 if way == "next" else 11
+    broken, edges = map(int, shell.hpcenergy("run", "--", program, way, wanted_edges).stdout.split())
     assert broken == 0
     assert edges == 0 if way == "next" else edges > 10
 
