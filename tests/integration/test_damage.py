@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import random
 import shutil
 import sys
@@ -138,10 +139,17 @@ def merged(command, spool):
 
 
 def test_a_spool_cut_at_any_byte_yields_everything_before_the_cut(original):
+    assembled = None
     for cut in range(len(original.data) + 1):
         file = parse(original.data[:cut], "cut")
         original.assert_holds_all_before(cut, file)
         assert (file.damaged, file.ended) == (False, cut == len(original.data))
+        # Most cuts fall inside a row or a record, and so give the same as the one before.
+        columns = {key: column.whole().tobytes() for key, column in file.columns.items()}
+        parsed = pickle.dumps(vars(file) | {"columns": columns})
+        if parsed == assembled:
+            continue
+        assembled = parsed
         events, readings = rows_of(file, Frame.EVENTS), rows_of(file, Frame.READINGS)
         node = assemble("host", [file], RegionTree(), Scratch()).whole()
         assert sum(len(rank.events) for rank in node.ranks) == events

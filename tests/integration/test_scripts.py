@@ -4,8 +4,10 @@ import os
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
+from hpcenergy.store.job_file.reader import JobFile
 from support.jobs import (
     HPCENERGY,
     OUR_VARIABLES,
@@ -52,6 +54,17 @@ def test_an_srun_beneath_any_command_is_recorded_on_all_its_nodes_and_the_login_
     assert not codes(summary) & {"unrecorded_nodes", "unrecorded_step", "shared_gpu"}
 
 
+def held_seconds(shell, name):
+    """For how long a region had the GPU that its two ranks share. A busy machine starts them apart."""
+    file = JobFile(str(shell.folder / "job.h5"))
+    [node], region = file.nodes(), file.regions.names.index(name)
+    ranks = [rank for rank in node.ranks if region in rank.events["region"]]
+    assert len(ranks) == 2
+    milliseconds = np.concatenate([np.arange(*rank.events["time_ns"], 10**6) for rank in ranks])
+    alive = sum((rank.begin_ns <= milliseconds) & (milliseconds <= rank.end_ns) for rank in ranks)
+    return np.sum(1e-3 / alive)
+
+
 def test_each_launch_is_a_step_and_a_shell_that_waits_takes_nothing_from_regions(shell, mpirun):
     add_gpus(shell, 100, 400)
     launch = shlex.join(mpirun)
@@ -64,7 +77,7 @@ def test_each_launch_is_a_step_and_a_shell_that_waits_takes_nothing_from_regions
     assert summary["outside_steps"]["seconds"] > 0.5
     found = regions(summary)
     assert_drew(found["solve"], 400, 1.2)
-    assert gpu_joules(found["mesh"]) == pytest.approx(100 * found["mesh"]["seconds"], rel=0.05)
+    assert gpu_joules(found["mesh"]) == pytest.approx(100 * held_seconds(shell, "mesh"), rel=0.05)
     ram_watts = summary["energy"]["ram"]["value"] / summary["job"]["seconds"]
     assert found["solve"]["energy"]["ram"]["value"] / 1.2 == pytest.approx(ram_watts, rel=0.3)
     assert_steps_add_up(summary)

@@ -100,7 +100,13 @@ def _main():
     os.environ.clear()
     os.environ.update(env | noted, HPCENERGY_CALLER_SIGNALS="")
     os.environ.pop("PYTHONPATH", None)
-    start.main()
+    try:
+        start.main()
+    except SystemExit as end:
+        # Taking all the modules apart would cost more than most commands do.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(end.code)
 
 
 if __name__ == "__main__":
