@@ -1,5 +1,6 @@
 """Cut, damaged and foreign files give what they still hold, or one clear line."""
 
+import functools
 import io
 import json
 import os
@@ -36,6 +37,27 @@ for step in range(12):
 CALLS = {"step": 12, "step/flux": 12}
 
 
+@functools.lru_cache(1)
+def contents(records, *payloads):
+    """The records, the clock, the last status and the columns. Many cuts in a row give the same."""
+    rows = {
+        kind: np.frombuffer(data, dtype)
+        for (kind, dtype), data in zip(parser.DTYPES.items(), payloads, strict=True)
+    }
+    clock_ns = rows.pop(Frame.CLOCK)["time_ns"].max(initial=0)
+    statuses = [row.tobytes() for row in rows.pop(Frame.STATUS)[-1:]]
+    columns = {}
+    for kind, own in rows.items():
+        owners = own["series" if kind == Frame.READINGS else "rank"]
+        columns |= {(kind, n): own[owners == n].tobytes() for n in set(owners.tolist())}
+    return (
+        [one for one in map(json.loads, records) if one["type"] != "other_work"],
+        clock_ns,
+        statuses,
+        columns,
+    )
+
+
 class Original:
     """A real spool, with events, totals and GPU rows from two ticks or more, and its job file."""
 
@@ -58,34 +80,25 @@ class Original:
             start += FRAME.size + length
         assert {kind for _, _, kind in self.frames} == set(Frame) - {Frame.EDGES}
 
-    def payloads(self, kind, cut):
-        return [
-            self.data[start + FRAME.size : min(end, cut)]
-            for start, end, found in self.frames
-            if found == kind and (end <= cut or kind != Frame.RECORD)
-        ]
-
     def frame_start(self, position):
         return max((start for start, _, _ in self.frames if start <= position), default=0)
 
-    def assert_holds_all_before(self, cut, file):
-        records = [json.loads(text) for text in self.payloads(Frame.RECORD, cut)]
-        assert file.records == [one for one in records if one["type"] != "other_work"], cut
+    def whole_before(self, cut):
+        """The payloads by type, less the record or the row that is cut."""
+        payloads = {kind: [] for kind in (Frame.RECORD, *parser.DTYPES)}
+        for start, end, kind in self.frames:
+            if start < cut and kind in payloads and (end <= cut or kind != Frame.RECORD):
+                payloads[kind].append(self.data[start + FRAME.size : min(end, cut)])
+        whole = [tuple(payloads[Frame.RECORD])]
         for kind, dtype in parser.DTYPES.items():
-            data = b"".join(self.payloads(kind, cut))
-            rows = np.frombuffer(data[: len(data) - len(data) % dtype.itemsize], dtype)
-            if kind == Frame.CLOCK:
-                assert file.clock_ns == rows["time_ns"].max(initial=0), cut
-            elif kind == Frame.STATUS:
-                assert [row.tobytes() for row in file.statuses.values()] == [
-                    row.tobytes() for row in rows[-1:]
-                ], cut
-            else:
-                owners = rows["series" if kind == Frame.READINGS else "rank"]
-                found = {
-                    n: one.whole().tobytes() for (frame, n), one in file.columns.items() if frame == kind
-                }
-                assert found == {n: rows[owners == n].tobytes() for n in set(owners.tolist())}, (cut, kind)
+            data = b"".join(payloads[kind])
+            whole.append(data[: len(data) - len(data) % dtype.itemsize])
+        return whole
+
+    def assert_holds_all_before(self, cut, file):
+        statuses = [row.tobytes() for row in file.statuses.values()]
+        columns = {key: column.whole().tobytes() for key, column in file.columns.items()}
+        assert (file.records, file.clock_ns, statuses, columns) == contents(*self.whole_before(cut)), cut
 
     def spool_with(self, data, folder):
         spool = shutil.copytree(self.file.parent, folder / "spool", dirs_exist_ok=True)
