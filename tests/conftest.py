@@ -1,4 +1,8 @@
+import gc
+
 import pytest
+
+from hpcenergy.cli import start
 
 pytest.register_assert_rewrite("support")
 
@@ -18,6 +22,12 @@ ABOUT_THE_PROCESS = {"test_harmless", "test_own_processes", "test_signals"}
 def pytest_addoption(parser):
     parser.addoption("--write-surface", action="store_true", help="At a release, list what the docs promise.")
     parser.addoption("--write-golden", action="store_true", help="Pin the numbers that have moved.")
+
+
+def pytest_collection_finish():
+    """Manage memory as the command does, and do not search thousands of tests for cycles again and again."""
+    start.set_up_libraries()
+    gc.freeze()
 
 
 @pytest.fixture

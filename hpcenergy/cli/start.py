@@ -62,6 +62,7 @@ def main() -> None:
     """Complete the import path, and run the command line."""
     # A module may provide NumPy or h5py. It comes last, so that it replaces nothing that we have.
     sys.path += [folder for folder in _callers_folders() if folder not in sys.path]
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # Imports make many objects, and no garbage.
     # For ps and killall, the name that the user typed.
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
         file.write("hpcenergy")
