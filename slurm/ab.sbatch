@@ -5,7 +5,7 @@
 #SBATCH --ntasks-per-node=2
 #SBATCH --gpus-per-task=1
 #SBATCH --time=01:00:00
-# CPU and RAM are counted whole, so other jobs on the node would count too.
+# Beside other jobs, the share of the CPU and RAM is only an estimate.
 #SBATCH --exclusive
 #
 # Two versions, A and B, repeated as a job array:

@@ -4,7 +4,7 @@
 #SBATCH --ntasks-per-node=2
 #SBATCH --gpus-per-task=1
 #SBATCH --time=00:30:00
-# CPU and RAM are counted whole, so other jobs on the node would count too.
+# Beside other jobs, the share of the CPU and RAM is only an estimate.
 #SBATCH --exclusive
 #
 # One job, and its energy at the end of its log:

@@ -6,7 +6,7 @@
 #SBATCH --time=24:00:00
 # Warn this shell alone (B:) five minutes before the limit: time to checkpoint, and to merge.
 #SBATCH --signal=B:USR1@300
-# CPU and RAM are counted whole, so other jobs on the node would count too.
+# Beside other jobs, the share of the CPU and RAM is only an estimate.
 #SBATCH --exclusive
 #
 # A long job that stops, and saves its result, before the time limit:

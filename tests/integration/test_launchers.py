@@ -269,5 +269,5 @@ def test_the_template_logs_the_summary_and_keeps_the_jobs_status(slurm):
     assert status == 3
     log = (slurm.folder / f"slurm-{job}.out").read_text()
     assert log.count("1 node, 2 ranks") == 1
-    assert "MCI/kJ" in log
-    assert slurm.summary(f"energy-{job}.h5")["efficiency"]["work"] == 1e9
+    assert "may not have done all of its work" in " ".join(log.split())
+    assert slurm.summary(f"energy-{job}.h5")["job"]["work"] == 1e9

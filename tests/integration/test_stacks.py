@@ -207,7 +207,9 @@ def test_a_gpu_s_rests_go_to_the_line_that_keeps_it_waiting(shell):
     assert functions["check"]["energy"]["gpu"]["value"] == pytest.approx(7 * 0.3 * 100, rel=0.35)
     assert functions["synchronize"]["energy"]["gpu"]["value"] == 0
     assert summary["stacks"]["outside"]["(GPU at work)"]["gpu"]["value"] > 5 * 0.3 * 500
-    assert "J in solver.py:5" in " ".join(shell.hpcenergy("summarize", "job.h5").stdout.split())
+    assert "host code in solver.py:5 (check)" in " ".join(
+        shell.hpcenergy("summarize", "job.h5").stdout.split()
+    )
     assert_lists_add_up(summary)
 
 

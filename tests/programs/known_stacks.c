@@ -54,7 +54,7 @@ int main(int count, char **words)
     pthread_t thread;
     if (strcmp(which, "mixed") == 0) {
         for (double end = now() + seconds; now() < end;)
-            heavy(0.009), light(0.003);
+            heavy(0.09), light(0.03); /* far longer than a wait for a core */
     } else if (strcmp(which, "regions") == 0) {
         hpcenergy_push("first"), heavy(seconds / 2), hpcenergy_pop();
         hpcenergy_push("second"), light(seconds / 2), hpcenergy_pop();

@@ -89,7 +89,7 @@ def test_on_a_shared_node_only_the_job_s_share_of_the_host_is_saved():
 @pytest.mark.parametrize(
     ("faulty", "mended", "code", "place"),
     [
-        ("pyfr-again", "pyfr-mended", "gpu_waits_for_host", "nancheck.py:19"),
+        ("pyfr", "pyfr-mended", "gpu_waits_for_host", "nancheck.py:19"),
         ("euler-stray-copy", "euler", "pcie_traffic", "euler.py:166"),
         ("resnet-wait", "resnet-fed", "gpu_waits_for_host", "GPU-"),
     ],
@@ -197,4 +197,4 @@ def test_the_answer_for_a_real_program_fits_one_screen(path):
 
 def test_the_readme_shows_what_the_summary_of_its_job_says():
     shown = re.search(r"summary begins:\s+```\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    assert summary_table.full(summary_of("h200-stacks/pyfr-again")).startswith(shown)
+    assert summary_table.full(summary_of("h200-stacks/pyfr")).startswith(shown)

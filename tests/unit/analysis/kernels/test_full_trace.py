@@ -62,7 +62,7 @@ def test_a_region_that_the_host_leaves_at_once_gets_the_time_and_energy_of_its_k
         (0.2, 0.0006, "gpu_waits_for_launches"),
         (100, 0.3, "gpu_waits_for_host"),
         (2, 0.0006, "gpu_waits_for_launches"),
-        (8, 0.0006, None),
+        (2, 0.0002, None),
     ],
 )
 def test_idle_time_gets_idle_power_and_a_finding_if_it_is_large(milliseconds, rest, advice):

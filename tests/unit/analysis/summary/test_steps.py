@@ -2,6 +2,7 @@
 
 import pytest
 
+from hpcenergy.render.text.region_table import View
 from hpcenergy.render.text.summary_table import full
 from support.jobs import codes
 from support.synthetic import Recording, counter, cpu, gpu, joules, ns, steady, visible
@@ -61,7 +62,7 @@ def test_an_allocation_that_was_not_watched_throughout_is_incomplete(watched):
 def test_many_steps_fold_into_a_row_and_their_lines_stay_text():
     job = scripted([("n2", n, n + 0.5 + n / 1000, n + 1, {}) for n in range(60)])
     job.nodes[0].ranks[-1].facts["command"] = "srun \x1b[2J"
-    text = full(job.summary())
+    text = full(job.summary(), View(verbose=True))
     assert ("(40 smaller steps)" in text, "srun \\x1b[2J" in text, "srun s0 " in text) == (True, True, False)
     assert max(map(len, text.splitlines())) <= 80
 
