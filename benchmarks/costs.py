@@ -9,6 +9,7 @@ import tempfile
 
 import at_scale
 import findings
+import many_jobs
 import on_gpu
 import on_node
 import stacks
@@ -19,6 +20,7 @@ BENCHMARKS = [
     *(findings.savings_recorded, findings.savings_on_cpus, findings.savings_on_test_gpus, findings.stages),
     *(on_gpu.kernels, on_gpu.regions, on_gpu.sampler),
     *(at_scale.long, at_scale.launches, at_scale.wide, at_scale.shared, at_scale.week),
+    many_jobs.jobs,
 ]
 
 

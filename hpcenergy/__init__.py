@@ -15,26 +15,29 @@ from hpcenergy.annotate import add_counts, add_work, region
 from hpcenergy.errors import Error
 
 if TYPE_CHECKING:
+    from datetime import date
+
     from typing_extensions import Unpack
 
     from hpcenergy.api.job import Job
     from hpcenergy.api.open import ReadOptions
     from hpcenergy.api.runs import Runs
     from hpcenergy.model.results.comparison import Comparison, Scaling
+    from hpcenergy.model.results.jobs import Jobs
     from hpcenergy.model.results.summary import Summary
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("Comparison", "Scaling", "Summary"):
+        modules = {"Comparison": "comparison", "Jobs": "jobs", "Scaling": "comparison", "Summary": "summary"}
+        if name not in modules:
             raise AttributeError(f"module 'hpcenergy' has no attribute {name!r}")
-        module = "summary" if name == "Summary" else "comparison"
-        return getattr(import_module(f"hpcenergy.model.results.{module}"), name)
+        return getattr(import_module(f"hpcenergy.model.results.{modules[name]}"), name)
 
 
 __version__ = "0.1.0"
 __all__ = [
-    "Comparison", "Error", "Scaling", "Summary", "__version__", "add_counts", "add_work", "compare", "load",
-    "load_runs", "region", "scaling",
+    "Comparison", "Error", "Jobs", "Scaling", "Summary", "__version__", "add_counts", "add_work", "compare",
+    "jobs", "load", "load_runs", "region", "scaling",
 ]  # fmt: skip
 
 _Path = str | os.PathLike[str]
@@ -85,4 +88,22 @@ def scaling(
     """Return what ``hpcenergy scaling --format json`` prints, with the same paths and options."""
     from hpcenergy.api.runs import plain, scaling_of
 
-    return plain(scaling_of(_listed(*paths), _tags(by), weak, **options))
+    return plain(scaling_of(_listed(*paths), _tags(by), weak, **options)[0])
+
+
+def jobs(
+    *paths: _Paths,
+    by: str | Sequence[str] = (),
+    since: str | date | None = None,
+    until: str | date | None = None,
+    pue: float | None = None,
+    carbon: float | None = None,
+    price: float | None = None,
+) -> Jobs:
+    """Return what ``hpcenergy jobs --format json`` prints, with the same paths and options."""
+    from hpcenergy.api.jobs import jobs_under
+    from hpcenergy.model.option_values import checked_factors
+
+    factors = checked_factors({"pue": pue, "carbon": carbon, "price": price})
+    result = jobs_under(_listed(*paths) or ["."], _tags(by), since, until, factors)
+    return {**result, "rows": list(result["rows"])}

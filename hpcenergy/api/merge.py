@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from hpcenergy.analysis.comparison.jobs import entry_of
 from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
@@ -79,7 +80,13 @@ def _write(
     damaged_files = analyse_nodes(recording, summarizer, pool, writer, progress)
     writer.keep_lines(lines := recording.source_lines(summarizer.totals.stacks.wanted_lines()))
     summary = summarizer.result(lines)
-    writer.finish(recording.metadata, recording.regions, summary, analysis_digest())
+    writer.finish(
+        recording.metadata,
+        recording.regions,
+        summary,
+        entry_of(summary, recording.metadata),
+        analysis_digest(),
+    )
     return with_efficiency(summary, None, None, None), damaged_files
 
 

@@ -38,6 +38,7 @@ from hpcenergy.api.pool import Pool, analyse_nodes, batches_of, of_children
 from hpcenergy.errors import Error
 from hpcenergy.model import matches, option_values
 from hpcenergy.model.metadata import JobMetadata
+from hpcenergy.model.provenance import Provenance
 from hpcenergy.model.results.figure import Message
 from hpcenergy.model.results.summary import SCOPES, Scope, Summary
 from hpcenergy.store.combine import Combined, Recording
@@ -190,6 +191,13 @@ def _open(path: str) -> tuple[Recording, str | None]:
     return file, f"Another run's spool is not merged, and is not part of this: {spool}."
 
 
+def provenance_in(path: str) -> Provenance | None:
+    """Read what a job file's job ran, if it says so and can be read."""
+    with contextlib.suppress(Error):
+        return JobFile(path).metadata.get("provenance")
+    return None
+
+
 def _in_fixed_order(recordings: list[Recording]) -> list[Recording]:
     """Sort recordings by their start, so that the order in which they were named changes nothing.
 
@@ -239,10 +247,12 @@ def _of_window(summary: Summary, whole: Summary, span: tuple[int, int], has_work
 class StoredJob:
     """One or more job files or spools, which count as one job. No file stays open."""
 
-    def __init__(self, paths: Sequence[AnyPath], pool: Pool | None = None, may_fork: bool = False) -> None:
+    def __init__(
+        self, paths: Sequence[AnyPath | JobFile], pool: Pool | None = None, may_fork: bool = False
+    ) -> None:
         """Open them. An analysis is shared with the ``pool``, or else with children if it ``may_fork``."""
         self._workers = pool or (None if may_fork else Pool())
-        opened = [_open(os.fspath(path)) for path in paths]
+        opened = [(path, None) if isinstance(path, JobFile) else _open(os.fspath(path)) for path in paths]
         self._inputs = _in_fixed_order([recording for recording, _ in opened])
         self.metadata = [recording.metadata for recording in self._inputs]
         self.recording = Combined(self._inputs) if self._inputs[1:] else self._inputs[0]

@@ -14,7 +14,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from hpcenergy.cli import convert, doctor, merge, reading, record, report, roofline, start, study
+from hpcenergy.cli import convert, doctor, jobs, merge, reading, record, report, roofline, start, study
 from hpcenergy.cli.console import say
 from hpcenergy.errors import Error
 from hpcenergy.system import installation, site_config
@@ -37,11 +37,11 @@ def template(
     name: Annotated[str | None, typer.Argument(help="Without a name, the templates are listed.")] = None,
 ) -> None:
     """Print a Slurm batch script to start from."""
-    paths = sorted(Path(native_path("templates")).glob("*.sbatch"))
+    paths = sorted(Path(native_path("templates")).glob("*.sbatch"), key=lambda path: path.stem)
     scripts = {path.stem: path.read_text() for path in paths}
     if name is None:
         for known, script in scripts.items():
-            print(f"{known:<9}{_purpose(script)}")
+            print(f"{known:<13}{_purpose(script)}")
     elif (stem := name.removesuffix(".sbatch")) in scripts:
         print(scripts[stem], end="")
     else:
@@ -71,6 +71,7 @@ app.command("import")(convert.import_)
 app.command("summarize")(reading.summarize)
 app.command("scaling")(reading.scaling)
 app.command("compare")(reading.compare)
+app.command("jobs")(jobs.jobs)
 app.command("report")(report.report)
 app.command("export")(convert.export)
 app.command("include-path")(include_path)

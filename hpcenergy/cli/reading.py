@@ -94,6 +94,9 @@ ByOption = Annotated[
     list[str] | None,
     typer.Option(metavar="TAG", help="Group the runs by this tag, or by ranks, gpus or nodes."),
 ]
+MethodsOption = Annotated[
+    bool, typer.Option("--methods", help="Print a paragraph for a paper's methods section.")
+]
 AllOption = Annotated[bool, typer.Option("--all", help="List every region and kernel in the tables.")]
 KernelPowersOption = Annotated[
     list[str] | None,
@@ -169,9 +172,7 @@ def summarize(
     verbose: Annotated[
         bool, typer.Option("-v", "--verbose", help="Add each sensor, and every note.")
     ] = False,
-    methods: Annotated[
-        bool, typer.Option("--methods", help="Print a paragraph for a paper's methods section.")
-    ] = False,
+    methods: MethodsOption = False,
     kernels: Annotated[
         bool, typer.Option("--kernels", help="With --format csv, print the table of kernels.")
     ] = False,
@@ -253,13 +254,19 @@ def scaling(
             "--weak/--strong", help="Whether the work grows with the size, if the runs do not give it."
         ),
     ] = None,
+    pue: PueOption = None,
+    carbon: CarbonOption = None,
+    price: PriceOption = None,
+    methods: MethodsOption = False,
 ) -> None:
     """Tabulate speed, power and energy by label, tag, GPUs and ranks."""
     from hpcenergy.api.runs import scaling_of
-    from hpcenergy.render.text import grids, scaling_table
+    from hpcenergy.render.text import grids, many_methods, scaling_table
 
-    result = scaling_of(files, by or (), weak, **options_in(context))
-    if format is Format.json:
+    result, runs = scaling_of(files, by or (), weak, **options_in(context))
+    if methods:
+        print(grids.as_prose(many_methods.paragraph(runs, result["region"]), format.value))
+    elif format is Format.json:
         print(grids.as_json(result))
     elif format is Format.csv:
         print(scaling_table.csv(result))
@@ -295,15 +302,23 @@ def compare(
     ] = None,
     show_all: AllOption = False,
     kernel_power: KernelPowersOption = None,
+    pue: PueOption = None,
+    carbon: CarbonOption = None,
+    price: PriceOption = None,
+    methods: MethodsOption = False,
 ) -> int:
     """Tell how time, energy and power changed between versions."""
     from hpcenergy.api.runs import comparison_of
-    from hpcenergy.render.text import compare_table, grids
+    from hpcenergy.render.text import compare_table, grids, many_methods
 
     most = None if show_all or format in (Format.json, Format.csv) else compare_table.MOST_REGIONS
-    result, _ = comparison_of(groups, by or (), fail_above, kernel_power or (), most, **options_in(context))
+    result, runs = comparison_of(
+        groups, by or (), fail_above, kernel_power or (), most, **options_in(context)
+    )
     check = result["check"]
-    if format is Format.json:
+    if methods:
+        print(grids.as_prose(many_methods.paragraph(runs, result["region"]), format.value))
+    elif format is Format.json:
         print(grids.as_json(result))
     elif format is Format.csv:
         print(compare_table.csv(result))

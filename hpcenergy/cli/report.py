@@ -117,7 +117,7 @@ def _page(
         from hpcenergy.api.runs import scaling_of
         from hpcenergy.render.report.study_page import study_page
 
-        result = scaling_of(paths, by, **options)
+        result, _ = scaling_of(paths, by, **options)
         return study_page(result, ", ".join(os.path.basename(os.path.abspath(path)) for path in paths))
 
     from hpcenergy.api.runs import comparison_of

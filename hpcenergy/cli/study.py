@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from hpcenergy.cli import reading
 from hpcenergy.cli.console import say
 from hpcenergy.cli.record import source_of
 from hpcenergy.errors import Error
+from hpcenergy.model.option_values import checked_factors
 from hpcenergy.wrapper import supervise
 
 if TYPE_CHECKING:
-    from hpcenergy.experiments.study.plan import PlannedRun
+    from hpcenergy.experiments.study.plan import Plan, PlannedRun
     from hpcenergy.experiments.study.runner import Runner
 
 #: The launch line's options are not ours, even without a -- before it.
@@ -73,7 +76,7 @@ def _carry_out(runner: Runner, runs: list[PlannedRun], quiet: bool) -> int:
     on_terminal = bool(sys.stderr and sys.stderr.isatty())
     with _bar(len(runs)) if on_terminal and not quiet else contextlib.nullcontext(lambda *_: None) as show:
         for done, run in enumerate(runs):
-            if runner.stop_signal():
+            if runner.stop_signal() or runner.changes:
                 break
             tick = functools.partial(show, done, run.name)
             tick()
@@ -82,17 +85,25 @@ def _carry_out(runner: Runner, runs: list[PlannedRun], quiet: bool) -> int:
             if not result.problem:
                 if not on_terminal and not quiet:
                     say(f"{heading}: {result.seconds:.1f} s")
-            elif not runner.stop_signal():
+            elif not (runner.stop_signal() or runner.changes):
                 failures += not run.warm_up
                 say(f"{heading} failed: {result.problem}; see {result.log}")
     return failures
 
 
-def _print_table(folder: str) -> None:
-    from hpcenergy.api.runs import scaling_of
-    from hpcenergy.render.text import scaling_table
+def _have_changed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if names[3:] else ""
+    return f"{', '.join(names[:3])}{more} changed"
 
-    print(scaling_table.text(scaling_of([folder])), flush=True)
+
+def _print_table(folder: str, plan: Plan, with_methods: bool) -> None:
+    from hpcenergy.api.runs import scaling_of
+    from hpcenergy.render.text import grids, many_methods, scaling_table
+
+    result, runs = scaling_of([folder], **plan.options.factors)
+    print(scaling_table.text(result), flush=True)
+    if with_methods:
+        print("\n" + grids.as_prose(many_methods.paragraph(runs, result["region"]), "table"), flush=True)
 
 
 def study(
@@ -117,6 +128,10 @@ def study(
     sbatch: Annotated[
         str | None, typer.Option(metavar="'OPTIONS'", help="Submit the study, with these sbatch options.")
     ] = None,
+    pue: reading.PueOption = None,
+    carbon: reading.CarbonOption = None,
+    price: reading.PriceOption = None,
+    methods: reading.MethodsOption = False,
 ) -> None:
     """Run a sweep over rank counts, variants and parameters, and print its scaling table.
 
@@ -126,10 +141,13 @@ def study(
 
     {variant} stands for a variant's ARGS, and {ranks} for the rank count, which is otherwise added
     as -n. Both work in --work, which like all recording options comes before study. The same command
-    resumes a study.
+    resumes a study. If the program or an input has changed, it moves the earlier runs to
+    DIR/earlier-N and starts again.
     """
     from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_sweeps, parse_variants
     from hpcenergy.experiments.study.runner import Runner, StudyFolder, rehearse, sbatch_command, submit
+    from hpcenergy.experiments.study.standard_input import StandardInput
+    from hpcenergy.experiments.study.versions import Versions
     from hpcenergy.system.output_files import expand
 
     recording = cast(typer.Context, context.parent)
@@ -143,7 +161,7 @@ def study(
         ranks=parse_ranks(ranks),
         variants=parse_variants(list(variant or [])),
         work=recording.params["work"],
-        options=context.obj.options,
+        options=context.obj.options._replace(**checked_factors(context.params)),
         repeats=repeats,
         warm_ups=warm_ups,
         seed=seed,
@@ -151,6 +169,7 @@ def study(
     )
     folder = StudyFolder(expand(output))
     rehearse(plan, here=sbatch is None)
+    stdin = StandardInput()
 
     if sbatch is not None:
         sbatch_words = sbatch_command(sbatch)
@@ -159,10 +178,17 @@ def study(
         folder.check(plan)
         words = [*_given_options(recording, set(_NOT_FOR_STUDIES)), "study"]
         words += [*_given_options(context, {"sbatch", "command"}), "--", *plan.command]
-        submit(sbatch_words, words, folder)
+        submit(sbatch_words, words, folder, stdin)
 
     with folder.taken(plan):
-        runner, counted = Runner(plan, folder), plan.counted()
+        versions, earlier = Versions(plan, folder.provenance(), stdin), None
+        if changes := versions.changes():
+            earlier = folder.set_aside()
+            versions.start_again()
+            say(f"{_have_changed(changes)}, so the study starts again; its earlier runs are in {earlier}")
+        elif versions.has_unknown_runs():
+            say(f"some runs in {folder.path} do not say what they ran, so a change since then is not noticed")
+        runner, counted = Runner(plan, folder, stdin, versions), plan.counted()
         pending = [run for run in counted if not folder.is_done(run)]
         if len(pending) < len(counted) and not plan.options.quiet:
             say(f"{len(counted) - len(pending)} of {len(counted)} runs are in {folder.path} already")
@@ -174,8 +200,15 @@ def study(
         say(f"stopped with {done} of {len(counted)} runs done; the same command resumes")
         supervise.exit_like(supervise.Outcome(-number, interrupted=True))
     runner.close()
+    if runner.changes:
+        say(
+            f"{_have_changed(runner.changes)} during the study, so it stops; the same command starts it again"
+        )
+        raise typer.Exit(1)
     if folder.has_results():
-        _print_table(folder.path)
+        _print_table(folder.path, plan, methods)
+        if earlier and not plan.options.quiet:
+            say(f"to see what the change did, run: hpcenergy compare {shlex.join([earlier, folder.path])}")
     if failures:
         say(
             f"{failures} of {len(counted)} runs failed and are not counted; the same command tries them again"

@@ -7,6 +7,7 @@ from typing import TypedDict
 from hpcenergy.model.matches import Tally
 from hpcenergy.model.options import StoredOptions
 from hpcenergy.model.profiles import Profile
+from hpcenergy.model.provenance import Provenance
 
 
 class SlurmIds(TypedDict):
@@ -65,7 +66,7 @@ class LogMark(TypedDict):
 
 
 class JobMetadata(StoredOptions, total=False):
-    """A job file's ``/job``, and the JSON files of a spool. It never holds the environment."""
+    """A job file's ``/job``, and the JSON files of a spool. It never holds the whole environment."""
 
     #: Tells this run from every other, so that a copy of a file is not counted twice.
     run: str
@@ -97,6 +98,8 @@ class JobMetadata(StoredOptions, total=False):
     profiles: dict[str, Profile]
     #: Whether it came from another tool's trace.
     imported: bool
+    #: What it ran.
+    provenance: Provenance
 
     #: In time order. A phase lasts until the next starts.
     phase_starts: list[PhaseStart]

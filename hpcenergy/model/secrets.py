@@ -64,6 +64,11 @@ def _is_secret(name: str, value: str) -> bool:
     return bool((is_named and not _SETTING.fullmatch(value)) or (parts == "key" and _RANDOM.fullmatch(value)))
 
 
+def names_a_secret(text: str) -> bool:
+    """Tell whether an option or a file's name suggests that the file holds a secret."""
+    return bool(re.search(r"passw|pwd|secret|token\b|key\b|credential|netrc|\.env\b", text, re.IGNORECASE))
+
+
 def mask_text(text: str) -> str:
     """Mask any text, such as a line for a shell, a URL or JSON."""
     text = _KNOWN_TOKEN.sub(MASK, _AFTER_A_LEAD.sub(lambda found: found[found.lastindex or 0] + MASK, text))

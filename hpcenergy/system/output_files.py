@@ -17,7 +17,7 @@ _CONTINUED = re.compile(rb"\x10\x10\0\0(.{8})(.{8})", re.DOTALL)
 _JOB_FORMAT = re.compile(rb"format\0.{0,40}hpcenergy", re.DOTALL)
 
 
-def _user_name() -> str:
+def user_name() -> str:
     with contextlib.suppress(KeyError):
         return pwd.getpwuid(os.getuid()).pw_name
     return os.environ.get("USER") or str(os.getuid())
@@ -33,7 +33,7 @@ def expand(pattern: str) -> str:
         "A": get("SLURM_ARRAY_JOB_ID", job),
         "a": get("SLURM_ARRAY_TASK_ID", "0"),
         "x": get("SLURM_JOB_NAME", "job").replace("/", "_"),
-        "u": _user_name(),
+        "u": user_name(),
         "N": os.uname().nodename.partition(".")[0],
         "%": "%",
     }

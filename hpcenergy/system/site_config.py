@@ -27,6 +27,10 @@ def user_folder() -> str:
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "hpcenergy")
 
 
+def cache_folder() -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hpcenergy")
+
+
 def _read(path: str) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib

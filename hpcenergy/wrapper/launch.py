@@ -29,6 +29,7 @@ from hpcenergy.wrapper.output_tap import Tap, reads_output
 from hpcenergy.wrapper.ranks import Member
 from hpcenergy.wrapper.shim_command import shim_settings
 from hpcenergy.wrapper.shim_words import for_launcher, shim_word
+from hpcenergy.wrapper.survey import Survey
 
 
 class Prepared(NamedTuple):
@@ -43,6 +44,8 @@ class Prepared(NamedTuple):
     folder: str
     #: Set where a launcher has started hpcenergy once for each rank.
     member: Member | None = None
+    #: What it runs. Of several members, only the first finds that out.
+    survey: Survey | None = None
 
 
 def check_runnable(command: list[str], what: str) -> None:
@@ -126,7 +129,11 @@ def _free_output(output: str, member: Member | None) -> str | None:
 
 
 def prepare(
-    command: list[str], options: Options, shown: list[str] | None = None, member: Member | None = None
+    command: list[str],
+    options: Options,
+    shown: list[str] | None = None,
+    member: Member | None = None,
+    survey: Survey | None = None,
 ) -> Prepared:
     """Check a launch line, create its spool, wrap it, and move an earlier output aside.
 
@@ -168,7 +175,10 @@ def prepare(
         if not member:
             spool.remove([])
         raise
-    return Prepared(wrapped, options, spool, moved_aside, os.getcwd(), member)
+    if is_first:
+        survey = survey or Survey(command)
+        spool.note_provenance(survey.result(has_ended=False))
+    return Prepared(wrapped, options, spool, moved_aside, os.getcwd(), member, survey)
 
 
 def find_again(prepared: Prepared) -> None:
@@ -216,6 +226,8 @@ def _run(prepared: Prepared, started: Callable[[], None]) -> tuple[supervise.Out
         if job.get("launcher") == "none" and spool.has_job():
             with contextlib.suppress(Error):
                 spool.add_launch_file(SCRIPT_END, str(ending["end_epoch_ns"]))
+    if prepared.survey:
+        spool.note_provenance(prepared.survey.result(has_ended=True))
     tap.stop(is_hurried=outcome.interrupted)
     accounting.stop(is_hurried=outcome.interrupted)
     return outcome, not member or ranks.leave_spool(spool, member, ending, closes=options.merge)
@@ -280,6 +292,7 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
         raise Error("exec needs --spool DIR, a folder that every node sees", "merge that folder afterwards")
     check_runnable(command, "the program")
     job = _description(command, options, os.urandom(6).hex(), "exec")
+    member = None
     with contextlib.suppress(Error, OSError, subprocess.SubprocessError):
         if member := ranks.member():
             job["exec_launch"] = member.launch
@@ -289,6 +302,8 @@ def become_rank(command: list[str], options: Options) -> NoReturn:
         # The other ranks are already running. The shim says what is missing, and runs this one bare.
         with contextlib.suppress(Error):
             spool.create(job)
+    if not (member and member.rank) and "provenance" not in spool.job():
+        spool.note_provenance(Survey(command).result(has_ended=False))
     run = hashlib.sha256(os.fsencode(os.path.realpath(spool.path))).hexdigest()[:12]
     supervise.become(for_launcher(shim_settings(options, run, spool.path), "exec") + command)
 

@@ -18,6 +18,7 @@ from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.system import profiles
 from hpcenergy.system.installation import native_path
 from hpcenergy.system.sampler_settings import MachineOptions, SamplerSettings
+from hpcenergy.system.site_config import cache_folder
 from hpcenergy.wrapper.output_tap import can_stand_in
 from hpcenergy.wrapper.shim_words import shim_word
 
@@ -62,8 +63,7 @@ def _sampler_words(options: Options, spool: str, script: str | None) -> list[str
 
 def _link_in_cache(path: str) -> str:
     """Return a link to a file in the user's cache, where no other user can replace it, or else its path."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    link = os.path.abspath(f"{cache}/hpcenergy/{zlib.crc32(os.fsencode(path)):08x}/{os.path.basename(path)}")
+    link = os.path.abspath(f"{cache_folder()}/{zlib.crc32(os.fsencode(path)):08x}/{os.path.basename(path)}")
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(link), 0o700, exist_ok=True)
         os.symlink(path, link)

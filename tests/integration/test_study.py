@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import signal
 
 import pytest
@@ -11,7 +12,7 @@ import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.plan import Plan, PlannedRun
 from hpcenergy.model.options import Options
-from support.jobs import HPCENERGY, wait_until
+from support.jobs import HPCENERGY, ROOT, wait_until
 
 ONCE = ["--repeats", 1, "--warm-ups", 0, "-o", "out"]
 
@@ -143,6 +144,92 @@ def test_a_stopped_study_resumes_and_does_not_count_the_run_that_was_cut_short(s
     assert (shell.folder / "runs").read_text() == "\n" * 4
 
 
+def test_a_rebuild_starts_the_study_again_and_keeps_the_earlier_runs_apart(shell):
+    def build(version):
+        (shell.folder / "solver.c").write_text(f"int version = {version}; int main(void) {{ return 0; }}")
+        shell.run("cc", "solver.c", "-o", "solver")
+
+    words = ["study", "--warm-ups", 0, "-o", "out", "--repeats"]
+    build(1)
+    shell.hpcenergy(*words, 1, "./solver")
+    earlier = (shell.folder / "out/r1.h5").read_bytes()
+    build(2)
+    told = shell.hpcenergy(*words, 2, "./solver").stderr
+    assert "the program solver changed, so the study starts again" in told
+    assert (
+        (shell.folder / "out/earlier-1/r1.h5").read_bytes()
+        == earlier
+        != (shell.folder / "out/r1.h5").read_bytes()
+    )
+    assert [one["runs"] for one in hpcenergy.scaling(shell.folder / "out")["points"]] == [2]
+    compared = hpcenergy.compare(shell.folder / "out/earlier-1", shell.folder / "out")
+    assert compared["groups"][1]["differences"] == ["the build of solver"]
+    build(2)
+    assert "2 of 2 runs are in out already" in shell.hpcenergy(*words, 2, "./solver").stderr
+
+
+def test_each_run_reads_the_input_on_stdin_whose_change_is_noticed_unlike_that_of_an_output(shell):
+    def study(repeats, text):
+        (shell.folder / "in.txt").write_text(text)
+        with open(shell.folder / "in.txt") as file:
+            words = ["study", "--warm-ups", 0, "-o", "out", "--repeats", repeats, "tee", "-a", "seen.txt"]
+            return shell.hpcenergy(*words, stdin=file).stderr
+
+    (shell.folder / "seen.txt").touch()
+    study(1, "a")
+    assert "1 of 2 runs are in out already" in study(2, "a")
+    assert "the input in.txt changed" in study(1, "b")
+    assert (shell.folder / "seen.txt").read_text() == "aab"
+
+
+def test_a_study_stops_if_its_input_is_edited_while_it_runs(shell):
+    (shell.folder / "in.txt").write_text("a")
+    # The first counted run stands in for the user's editor.
+    script = 'echo >>runs; [ "$(wc -l <runs)" != 2 ] || echo b >"$0"'
+    result = shell.hpcenergy("study", "-o", "out", "sh", "-c", script, "in.txt", status=1)
+    assert "the input in.txt changed during the study" in result.stderr
+    assert (counted(shell), result.stdout) == (["r1"], "")
+
+
+def test_variants_may_be_variables_and_a_study_gives_its_footprint_and_methods(shell):
+    variants = ["--variant", "one=OMP_NUM_THREADS=1", "--variant", "two=OMP_NUM_THREADS=2"]
+    line = ["--pue", 1.5, "--carbon", 300, "--methods", "sh", "-c", 'echo "$OMP_NUM_THREADS $(cat)"']
+    # The shell's next command must still find the piped text.
+    script = ["sh", "-c", 'echo piped | { "$@"; cat >left; }', "sh"]
+    text = " ".join(shell.run(*script, HPCENERGY, "study", *ONCE, *variants, *line).stdout.split())
+    for name, threads in (("one", 1), ("two", 2)):
+        assert (shell.folder / f"out/logs/{name}-r1.log").read_text().endswith(f"\n{threads} piped\n")
+    assert (shell.folder / "left").read_text() == "piped\n"
+    assert all(words in text for words in ("CO2e, ", "a PUE of 1.5", "1 run of each configuration"))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "variables"),
+    [
+        ("srun ./a", "srun -n 2 ./a", {"T": "2"}),
+        ("{variant} srun ./a", "srun -n 2 ./a", {"T": "2"}),
+        ("srun {variant} ./a", "srun -n 2 env T=2 ./a", {}),
+        ("mpiexec ./a", "mpiexec -n 2 env T=2 ./a", {"T": "2"}),
+        ("srun ./a {variant}", "srun -n 2 ./a T=2", {}),
+    ],
+)
+def test_a_variable_is_set_unless_it_stands_among_the_programs_arguments(
+    line, expected, variables, monkeypatch
+):
+    monkeypatch.delenv("SLURM_TASKS_PER_NODE", raising=False)
+    made, run = plan(line, variants={"v": ["T={ranks}"]}), PlannedRun("v", 2, 1)
+    assert (made.launch_line(run), made.variables(run)) == (expected.split(), variables)
+
+
+def test_a_study_whose_runs_do_not_say_what_they_ran_resumes(shell):
+    (shell.folder / "out").mkdir()
+    (shell.folder / "out/study.json").write_text(
+        json.dumps({"command": ["true"], "variants": {}, "tags": {}})
+    )
+    shutil.copy(ROOT / "tests/data/job-v1.h5", shell.folder / "out/r1.h5")
+    assert "1 of 1 runs are in out already" in shell.hpcenergy("study", *ONCE, "true").stderr
+
+
 def test_a_folder_of_other_job_files_is_refused(shell):
     (shell.folder / "job.h5").touch()
     assert "holds job files" in shell.refused("study", "-o", ".", "true")
@@ -178,12 +265,17 @@ def test_a_submitted_study_gets_the_users_words_as_they_were(slurm):
             *words,
         ),
         env={"HPCENERGY_WORK": "7*{ranks}"},
+        input="piped",
     )
     wait_until(lambda: not slurm.run("squeue", "-h").stdout)
     found = job(slurm, "v-n1-r1")
     assert shlex.split(found["command"])[-6:] == ["a b", "c", *words]
     assert (found["label"], found["work"]) == (f"{label} v", 7)
     assert json.loads((slurm.folder / "out/study.json").read_text())["fence"] == "never"
+    assert (
+        hpcenergy.load(slurm.folder / "out/v-n1-r1.h5").summary()["provenance"]["files"][0]["path"]
+        == "out/stdin.txt"
+    )
     assert not (slurm.folder / "oops").exists()
 
 

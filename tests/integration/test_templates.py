@@ -34,7 +34,7 @@ def summary(path):
 
 def test_template_lists_the_templates_and_prints_each_as_it_is(shell):
     listed = dict(line.split(maxsplit=1) for line in shell.hpcenergy("template").stdout.splitlines())
-    assert list(listed) == ["ab", "job", "long", "scaling", "steps"]
+    assert list(listed) == ["ab", "job", "long", "scaling", "scaling-cpu", "steps"]
     assert shell.hpcenergy("template", "job").stdout == (ROOT / "slurm/job.sbatch").read_text()
     assert "choose from ab, job" in shell.refused("template", "jobs")
 
@@ -52,6 +52,14 @@ def test_the_scaling_template_studies_the_euler_solver_as_one_mpi_world(slurm):
         printed = (slurm.folder / f"scaling/logs/n{ranks}-r1.log").read_text()
         assert re.findall(r"(\d+) rank\(s\)", printed) == [str(ranks)]
     assert slurm.hpcenergy("scaling", "scaling").stdout in log(slurm, job)
+
+
+def test_the_template_for_cpu_nodes_asks_for_no_gpu_and_hands_on_its_input(slurm):
+    (slurm.folder / "in.txt").write_text("the input\n")
+    job = submit(slurm, "scaling-cpu", "cat", options=["--input=in.txt"], env={"REPEATS": 1, "RANKS": 2})
+    assert statuses(slurm, job) == [0], log(slurm, job)
+    assert "gpu" not in (slurm.folder / "batch").read_text().lower()
+    assert (slurm.folder / "scaling/logs/n2-r1.log").read_text().count("the input") == 2
 
 
 def test_the_array_template_alternates_the_programs_and_sets_failures_apart(slurm):

@@ -57,3 +57,10 @@ def as_json(capsys, *words, status=0):
 def noisy(count, time=1.0, power=1.0, noise=0.01, seed=0, **options):
     factors = np.exp(np.random.default_rng(seed).normal(0, noise, (count, 2))).tolist()
     return [run(f"{n:02}.h5", time * a, power * b, n, **options) for n, (a, b) in enumerate(factors)]
+
+
+def ran(*files, **more):
+    """A job's provenance. Each file is its role, its path and its identity."""
+    known = [{"role": role, "path": path, "id": identity, "written": False} for role, path, identity in files]
+    empty = {"git_commit": None, "user": "ada", "account": None, "job_name": None, "modules": []}
+    return empty | {"files": known, "variables": {}, "is_nested": False} | more

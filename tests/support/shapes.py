@@ -3,10 +3,12 @@
 import functools
 import types
 import typing
+from collections.abc import Sequence
 
 from hpcenergy.model.profiles import CpuProfile, Profile
 from hpcenergy.model.results.comparison import Comparison, Scaling
 from hpcenergy.model.results.doctor import DoctorReport
+from hpcenergy.model.results.jobs import Jobs
 from hpcenergy.model.results.summary import Summary
 from hpcenergy.roofline.result import Rooflines
 
@@ -15,6 +17,7 @@ RESULTS = {
     "summarize": Summary,
     "compare": Comparison,
     "scaling": Scaling,
+    "jobs": Jobs,
     "roofline": Rooflines,
     "doctor": DoctorReport,
     "calibrate": Profile,
@@ -41,7 +44,7 @@ def mismatches(value, kind, path=""):
                 if key in hints
                 else [f"{path}/{key} is unknown"]
             )
-    elif origin in (list, dict) and isinstance(value, origin):
+    elif origin in (list, dict, Sequence) and isinstance(value, origin):
         for item in value.values() if origin is dict else value:
             yield from mismatches(item, inner[-1], path)
     elif not (

@@ -103,11 +103,6 @@ def _parts(run: RunSummary) -> str:
     return " + ".join(part for part in DOMAINS if run.summary["energy"][part]) or "none"
 
 
-def _size(run: RunSummary) -> str:
-    job = run.summary["job"]
-    return f"{job['nodes']}/{job['ranks']}/{job['gpus']}"
-
-
 def _work(run: RunSummary) -> str:
     return f"{work_of(run):.6g} {unit_of(run)}" if work_of(run) else "none given"
 
@@ -162,7 +157,6 @@ def check_settings(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
 
 
 def check_repeats(warnings: Warnings, runs: Sequence[RunSummary]) -> None:
-    _differ(warnings, "different_size", "nodes/ranks/GPUs, yet count as repeats", runs, _size)
     for key in sorted({key for run in runs for key in run.summary["job"]["tags"]}):
         if len({run.summary["job"]["tags"].get(key) for run in runs}) > 1:
             message = f"Runs that differ in the tag {key} count as repeats"

@@ -12,15 +12,15 @@ from statistics import median
 
 import numpy as np
 
-from hpcenergy.analysis.comparison import comparability, repeats, statistics
-from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, best_trade_offs
+from hpcenergy.analysis.comparison import comparability, factors, grouping, repeats, statistics
+from hpcenergy.analysis.comparison.grouping import Configuration
+from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, has_work, works
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import joint_marks
 from hpcenergy.analysis.summary.efficiency import has_mean_power, whole_name
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import plural
 from hpcenergy.errors import Error
-from hpcenergy.model.recording import Floats
 from hpcenergy.model.results import SCHEMA
 from hpcenergy.model.results.comparison import (
     Change,
@@ -168,7 +168,7 @@ def check(result: Comparison, percent: float) -> Check:
     """Tell whether energy rose by more than this. Only a range that is wholly within the limit passes."""
     unlike = [_UNLIKE[warning["code"]] for warning in result["warnings"] if warning["code"] in _UNLIKE]
     groups = []
-    for group in result["groups"][1:]:
+    for group in (one for one in result["groups"] if one["against"] is not None):
         outcome: Outcome
         outcome, reason = ("undecided", unlike[0]) if unlike else _judge(group, percent / 100)
         groups.append(GroupCheck(name=group["name"], outcome=outcome, reason=reason))
@@ -176,11 +176,13 @@ def check(result: Comparison, percent: float) -> Check:
     return Check(limit_percent=percent, outcome=worst, groups=groups)
 
 
-def _quantities(costs: Sequence[Cost]) -> dict[Quantity, Repeats | None]:
-    joules = repeats.joules(costs)
-    watts = joules and joules.times(1 / repeats.seconds(repeats.metered(costs)).values)
+def _quantities(costs: Sequence[Cost], per_work: bool) -> dict[Quantity, Repeats | None]:
+    seconds, joules, metered = repeats.seconds(costs), repeats.joules(costs), repeats.metered(costs)
+    watts = joules and joules.times(1 / repeats.seconds(metered).values)
+    if per_work:
+        seconds, joules = seconds.times(1 / works(costs)), joules and joules.times(1 / works(metered))
     return {
-        "seconds": repeats.seconds(costs) if costs else None,
+        "seconds": seconds if costs else None,
         "joules": joules,
         "watts": watts if all(one.has_power for one in costs) else None,
     }
@@ -191,9 +193,9 @@ def _change(runs: Repeats | None, base: Repeats | None, flawed: bool) -> Change 
     return {**change, "verdict": "flawed"} if change and flawed else change
 
 
-def _medians(groups: Sequence[Sequence[Cost]]) -> list[Medians]:
+def _medians(groups: Sequence[Sequence[Cost]], per_work: bool = False) -> list[Medians]:
     """Return each group's medians, with their changes from the first group's."""
-    quantities, results = [_quantities(costs) for costs in groups], []
+    quantities, results = [_quantities(costs, per_work) for costs in groups], []
     for number, (costs, own) in enumerate(zip(groups, quantities, strict=True)):
         changes = None
         if number:
@@ -212,11 +214,8 @@ def _medians(groups: Sequence[Sequence[Cost]]) -> list[Medians]:
 def _rates(groups: Sequence[Sequence[Cost]]) -> Sequence[Rates | None]:
     runs = [one.run for costs in groups for one in costs]
     is_timed = all(one.seconds > 0 for costs in groups for one in costs) and all(groups)
-    if not (is_timed and all(map(repeats.work_of, runs)) and len(set(map(repeats.unit_of, runs))) == 1):
+    if not (is_timed and has_work(runs)):
         return [None] * len(groups)
-
-    def works(costs: Sequence[Cost]) -> Floats:
-        return np.array([repeats.work_of(one.run) for one in costs], float)
 
     speeds = [repeats.seconds(costs).into(works(costs)) for costs in groups]
     efficiencies = [
@@ -286,9 +285,15 @@ def _largest(costs: dict[tuple[str, ...], list[list[Cost]]], count: int) -> set[
     return {path for group in groups for path in heapq.nlargest(count, costs, partial(size, group))}
 
 
+def _differ_in_work(groups: Sequence[Sequence[RunSummary]]) -> bool:
+    runs = [run for own in groups for run in own]
+    return has_work(runs) and not comparability.same_work(runs)
+
+
 def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: int | None) -> list[GroupTable]:
     of_jobs = [[repeats.cost_of(run, region) for run in runs] for runs in groups]
     whole, rates = _medians(of_jobs), _rates(of_jobs)
+    per_work = _medians(of_jobs, True) if _differ_in_work(groups) else [None] * len(groups)
     found, kernels, functions = _by_region(groups), kernel_medians(groups), function_medians(groups)
     wanted = found if most is None else _largest(found, most)
     by_region = {
@@ -301,6 +306,7 @@ def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: in
         {
             **medians,
             "efficiency": rates[number],
+            "per_unit_of_work": per_work[number],
             "regions": [{"path": list(path), **rows[number]} for path, rows in by_region.items()],
             "kernels": kernels[number],
             "functions": functions[number],
@@ -309,30 +315,56 @@ def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: in
     ]
 
 
-def compare(
-    groups: Sequence[tuple[str, Sequence[RunSummary]]],
-    *,
-    region: str | None = None,
-    fail_above: float | None = None,
-    most_regions: int | None = None,
-) -> Comparison:
-    """Compare named groups of runs with the first. ``fail_above`` is the percent that energy may rise by.
+def _panels(found: Sequence[Configuration], warnings: Warnings) -> list[list[Configuration]]:
+    """Return lists of configurations, in each of which the first is what the others are set against.
 
-    With ``most_regions``, only so many of the largest get figures, which is all that a table shows.
+    Those of later folders go against their like in the first folder. In one folder, they go against the first
+    of their size. Only if none has a partner are unlike sizes compared.
     """
-    if len(groups) < 2 or not all(runs for _, runs in groups):
+    firsts = [one for one in found if one.source == found[0].source]
+    others = found[len(firsts) :]
+    bases = {one: grouping.base_of(one, firsts) for one in others or firsts}
+    if not any(base not in (None, one) for one, base in bases.items()):
+        bases = {one: next((base for base in firsts if base.ranks == one.ranks), None) for one in bases}
+    if not any(base not in (None, one) for one, base in bases.items()):
+        bases = dict.fromkeys(found if len({one.series for one in found}) > 1 else [], found[0])
+    panels = [[base, *(one for one in bases if bases[one] is base and one is not base)] for base in firsts]
+    if not (panels := [panel for panel in panels if panel[1:]]):
         raise Error(
-            "a comparison takes two or more job files, or folders of repeats",
-            "write it like: compare old/ new/",
+            "the runs all have one label, program and set of tags, so there is nothing to compare",
+            "give two folders, group by a tag with --by, or use hpcenergy scaling",
         )
-    used = [repeats.usable(runs) for _, runs in groups]
-    outliers = [_outliers(runs) for runs in used]
-    warnings, every = Warnings(), [run for runs in used for run in runs]
-    given = [run for _, runs in groups for run in runs]
-    comparability.check_runs(warnings, given, every)
+    for one in (one for one in found if not any(one in panel for panel in panels)):
+        place = f"{grouping.name_of(*one.series)} on {grouping.size_name(*one.size)}".strip()
+        warnings.add("no_partner", "Runs with no like runs to be compared with are left out", place)
+    return sorted(panels, key=lambda panel: (not panel[0].gpus, panel[0].size))
+
+
+def _names(one: Configuration, found: Sequence[Configuration]) -> tuple[str, str]:
+    """Name a group by what tells it from the others, in full and in short."""
+    own = [other for other in found if other.source == one.source]
+    label = (one.label or "(no label)") if len({other.label for other in own}) > 1 else None
+    has_sizes = any(a.series == b.series and a is not b for a in found for b in found)
+    size = f"on {grouping.size_name(*one.size)}" if has_sizes else None
+    sources = one.source, grouping.short_paths(other.source for other in found)[one.source]
+    full, short = (grouping.name_of(source, label, one.tags, one.version, size) for source in sources)
+    return full or "(no label)", short or "(no label)"
+
+
+def _groups(
+    panel: Sequence[Configuration],
+    names: Sequence[tuple[str, str]],
+    first: int,
+    region: str | None,
+    most: int | None,
+    warnings: Warnings,
+) -> list[Group]:
+    """Compare configurations with the first of them, which is to have the index ``first``."""
+    used = [one.runs for one in panel]
+    outliers, every = [_outliers(runs) for runs in used], [run for runs in used for run in runs]
     comparability.check_work(warnings, every)
     comparability.check_hardware(warnings, every)
-    for (name, _), runs, odd in zip(groups, used, outliers, strict=True):
+    for (_, name), runs, odd in zip(names, used, outliers, strict=True):
         comparability.check_repeats(warnings, runs)
         if len(runs) < MIN_RUNS:
             advice = f"A verdict takes {MIN_RUNS} in each group, and 10 are better."
@@ -341,36 +373,75 @@ def compare(
             message = f"{len(odd)} of the {plural(len(runs), 'run')} of {name} differ strongly from the rest"
             warnings.add("outliers", f"{message}, one after another, as if the machine's state had changed")
 
+    def ranked_by(runs: list[RunSummary]) -> list[Repeats | None]:
+        is_flawed = any(repeats.flaw(run) or repeats.is_partial(run) for run in runs)
+        if is_flawed or not (has_work(every) or comparability.same_work(every)):
+            return [None, None]
+        own = _quantities([repeats.cost_of(run, region) for run in runs], _differ_in_work(used))
+        return [own["seconds"], own["joules"]]
+
     odd_ones = {id(run) for odd in outliers for run in odd}
     rest = [[run for run in runs if id(run) not in odd_ones] for runs in used]
-    without: Sequence[GroupTable | None] = (
-        _tables(rest, region, most_regions) if odd_ones else [None] * len(groups)
+    without = _tables(rest, region, most) if odd_ones else None
+    tables, judged = _tables(used, region, most), repeats.trade_offs(list(map(ranked_by, used)))
+    return [
+        {
+            "name": names[n][0],
+            "display_name": names[n][1],
+            **one.entry(tables[n]["joules"]),
+            **judged[n],
+            **tables[n],
+            "against": first if n else None,
+            "differences": factors.differences(used[0], used[n]) if n else [],
+            "outliers": [PurePath(run.name).name for run in outliers[n]],
+            "without_outliers": without[n] if without else None,
+        }
+        for n, one in enumerate(panel)
+    ]
+
+
+def compare(
+    given: Sequence[tuple[str, Sequence[RunSummary]]],
+    *,
+    by: Sequence[str] = (),
+    region: str | None = None,
+    fail_above: float | None = None,
+    most_regions: int | None = None,
+) -> Comparison:
+    """Compare named sets of runs with the first, size by size.
+
+    One set, or any with ``by``, is divided by its own factors. ``fail_above`` is the percent that energy may
+    rise by. With ``most_regions``, only so many of the largest get figures, which is all that a table shows.
+    """
+    warnings, are_groups = Warnings(), len(given) > 1 and not by
+    runs = [run._replace(folder=name) if are_groups else run for name, own in given for run in own]
+    if len(runs) < 2:
+        raise Error(
+            "a comparison takes two or more job files, or folders of repeats",
+            "write it like: compare old/ new/",
+        )
+    if not (by or any(run.summary["job"]["label"] for run in runs)):
+        are_groups = len({run.folder for run in runs}) > 1
+    # A run that failed may not have reached its size, so it is left out before the sizes are told apart.
+    series = grouping.grouped(
+        runs, lambda run: (run.folder, run.summary["job"]["label"], str(run.summary["job"]["tags"]))
     )
-    tables = _tables(used, region, most_regions)
-    is_sound = [not any(repeats.flaw(run) or repeats.is_partial(run) for run in runs) for runs in used]
-    best = best_trade_offs(
-        [
-            (one["seconds"]["value"], one["joules"]["value"])
-            if one["seconds"] and one["joules"] and sound and comparability.same_work(every)
-            else None
-            for one, sound in zip(tables, is_sound, strict=True)
-        ]
+    found = grouping.configurations(
+        [run for own in series for run in repeats.usable(own)], by, warnings, are_groups
     )
+    panels = _panels(found, warnings)
+    used = [run for panel in panels for one in panel for run in one.runs]
+    comparability.check_runs(warnings, runs, used)
+    groups: list[Group] = []
+    for panel in panels:
+        groups += _groups(
+            panel, [_names(one, found) for one in panel], len(groups), region, most_regions, warnings
+        )
     result = Comparison(
         schema=SCHEMA,
-        region=whole_name([run.summary for run in every], region),
-        groups=[
-            {
-                "name": groups[number][0],
-                "outliers": [PurePath(run.name).name for run in outliers[number]],
-                **table,
-                "best_trade_off": best[number],
-                "without_outliers": without[number],
-                "warnings": comparability.codes(used[number]),
-            }
-            for number, table in enumerate(tables)
-        ],
-        warnings=[*comparability.messages(given, every), *warnings.as_json()],
+        region=whole_name([run.summary for run in used], region),
+        groups=groups,
+        warnings=[*comparability.messages(runs, used), *warnings.as_json()],
         check=None,
     )
     return result if fail_above is None else {**result, "check": check(result, fail_above)}

@@ -1,10 +1,9 @@
-"""Runs, their groups by label and tag, and what the repeats of one thing cost."""
+"""Runs, and what the repeats of one thing cost."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +12,20 @@ from hpcenergy.analysis.comparison import statistics
 from hpcenergy.analysis.comparison.statistics import Repeats
 from hpcenergy.analysis.figures import breakdown, figure, joint_marks, with_marks
 from hpcenergy.analysis.summary.completeness import NO_EFFICIENCY
-from hpcenergy.analysis.summary.efficiency import cost_as_read, find_regions, has_mean_power, with_efficiency
+from hpcenergy.analysis.summary.efficiency import (
+    cost_as_read,
+    find_regions,
+    footprint,
+    has_mean_power,
+    with_efficiency,
+)
 from hpcenergy.analysis.summary.share import headline, parts_carried_over
-from hpcenergy.analysis.wording import plural, some_of
 from hpcenergy.errors import Error
-from hpcenergy.model.option_values import value_order
+from hpcenergy.model.option_values import checked_factors
 from hpcenergy.model.recording import Floats
-from hpcenergy.model.results.comparison import Flaw
-from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown, BreakdownKey, Figure, Message
-from hpcenergy.model.results.summary import Summary
+from hpcenergy.model.results.comparison import Flaw, TradeOff
+from hpcenergy.model.results.figure import BREAKDOWN_KEYS, DOMAINS, Breakdown, BreakdownKey, Figure
+from hpcenergy.model.results.summary import Footprint, Summary
 
 #: With these warnings a run's range holds errors that may well be the same in every run.
 _SYSTEMATIC = {
@@ -40,6 +44,11 @@ class RunSummary(NamedTuple):
     summary: Summary
     #: The tags that a study set for it.
     swept: tuple[str, ...] = ()
+    #: The folder that it was found in. It is empty for a file that was named by itself.
+    folder: str = ""
+    is_of_study: bool = False
+    #: The command of an imported run is only a name.
+    is_imported: bool = False
 
 
 class Cost(NamedTuple):
@@ -205,10 +214,6 @@ def median_breakdown(costs: Sequence[Cost], seconds_power: int = 0, whole: bool 
     return breakdown(figures)
 
 
-#: These can be grouped by like tags, unless a tag has the name.
-_SIZES = ("ranks", "gpus", "nodes")
-
-
 def with_region(run: RunSummary, region: str | None) -> RunSummary:
     try:
         return run._replace(summary=with_efficiency(run.summary, None, None, region))
@@ -216,81 +221,44 @@ def with_region(run: RunSummary, region: str | None) -> RunSummary:
         raise Error(f"{run.name}: {error.cause}", error.advice) from None
 
 
-def tag_of(run: RunSummary, key: str) -> str | None:
-    job = run.summary["job"]
-    return job["tags"].get(key, str(job[key]) if key in _SIZES else None)  # type: ignore[literal-required]
-
-
-def tags_to_use(runs: Sequence[RunSummary], asked: Sequence[str]) -> list[str]:
-    """Return the tags to group by: those asked for, which every run must have, and a study's sweeps."""
-    for key in asked:
-        if lacking := [run.name for run in runs if tag_of(run, key) is None]:
-            known = sorted({key for run in runs for key in run.summary["job"]["tags"]})
-            if len(lacking) < len(runs):
-                raise Error(f"{some_of(lacking)} of the runs lack the tag {key!r}", "leave those out")
-            advice = f"they have {some_of(known, 8)}" if known else "record them with --tag KEY=VALUE"
-            raise Error(f"no run has the tag {key!r}", advice)
-    return list(dict.fromkeys([*asked, *(key for run in runs for key in run.swept)]))
-
-
-def tags_of(run: RunSummary, by: Sequence[str]) -> dict[str, str]:
-    return {key: value for key in by if (value := tag_of(run, key)) is not None}
-
-
-def tag_order(tags: dict[str, str]) -> list[list[tuple[float, str]]]:
-    return list(map(value_order, tags.values()))
-
-
-def name_of(label: str | None, tags: dict[str, str]) -> str:
-    return " ".join(filter(None, [label, *(f"{key}={value}" for key, value in tags.items())]))
-
-
-def in_order(runs: Sequence[RunSummary], labels: Sequence[str]) -> list[RunSummary]:
-    """Put runs with these labels first, in this order. The others are set against the first."""
-    places = {label: place for place, label in enumerate(labels)}
-    return sorted(runs, key=lambda run: places.get(run.summary["job"]["label"] or "", len(places)))
-
-
-def groups_of(
-    runs: Sequence[RunSummary], by: Sequence[str]
-) -> tuple[list[tuple[str, list[RunSummary]]], list[Message]]:
-    """Group runs by label, or else by folder, and by tags in the order of their numbers."""
-    folders = {PurePath(run.name).parent for run in runs}
-    by_folder = len(folders) > 1 and not by and not any(run.summary["job"]["label"] for run in runs)
-    names = [
-        PurePath(run.name).parent.name if by_folder else run.summary["job"]["label"] or "" for run in runs
-    ]
-    labels = list(dict.fromkeys(names))
-    groups: dict[str, list[RunSummary]] = {}
-    for label, run in sorted(
-        zip(names, runs, strict=True), key=lambda one: (labels.index(one[0]), tag_order(tags_of(one[1], by)))
-    ):
-        name = name_of(label if len(labels) > 1 else None, tags_of(run, by))
-        groups.setdefault(name or "(no label)", []).append(run)
-    if len(groups) < 2:
-        raise Error(
-            f"the runs all have one {'value of that tag' if by else 'label'}, so there is nothing to compare",
-            "give two folders, or group by a tag with --by",
-        )
-    sizes = [{run.summary["job"]["ranks"] for run in own} for own in groups.values()]
-    if all(len(own) == 1 for own in sizes) or not (common := set.intersection(*sizes)):
-        return list(groups.items()), []
-    kept = [
-        (name, [run for run in own if run.summary["job"]["ranks"] == max(common)])
-        for name, own in groups.items()
-    ]
-    message = (
-        f"Only the runs on {plural(max(common), 'rank')} are compared. hpcenergy scaling has every size."
+def footprint_of(runs: Sequence[RunSummary], energy: Figure | None) -> Footprint | None:
+    """Give the footprint of these runs' median energy, with the factors that they all have."""
+    if not (known := [one for run in runs if (one := run.summary["footprint"])]):
+        return None
+    total = energy and with_marks(
+        figure([energy["value"], energy["low"], energy["high"]]), joint_marks([energy])
     )
-    return kept, [Message(code="one_size", message=message)]
+    factors = {key: value for key, value in known[0].items() if all(one.get(key) == value for one in known)}
+    return footprint(breakdown({"total": total}), checked_factors(factors), known[0]["left_out"])
 
 
-def best_trade_offs(costs: Sequence[tuple[float, float] | None]) -> list[bool]:
-    """Mark each pair of time and energy that no other is at least as low as in both, and lower in one."""
-    known = [one for one in costs if one]
-    return [
-        one is not None
-        and len(known) > 1
-        and not any(t <= one[0] and e <= one[1] and (t, e) != one for t, e in known)
-        for one in costs
-    ]
+def has_work(runs: Sequence[RunSummary]) -> bool:
+    """Tell whether all runs give their work, in one unit."""
+    return all(map(work_of, runs)) and len(set(map(unit_of, runs))) == 1
+
+
+def works(costs: Sequence[Cost]) -> Floats:
+    return np.array([work_of(one.run) for one in costs], float)
+
+
+def trade_offs(costs: Sequence[Sequence[Repeats | None]]) -> list[TradeOff]:
+    """Judge pairs of time and energy.
+
+    A pair is a best one if no other's medians are at least as low in both, and lower in one. It is beaten
+    only if another's lead in both is beyond the noise.
+    """
+    known = {n: (t, e) for n, (t, e) in enumerate(costs) if t and e}
+    medians = {n: (float(np.median(t.values)), float(np.median(e.values))) for n, (t, e) in known.items()}
+
+    def beats(other: int, one: int) -> bool:
+        changes = map(statistics.change, known[other], known[one])
+        return all(change and change["verdict"] == "lower" for change in changes)
+
+    found = [TradeOff(best_trade_off=False, beaten=False) for _ in costs]
+    for n, own in medians.items() if len(known) > 1 else ():
+        ahead = [
+            m for m, other in medians.items() if other[0] <= own[0] and other[1] <= own[1] and other != own
+        ]
+        ahead.sort(key=lambda m: medians[m][0] * medians[m][1])
+        found[n] = TradeOff(best_trade_off=not ahead, beaten=any(beats(m, n) for m in ahead))
+    return found

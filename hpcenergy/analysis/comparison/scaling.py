@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpcenergy.analysis.comparison import comparability, repeats, statistics
-from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, unit_of, work_of
+from hpcenergy.analysis.comparison import comparability, factors, grouping, repeats, statistics
+from hpcenergy.analysis.comparison.repeats import Cost, RunSummary, has_work, unit_of, work_of
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS, Repeats
 from hpcenergy.analysis.figures import figure, inverse, scaled
 from hpcenergy.analysis.summary.efficiency import whole_name
@@ -27,20 +27,17 @@ _DOUBTS: list[LeaderVerdict] = ["unresolved", "too_few_runs", "indistinguishable
 
 @dataclass(eq=False)
 class _Point:
-    label: str | None
-    tags: dict[str, str]
-    gpus: int
-    ranks: int
+    of: grouping.Configuration
     costs: list[Cost]
     mode: Mode = "strong"
 
     @property
     def size(self) -> int:
-        return self.gpus or self.ranks or 1
+        return self.of.gpus or self.of.ranks or 1
 
     @property
     def runs(self) -> list[RunSummary]:
-        return [one.run for one in self.costs]
+        return self.of.runs
 
     @property
     def flaw(self) -> Flaw | None:
@@ -59,48 +56,32 @@ class _Point:
         if amounts is None or amounts.values.min() <= 0:
             return None
         if by_work:
-            return amounts.times(1 / np.array([work_of(one.run) for one in costs], float))
+            return amounts.times(1 / repeats.works(costs))
         return amounts.times(1 / self.size) if self.mode == "weak" else amounts
 
 
-def _has_work(points: Sequence[_Point]) -> bool:
-    runs = [run for point in points for run in point.runs]
-    return all(map(work_of, runs)) and len(set(map(unit_of, runs))) == 1
+def _runs(points: Sequence[_Point]) -> list[RunSummary]:
+    return [run for point in points for run in point.runs]
 
 
-def _points(runs: Sequence[RunSummary], region: str | None, by: Sequence[str]) -> list[_Point]:
-    found: dict[tuple[str | None, tuple[tuple[str, str], ...], int, int], list[RunSummary]] = {}
-    for run in runs:
-        job, tags = run.summary["job"], tuple(repeats.tags_of(run, by).items())
-        found.setdefault((job["label"] or None, tags, job["gpus"], job["ranks"]), []).append(run)
+def _points(configurations: Sequence[grouping.Configuration], region: str | None) -> list[_Point]:
     points, errors = [], []
-    for (label, pairs, gpus, ranks), group in found.items():
+    for one in configurations:
         try:
-            costs = [repeats.cost_of(run, region) for run in repeats.usable(group)]
-            points.append(_Point(label, dict(pairs), gpus, ranks, costs))
+            points.append(_Point(one, [repeats.cost_of(run, region) for run in one.runs]))
         except Error as error:
             # A run that died before the region must not cost the others their table.
-            if not all(map(repeats.flaw, group)):
+            if not all(map(repeats.flaw, one.runs)):
                 raise
             errors.append(error)
     if not points:
         raise errors[0] if errors else Error("there are no runs", "give job files, or a folder of them")
-    labels = list(dict.fromkeys(point.label for point in points))
-    return sorted(
-        points,
-        key=lambda one: (
-            labels.index(one.label),
-            repeats.tag_order(one.tags),
-            not one.gpus,
-            one.gpus,
-            one.ranks,
-        ),
-    )
+    return points
 
 
 def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> Mode:
-    runs = [run for point in series for run in point.runs]
-    if not _has_work(series) or len({point.size for point in series}) == 1:
+    runs = _runs(series)
+    if not has_work(runs) or len({point.size for point in series}) == 1:
         comparability.check_work(warnings, runs)
         return "weak" if weak else "strong"
     shares = [(work_of(run) or 0) / point.size for point in series for run in point.runs]
@@ -111,7 +92,7 @@ def _mode(series: Sequence[_Point], weak: bool | None, warnings: Warnings) -> Mo
     if weak is not None and mode != ("weak" if weak else "strong"):
         message = f"The runs' work is not that of {'weak' if weak else 'strong'} scaling"
         advice = "The figures follow the work, which is that of a whole job."
-        warnings.add("scaling_mode", message, series[0].label or "", advice)
+        warnings.add("scaling_mode", message, series[0].of.label or "", advice)
     return mode
 
 
@@ -132,10 +113,10 @@ def _speedup(point: _Point, base: _Point, by_work: bool) -> Figure | None:
     return statistics.ratio(before, after) if before and after else None
 
 
-def _row(point: _Point, base: _Point, by_work: bool) -> Point:
+def _row(point: _Point, base: _Point, by_work: bool, folder: str) -> Point:
     speedup, first = _speedup(point, base, by_work), point.runs[0]
-    has_work = _has_work([point])
-    has_rate = has_work and not point.flaw
+    gives_work = has_work(point.runs)
+    has_rate = gives_work and not point.flaw
     watts, delay = repeats.median_breakdown(point.costs, -1), repeats.joules(point.costs, seconds_power=1)
     # Scope node also counts the GPUs that the job left idle.
     counted = {
@@ -143,30 +124,27 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
         for one in first.summary["sensors"]
         if one["domain"] == "gpu" and one["counted"]
     }
-    gpus = max(len(counted), point.gpus)
+    gpus = max(len(counted), point.of.gpus)
+    own = repeats.median_breakdown(point.costs)
     return {
-        "label": point.label,
-        "tags": point.tags,
-        "against": None,
+        "folder": folder or None,
+        "label": point.of.label,
+        "tags": point.of.tags,
+        "version": point.of.version or None,
+        **point.of.entry(own["total"]),
         "seconds_change": None,
         "joules_change": None,
-        "best_trade_off": False,
-        "gpus": point.gpus,
-        "ranks": point.ranks,
+        "per_unit_of_work": None,
         "nodes": first.summary["job"]["nodes"],
         "runs": len(point.costs),
-        "files": [run.name for run in point.runs],
         "flaw": point.flaw,
-        "warnings": comparability.codes(point.runs),
         "mode": point.mode,
-        "baseline": {"gpus": base.gpus, "ranks": base.ranks},
-        "work": float(np.median([work_of(run) or 0 for run in point.runs])) if has_work else None,
-        "unit": unit_of(first) if has_work else None,
+        "baseline": {"gpus": base.of.gpus, "ranks": base.of.ranks},
+        "work": float(np.median([work_of(run) or 0 for run in point.runs])) if gives_work else None,
+        "unit": unit_of(first) if gives_work else None,
         "seconds": statistics.median(repeats.seconds(point.costs)),
         "energy": repeats.median_breakdown(point.costs, whole=True),
-        "job_share": repeats.median_breakdown(point.costs)
-        if any(repeats.of_the_job(one) is not one for one in point.costs)
-        else None,
+        "job_share": own if any(repeats.of_the_job(one) is not one for one in point.costs) else None,
         "watts": watts,
         "gpus_counted": gpus,
         "watts_per_gpu": scaled(watts["gpu"], 1 / gpus) if watts["gpu"] and gpus else None,
@@ -178,44 +156,46 @@ def _row(point: _Point, base: _Point, by_work: bool) -> Point:
     }
 
 
-def _can_be_ranked(sound: Sequence[_Point]) -> bool:
-    """Without one measure of work, only jobs of the same work or of the same share can be ranked."""
-    if _has_work(sound):
-        return True
-    is_same = comparability.same_work([run for point in sound for run in point.runs])
-    return is_same and len({bool(point.gpus) for point in sound if point.mode == "weak"}) <= 1
+def _unit_costs(points: Sequence[_Point]) -> list[list[Repeats | None]]:
+    """Return the time and the energy by which each point is ranked.
 
-
-def _set_against_each_other(points: Sequence[_Point], rows: list[Point]) -> None:
+    Without one measure of work, only jobs of the same work or of the same share can be ranked.
+    """
     sound = [point for point in points if not point.flaw]
-    if not _can_be_ranked(sound):
-        return
-    by_work, firsts = _has_work(sound), dict[tuple[int, int], int]()
-    unit_costs = [
-        [None if one.flaw else one.unit_cost(by_work, energy) for energy in (False, True)] for one in points
+    by_work, kinds = has_work(_runs(sound)), {bool(point.of.gpus) for point in sound if point.mode == "weak"}
+    is_ranked = by_work or (comparability.same_work(_runs(sound)) and len(kinds) <= 1)
+    return [
+        [one.unit_cost(by_work, energy) if is_ranked and not one.flaw else None for energy in (False, True)]
+        for one in points
     ]
-    costs = [
-        (float(np.median(t.values)), float(np.median(e.values))) if t and e else None for t, e in unit_costs
-    ]
-    for number, (point, row, is_best) in enumerate(
-        zip(points, rows, repeats.best_trade_offs(costs), strict=True)
+
+
+def _set_against_each_other(
+    points: Sequence[_Point], costs: list[list[Repeats | None]], rows: list[Point]
+) -> None:
+    ranked = {point.of: number for number, point in enumerate(points) if costs[number][0]}
+    sound = [points[number] for number in ranked.values()]
+    work_differs = not comparability.same_work(_runs(sound)) or any(one.mode == "weak" for one in sound)
+    for point, row, (seconds, joules), judged in zip(
+        points, rows, costs, repeats.trade_offs(costs), strict=True
     ):
-        row["best_trade_off"] = is_best
-        if not point.flaw and (first := firsts.setdefault((point.gpus, point.ranks), number)) != number:
-            row["against"] = first
+        row["best_trade_off"], row["beaten"] = judged["best_trade_off"], judged["beaten"]
+        if not seconds:
+            continue
+        if work_differs:
+            row["per_unit_of_work"] = {
+                "seconds": statistics.median(seconds),
+                "joules": statistics.median(joules) if joules else None,
+            }
+        if base := grouping.base_of(point.of, list(ranked)[: list(ranked).index(point.of)]):
+            row["against"], row["differences"] = ranked[base], factors.differences(base.runs, point.runs)
             row["seconds_change"], row["joules_change"] = map(
-                statistics.change, unit_costs[number], unit_costs[first]
+                statistics.change, (seconds, joules), costs[ranked[base]]
             )
 
 
-def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
-    sound = [point for point in points if not point.flaw]
-    by_work = _has_work(sound)
-    if not _can_be_ranked(sound):
-        return None
-    unit_costs = {
-        points.index(point): unit_cost for point in sound if (unit_cost := point.unit_cost(by_work, energy))
-    }
+def _leader(costs: Sequence[Repeats | None]) -> Leader | None:
+    unit_costs = {number: cost for number, cost in enumerate(costs) if cost}
     if len(unit_costs) < 2:
         return None
     best = min(unit_costs, key=lambda n: float(np.median(unit_costs[n].values)))
@@ -233,35 +213,30 @@ def _leader(points: Sequence[_Point], energy: bool) -> Leader | None:
 def scaling(
     runs: Sequence[RunSummary], *, region: str | None = None, weak: bool | None = None, by: Sequence[str] = ()
 ) -> Scaling:
-    """Tabulate runs by label, by the tags in ``by``, and by size.
+    """Tabulate runs by series, which also go by the tags in ``by``, and by size.
 
     ``weak`` says whether the work grows with the GPUs or ranks, for runs that do not give theirs.
     """
-    points, warnings = _points(runs, region, by), Warnings()
-    used = [run for point in points for run in point.runs]
+    warnings = Warnings()
+    points = _points(grouping.configurations(runs, by, warnings), region)
+    used, folders = _runs(points), grouping.short_paths(point.of.source for point in points)
     comparability.check_runs(warnings, runs, used)
-
-    # A GPU and a core are no common measure, so a label's CPU-only rows have a baseline of their own.
-    every_series: dict[tuple[str, bool], list[_Point]] = {}
     for point in points:
-        every_series.setdefault((repeats.name_of(point.label, point.tags), bool(point.gpus)), []).append(
-            point
-        )
         comparability.check_repeats(warnings, point.runs)
-    rows, bases = [], []
-    for series in every_series.values():
+    rows = []
+    # A GPU and a core are no common measure, so a series' CPU-only rows have a baseline of their own.
+    for series in grouping.grouped(points, lambda point: (point.of.series, bool(point.of.gpus))):
         sound = [point for point in series if not point.flaw] or series
         mode = _mode(sound, weak, warnings)
-        bases.append(sound[0].runs[0])
         for point in series:
             point.mode = mode
-            rows.append(_row(point, sound[0], _has_work(sound)))
-    _set_against_each_other(points, rows)
-    comparability.check_work(warnings, bases)
-    for has_gpus in (True, False):
-        comparability.check_hardware(
-            warnings, [run for point in points if bool(point.gpus) == has_gpus for run in point.runs]
-        )
+            rows.append(_row(point, sound[0], has_work(_runs(sound)), folders[point.of.source]))
+    costs = _unit_costs(points)
+    _set_against_each_other(points, costs, rows)
+    if not has_work(used):
+        comparability.check_work(warnings, used)
+    for alike in grouping.grouped(points, lambda point: bool(point.of.gpus)):
+        comparability.check_hardware(warnings, _runs(alike))
     if any(len(point.costs) < MIN_RUNS for point in points):
         message = f"With fewer than {MIN_RUNS} runs of a configuration, its run-to-run noise is unknown"
         warnings.add("too_few_runs", message, advice="The range of a single run covers only its measurement.")
@@ -269,7 +244,7 @@ def scaling(
         "schema": SCHEMA,
         "region": whole_name([run.summary for run in used], region),
         "points": rows,
-        "fastest": _leader(points, energy=False),
-        "most_frugal": _leader(points, energy=True),
+        "fastest": _leader([seconds for seconds, _ in costs]),
+        "most_frugal": _leader([joules for _, joules in costs]),
         "warnings": [*comparability.messages(runs, used), *warnings.as_json()],
     }

@@ -94,6 +94,9 @@ def median(repeats: Repeats) -> Figure:
     scatter = _scatter(repeats.values) if len(repeats.values) > 1 else (value, value)
     ends = zip(scatter, repeats.error.tolist(), strict=True)
     down, up = (math.hypot(end - value, value * (error - 1)) for end, error in ends)
+    if 0 < scatter[0] < value:
+        # Downwards they are added as factors, or two wide errors would reach 0.
+        down = value * (1 - math.exp(-math.hypot(math.log(scatter[0] / value), math.log(repeats.error[0]))))
     tolerance = sum(repeats.tolerances.values())
     return with_marks(
         figure((value, (value - down) * (1 - tolerance), (value + up) * (1 + tolerance))), repeats.marks

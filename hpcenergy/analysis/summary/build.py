@@ -146,6 +146,7 @@ def build_summary(
             gpu_clock_mhz=totals.setup.gpu_clock_mhz or None,
             cpu_limits_mhz=sorted(map(float, totals.setup.cpu_limits_mhz)),
         ),
+        provenance=metadata[0].get("provenance"),
         footprint=efficiency.footprint(own, factors, efficiency.left_out(totals, settings.scope, is_partial)),
         above_idle=efficiency.above_idle(totals),
         energy=energy,

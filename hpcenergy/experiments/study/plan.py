@@ -14,6 +14,7 @@ from hpcenergy.errors import Error
 from hpcenergy.model import secrets
 from hpcenergy.model.option_values import parse_pairs
 from hpcenergy.model.options import DECLARED, Options
+from hpcenergy.model.provenance import ASSIGNMENT
 from hpcenergy.store.spool import place
 from hpcenergy.system.work import parse_work
 from hpcenergy.wrapper.launchers import launch_line
@@ -38,10 +39,14 @@ class PlannedRun(NamedTuple):
     swept: tuple[tuple[str, str], ...] = ()
 
     @property
+    def configuration(self) -> str:
+        swept = (f"{name}={value}" for name, value in self.swept)
+        return "-".join(filter(None, [self.variant, *swept, f"n{self.ranks}" if self.ranks else None]))
+
+    @property
     def name(self) -> str:
         turn = f"warm-up{self.repeat}" if self.warm_up else f"r{self.repeat}"
-        swept = (f"{name}={value}" for name, value in self.swept)
-        return "-".join(filter(None, [self.variant, *swept, f"n{self.ranks}" if self.ranks else None, turn]))
+        return f"{self.configuration}-{turn}" if self.configuration else turn
 
 
 def parse_ranks(text: str | None) -> list[int]:
@@ -130,7 +135,10 @@ class Plan:
                     f"--sweep {name} is not used",
                     f"put {{{name}}} in the launch line, as in --gpu-freq={{{name}}}",
                 )
-        if any(self.variants.values()) and not any(VARIANT in word for word in self.command):
+        arguments = [word for words in self.variants.values() for word in words]
+        if not all(map(ASSIGNMENT.fullmatch, arguments)) and not any(
+            VARIANT in word for word in self.command
+        ):
             raise Error("the variants' arguments are not used", f"put {VARIANT} in the launch line")
 
     def configurations(self, repeat: int = 1) -> list[PlannedRun]:
@@ -176,9 +184,32 @@ class Plan:
             words = [word.replace(f"{{{name}}}", value) for word in words]
         return words
 
+    def _split(self, run: PlannedRun) -> tuple[list[str], list[str]]:
+        """Return the NAME=VALUE words that a run's line starts with, and the rest of it."""
+        is_placed = any(VARIANT in word for word in self.command)
+        words = self._with_variant(self.command if is_placed else [VARIANT, *self.command], run)
+        pairs = list(itertools.takewhile(ASSIGNMENT.fullmatch, words))
+        return [pair.replace(RANKS, str(run.ranks)) for pair in pairs], words[len(pairs) :]
+
+    def variables(self, run: PlannedRun) -> dict[str, str]:
+        """Return the variables that a run's launcher gets, as from a shell."""
+        return dict(pair.partition("=")[::2] for pair in self._split(run)[0])
+
     def launch_line(self, run: PlannedRun) -> list[str]:
-        """Fill in the launch line for a run, adding the rank count if no placeholder gives it."""
-        words = self._with_variant(self.command, run)
+        """Fill in the launch line for a run. Variables in front of its program are set by env."""
+        pairs, words = self._split(run)
+        line = self._with_ranks(words, run)
+        if not (line and launch_line.launcher_kind(line[0])):
+            return line
+        parsed = launch_line.parse(line)
+        # Only srun is sure to hand its own environment on to other nodes.
+        pairs = [] if parsed.kind == "srun" else pairs
+        if len(parsed.programs) == 1 and (pairs or ASSIGNMENT.fullmatch(parsed.programs[0][0])):
+            return [*line[: -len(parsed.programs[0])], "env", *pairs, *parsed.programs[0]]
+        return line
+
+    def _with_ranks(self, words: list[str], run: PlannedRun) -> list[str]:
+        """Fill in the rank count, or add it if no placeholder gives it."""
         line = [word.replace(RANKS, str(run.ranks)) for word in words]
         if run.ranks is None or not line:
             return line

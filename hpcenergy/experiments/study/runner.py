@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import glob
+import itertools
 import json
 import os
 import re
@@ -19,11 +20,15 @@ from typing import NamedTuple, NoReturn
 
 from hpcenergy.errors import Error
 from hpcenergy.experiments.study.plan import Plan, PlannedRun, masked
+from hpcenergy.experiments.study.standard_input import StandardInput
+from hpcenergy.experiments.study.versions import Versions
 from hpcenergy.model import secrets
+from hpcenergy.model.provenance import Provenance
 from hpcenergy.system import output_files
-from hpcenergy.wrapper import launch, supervise
+from hpcenergy.wrapper import caller_state, launch, supervise
 from hpcenergy.wrapper.output_tap import Tap
 from hpcenergy.wrapper.printed_lines import note_work_in_log
+from hpcenergy.wrapper.survey import STUDY_SECONDS, Survey
 
 _PLAN, _LOCK = "study.json", ".lock"
 _LOGS, _RUNNING, _FAILED, _WARM_UP = "logs", "running", "failed", "warm-up"
@@ -43,6 +48,33 @@ class StudyFolder:
 
     def is_done(self, run: PlannedRun) -> bool:
         return os.path.exists(self._at(f"{run.name}.h5"))
+
+    def provenance(self) -> dict[str, list[Provenance | None]]:
+        """Read what the counted runs ran, by the name of their configuration."""
+        from hpcenergy.api.open import provenance_in
+
+        found: dict[str, list[Provenance | None]] = {}
+        for path in sorted(glob.glob(os.path.join(glob.escape(self.path), "*.h5"))):
+            found.setdefault(re.sub(r"-?r\d+\.h5$", "", os.path.basename(path)), []).append(
+                provenance_in(path)
+            )
+        return found
+
+    def set_aside(self) -> str:
+        """Move all runs so far to a folder of their own, which is a study too. Return its path."""
+        name = next(name for n in itertools.count(1) if not os.path.lexists(self._at(name := f"earlier-{n}")))
+        self.make(name)
+        try:
+            shutil.copy(self._at(_PLAN), self._at(name))
+            for entry in sorted(os.listdir(self.path), key=lambda entry: entry.endswith(".h5")):
+                if entry.endswith(".h5") or entry in (_LOGS, _FAILED, _WARM_UP):
+                    os.rename(self._at(entry), self._at(name, entry))
+        except OSError as error:
+            raise Error(
+                f"cannot write in {self.path}: {error.strerror}", "fix that, then run it again"
+            ) from None
+        self.make(_LOGS)
+        return self._at(name)
 
     def log(self, run: PlannedRun) -> str:
         """Return the path of a run's log."""
@@ -85,12 +117,12 @@ class StudyFolder:
                 f"cannot make {self._at(*names)!r}: {error.strerror}", "give -o another folder"
             ) from None
 
-    def write(self, name: str, text: str) -> str:
+    def write(self, name: str, text: str | bytes) -> str:
         """Write a whole file into the folder, and return its path."""
         self.make()
         with output_files.draft_of(self._at(name)) as draft:
-            with open(draft, "w") as file:
-                file.write(text)
+            with open(draft, "wb") as file:
+                file.write(os.fsencode(text))
             os.replace(draft, self._at(name))
         return self._at(name)
 
@@ -174,23 +206,28 @@ def _this_installation() -> list[str]:
     return [sys.executable, "-m", "hpcenergy"]
 
 
-def script(words: list[str]) -> str:
+def script(words: list[str], stdin: str | None) -> str:
     """Write a batch script that runs hpcenergy with these words, in this folder."""
     return (
         "#!/bin/bash\n"
         "#SBATCH --job-name=study\n"
         f"cd {_quoted(os.getcwd())} || exit\n"
-        f"exec {' '.join(map(_quoted, [*_this_installation(), *words]))}\n"
+        f"exec {' '.join(map(_quoted, [*_this_installation(), *words]))}"
+        f"{f' < {_quoted(stdin)}' if stdin else ''}\n"
     )
 
 
-def submit(sbatch: list[str], words: list[str], folder: StudyFolder) -> NoReturn:
+def submit(sbatch: list[str], words: list[str], folder: StudyFolder, stdin: StandardInput) -> NoReturn:
     """Become sbatch. The script is kept in the study's folder, unless it holds a secret."""
+    path = stdin.path
+    if not path and (piped := stdin.text()):
+        path = folder.write("stdin.txt", piped)
+    text = script(words, path)
     if secrets.mask_words(words) == words:
-        supervise.become([*sbatch, os.path.abspath(folder.write("study.sbatch", script(words)))])
+        supervise.become([*sbatch, os.path.abspath(folder.write("study.sbatch", text))])
     folder.make()
     with tempfile.TemporaryFile() as file:
-        os.pwrite(file.fileno(), script(words).encode(), 0)
+        os.pwrite(file.fileno(), text.encode(), 0)
         os.dup2(file.fileno(), 0)
     supervise.become(sbatch)
 
@@ -231,8 +268,10 @@ class Runner:
     Until it is closed, signals are blocked and it collects them itself, so that none can split a step.
     """
 
-    def __init__(self, plan: Plan, folder: StudyFolder) -> None:
-        self._plan, self._folder = plan, folder
+    def __init__(self, plan: Plan, folder: StudyFolder, stdin: StandardInput, versions: Versions) -> None:
+        self._plan, self._folder, self._stdin, self._versions = plan, folder, stdin, versions
+        #: What has changed since the study started. No further run may count then.
+        self.changes: list[str] = []
         self._stopping = {number for number in _STOPPING if signal.getsignal(number) is not signal.SIG_IGN}
         self._mask: set[int] = set(
             signal.pthread_sigmask(signal.SIG_BLOCK, {*self._stopping, signal.SIGCHLD})
@@ -250,7 +289,10 @@ class Runner:
         """Unblock the signals."""
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def _start(self, command: list[str], log: int) -> int:
+    def _start(self, command: list[str], variables: dict[str, str], stdin: int, log: int) -> int:
+        environment = caller_state.environment() | {
+            os.fsencode(k): os.fsencode(v) for k, v in variables.items()
+        }
         child = os.fork()
         if child == 0:
             try:
@@ -258,8 +300,8 @@ class Runner:
                 os.setsid()
                 os.dup2(log, 1)
                 os.dup2(log, 2)
-                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                supervise.become(command, self._mask)
+                os.dup2(stdin, 0)
+                supervise.become(command, self._mask, environment)
             finally:
                 os._exit(126)
         return child
@@ -284,15 +326,22 @@ class Runner:
         from hpcenergy.api.merge import merge_spool
 
         line, path = self._plan.launch_line(run), self._folder.recording(run)
-        os.write(log, os.fsencode(f"$ {shlex.join(secrets.mask_words(line))}\n"))
-        command, options, spool, *_ = launch.prepare(line, self._plan.recording(run, path))
-        tap = Tap(spool, options, log)
-        outcome = self._wait(self._start(command, log), tick)
-        spool.note_exit(**outcome.as_metadata())
+        variables = self._plan.variables(run)
+        shown = [*(f"{name}={value}" for name, value in variables.items()), *line]
+        os.write(log, os.fsencode(f"$ {shlex.join(secrets.mask_words(shown))}\n"))
+        with self._stdin.opened() as stdin:
+            survey = Survey(line, variables, stdin, STUDY_SECONDS)
+            command, options, spool, *_ = launch.prepare(line, self._plan.recording(run, path), survey=survey)
+            tap = Tap(spool, options, log)
+            outcome = self._wait(self._start(command, variables, stdin, log), tick)
+            spool.note_exit(**outcome.as_metadata())
+            spool.note_provenance(ran := survey.result(has_ended=True))
         tap.stop()
         tap.reap()
         note_work_in_log(spool)
         problem = f"exit status {outcome.status}" if outcome.status else None
+        if not problem and (changes := self._versions.add(run, ran)):
+            self.changes, problem = changes, "it is of another version"
         if not spool.files():
             spool.remove([])
             if _ALLOCATION_ENDED.search(os.pread(log, 1 << 20, 0)):

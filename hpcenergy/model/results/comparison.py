@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 from hpcenergy.model.results.figure import Breakdown, Figure, Message, Rate
+from hpcenergy.model.results.summary import Footprint
 
 Quantity = Literal["seconds", "joules", "watts"]
 QUANTITIES: list[Quantity] = ["seconds", "joules", "watts"]
@@ -104,12 +105,47 @@ class Rates(TypedDict):
     per_kilojoule_change: Change | None
 
 
+class Size(TypedDict):
+    """The size of a configuration."""
+
+    #: How many GPUs it used.
+    gpus: int
+    #: How many ranks it had.
+    ranks: int
+
+
+class TradeOff(TypedDict):
+    """Time and energy against those of the others. Where the work differs, it is per unit of work."""
+
+    #: Whether no other has a lower median of both.
+    best_trade_off: bool
+    #: Whether another is lower in both, beyond the noise.
+    beaten: bool
+
+
+class Configuration(Size, TradeOff):
+    """Runs that are repeats of each other."""
+
+    #: The files of the runs that count.
+    files: list[str]
+    #: The index of the entry that it is set against, if any.
+    against: int | None
+    #: In what its runs are known to differ from that entry's, in words.
+    differences: list[str]
+    #: That of its median energy, or None if the energy is unknown.
+    footprint: Footprint | None
+    #: The codes of its runs' own warnings. With "unmeasured", its energy is only a part of the whole.
+    warnings: list[str]
+
+
 class GroupTable(Medians):
     """What the job and each of its regions and kernels cost in one group of runs."""
 
     #: None unless all runs of all groups give their work, in one unit.
     efficiency: Rates | None
-    #: The same paths, in the same order, in every group.
+    #: Its time and energy for one unit of work, if the groups give their work and differ in it.
+    per_unit_of_work: Medians | None
+    #: The same paths, in the same order, as in the group that it is set against.
     regions: list[RegionMedians]
     #: The same names in every group, the largest first. Empty unless CUPTI traced the runs.
     kernels: list[KernelMedians]
@@ -117,19 +153,17 @@ class GroupTable(Medians):
     functions: list[FunctionMedians]
 
 
-class Group(GroupTable):
+class Group(GroupTable, Configuration):
     """One file, or one folder of repeats."""
 
-    #: The path that was given, or its label and tags.
+    #: The path that was given, and whatever else tells it from the other groups.
     name: str
-    #: Whether no other group has a lower median of both time and energy.
-    best_trade_off: bool
+    #: The same without the folders that all paths start with.
+    display_name: str
     #: The names of the files that differ strongly from the rest.
     outliers: list[str]
     #: The same table without them, or None if no group has any.
     without_outliers: GroupTable | None
-    #: The codes of its runs' own warnings. With "unmeasured", its energy is only a part of the whole.
-    warnings: list[str]
 
 
 class GroupCheck(TypedDict):
@@ -150,7 +184,7 @@ class Check(TypedDict):
     limit_percent: float
     #: The worst of the groups' outcomes.
     outcome: Outcome
-    #: Every group but the first.
+    #: Every group that is set against another.
     groups: list[GroupCheck]
 
 
@@ -161,7 +195,7 @@ class Comparison(TypedDict):
     schema: int
     #: The region that stands in for the whole job, if one was given.
     region: str | None
-    #: In the order given.
+    #: Size by size. The group that others are set against comes before them.
     groups: list[Group]
     #: What limits the figures.
     warnings: list[Message]
@@ -177,40 +211,38 @@ LeaderKey = Literal["fastest", "most_frugal"]
 LeaderVerdict = Literal["clear", "indistinguishable", "too_few_runs", "unresolved"]
 
 
-class Size(TypedDict):
-    """The size of a configuration."""
+class UnitCost(TypedDict):
+    """What one unit of work cost. In weak scaling with no work given, that is one GPU's or rank's share."""
 
-    #: How many GPUs it used.
-    gpus: int
-    #: How many ranks it had.
-    ranks: int
+    #: Its time.
+    seconds: Figure
+    #: Its energy.
+    joules: Figure | None
 
 
-class Point(Size):
-    """One label at one size. Figures are medians over its repeats."""
+class Point(Configuration):
+    """One series at one size. Figures are medians over its repeats."""
 
+    #: Its folder, if another folder holds the same configuration.
+    folder: str | None
     #: What --label gave when recording.
     label: str | None
     #: Its values of the tags that the runs are grouped by.
     tags: dict[str, str]
-    #: The index of the first point of its size, if that is another: what a variant is set against.
-    against: int | None
-    #: Its time against that point's, per unit of work.
+    #: What tells it from other runs of that folder, label and tags, such as its program.
+    version: str | None
+    #: Its time against that of the point that it is set against, per unit of work.
     seconds_change: Change | None
     #: Likewise its energy.
     joules_change: Change | None
-    #: Whether no other point has a lower median of both time and energy.
-    best_trade_off: bool
+    #: What it is ranked by if the points differ in work, and otherwise None.
+    per_unit_of_work: UnitCost | None
     #: How many nodes it ran on.
     nodes: int
     #: How many repeats count.
     runs: int
-    #: Their files.
-    files: list[str]
     #: Set if it has only flawed runs.
     flaw: Flaw | None
-    #: The codes of its runs' own warnings. With "unmeasured", its energy is only a part of the whole.
-    warnings: list[str]
     #: How the work varies in its series.
     mode: Mode
     #: The configuration that its speedup is against.
@@ -261,7 +293,7 @@ class Scaling(TypedDict):
     schema: int
     #: The region that stands in for the whole job, if one was given.
     region: str | None
-    #: By label, and then by size.
+    #: By series, and then by size.
     points: list[Point]
     #: The point that took the least time, or None if the points cannot be ranked.
     fastest: Leader | None

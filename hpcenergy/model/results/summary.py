@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from hpcenergy.model.provenance import Provenance
 from hpcenergy.model.results.figure import Breakdown, EnergyDomain, Figure, Message, Rate
 from hpcenergy.model.sensor import Domain
 from hpcenergy.model.slurm import Covers
@@ -546,6 +547,8 @@ class Summary(TypedDict):
     window: Window | None
     #: How its hardware was set.
     setup: SetupFacts
+    #: What it ran; of several files, the first. None for an import, or a file of an earlier release.
+    provenance: Provenance | None
     #: Its energy in kWh, and with factors its emissions and cost. None if the energy is unknown.
     footprint: Footprint | None
     #: For each domain whose idle power is known.

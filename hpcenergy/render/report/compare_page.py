@@ -22,6 +22,8 @@ from hpcenergy.render.text.compare_table import (
     SCALES,
     change_cells,
     change_in,
+    judged,
+    pairs,
     region_names,
     region_pairs,
 )
@@ -30,6 +32,8 @@ _SPREAD, _ERROR = "middle half of the runs", "range, with sensor and model error
 _MOST_GROUPS = 40
 _MOST_RUNS = 100
 _MOST_REGIONS = 12
+#: An interval is drawn up to this change, and an axis of changes shows at least so many percent.
+_MOST_CHANGE, _LEAST_PERCENT = 3.0, 1.0
 
 
 def _percent(change: Change | None) -> str:
@@ -65,13 +69,17 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             if not figure:
                 continue
             place = {"name": group["name"], "order": order}
-            medians.append(place | plots.bounds(figure, size) | {"median": ranged(figure, (unit, size))})
+            medians.append(
+                place
+                | plots.bounds(figure, size, plots.ceiling_of(figures))
+                | {"median": ranged(figure, (unit, size))}
+            )
             medians[-1] |= {
                 "doubt": in_doubt(figure),
                 "q1": figure["quartiles"][0] / size,
                 "q3": figure["quartiles"][1] / size,
             }
-            costs = [repeats.cost_of(run, region) for run in repeats.usable(own)]
+            costs = [repeats.of_the_job(repeats.cost_of(run, region)) for run in own]
             values = []
             for cost in costs if key == "seconds" else repeats.metered(costs):
                 joules = value_of(cost.energy["total"]) or 0
@@ -86,7 +94,8 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             ]
         data |= {f"median_{key}": medians, f"each_{key}": each}
         x_title = plots.qualified(f"{title} ({unit})", figures)
-        x, y = alt.X("value:Q").title(x_title).scale(zero=False, padding=10), _row_axis(not panels)
+        ends = [row[end] for row in medians for end in ("low", "high")] + [row["value"] for row in each]
+        x, y = alt.X("value:Q").title(x_title).scale(**plots.around(ends, 10)), _row_axis(not panels)
         kinds = ["run", "outlier"][: 1 + any(group["outliers"] for group in groups)]
         ticks = (
             plots.source(f"each_{key}")
@@ -109,30 +118,38 @@ def _runs(groups: list[Group], runs: Sequence[Sequence[RunSummary]], region: str
             x=alt.X("low:Q").title(x_title), x2="high:Q", color=alt.datum(_ERROR)
         )
         dots = plots.dots(base.encode(x=x, tooltip=["name:N", "median:N"]))
-        panels.append(alt.layer(ticks, spread, rule, *dots, width=width, height=34 * len(groups)))
+        arrows = plots.arrows(
+            base.encode(yOffset=alt.value(25), color=alt.datum(_ERROR)), medians, "x", x_title
+        )
+        panels.append(alt.layer(ticks, spread, rule, *arrows, *dots, width=width, height=34 * len(groups)))
     note = (
         "Points are medians. Ticks and the thick bar show how runs differ. The thin line below them adds "
-        f"the error of sensors and models. An axis may not start at 0. {plots.HOLLOW}"
+        f"the error of sensors and models. An axis may not start at 0. {plots.marks_note(*data.values())}"
     )
     return [Plot("runs", "Runs", plots.side_by_side(panels).resolve_scale(y="shared"), data, note)]
 
 
 def _drawn_range(change: Change) -> dict[str, float]:
     """Return a change's bounds in percent. Without a verdict it has no interval, which would read as one."""
-    bounds = plots.bounds(change, 0.01)
-    return bounds if change["verdict"] in JUDGED else dict.fromkeys(bounds, bounds["value"])
+    bounds = plots.bounds(change, 0.01, max(2 * change["value"], _MOST_CHANGE))
+    bounds |= {end: round(bounds[end], 2) for end in ("value", "low", "high")}
+    return bounds if change["verdict"] in JUDGED else dict.fromkeys(("value", "low", "high"), bounds["value"])
 
 
-def _changes(groups: list[Group]) -> list[Plot]:
+def _changes(every: list[tuple[Group, Group]]) -> list[Plot]:
     entries = []
-    for group in groups[1:]:
+    for base, group in every:
         entries.append((group["name"], group["change"]))
+        if each := group["per_unit_of_work"]:
+            entries.append((f"{shorten(group['name'], 12)}{judged(group)[1]}", each["change"]))
         if group["without_outliers"]:
             entries.append(
                 (f"{shorten(group['name'], 16)}, no outliers", group["without_outliers"]["change"])
             )
-        prefix = f"{shorten(group['name'], 12)}: " if len(groups) > 2 else ""
-        regions = [after for _, after in region_pairs(groups[0], group)[:_MOST_REGIONS]]
+        prefix = f"{shorten(group['name'], 12)}: " if every[1:] else ""
+        regions = (
+            [after for _, after in region_pairs(base, group)[:_MOST_REGIONS]] if base is every[-1][0] else []
+        )
         paths = region_names(regions)
         entries += [
             (prefix + shorten(path, 28), one["change"]) for path, one in zip(paths, regions, strict=True)
@@ -162,16 +179,28 @@ def _changes(groups: list[Group]) -> list[Plot]:
         )
         x_title = plots.qualified(f"{title} (%)", changes)
         base = plots.source(f"change_{key}").encode(y=_row_axis(not panels), color=colour)
-        x = alt.X("value:Q").title(x_title).scale(padding=10).axis(tickCount=4, grid=False)
+        ends = [
+            -_LEAST_PERCENT,
+            _LEAST_PERCENT,
+            *(row[end] for row in data[f"change_{key}"] for end in ("low", "high")),
+        ]
+        x = (
+            alt.X("value:Q")
+            .title(x_title)
+            .scale(padding=10, domain=[min(ends), max(ends)])
+            .axis(tickCount=4, grid=False)
+        )
         layers = [
             plots.source("zero").mark_rule(color=plots.MUTED).encode(x=alt.datum(0)),
             base.mark_rule(strokeWidth=2).encode(x=alt.X("low:Q").title(x_title), x2="high:Q"),
+            *plots.arrows(base, data[f"change_{key}"], "x", x_title),
             *plots.dots(base.encode(x=x, tooltip=["name:N", "change:N"])),
         ]
         panels.append(alt.layer(*layers, width=_panel_width(names), height=22 * len(known)))
     if not panels:
         return []
-    note = f"Changes of the medians against {groups[0]['name']}, with 95% intervals. {plots.HOLLOW}"
+    bases = some_of(list(dict.fromkeys(base["name"] for base, _ in every)))
+    note = f"Changes of the medians against {bases}, with 95% intervals. {plots.marks_note(*data.values())}"
     chart = plots.side_by_side(panels).resolve_scale(y="shared")
     return [Plot("change", "Change, in all and by region", chart, data | {"zero": [{}]}, note)]
 
@@ -179,28 +208,28 @@ def _changes(groups: list[Group]) -> list[Plot]:
 def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Page:
     """Build the page of a comparison, given each of its groups' runs."""
     shown = result["groups"][:_MOST_GROUPS]
-    labels = plots.distinct((group["name"] for group in shown), 28)
+    labels = plots.distinct((group["display_name"] for group in shown), 28)
     groups: list[Group] = [{**group, "name": label} for group, label in zip(shown, labels, strict=True)]
-    others = groups[1:]
     labelled: Comparison = {**result, "groups": groups}
     facts = [f"region {shorten(result['region'], 120)}"] if result["region"] else []
     if left_out := len(result["groups"]) - len(groups):
         facts.append(f"{plural(left_out, 'group')} not shown; hpcenergy compare lists them.")
-    headlines = [
-        Headline(
-            f"{NAMES[key]} of {one['name']}", _percent(change_in(one, key)), _verdict(change_in(one, key))
-        )
-        for one in others
-        for key in NAMES
-        if len(others) == 1 or key == "joules"
-    ]
-    costs = [
-        Cost(one["name"], one["seconds"], one["joules"], one["best_trade_off"])
-        for one in groups
-        if one["joules"] and one["seconds"]
-    ]
+    every, headlines, costs = pairs(labelled), [], []
+    for _, group in every:
+        figures, per = judged(group)
+        for key in NAMES if len(every) == 1 else list(NAMES)[:1]:
+            change, title = (
+                change_in(figures, key),
+                f"{NAMES[key]}{'' if key == 'watts' else per} of {group['name']}",
+            )
+            headlines.append(Headline(title, _percent(change), _verdict(change)))
+    for group in groups if len(every) == len(groups) - 1 > 1 else []:
+        if (figures := judged(group)[0])["joules"] and figures["seconds"]:
+            costs.append(Cost(group["name"], figures["seconds"], figures["joules"], group))
     return Page(
-        f"{some_of(labels[1:])} against {labels[0]}",
+        " against ".join(
+            some_of(list(dict.fromkeys(pair[side]["name"] for pair in every))) for side in (1, 0)
+        ),
         facts,
         headlines,
         [
@@ -208,10 +237,10 @@ def compare_page(result: Comparison, runs: Sequence[Sequence[RunSummary]]) -> Pa
             *messages(
                 "Warnings", [*result["warnings"], *compare_table.outlier_sentences(labelled)], is_warning=True
             ),
-            *(trade_offs(costs) if len(groups) > 2 else []),
-            *_changes(groups),
+            *trade_offs(costs, judged(groups[0])[1]),
+            *_changes(every),
             *compare_table.median_tables(labelled),
             *compare_table.part_tables(labelled),
         ],
-        [compare_table.verdict_sentence(result)],
+        compare_table.lead(result),
     )

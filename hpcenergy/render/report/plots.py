@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import altair as alt
 
 from hpcenergy.analysis import wording
+from hpcenergy.model.results.comparison import TradeOff
 from hpcenergy.model.results.figure import Figure, Marks, Rate
-from hpcenergy.render.report.page import Plot
+from hpcenergy.render.report.page import Plot, Records
 from hpcenergy.render.text.cells import (
     DOMAIN_NAMES,
     in_doubt,
@@ -39,6 +41,8 @@ DOMAIN_COLOURS = dict(zip(DOMAIN_NAMES, STRONG, strict=False))
 #: How many ticks an axis that zooms has.
 TICKS = alt.expr("plot_width / 90")
 HOLLOW = "A hollow point is estimated or unresolved."
+#: Ranges are drawn up to so many times the largest value.
+_REACH = 4
 
 CONFIG = {
     "font": "Helvetica, Arial, Liberation Sans, DejaVu Sans, sans-serif",
@@ -134,11 +138,43 @@ def side_by_side(panels: Sequence[Any]) -> Any:
     return alt.hconcat(*panels, spacing=18)
 
 
-def bounds(figure: Figure | Rate, divisor: float = 1.0) -> dict[str, float]:
-    """Return a figure's value, low and high for a chart. A bound that is null is drawn at the value."""
-    high = figure["value"] if figure["high"] is None else figure["high"]
-    ends = {"value": figure["value"], "low": figure["low"], "high": high}
-    return {key: rounded(amount / divisor) for key, amount in ends.items()}
+def bounds(figure: Figure | Rate, divisor: float = 1.0, ceiling: float = math.inf) -> dict[str, Any]:
+    """Return a figure's value, low and high for a chart. A range that is cut at the ceiling ``is_open``."""
+    high = math.inf if figure["high"] is None else figure["high"]
+    if high == ceiling == math.inf:
+        ceiling = _REACH * figure["value"]
+    ends = {"value": figure["value"], "low": figure["low"], "high": min(high, ceiling)}
+    return {key: rounded(amount / divisor) for key, amount in ends.items()} | (
+        {"is_open": True} if high > ceiling else {}
+    )
+
+
+def ceiling_of(figures: Iterable[Figure | Rate | None]) -> float:
+    """Return where ranges are cut, so that a very wide one does not flatten all the points."""
+    return _REACH * largest(figures)
+
+
+def arrows(base: Any, rows: Records, channel: str, title: str) -> list[Any]:
+    """Draw an arrowhead on each range that goes on beyond the plot, along "x" or "y"."""
+    if not any("is_open" in row for row in rows):
+        return []
+    end = (alt.X if channel == "x" else alt.Y)("high:Q").title(title)
+    shape = "triangle-right" if channel == "x" else "triangle-up"
+    marks = base.transform_filter("datum.is_open").mark_point(shape=shape, filled=True, size=60, opacity=1)
+    return [marks.encode(end)]
+
+
+def marks_note(*data: Records) -> str:
+    """Explain the hollow points, and any arrowhead."""
+    is_open = any("is_open" in row for rows in data for row in rows)
+    return f"An arrowhead marks a range that goes on. {HOLLOW}" if is_open else HOLLOW
+
+
+def around(values: Iterable[float], padding: int) -> dict[str, Any]:
+    """Return a scale that need not start at 0, but spans at least 2%, so that round-off shows as none."""
+    low, high = min(known := list(values)), max(known)
+    spare = max(0.02 * high - (high - low), 0) / 2
+    return {"zero": False, "padding": padding, "domain": [rounded(low - spare), rounded(high + spare)]}
 
 
 def distinct(names: Iterable[str], room: int = 32) -> list[str]:
@@ -152,7 +188,7 @@ def distinct(names: Iterable[str], room: int = 32) -> list[str]:
     return labels
 
 
-_KINDS = ["best trade-off", "beaten in both time and energy"]
+_KINDS = ["best trade-off", "not clearly beaten", "beaten in both time and energy"]
 _MOST_LABELS = 16
 
 
@@ -160,32 +196,48 @@ class Cost(NamedTuple):
     name: str
     seconds: Figure
     joules: Figure
-    is_best: bool
+    standing: TradeOff
 
 
-def trade_offs(costs: Sequence[Cost]) -> list[Plot]:
-    if not any(one.is_best for one in costs):
+def trade_offs(costs: Sequence[Cost], per: str) -> list[Plot]:
+    """Plot energy against time. ``per`` follows both words."""
+    if not any(one.standing["best_trade_off"] for one in costs):
         return []
-    time_unit, per = wording.time_unit(largest(one.seconds for one in costs))
+    time_unit, tick = wording.time_unit(largest(one.seconds for one in costs))
     unit, size = wording.joule_unit(largest(one.joules for one in costs))
-    rows = [
-        bounds(one.joules, size)
-        | {"time": rounded(one.seconds["value"] / per), "kind": _KINDS[not one.is_best]}
-        | {"name": name, "label": name * (one.is_best or len(costs) <= _MOST_LABELS)}
-        | {"energy": ranged(one.joules, (unit, size)), "doubt": in_doubt(one.joules)}
-        for one, name in zip(costs, distinct((one.name for one in costs), 40), strict=True)
-    ]
-    title = qualified(f"Energy ({unit})", [one.joules for one in costs])
-    x = alt.X("time:Q").title(f"Time ({time_unit})").scale(zero=False, padding=60).axis(tickCount=8)
-    y = alt.Y("value:Q").title(title).scale(zero=False, padding=20).axis(tickCount=6, minExtent=44)
-    colour = alt.Color("kind:N").scale(domain=_KINDS, range=[STRONG[0], STRONG[-1]])
+    kinds, ceiling = (
+        [*_KINDS[:-1], f"beaten in both,{per}"] if per else _KINDS,
+        ceiling_of(one.joules for one in costs),
+    )
+    rows: Records = []
+    for one, name in zip(costs, distinct((one.name for one in costs), 40), strict=True):
+        kind = 0 if one.standing["best_trade_off"] else 2 if one.standing["beaten"] else 1
+        rows.append(
+            bounds(one.joules, size, ceiling)
+            | {"time": rounded(one.seconds["value"] / tick), "kind": kinds[kind]}
+            | {"name": name, "label": name if not kind or len(costs) <= _MOST_LABELS else ""}
+            | {"energy": ranged(one.joules, (unit, size)), "doubt": in_doubt(one.joules)}
+        )
+    title = qualified(f"Energy{per} ({unit})", [one.joules for one in costs])
+    times, ends = [row["time"] for row in rows], [row[end] for row in rows for end in ("low", "high")]
+    x = alt.X("time:Q").title(f"Time{per} ({time_unit})").scale(**around(times, 60)).axis(tickCount=8)
+    y = alt.Y("value:Q").title(title).scale(**around(ends, 20)).axis(tickCount=6, minExtent=44)
+    colours = {
+        kind: colour
+        for kind, colour in zip(kinds, (STRONG[0], STRONG[5], STRONG[-1]), strict=True)
+        if any(row["kind"] == kind for row in rows)
+    }
+    colour = alt.Color("kind:N").scale(domain=list(colours), range=list(colours.values()))
     base = source("trade_offs").encode(x=x, color=colour)
     layers = [
         base.transform_filter(f"datum.kind == '{_KINDS[0]}'").mark_line(strokeWidth=1).encode(y=y),
         base.mark_rule(opacity=0.5).encode(y=alt.Y("low:Q").title(title), y2="high:Q"),
+        *arrows(base, rows, "y", title),
         *dots(base.encode(y=y, tooltip=["name:N", "time:Q", "energy:N"])),
         base.mark_text(align="left", dx=8, dy=-8).encode(y=y, text="label:N", color=alt.value(INK)),
     ]
-    note = f"Points are medians, and upright lines their ranges. An axis may not start at 0. {HOLLOW}"
+    note = (
+        f"Points are medians, and upright lines their ranges. An axis may not start at 0. {marks_note(rows)}"
+    )
     chart = alt.layer(*layers, width=WIDTH, height=260)
-    return [Plot("trade-off", "Energy against time", chart, {"trade_offs": rows}, note)]
+    return [Plot("trade-off", f"Energy against time{per and ',' + per}", chart, {"trade_offs": rows}, note)]

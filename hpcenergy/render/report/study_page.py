@@ -15,7 +15,16 @@ from hpcenergy.render.report import plots
 from hpcenergy.render.report.page import Headline, Page, Plot, Records, messages
 from hpcenergy.render.report.plots import Cost, trade_offs
 from hpcenergy.render.text.cells import DOMAIN_NAMES, in_doubt, ranged, rate_unit, shorten
-from hpcenergy.render.text.scaling_table import is_partial, lead_sentence, remark, series_of, table
+from hpcenergy.render.text.scaling_table import (
+    differences,
+    is_partial,
+    lead_sentence,
+    per_work,
+    remark,
+    scaling_modes,
+    series_of,
+    table,
+)
 
 _MOST_POINTS = 300
 
@@ -32,7 +41,10 @@ class _Quantity(NamedTuple):
 
 
 def _quantities(points: list[Point]) -> dict[str, _Quantity]:
-    seconds, joules = [one["seconds"] for one in points], [one["energy"]["total"] for one in points]
+    seconds, joules = (
+        [one["seconds"] for one in points],
+        [(one["job_share"] or one["energy"])["total"] for one in points],
+    )
     found = {
         "time": _Quantity("Time", *wording.time_unit(plots.largest(seconds)), seconds),
         "parallel": _Quantity(
@@ -98,9 +110,10 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
         colour = colour.legend(columns=4, symbolType="stroke", symbolStrokeWidth=2.5, symbolSize=300)
     panels, data = [], {}
     for number, quantity in enumerate(quantities):
+        ceiling = plots.ceiling_of(quantity.figures)
         data[key := f"{name}{number}"] = [
             place
-            | plots.bounds(figure, quantity.size)
+            | plots.bounds(figure, quantity.size, ceiling)
             | {
                 "name": _name(point, 40),
                 "figure": ranged(figure, (quantity.unit, quantity.size)),
@@ -115,10 +128,11 @@ def _against_size(name: str, title: str, points: list[Point], quantities: list[_
         layers = [
             base.mark_line(strokeWidth=1.5).encode(y=y),
             base.mark_rule().encode(y=alt.Y("low:Q").title(y_title), y2="high:Q"),
+            *plots.arrows(base, data[key], "y", y_title),
             *plots.dots(base.encode(y=y, tooltip=["name:N", "figure:N"])),
         ]
         panels.append(alt.layer(*layers, width=plots.panel_width(2), height=200))
-    note = f"Points are medians, and lines through them ranges. {plots.HOLLOW}"
+    note = f"Points are medians, and lines through them ranges. {plots.marks_note(*data.values())}"
     return [Plot(name, title, plots.side_by_side(panels), data, note)]
 
 
@@ -166,7 +180,9 @@ def _headlines(result: Scaling) -> list[Headline]:
             quantity = next(quantities[name] for name in keys if name in quantities)
             amount = ranged(quantity.figures[leader["point"]], (quantity.unit, quantity.size))
             doubt = "" if leader["verdict"] == "clear" else ", but not clearly"
-            found.append(Headline(title + doubt, _name(points[leader["point"]], 40), amount))
+            found.append(
+                Headline(title + per_work(result) + doubt, _name(points[leader["point"]], 40), amount)
+            )
     return found
 
 
@@ -190,25 +206,30 @@ def study_page(result: Scaling, name: str) -> Page:
     facts = [
         plural(len(result["points"]), "configuration"),
         plural(sum(point["runs"] for point in result["points"]), "run"),
-        " and ".join(sorted({point["mode"] for point in points})) + " scaling",
+        *filter(None, [scaling_modes(result)]),
         *([f"region {shorten(result['region'], 120)}"] if result["region"] else []),
     ]
     costs = [
-        Cost(_name(point, 30), point["seconds"], joules, point["best_trade_off"])
+        Cost(_name(point, 30), each["seconds"] if each else point["seconds"], joules, point)
         for point in points
-        if (joules := (point["job_share"] or point["energy"])["total"]) and not remark(point)
+        if not remark(point)
+        and (
+            joules := each["joules"]
+            if (each := point["per_unit_of_work"])
+            else (point["job_share"] or point["energy"])["total"]
+        )
     ]
     return Page(
         f"Study: {shorten(name, 200)}",
         [", ".join(facts)],
         _headlines(result),
         [
-            *trade_offs(costs),
+            *trade_offs(costs, per_work(result)),
             *messages("Warnings", result["warnings"], is_warning=True),
             *_against_size("speed", "Speed", points, speed),
             *_against_size("energy", "Energy", points, two_of("joules", "per_kilojoule", "delay")),
             *_power(points),
             configurations._replace(notes=notes),
         ],
-        [lead_sentence(result)],
+        [lead_sentence(result), *differences(result)],
     )

@@ -333,7 +333,7 @@ _SCOPES = {
 }
 
 
-def _hardware(summary: Summary) -> str:
+def _hardware(summary: Summary, subject: str) -> str:
     setup, job = summary["setup"], summary["job"]
     facts = [f"GPU driver {all_of(setup['gpu_drivers'])}"] if setup["gpu_drivers"] else []
     if limits := setup["gpu_limits_watts"]:
@@ -344,7 +344,7 @@ def _hardware(summary: Summary) -> str:
     names = f" ({all_of(job['hardware'])})" if job["hardware"] else ""
     size = plural(job["nodes"], "node") + (f" and {plural(job['gpus'], 'GPU')}" if job["gpus"] else "")
     return (
-        f"The job ran as {plural(job['ranks'], 'rank')} on "
+        f"{subject} ran as {plural(job['ranks'], 'rank')} on "
         f"{size}{names}{', with ' * bool(facts)}{all_of(facts)}."
     )
 
@@ -357,7 +357,7 @@ def _sensor(one: SensorEntry) -> str:
     return f"{part} energy was integrated from {source} ({reading}, with a resolution of {period})."
 
 
-def methods(summary: Summary) -> str:
+def methods(summary: Summary, subject: str = "The job") -> str:
     """State the hardware, the sensors, their sampling, the boundary, and what is estimated."""
     summary = as_shown(summary)
     versions = all_of(summary["setup"]["recorded_by"]) or hpcenergy.__version__
@@ -366,7 +366,7 @@ def methods(summary: Summary) -> str:
     }
     sentences = [
         f"Energy was recorded with hpcenergy {versions}.",
-        _hardware(summary),
+        _hardware(summary, subject),
         *(_sensor(one) for one in sensors.values() if one["quantity"] != "load"),
     ]
     if modelled := [_PARTS[domain] for domain, _, quantity in sensors if quantity == "load"]:

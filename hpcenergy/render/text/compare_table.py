@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
 
 from hpcenergy.analysis.comparison.statistics import MIN_RUNS
 from hpcenergy.analysis.names import display_names, short_function
-from hpcenergy.analysis.wording import Scale, joule_unit, number, plural, some_of, time_unit, watt_unit
+from hpcenergy.analysis.wording import (
+    Scale,
+    all_of,
+    joule_unit,
+    number,
+    plural,
+    prefixed,
+    some_of,
+    time_unit,
+    watt_unit,
+)
 from hpcenergy.api.columns import Row, marks, with_range
 from hpcenergy.model.results.comparison import (
     JUDGED,
@@ -14,6 +25,7 @@ from hpcenergy.model.results.comparison import (
     Change,
     Comparison,
     FunctionMedians,
+    Group,
     GroupTable,
     KernelMedians,
     Median,
@@ -22,6 +34,7 @@ from hpcenergy.model.results.comparison import (
     RegionMedians,
 )
 from hpcenergy.model.results.figure import Marks
+from hpcenergy.model.results.summary import Footprint
 from hpcenergy.render.text.cells import rate_unit, shorten, value_of, written
 from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, as_text, name_column
 
@@ -38,12 +51,15 @@ SCALES = {"seconds": time_unit, "joules": joule_unit, "watts": watt_unit}
 
 _Part = Medians | KernelMedians | FunctionMedians
 
+PER_WORK = " per unit of work"
 MOST_REGIONS = 20
-_MOST_OUTLIERS = 20
+#: Less than this reads better in joules alone.
+WORTH_KWH = 0.01
+_MOST_OUTLIERS, _MOST_DIFFERENCES = 20, 4
 
 
 def _percent(fraction: float) -> str:
-    return f"{fraction:+.1%}" if fraction < 10 else f"+{number(100 * fraction)}%"
+    return f"{round(fraction, 3) + 0:+.1%}" if fraction < 10 else f"+{number(100 * fraction)}%"
 
 
 def change_cells(change: Change | None) -> dict[str, str]:
@@ -88,30 +104,98 @@ def doubt_words(verdict: str) -> str:
     }.get(verdict, "")
 
 
+def pairs(result: Comparison) -> list[tuple[Group, Group]]:
+    """List each group that is set against another, after that other."""
+    groups = result["groups"]
+    return [(groups[one["against"]], one) for one in groups if one["against"] is not None]
+
+
+def judged(table: GroupTable) -> tuple[Medians, str]:
+    """Return the figures that a group is judged by, and the words that then follow "energy"."""
+    return (table["per_unit_of_work"], PER_WORK) if table["per_unit_of_work"] else (table, "")
+
+
 def verdict_sentence(result: Comparison) -> str:
-    """Say how the group that takes the least energy, of all but the first, compares with the first."""
-    base, *others = result["groups"]
-    group = min(
-        others, key=lambda one: value_of(change_in(one, "joules")) or value_of(change_in(one, "seconds")) or 0
+    """Say how the group that takes the least energy at the largest size compares with its base."""
+
+    def change_of(group: Group, key: Quantity) -> Change | None:
+        return change_in(judged(group)[0], key)
+
+    every = pairs(result)
+    base, group = min(
+        (pair for pair in every if pair[0] is every[-1][0]),
+        key=lambda pair: (
+            value_of(change_of(pair[1], "joules")) or value_of(change_of(pair[1], "seconds")) or 0
+        ),
     )
-    name, first = shorten(group["name"], 40), shorten(base["name"], 40)
+    name, first, per = shorten(group["display_name"], 60), shorten(base["display_name"], 60), judged(group)[1]
     where = f"In {shorten(result['region'], 40)}, " if result["region"] else ""
-    energy, time = change_in(group, "joules"), change_in(group, "seconds")
+    energy, time = change_of(group, "joules"), change_of(group, "seconds")
     if energy:
         words = change_words(
-            energy, *(f"{way} {energy_word(energy)} than {first}" for way in ("more", "less"))
+            energy, *(f"{way} {energy_word(energy)}{per} than {first}" for way in ("more", "less"))
         )
-        is_clear = time and time["verdict"] in ("lower", "higher")
-        also = (
-            f", and takes {abs(time['value']):.0%} {'more' if time['value'] > 0 else 'less'} time"
-            if time and is_clear
-            else ""
-        )
-        return f"{where}{name} uses {words}{also}. {doubt_words(energy['verdict'])}".strip()
+        if time and time["verdict"] in ("lower", "higher"):
+            words += (
+                f", and takes {abs(time['value']):.0%} {'more' if time['value'] > 0 else 'less'} time{per}"
+            )
+        sentences = [f"{where}{name} uses {words}.", doubt_words(energy["verdict"])]
+        if per and (whole := change_in(group, "joules")):
+            sentences.append(
+                f"The two differ in work, and a whole run's energy changes by {_percent(whole['value'])}."
+            )
+        changes = [one["value"] for _, other in every if (one := change_of(other, "joules"))]
+        if every[0][0] is not base:
+            ends = f"{_percent(min(changes))} to {_percent(max(changes))}"
+            sentences.append(f"Over the {len(every)} comparisons, the energy{per} changes by {ends}.")
+        return " ".join(filter(None, sentences))
     if time:
-        words = change_words(time, f"more time than {first}", f"less time than {first}")
+        words = change_words(time, f"more time{per} than {first}", f"less time{per} than {first}")
         return f"{where}{name} takes {words}; its energy is unknown. {doubt_words(time['verdict'])}".strip()
     return f"{name} cannot be compared with {first}, as one of them has no time or energy."
+
+
+def difference_sentences(entries: Iterable[tuple[str, str, list[str]]]) -> list[str]:
+    """Say once what differs between each kind of pair, given the names of both and their differences."""
+    found: dict[str, list[tuple[str, str]]] = {}
+    for base, name, differences in entries:
+        found.setdefault(all_of(differences), []).append((shorten(base, 40), shorten(name, 40)))
+    if len(found) == 1 and (listed := next(iter(found))):
+        return [f"The runs differ in {listed}."]
+    return [
+        f"{names[-1][1]} differs from {names[-1][0]} in {listed}."
+        for listed, names in found.items()
+        if listed
+    ][:_MOST_DIFFERENCES]
+
+
+def lead(result: Comparison) -> list[str]:
+    entries = ((base["display_name"], one["display_name"], one["differences"]) for base, one in pairs(result))
+    return [verdict_sentence(result), *difference_sentences(entries)]
+
+
+def kwh_unit(kwh: float) -> Scale:
+    return ("kWh", 1.0) if kwh >= WORTH_KWH else ("Wh", 1e-3)
+
+
+def gram_unit(grams: float) -> Scale:
+    return prefixed("g", grams, {"k": 1e3, "": 1.0, "m": 1e-3}) if grams < 1e6 else ("t", 1e6)
+
+
+#: The figures that a footprint's factors add, with their names and units.
+FOOTPRINT: dict[Literal["facility_kwh", "co2e_grams", "cost"], tuple[str, Callable[[float], Scale]]] = {
+    "facility_kwh": ("Facility", kwh_unit),
+    "co2e_grams": ("CO2e", gram_unit),
+    "cost": ("Cost", lambda _: ("", 1.0)),
+}
+
+
+def footprint_note(footprints: Iterable[Footprint | None]) -> str:
+    """Say what the figures of a footprint lack, if any factor was given."""
+    shown = [one for one in footprints if one and any(one[key] for key in FOOTPRINT)]
+    lacking = list(dict.fromkeys(part for one in shown for part in one["left_out"]))
+    lacking += ["cooling"] if any(one["pue"] is None for one in shown) else []
+    return f"The footprint leaves out {all_of(lacking)}." if lacking else ""
 
 
 def change_in(medians: Medians, name: Quantity) -> Change | None:
@@ -119,7 +203,7 @@ def change_in(medians: Medians, name: Quantity) -> Change | None:
     return medians["change"][name] if medians["change"] else None
 
 
-def _median_rows(table: GroupTable, for_paper: bool) -> Iterator[Row]:
+def _median_rows(group: Group, table: GroupTable, for_paper: bool) -> Iterator[Row]:
     def row(name: str, median: Median | None, scale: Scale, change: Change | None) -> Row:
         ends = median["quartiles"] if median and table["runs"] > 1 else []
         return {
@@ -133,8 +217,17 @@ def _median_rows(table: GroupTable, for_paper: bool) -> Iterator[Row]:
 
     for key, name in NAMES.items():
         yield row(name, table[key], SCALES[key](value_of(table[key]) or 0), change_in(table, key))
-        if for_paper and key == "joules":
+        if for_paper and key == "joules" and (value_of(table[key]) or 0) >= WORTH_KWH * 3.6e6:
             yield row(name, table[key], ("kWh", 3.6e6), change_in(table, key))
+    for part, (name, unit_of) in FOOTPRINT.items():
+        if table is group and group["footprint"] and (figure := group["footprint"][part]):
+            yield {"name": name, "depth": 1, "median": written(figure, unit_of), "joules": figure}
+    if each := table["per_unit_of_work"]:
+        yield {"name": group["display_name"] + f",{PER_WORK}", "is_heading": True}
+        for key in list(NAMES)[:2]:
+            # One floating-point operation takes less than the smallest prefix.
+            scale = SCALES[key](value) if (value := value_of(each[key]) or 1) >= 1e-9 else SCALES[key](1)
+            yield row(NAMES[key], each[key], scale, change_in(each, key))
     if rates := table["efficiency"]:
         speed, per_kilojoule, unit = rates["per_second"], rates["per_kilojoule"], rates["unit"]
         yield row("Speed", speed, rate_unit(unit, "s", speed["value"]), rates["per_second_change"])
@@ -146,25 +239,34 @@ def _median_rows(table: GroupTable, for_paper: bool) -> Iterator[Row]:
         )
 
 
-def _views(result: Comparison) -> Iterator[tuple[str, list[tuple[str, GroupTable]]]]:
+def _views(result: Comparison) -> Iterator[tuple[str, list[tuple[Group, GroupTable]]]]:
     """Give each group's table with all its runs, and again without outliers if any group has them."""
     groups = result["groups"]
     has_outliers = any(group["outliers"] for group in groups)
-    yield "With all runs" if has_outliers else "", [(group["name"], group) for group in groups]
+    yield "With all runs" if has_outliers else "", [(group, group) for group in groups]
     if has_outliers:
-        yield "Without outliers", [(group["name"], group["without_outliers"] or group) for group in groups]
+        yield "Without outliers", [(group, group["without_outliers"] or group) for group in groups]
 
 
 def median_tables(result: Comparison, for_paper: bool = False) -> list[Table]:
     """Give the medians of each group's whole job."""
-    found = []
+    found, groups = [], result["groups"]
     figures = Column("Median", "median"), Column("Quartiles", "quartiles"), *_CHANGE, _VERDICT, KNOWN_BY
-    for title, groups in _views(result):
+    is_one = all(one["against"] in (None, 0) for one in groups)
+    notes = [
+        "Figures are medians, and changes are against the first group." if is_one else "Figures are medians.",
+        footprint_note(one["footprint"] for one in groups),
+    ]
+    for title, tables in _views(result):
         rows: list[Row] = []
-        for name, table in groups:
-            rows += [{"name": f"{name} ({plural(table['runs'], 'run')})"}, *_median_rows(table, for_paper)]
-        columns = [name_column(title), *figures]
-        found.append(Table(title or "Medians", columns, rows, spare=[KNOWN_BY.heading, "Quartiles"]))
+        for group, table in tables:
+            name = f"{group['display_name']} ({plural(table['runs'], 'run')})"
+            if not is_one and group["against"] is not None:
+                name += f", against {groups[group['against']]['display_name']}"
+            rows.append({"name": name, "is_heading": True})
+            rows += _median_rows(group, table, for_paper)
+        columns, spare = [name_column(title), *figures], [KNOWN_BY.heading, "Quartiles"]
+        found.append(Table(title or "Medians", columns, rows, notes, spare, stands_alone=True))
     return found
 
 
@@ -268,25 +370,34 @@ _PARTS = [
 def part_tables(result: Comparison, most: int | None = MOST_REGIONS) -> Iterator[Table]:
     """Give each group's regions, kernels and functions against those of the first."""
     figures = Column("Before", "before"), Column("After", "after"), *_CHANGE
-    for view, ((_, base), *others) in _views(result):
-        for name, table in others:
+    shown = (
+        pairs(result) if most is None else [one for one in pairs(result) if one[0] is pairs(result)[-1][0]]
+    )
+    for view, _ in _views(result):
+        for first, group in shown:
+            base, table = (
+                (one["without_outliers"] or one) if view == "Without outliers" else one
+                for one in (first, group)
+            )
             for noun, heading, last, rows_of in _PARTS:
-                rows, count = rows_of(base, table, most)
+                (rows, count), name = rows_of(base, table, most), group["display_name"]
                 title = f"{heading} {name}" + (f", {view.lower()}" if view else "")
                 columns = [name_column(title), *figures, Column(last, "last"), _VERDICT, KNOWN_BY]
                 hidden = plural(count - len(rows), f"smaller {noun}")
-                note = (
-                    f"{hidden} of {name} not shown; hpcenergy compare --all lists them."
+                notes = (
+                    [f"{hidden} of {name} not shown; hpcenergy compare --all lists them."]
                     if count > len(rows)
-                    else ""
+                    else []
                 )
+                if len(shown) < len(pairs(result)):
+                    notes.append("hpcenergy compare --all has these tables for the other sizes.")
                 if rows:
-                    yield Table(title, columns, rows, [note], [KNOWN_BY.heading, last])
+                    yield Table(title, columns, rows, notes, [KNOWN_BY.heading, last])
 
 
 def outlier_sentences(result: Comparison) -> list[str]:
     return [
-        f"Outliers in {group['name']}: {some_of(group['outliers'], _MOST_OUTLIERS)}."
+        f"Outliers in {group['display_name']}: {some_of(group['outliers'], _MOST_OUTLIERS)}."
         for group in result["groups"]
         if group["outliers"]
     ]
@@ -297,14 +408,14 @@ def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) 
         median_tables(result, for_paper),
         list(part_tables(result, None if show_all else MOST_REGIONS)),
     )
-    notes = ["Figures are medians, and changes are against the first group."]
-    if len(result["groups"]) > 2 and (
-        best := [one["name"] for one in result["groups"] if one["best_trade_off"]]
+    notes, groups = [], result["groups"]
+    if len(pairs(result)) == len(groups) - 1 > 1 and (
+        best := [one["display_name"] for one in groups if one["best_trade_off"]]
     ):
-        notes.append(f"The best trade-offs of time and energy are {some_of(best, 10)}.")
+        notes.append(f"The best trade-offs of time and energy{judged(groups[0])[1]} are {some_of(best, 10)}.")
     notes.append("A sensor's own tolerance cancels between runs on that sensor.")
     return [
-        Notes([verdict_sentence(result)]),
+        Notes(lead(result)),
         *medians,
         Notes(outlier_sentences(result)),
         *parts,
@@ -320,6 +431,7 @@ def text(result: Comparison, show_all: bool = False) -> str:
 _CSV_FIELDS = [
     *("group", "path", "outliers", "quantity", "runs", "median", "low", "high", "q1", "q3"),
     *(*with_range("change"), "verdict", "basis", "resolution", "warnings"),
+    *("against", "gpus", "ranks"),
 ]
 
 
@@ -340,7 +452,7 @@ def _csv_row(path: str, quantity: str, runs: int, median: Median | None, change:
 def csv(result: Comparison) -> str:
     rows = []
     for outliers, (_, tables) in zip(["included", "excluded"], _views(result), strict=False):
-        for (name, table), group in zip(tables, result["groups"], strict=True):
+        for group, table in tables:
             parts: list[tuple[str, Medians]] = [(result["region"] or "(job)", table)]
             parts += [("/".join(region["path"]), region) for region in table["regions"]]
             own = [
@@ -356,8 +468,21 @@ def csv(result: Comparison) -> str:
                 _csv_row(one["name"], "function_joules", one["runs"], one["joules"], one["change"])
                 for one in table["functions"]
             ]
+            if each := table["per_unit_of_work"]:
+                own += [
+                    _csv_row(parts[0][0], f"{key}_per_work", each["runs"], each[key], change_in(each, key))
+                    for key in QUANTITIES[:2]
+                ]
+            if footprint := table is group and group["footprint"]:
+                own += [
+                    {**one, "path": parts[0][0], "quantity": key, "runs": group["runs"], "median": one}
+                    for key in FOOTPRINT
+                    if (one := footprint[key])
+                ]
+            shared = {"group": group["name"], "outliers": outliers, "warnings": " ".join(group["warnings"])}
+            base = None if group["against"] is None else result["groups"][group["against"]]["name"]
             rows += [
-                row | {"group": name, "outliers": outliers, "warnings": " ".join(group["warnings"])}
+                row | shared | {"against": base, "gpus": group["gpus"], "ranks": group["ranks"]}
                 for row in own
             ]
     return as_csv(_CSV_FIELDS, rows)

@@ -17,7 +17,16 @@ from hpcenergy.analysis.wording import joule_unit, plural, time_unit, watt_unit
 from hpcenergy.api.columns import Row, field
 from hpcenergy.model.results.figure import Figure
 from hpcenergy.render.text import cells
-from hpcenergy.render.text.cells import PLAIN, WIDTH, Unit, paragraph, printable, shorten_apart, width
+from hpcenergy.render.text.cells import (
+    PLAIN,
+    WIDTH,
+    Unit,
+    paragraph,
+    printable,
+    shorten,
+    shorten_apart,
+    width,
+)
 
 
 class Column(NamedTuple):
@@ -29,6 +38,8 @@ class Column(NamedTuple):
     is_text: bool = False
     #: Whether it holds the ranges of its figures. A page sets those below the figures instead.
     is_range: bool = False
+    #: How to read it, which is said wherever the column is shown.
+    note: str = ""
 
     def _value(self, row: Row) -> Any:
         return self.key(row) if callable(self.key) else row.get(self.key, "")
@@ -49,7 +60,10 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A row's ``depth`` indents its first cell, and a page shows its ``full_name`` on a click."""
+    """A row's ``depth`` indents its first cell, and a page shows its ``full_name`` on a click.
+
+    A row that ``is_heading`` has only a name, which may run across the table.
+    """
 
     #: What a page calls it.
     title: str
@@ -61,11 +75,18 @@ class Table(NamedTuple):
     spare: Sequence[str] = ()
     #: If it may be split into several tables: how many columns at its start each of them repeats.
     keys: int = 0
+    #: Whether LaTeX keeps it in one piece, by dropping spare columns, and prints its notes below it.
+    stands_alone: bool = False
 
     def texts(self) -> list[list[str]]:
         """Return the headings, and then each row's cells."""
         rows = ([column.text(row) for column in self.columns] for row in self.rows)
         return [[column.heading for column in self.columns], *rows]
+
+    def without_headings(self) -> tuple[Table, dict[int, str]]:
+        """Blank the rows that are headings. Also return their names, by their places in ``texts``."""
+        names = {n: row["name"] for n, row in enumerate(self.rows, 1) if "is_heading" in row}
+        return self._replace(rows=[{} if "is_heading" in row else row for row in self.rows]), names
 
     def depths(self) -> list[int]:
         """Return the depth of each row of ``texts``."""
@@ -133,7 +154,7 @@ def explanations(tables: Sequence[Table]) -> list[str]:
     has_mark = any("~" in column.text(row) for column, row in cells_of)
     words = (_known_by(row) for table in tables if KNOWN_BY in table.columns for row in table.rows)
     sentences = [cells.DOUBT_LEGEND if has_mark else "", *cells.meanings(words)]
-    sentences += [note for table in tables for note in table.notes]
+    sentences += [note for table in tables for note in (*table.notes, *(one.note for one in table.columns))]
     if any("is_folded" in row for table in tables for row in table.rows):
         sentences.append("hpcenergy summarize --all lists the smaller rows.")
     return list(filter(None, dict.fromkeys(sentences)))
@@ -158,6 +179,8 @@ _LATEX = str.maketrans(
 _LIGATURE = re.compile(r"([-'])(?=\1)")
 #: In small type, about so many characters fit across a page.
 _PAGE_ROOM = 108
+#: The same for a table that is nearly all digits, which are wider than letters.
+_ONE_PIECE_ROOM = 110
 #: A narrow terminal drops spare columns to leave names the first of these, and the last one for the second.
 _GOOD_NAME_ROOM, _LEAST_NAME_ROOM = 40, 28
 _MOST_DEPTH = 12
@@ -185,7 +208,7 @@ def split_to_fit(table: Table, room: int = WIDTH, name_room: int = 20) -> list[T
 
 def _without_spare(table: Table, room: int) -> Table:
     """Drop spare columns until the names have their room."""
-    rows = _indented(table, _MOST_DEPTH * 2)
+    rows = _indented(table.without_headings()[0], _MOST_DEPTH * 2)
     name_width, *widths = _widths(rows)
     kept = dict(zip(table.columns[1:], widths, strict=True))
     for heading in table.spare:
@@ -204,20 +227,24 @@ def _indented(table: Table, most: int) -> list[list[str]]:
 
 def _lines(table: Table, room: int) -> list[str]:
     """Lay out a table in so many characters, by shortening the names."""
-    rows = _indented(table, 0)
+    table, headings = table.without_headings()
+    rows, whole = _indented(table, 0), room
     widths = _widths(rows)[1:]
     room = max(room - sum(one + 2 for one in widths), 12)
     names = [" " * min(2 * n, room // 3) + row[0] for n, row in zip(table.depths(), rows, strict=True)]
     for row, name in zip(rows, shorten_apart(names, room), strict=True):
         row[0] = name
-    lines, widths = [], _widths(rows)
+    lines = []
+    if rows[0][0] != names[0]:  # A title that would be cut gets a line of its own.
+        lines, rows[0][0] = [shorten(names[0], whole)], ""
+    widths, above = _widths(rows), len(lines)
     for row in rows:
         padded = []
         for column, text, most in zip(table.columns, row, widths, strict=True):
             pad = " " * (most - width(text))
             padded.append(text + pad if column.is_text else pad + text)
         lines.append("  ".join(padded).rstrip())
-    return lines
+    return [shorten(headings[n], whole) if n in headings else line for n, line in enumerate(lines, -above)]
 
 
 def _sentences(notes: Notes, blocks: Sequence[Block]) -> list[str]:
@@ -247,6 +274,7 @@ def _markdown_text(text: str) -> str:
 
 def _latex_text(text: str) -> str:
     escaped = _LIGATURE.sub(r"\1{}", printable(text).translate(_LATEX))
+    escaped = re.sub(r"(?<!\w)-(?=[\d.]+\\%)", "$-$", escaped)
     return re.sub(r"\\textasciitilde\{\}(?=\d)", r"$\\sim$", escaped)
 
 
@@ -271,16 +299,62 @@ def as_markdown(blocks: Sequence[Block]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _tabular(table: Table) -> str:
+def _two_lines(heading: str) -> list[str]:
+    """Break a heading before its unit, or else near its middle."""
+    spaces = [found.end() for found in re.finditer(", " if ", " in heading else " ", heading)]
+    at = min(spaces, key=lambda at: abs(2 * at - len(heading)), default=0)
+    return [heading[:at].strip(), heading[at:]] if at else [heading]
+
+
+def _page_widths(table: Table) -> list[int]:
+    header, *rows = table.without_headings()[0].texts()
+    return _widths(
+        [[max(_two_lines(one), key=width) if table.stands_alone else one for one in header], *rows]
+    )
+
+
+def _in_one_piece(table: Table) -> Table:
+    for heading in table.spare:
+        name, *others = _page_widths(table)
+        if min(name, _GOOD_NAME_ROOM) + sum(one + 2 for one in others) > _ONE_PIECE_ROOM:
+            table = table._replace(columns=[one for one in table.columns if one.heading != heading])
+    return table
+
+
+def _tabular(whole: Table) -> str:
+    table, headings = whole.without_headings()
     texts = table.texts()
-    room = max(_PAGE_ROOM - sum(one + 2 for one in _widths(texts)[1:]), _LEAST_NAME_ROOM)
+    room = max(_PAGE_ROOM - sum(one + 2 for one in _page_widths(table)[1:]), _LEAST_NAME_ROOM)
+    if width(title := texts[0][0]) > room and not table.stands_alone:
+        texts[0][0] = ""
     for row, name in zip(texts, shorten_apart([row[0] for row in texts], room), strict=True):
         row[0] = name
-    header, *rows = (" & ".join(row) + r" \\" for row in _escaped(table, texts, _latex_text, r"\quad "))
-    layout = "".join("l" if column.is_text else "r" for column in table.columns)
+    cells_of = _escaped(table, texts, _latex_text, r"\quad ")
+    layout, notes = "".join("l" if column.is_text else "r" for column in table.columns), []
+
+    def across(text: str) -> str:
+        return rf"\multicolumn{{{len(layout)}}}{{l}}{{{_latex_text(shorten(text, 90))}}}"
+
+    for place, name in headings.items():
+        cells_of[place] = [across(name)]
+    if table.stands_alone:
+        stacks = (
+            [rf"\strut {_latex_text(line)}" for line in _two_lines(column.heading)]
+            for column in table.columns
+        )
+        cells_of[0] = [
+            rf"\shortstack[{side}]{{" + r"\\".join(lines) + "}"
+            for side, lines in zip(layout, stacks, strict=True)
+        ]
+        legend = _latex_text(" ".join(explanations([whole]))).replace(
+            r"\textasciitilde{} marks", r"$\sim$ marks"
+        )
+        notes = [r"\par\nopagebreak\smallskip\parbox{0.9\linewidth}{" + legend + "}"]
+    header, *rows = (" & ".join(row) + r" \\" for row in cells_of)
+    header = f"{across(title)} \\\\\n{header}" if title and not texts[0][0] else header
     begin = r"\begin{center}\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{layout}}}"
     return "\n".join(
-        [*begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{center}"]
+        [*begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", *notes, r"\end{center}"]
     )
 
 
@@ -289,7 +363,12 @@ def as_latex(blocks: Sequence[Block]) -> str:
     parts: list[str] = []
     for block in blocks:
         if isinstance(block, Table):
-            parts += map(_tabular, split_to_fit(block, _PAGE_ROOM, _GOOD_NAME_ROOM))
+            parts += map(
+                _tabular,
+                [_in_one_piece(block)]
+                if block.stands_alone
+                else split_to_fit(block, _PAGE_ROOM, _GOOD_NAME_ROOM),
+            )
         else:
             comments = (f"% {printable(one).replace('^^', '^ ^')}" for one in _sentences(block, blocks))
             parts.append("\n".join(comments))

@@ -73,6 +73,15 @@ def _check_rows(track: Track, rank: Rank, regions: int, stacks: int, rows: Rows)
         raise IndexError("a stack")
 
 
+def stored_entry(path: str, analysis: str) -> str | None:
+    """Return a file's entry for lists of jobs, if this very analysis made it. This reads very little."""
+    with contextlib.suppress(*DAMAGE), open(path, "rb") as raw, h5py.File(raw, "r") as file:
+        text, mark = (dataset := file["entry"])[0], dataset.attrs["analysis"]
+        if mark == layout.summary_mark(analysis, file["job"][0], text).encode():
+            return str(text.decode())
+    return None
+
+
 class JobFile(Recording):
     def __init__(self, path: str) -> None:
         self.path = path

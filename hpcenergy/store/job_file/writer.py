@@ -273,7 +273,9 @@ class JobWriter:
         if lines:
             self._whole("source_lines", _text(layout.as_json(lines)))
 
-    def finish(self, metadata: JobMetadata, regions: RegionTree, summary: Summary, analysis: str) -> None:
+    def finish(
+        self, metadata: JobMetadata, regions: RegionTree, summary: Summary, entry: object, analysis: str
+    ) -> None:
         """Write all that describes the whole job, after the last node."""
         for track in TRACKS:
             if track.table in self._tables:
@@ -289,10 +291,10 @@ class JobWriter:
             "long_names",
             _text(layout.as_json({n: name for n, name in enumerate(regions.names) if name != short[n]})),
         )
-        job, stored = layout.as_json(metadata), layout.as_json(summary)
-        mark = layout.summary_mark(analysis, job.encode(), stored.encode())
-        self._whole("job", _text(job))
-        self._whole("summary", _text(stored)).attrs["analysis"] = _text(mark).reshape(())
+        self._whole("job", _text(job := layout.as_json(metadata)))
+        for name, stored in (("summary", layout.as_json(summary)), ("entry", layout.as_json(entry))):
+            mark = layout.summary_mark(analysis, job.encode(), stored.encode())
+            self._whole(name, _text(stored)).attrs["analysis"] = _text(mark).reshape(())
         self._file.attrs["format"] = _text(layout.FORMAT).reshape(())
         self._file.attrs["format_version"] = layout.VERSION
         self._file.attrs["written_by"] = _text(f"hpcenergy {hpcenergy.__version__}").reshape(())

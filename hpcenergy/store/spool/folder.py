@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata, SlurmCounters
+from hpcenergy.model.provenance import Provenance
 from hpcenergy.store.spool import liveness, place
 from hpcenergy.store.spool.format import SUFFIX, latest_path, launch_file
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _BEGIN, _SLURM, _END = "hpcenergy-job.json", "hpcenergy-slurm.json", "hpcenergy-exit.json"
-_PRINTED, _OUTPUTS = "hpcenergy-printed.json", ".outputs"
+_PRINTED, _RAN, _OUTPUTS = "hpcenergy-printed.json", "hpcenergy-ran.json", ".outputs"
 #: The launch file into which a rank under --replay writes the status with which the job is to end.
 END_REQUEST = "end"
 #: The launch file that names the wrapper's host and process.
@@ -198,6 +199,10 @@ class SpoolFolder:
         with contextlib.suppress(OSError):
             self._write(_SLURM, {"slurm_counters": counters})
 
+    def note_provenance(self, provenance: Provenance) -> None:
+        with contextlib.suppress(OSError):
+            self._write(_RAN, {"provenance": provenance})
+
     def note_printed(self, found: JobMetadata) -> None:
         """Add what was found in the job's output."""
         with contextlib.suppress(OSError):
@@ -210,7 +215,7 @@ class SpoolFolder:
 
     def job(self) -> JobMetadata:
         """Read what is known of the job. A kill or a full disk may have left any file out."""
-        return self._read(_BEGIN, _SLURM, _PRINTED, _END) | self._unwritten
+        return self._read(_BEGIN, _RAN, _SLURM, _PRINTED, _END) | self._unwritten
 
     def _read(self, *names: str) -> JobMetadata:
         job: JobMetadata = {}
@@ -306,7 +311,7 @@ class SpoolFolder:
                 self._write(_BEGIN, self._read(_BEGIN) | {"run": os.urandom(6).hex()})
             return
         _unlink([*self._glob("hpcenergy-*.json.*.tmp"), *self._glob("hpcenergy-*.launch")])
-        _unlink([os.path.join(self.path, _BEGIN)])
+        _unlink([os.path.join(self.path, name) for name in (_RAN, _BEGIN)])
         _unlink(self._glob(f"hpcenergy-*{_OUTPUTS}/*"))
         for folder in (os.path.join(self.path, RUNNING_RANKS), *self._glob(f"hpcenergy-*{_OUTPUTS}")):
             with contextlib.suppress(OSError):

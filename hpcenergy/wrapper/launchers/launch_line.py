@@ -244,6 +244,14 @@ class LaunchLine:
             )
         return given
 
+    def values(self, option: str) -> list[str]:
+        """List the values that the launcher is given for an option, by its long name."""
+        return self._segments.values(option)
+
+    def folder(self) -> str:
+        """Return the folder in which the first ranks start."""
+        return self._segments[0].folders[0]
+
     def with_ranks(self, count: int, *options: str) -> list[str]:
         """Make the line as it was given, with this number of ranks and any further options added."""
         return [*self._head, *self._grammar.rank_words(count), *options, *self._argv[len(self._head) :]]
