@@ -315,19 +315,27 @@ def _tables(groups: Sequence[Sequence[RunSummary]], region: str | None, most: in
     ]
 
 
+def _of_the_same_ranks(one: Configuration, candidates: Sequence[Configuration]) -> Configuration | None:
+    return next((other for other in candidates if other.ranks == one.ranks), None)
+
+
+def _first_of_another_series(one: Configuration, candidates: Sequence[Configuration]) -> Configuration | None:
+    return candidates[0] if candidates[0].series != one.series else None
+
+
 def _panels(found: Sequence[Configuration], warnings: Warnings) -> list[list[Configuration]]:
     """Return lists of configurations, in each of which the first is what the others are set against.
 
     Those of later folders go against their like in the first folder. In one folder, they go against the first
-    of their size. Only if none has a partner are unlike sizes compared.
+    of their size. Unlike sizes are compared only for a folder in which none has a partner.
     """
-    firsts = [one for one in found if one.source == found[0].source]
-    others = found[len(firsts) :]
-    bases = {one: grouping.base_of(one, firsts) for one in others or firsts}
-    if not any(base not in (None, one) for one, base in bases.items()):
-        bases = {one: next((base for base in firsts if base.ranks == one.ranks), None) for one in bases}
-    if not any(base not in (None, one) for one, base in bases.items()):
-        bases = dict.fromkeys(found if len({one.series for one in found}) > 1 else [], found[0])
+    firsts, *others = grouping.grouped(found, lambda one: one.source)
+    bases: dict[Configuration, Configuration | None] = {}
+    for own in others or [firsts]:
+        for choose in (grouping.base_of, _of_the_same_ranks, _first_of_another_series):
+            bases |= {one: choose(one, firsts) for one in own}
+            if any(bases[one] not in (None, one) for one in own):
+                break
     panels = [[base, *(one for one in bases if bases[one] is base and one is not base)] for base in firsts]
     if not (panels := [panel for panel in panels if panel[1:]]):
         raise Error(
@@ -344,7 +352,7 @@ def _names(one: Configuration, found: Sequence[Configuration]) -> tuple[str, str
     """Name a group by what tells it from the others, in full and in short."""
     own = [other for other in found if other.source == one.source]
     label = (one.label or "(no label)") if len({other.label for other in own}) > 1 else None
-    has_sizes = any(a.series == b.series and a is not b for a in found for b in found)
+    has_sizes = len({other.series for other in found}) < len(found)
     size = f"on {grouping.size_name(*one.size)}" if has_sizes else None
     sources = one.source, grouping.short_paths(other.source for other in found)[one.source]
     full, short = (grouping.name_of(source, label, one.tags, one.version, size) for source in sources)

@@ -35,6 +35,8 @@ _SYSTEMATIC = {
 #: This part of the error at a region's edges is taken to be the same in every run, as the sensor's lag
 #: is. It is the most that a shipped GPU profile gives.
 _LAG_PART = 0.25
+#: If so many of the best configurations do not clearly beat one, the rest are not tried.
+_MOST_RIVALS = 8
 
 
 class RunSummary(NamedTuple):
@@ -260,5 +262,5 @@ def trade_offs(costs: Sequence[Sequence[Repeats | None]]) -> list[TradeOff]:
             m for m, other in medians.items() if other[0] <= own[0] and other[1] <= own[1] and other != own
         ]
         ahead.sort(key=lambda m: medians[m][0] * medians[m][1])
-        found[n] = TradeOff(best_trade_off=not ahead, beaten=any(beats(m, n) for m in ahead))
+        found[n] = TradeOff(best_trade_off=not ahead, beaten=any(beats(m, n) for m in ahead[:_MOST_RIVALS]))
     return found

@@ -90,6 +90,11 @@ def test_a_variant_is_set_against_the_same_variant_of_the_first_folder():
     ]  # fmt: skip
 
 
+def test_a_path_that_shares_no_size_with_the_first_is_still_compared():
+    groups = compare([("a", noisy(3)), ("b", noisy(3)), ("wide", noisy(3, gpus=2))])["groups"]
+    assert [(one["name"], one["against"]) for one in groups] == [("a", None), ("b", 0), ("wide", 0)]
+
+
 def test_a_folder_for_each_size_or_for_each_run_is_one_series():
     sizes = [*of(noisy(2), folder="n1"), *of(noisy(2, gpus=2), folder="n2")]
     assert rows(scaling(sizes)) == [("", 1, 2), ("", 2, 2)]
