@@ -413,6 +413,9 @@ def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) 
         best := [one["display_name"] for one in groups if one["best_trade_off"]]
     ):
         notes.append(f"The best trade-offs of time and energy{judged(groups[0])[1]} are {some_of(best, 10)}.")
+    if for_paper:  # Hints on the command's options are for the author, and not for a table's legend.
+        notes += [note for table in parts for note in table.notes]
+        parts = [table._replace(notes=(), stands_alone=True) for table in parts]
     notes.append("A sensor's own tolerance cancels between runs on that sensor.")
     return [
         Notes(lead(result)),

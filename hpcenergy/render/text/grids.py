@@ -180,7 +180,7 @@ _LIGATURE = re.compile(r"([-'])(?=\1)")
 #: In small type, about so many characters fit across a page.
 _PAGE_ROOM = 108
 #: The same for a table that is nearly all digits, which are wider than letters.
-_ONE_PIECE_ROOM = 110
+_ONE_PIECE_ROOM = 104
 #: A narrow terminal drops spare columns to leave names the first of these, and the last one for the second.
 _GOOD_NAME_ROOM, _LEAST_NAME_ROOM = 40, 28
 _MOST_DEPTH = 12
@@ -308,9 +308,9 @@ def _two_lines(heading: str) -> list[str]:
 
 def _page_widths(table: Table) -> list[int]:
     header, *rows = table.without_headings()[0].texts()
-    return _widths(
-        [[max(_two_lines(one), key=width) if table.stands_alone else one for one in header], *rows]
-    )
+    if table.stands_alone:
+        header[1:] = [max(_two_lines(heading), key=width) for heading in header[1:]]
+    return _widths([header, *rows])
 
 
 def _in_one_piece(table: Table) -> Table:
@@ -325,7 +325,7 @@ def _tabular(whole: Table) -> str:
     table, headings = whole.without_headings()
     texts = table.texts()
     room = max(_PAGE_ROOM - sum(one + 2 for one in _page_widths(table)[1:]), _LEAST_NAME_ROOM)
-    if width(title := texts[0][0]) > room and not table.stands_alone:
+    if width(title := texts[0][0]) > room:
         texts[0][0] = ""
     for row, name in zip(texts, shorten_apart([row[0] for row in texts], room), strict=True):
         row[0] = name
@@ -338,18 +338,14 @@ def _tabular(whole: Table) -> str:
     for place, name in headings.items():
         cells_of[place] = [across(name)]
     if table.stands_alone:
-        stacks = (
-            [rf"\strut {_latex_text(line)}" for line in _two_lines(column.heading)]
-            for column in table.columns
-        )
-        cells_of[0] = [
-            rf"\shortstack[{side}]{{" + r"\\".join(lines) + "}"
-            for side, lines in zip(layout, stacks, strict=True)
+        cells_of[0][1:] = [
+            rf"\shortstack[{side}]{{" + r"\\".join(rf"\strut {_latex_text(line)}" for line in lines) + "}"
+            for side, lines in zip(layout[1:], map(_two_lines, texts[0][1:]), strict=True)
         ]
         legend = _latex_text(" ".join(explanations([whole]))).replace(
             r"\textasciitilde{} marks", r"$\sim$ marks"
         )
-        notes = [r"\par\nopagebreak\smallskip\parbox{0.9\linewidth}{" + legend + "}"]
+        notes = [r"\par\nopagebreak\smallskip\parbox{0.9\linewidth}{" + legend + "}"] if legend else []
     header, *rows = (" & ".join(row) + r" \\" for row in cells_of)
     header = f"{across(title)} \\\\\n{header}" if title and not texts[0][0] else header
     begin = r"\begin{center}\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{layout}}}"
