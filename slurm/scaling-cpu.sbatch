@@ -4,7 +4,7 @@
 #SBATCH --ntasks-per-node=2
 #SBATCH --cpus-per-task=1
 #SBATCH --time=02:00:00
-# CPU and RAM are counted whole, so other jobs on the node would count too.
+# Beside other jobs, the share of the CPU and RAM is only an estimate.
 #SBATCH --exclusive
 #
 # Strong scaling on CPU nodes: the same problem on 1, 2, 4 and more ranks, a core for each:
