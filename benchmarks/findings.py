@@ -34,7 +34,7 @@ SILICON = """&control
  pseudo_dir='/usr/share/espresso/pseudo'
 /
 &system
- ibrav=2, celldm(1)=10.2, nat=2, ntyp=1, ecutwfc=40, nbnd=40
+ ibrav=2, celldm(1)=10.2, nat=2, ntyp=1, ecutwfc=70, nbnd=60
 /
 &electrons
 /
@@ -45,6 +45,12 @@ Si 0 0 0
 Si 0.25 0.25 0.25
 K_POINTS automatic
 4 4 4 1 1 1
+"""
+WATER = """#include "oplsaa.ff/forcefield.itp"
+#include "oplsaa.ff/spc.itp"
+[ system ]
+water
+[ molecules ]
 """
 SMALL_PRODUCTS = """import numpy, time
 a = numpy.ones((200, 200))
@@ -63,11 +69,17 @@ def _summary(*command, scope="job", **variables):
     return hpcenergy.load("job.h5").summary(scope=scope)
 
 
-def _lammps(width, steps, more="", options=(), **variables):
+def _lammps(width, steps, more=""):
     Path("in.lj").write_text(LAMMPS.format(width=width, steps=steps, more=more))
-    return _summary(
-        *MPIRUN, "--bind-to", "none", "lmp", "-in", "in.lj", "-screen", "none", *options, **variables
-    )
+    return _summary(*MPIRUN, "--bind-to", "none", "lmp", "-in", "in.lj", "-screen", "none")
+
+
+def _gromacs(threads):
+    Path("topol.top").write_text(WATER)
+    Path("grompp.mdp").write_text("nsteps = 500\ndt = 0.001\ncoulombtype = PME\n")
+    run(*["gmx_mpi", "-nobackup", "solvate", "-cs", "-box", "3", "-o", "conf.gro", "-p", "topol.top"])
+    run("gmx_mpi", "-nobackup", "grompp")
+    return _summary(*MPIRUN, "--bind-to", "none", "gmx_mpi", "-nobackup", "mdrun", "-ntomp", threads)
 
 
 def _loop(summary):
@@ -121,12 +133,13 @@ def savings_on_cpus():
     if shutil.which("lmp"):
         runs = _in_turns(lambda: _lammps(20, 1500), lambda: _lammps(20, 1500, "balance 1.0 shift x 20 1.0"))
         yield _row("LAMMPS with most atoms on one rank", "load_imbalance", *runs, _seconds)
-        runs = _in_turns(
-            *(lambda n=n: _lammps(32, 400, options=["-sf", "omp"], OMP_NUM_THREADS=n) for n in "21")
-        )
-        yield _row("LAMMPS with two threads for each core", "too_many_threads", *runs, _seconds)
     else:
-        yield Row("An uneven load, and too many threads", NO_LAMMPS)
+        yield Row("An uneven load", NO_LAMMPS)
+    if shutil.which("gmx_mpi"):
+        runs = _in_turns(lambda: _gromacs(2), lambda: _gromacs(1), pairs=1)
+        yield _row("GROMACS with two threads for each core", "too_many_threads", *runs, _seconds)
+    else:
+        yield Row("Too many threads", "skipped: needs Debian's gromacs")
     if shutil.which("pw.x") and "OPENBLAS" in os.environ:
         Path("si.in").write_text(SILICON)
         command = *MPIRUN, "pw.x", "-in", "si.in"
@@ -179,10 +192,12 @@ def stages():
     if not shutil.which("lmp"):
         yield Row(what, NO_LAMMPS)
         return
-    errors = []
-    for _ in range(5):
+    errors, findings = [], 0
+    for _ in range(10):
         summary = _lammps(32, 800, "delete_atoms overlap 0.1 all all\nminimize 0 0 100 100")
         begin = float(Path("begin.txt").read_text()) - summary["job"]["begin_epoch_seconds"]
         errors.append(_loop(summary).get("begin_seconds", 0) - begin)
+        findings += len(summary["findings"])
+    yield Row("Findings in 10 even runs of LAMMPS", str(findings), "0", not findings)
     worst = max(errors, key=abs)
-    yield Row(what, f"begins within {abs(worst):.2f} s, in 5 runs", "0.5 s", abs(worst) < 0.5)
+    yield Row(what, f"begins within {abs(worst):.2f} s, in 10 runs", "0.5 s", abs(worst) < 0.5)

@@ -174,8 +174,11 @@ def _recurring(sampled: SampledNode, span: Loop) -> Activity | None:
     edges = np.r_[times[0], (times[1:] + times[:-1]) / 2, times[-1]]
     weighted = Activity(edges, running_sum(spread[groups] * (groups > 0) * np.diff(edges)))
     early, middle, late = edges[weighted.quantiles(0.3, 0.6, 0.9)]
-    halves = (groups[(times > begin) & (times < end)] for begin, end in ((early, middle), (middle, late)))
+    halves = [groups[(times > begin) & (times < end)] for begin, end in ((early, middle), (middle, late))]
     recurs = np.isin(groups, np.intersect1d(*halves)) & (groups > 0)
+    # A rare stack may miss one half by chance.
+    is_rare = np.isin(groups, np.union1d(*halves)) & (counts[groups] < 4 * _LEAST_SAMPLES) & (groups > 0)
+    recurs |= is_rare & ((is_rare & ~recurs).sum() < recurs.sum() / 2)
     found = Activity(edges, running_sum(recurs * np.diff(edges)))
     loop = steady_span(found)
     return found if loop and weighted.part_in(loop.begin, loop.end) >= _OF_ACTIVITY else None

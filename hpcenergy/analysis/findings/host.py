@@ -21,6 +21,8 @@ from hpcenergy.model.results.summary import Evidence, Finding, StageEntry
 #: With fewer moments of samples, or less time, nothing is judged.
 _LEAST_MOMENTS, _LEAST_SECONDS = 20, 2.0
 _BALANCE = "Divide the work more evenly among the ranks."
+#: How often sampling may make an even load look uneven.
+_BY_CHANCE = 0.005
 #: No real division of work is quite even.
 _OF_IMBALANCE = np.array([1, 0.7, 1])
 
@@ -67,7 +69,7 @@ def _uneven_waits(
     gap, chance = mean - parts[least], variances.mean()
     error = np.sqrt(variances[least] * (1 - 2 / count) + chance / count)
     shrunk = gap * max(1 - chance / max(parts.var(ddof=1), 1e-12), 0)
-    value = max(shrunk, low := gap - NormalDist().inv_cdf(1 - 0.025 / count) * error)
+    value = max(shrunk, low := gap - NormalDist().inv_cdf(1 - _BY_CHANCE / count) * error)
     busiest, seconds = ranks[least], savings.seconds
     finding = savings.finding(
         "load_imbalance",
