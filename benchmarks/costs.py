@@ -17,6 +17,7 @@ import stacks
 BENCHMARKS = [
     *(on_node.startup, on_node.hook, on_node.crowd),
     *(stacks.stacks_slowdown, stacks.stacks_crowd, stacks.stacks_startup, stacks.stacks_accuracy),
+    stacks.stacks_coupled,
     *(findings.savings_recorded, findings.savings_on_cpus, findings.savings_on_test_gpus, findings.stages),
     *(on_gpu.kernels, on_gpu.regions, on_gpu.sampler),
     *(at_scale.long, at_scale.launches, at_scale.wide, at_scale.shared, at_scale.week),

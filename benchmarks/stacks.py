@@ -125,3 +125,35 @@ def stacks_accuracy():
         return
     worst = max(abs(distance) for *_, distance in against_perf(_lammps(8000)))
     yield Row(what, f"within {worst:.1f} standard errors", "3", worst < 3)
+
+
+COUPLED = """void work(void) {
+    #pragma omp parallel
+    for (int step = 0; step < 100; step++) {
+        for (volatile int i = 0; i < 20000; i++);
+        #pragma omp barrier
+    }
+}
+"""
+
+
+def stacks_coupled():
+    """Every core has a thread, with a barrier each 30 µs or so. A look must not catch them waiting for it."""
+    what = "Time in OpenMP's runtime below Python, against perf's"
+    if not shutil.which("perf"):
+        yield Row(what, "skipped: needs perf")
+        return
+    Path("work.c").write_text(COUPLED)
+    run("cc", "-shared", "-fPIC", "-fopenmp", "work.c", "-o", "work.so")
+    command = sys.executable, "-c", "import ctypes\nfor _ in range(4000): ctypes.CDLL('./work.so').work()"
+    run("perf", "record", "-q", "-F", "199", "-e", "task-clock:u", *command)
+    theirs = statistics.fmean(
+        "libgomp" in line for line in run("perf", "script", "-F", "ip,dso").stdout.splitlines()
+    )
+    run(*HPCENERGY, "-q", "run", "--", *command)
+    joules = {
+        row["name"]: row["self_energy"]["total"]["value"]
+        for row in hpcenergy.load("job.h5").summary()["libraries"]
+    }
+    ours = sum(one for name, one in joules.items() if "libgomp" in name) / sum(joules.values())
+    yield Row(what, f"{ours:.0%} against {theirs:.0%}", "within 10 points", abs(ours - theirs) < 0.1)

@@ -194,9 +194,12 @@ bool begin_look(struct thread *thread, bool displaces)
     look->copy = (struct stack_copy){0};
     look->python.count = 0;
     look->steady_looks = runs ? look->steady_looks + 1 : 0;
-    /* Python's frames are read now, and must fit the native ones. */
+    /* Python's frames are read now, so after a slow tick the native ones may be those of a later line. That is the
+     * lesser error only if the thread has others to wait for. */
+    const struct process *process = thread->process;
+    bool may_be_slow = !process->python || process->has_mpi || process->busy_workers;
     if (runs)
-        arm(look, thread->tid, displaces && look->steady_looks > 1 && !thread->process->python);
+        arm(look, thread->tid, displaces && look->steady_looks > 1 && may_be_slow);
     if (!runs && look->can_see_registers)
         copy_blocked(thread, line);
     else

@@ -203,6 +203,7 @@ bool refresh_mappings(struct process *process, int64_t age_ns)
         char *deleted = strstr(line + start, " (deleted)");
         if (deleted)
             *deleted = 0;
+        process->has_mpi |= strstr(line + start, "/libmpi") != NULL;
         one.binary = use_binary(line[start] ? line + start : "(generated code)", inode << 1 | (deleted != NULL));
         mappings = grown(mappings, count, sizeof *mappings);
         mappings[count++] = one;

@@ -90,6 +90,7 @@ struct process {
     struct rank { int number; char name[64]; } rank;
     /* A process that another recording, or another step of this one, has started is left to that. */
     bool is_foreign;
+    bool has_mpi;
     struct mapping *mappings;
     size_t mapping_count;
     int64_t found_ns, mapped_ns;

@@ -279,6 +279,13 @@ class SampledNode:
         is_in = frames.stacks_with(tree, frames.is_mpi)[stacks] & self._is_main
         is_in |= frames.stacks_with(tree, lambda frame: not frames.is_runtime(frame), frames.is_mpi)[stacks]
         is_in &= ~frames.stacks_with(tree, frames.starts_or_ends_mpi)[stacks]
+        # MPI may start a daemon, such as orted, which only waits in its library.
+        _, pids = np.unique(self._rows["pid"], return_inverse=True)
+        work = self._seconds * self._runs
+        is_in &= (
+            sums_by(pids, work, len(pids))[pids]
+            >= sums_by(self._ranks, work, len(self._node.ranks))[self._ranks] / 20
+        )
         is_native = frames.stacks_with(tree, lambda frame: frame.library != PYTHON)[stacks]
         if not (spans := self._spans.within(span)) or 2 * (is_native & self._runs).sum() < self._runs.sum():
             return {}

@@ -40,8 +40,8 @@ from hpcenergy.store.spool.stacks import gather_stacks, look_up_lines
 from hpcenergy.store.spool.workers import Family, Process, divide
 from hpcenergy.system import profiles
 
-#: Each GPU's list is read at a moment of its own, once a second at most.
-_MARGIN_NS = 250_000_000
+#: Each GPU's list is read at a moment of its own. This is half the shortest time from one round to the next.
+_MARGIN_NS = 100_000_000
 
 
 class Sighting(NamedTuple):
@@ -58,17 +58,18 @@ def sightings(files: list[list[Stored]], ranks: dict[str, Rank], offset_ns: int)
     """Gather the records of each file. A step's sampler knows best whose a process is."""
     found: list[Sighting] = []
     moments = sorted(
-        record.get("time_ns", 0)
+        (record.get("time_ns", 0), record["sensor"])
         for records in files
         for record in records
         if record["type"] in ("gpu_process", "gpu_process_gone")
     )
 
     def round_of(record: Stored) -> tuple[int, int]:
-        """Return when the lists that were read together with this one began and ended."""
+        """Return when this list, and those of other GPUs that were read with it, began and ended."""
         time_ns = record.get("time_ns", 0)
-        first, after = (bisect(moments, time_ns + way * _MARGIN_NS) for way in (-1, 1))
-        return moments[first] + offset_ns, moments[after - 1] + offset_ns + 1
+        first, after = (bisect(moments, (time_ns + way * _MARGIN_NS, "")) for way in (-1, 1))
+        times = [time_ns, *(ns for ns, sensor in moments[first:after] if sensor != record["sensor"])]
+        return min(times) + offset_ns, max(times) + offset_ns + 1
 
     last_end_ns = max((rank.end_ns for rank in ranks.values()), default=0)
     for records in files:

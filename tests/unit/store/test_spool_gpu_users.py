@@ -1,3 +1,5 @@
+import pytest
+
 from hpcenergy.store.spool.reader import sightings
 
 
@@ -12,8 +14,9 @@ def lives(*seen):
     return [(one.begin_ns // 10**6, one.end_ns // 10**6) for one in sightings([records], {}, 0)]
 
 
-def test_a_process_is_not_taken_to_live_on_into_the_one_that_follows_it():
-    assert lives(("a", 1, 1000, 2000), ("a", 2, 3000, 4000)) == [(1000, 2000), (3000, 4000)]
+@pytest.mark.parametrize(("gpu", "begin"), [("a", 3000), ("a", 2200), ("a", 2050), ("b", 2200)])
+def test_a_process_is_not_taken_to_live_on_into_the_one_that_follows_it(gpu, begin):
+    assert lives(("a", 1, 1000, 2000), (gpu, 2, begin, 4000)) == [(1000, 2000), (begin, 4000)]
 
 
 def test_processes_that_two_gpus_list_in_one_round_lived_at_the_same_time():

@@ -198,3 +198,11 @@ def test_the_answer_for_a_real_program_fits_one_screen(path):
 def test_the_readme_shows_what_the_summary_of_its_job_says():
     shown = re.search(r"summary begins:\s+```\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert summary_table.full(summary_of("h200-stacks/pyfr")).startswith(shown)
+
+
+def test_a_daemon_that_mpi_starts_is_no_time_in_mpi():
+    tree, samples = sampled([rank(0.2)[0], lambda t: "main@orted;poll@libopen-pal.so.40 blocked"], 10)
+    samples["pid"] = samples["thread"]
+    made = Recording()
+    summary = made.node([made.rank(0, 0, 10, stack_samples=samples)], [], call_tree=tree).summary()
+    assert summary["ranks"][0]["mpi_seconds"] == pytest.approx(2, abs=0.4)
