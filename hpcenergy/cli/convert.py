@@ -85,9 +85,10 @@ def import_(
         str | None, typer.Option("--work", metavar="N", help="A run's work, such as '1024^2*500'.")
     ] = None,
     work_unit: Annotated[
-        str | None, typer.Option("--work-unit", help="Its unit; CI, cell iterations, by default.")
+        str | None,
+        typer.Option("--work-unit", metavar="UNIT", help="Its unit; CI, cell iterations, by default."),
     ] = None,
-    label: Annotated[str | None, typer.Option("--label", help="A name for the runs.")] = None,
+    label: Annotated[str | None, typer.Option("--label", metavar="NAME", help="A name for the runs.")] = None,
     tag: Annotated[
         list[str] | None, typer.Option("--tag", metavar="KEY=VALUE", help="A tag, to group runs by later.")
     ] = None,
@@ -96,7 +97,10 @@ def import_(
         typer.Option("--response", metavar="DELAY_MS,TAU_MS", help="How the GPU's sensor lags, if known."),
     ] = None,
 ) -> None:
-    """Turn logs of nvidia-smi, or traces of the Kokkos energy tools, into job files."""
+    """Turn other tools' logs and traces into job files.
+
+    It reads logs of nvidia-smi, and traces of the Kokkos energy tools.
+    """
     lag = None if response is None else _parse_response(response)
     given = JobMetadata()
     if label is not None:
@@ -194,7 +198,10 @@ def export(
         str | None, typer.Option(metavar="NAME", help="For folded: only this region's stacks.")
     ] = None,
 ) -> None:
-    """Write a job for Perfetto, as CSV, in trace format v1, or as folded stacks."""
+    """Write a job in a format that other tools read.
+
+    The formats are Perfetto's, CSV, trace format v1 and folded stacks.
+    """
     from hpcenergy.api.open import StoredJob, time_range
     from hpcenergy.api.series import export_data
     from hpcenergy.render.export import csv_folder, folded, perfetto, trace_v1

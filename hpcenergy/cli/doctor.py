@@ -28,7 +28,7 @@ def doctor(
     ] = None,
     format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
 ) -> None:
-    """Show what can be measured here, what is estimated and why."""
+    """Show what is measured or estimated here, and why."""
     from hpcenergy.experiments.doctor import examine
     from hpcenergy.render.text import grids, machine_tables
 
@@ -78,7 +78,10 @@ def calibrate(
     from_readings: Annotated[Path | None, typer.Option(hidden=True)] = None,
     speed: Annotated[float, typer.Option(hidden=True, min=0.1)] = 1.0,
 ) -> None:
-    """Measure how a GPU's power sensor responds, or a CPU's power, for later jobs."""
+    """Measure a GPU sensor's response, or a CPU's power.
+
+    Later jobs use the result.
+    """
     if cpu:
         if gpu is not None:
             raise Error("--cpu and --gpu are two calibrations", "run one after the other")

@@ -43,7 +43,7 @@ def jobs(
         str | None, typer.Option("-o", "--output", metavar="FILE", help="Write a page, such as jobs.html.")
     ] = None,
 ) -> None:
-    """List the jobs under some folders, and add up their energy."""
+    """List the jobs in folders, and add up their energy."""
     from hpcenergy.api.jobs import jobs_under
     from hpcenergy.render.text import grids, jobs_table
 

@@ -16,6 +16,7 @@ import typer
 
 from hpcenergy.cli import convert, doctor, jobs, merge, reading, record, report, roofline, start, study
 from hpcenergy.cli.console import say
+from hpcenergy.cli.help import Command, Program
 from hpcenergy.errors import Error
 from hpcenergy.system import installation, site_config
 from hpcenergy.system.installation import native_path
@@ -56,6 +57,7 @@ _START_ELSEWHERE = {"salloc", "qsub", "bsub", "ssh"}
 _OTHER_LAUNCHERS = {"mpirun_rsh", "charmrun", "pbsdsh", "blaunch", "pdsh", "clush", "mpiexec_mpt"}
 
 app = typer.Typer(
+    cls=Program,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -64,22 +66,23 @@ app = typer.Typer(
 app.callback(invoke_without_command=True, subcommand_metavar="LAUNCHER ARGS... | COMMAND ARGS...")(
     record.options
 )
-app.command("run")(record.run)
-app.command("exec")(record.exec_)
-app.command("merge")(merge.merge)
-app.command("import")(convert.import_)
-app.command("summarize")(reading.summarize)
-app.command("scaling")(reading.scaling)
-app.command("compare")(reading.compare)
-app.command("jobs")(jobs.jobs)
-app.command("report")(report.report)
-app.command("export")(convert.export)
-app.command("include-path")(include_path)
-app.command("doctor")(doctor.doctor)
-app.command("calibrate")(doctor.calibrate)
-app.command("roofline")(roofline.roofline)
-app.command("study", context_settings=study.SETTINGS)(study.study)
-app.command("template")(template)
+_command = functools.partial(app.command, cls=Command)
+_command("run")(record.run)
+_command("exec")(record.exec_)
+_command("merge")(merge.merge)
+_command("import")(convert.import_)
+_command("summarize")(reading.summarize)
+_command("scaling")(reading.scaling)
+_command("compare")(reading.compare)
+_command("jobs")(jobs.jobs)
+_command("report")(report.report)
+_command("export")(convert.export)
+_command("include-path")(include_path)
+_command("doctor")(doctor.doctor)
+_command("calibrate")(doctor.calibrate)
+_command("roofline")(roofline.roofline)
+_command("study", context_settings=study.SETTINGS)(study.study)
+_command("template")(template)
 
 
 def _takes_next_word(word: str, valued: dict[str, bool]) -> bool:

@@ -62,7 +62,7 @@ def merge(
     keep_spool: Annotated[bool, typer.Option("--keep-spool", help="Do not remove the spool.")] = False,
     quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Print no summary.")] = False,
 ) -> None:
-    """Turn a spool into a job file; this also recovers a killed job.
+    """Make a job file from a spool, also of a killed job.
 
     Under srun or mpirun, the ranks share the work.
     """

@@ -55,7 +55,7 @@ BeginOption = Annotated[
 EndOption = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Stop here.")]
 WorkOption = Annotated[str | None, typer.Option(metavar="N", help="The work of a run, such as '1024^2*500'.")]
 WorkUnitOption = Annotated[
-    str | None, typer.Option(metavar="UNIT", help="Its unit, such as FLOP, ns or tokens.")
+    str | None, typer.Option(metavar="UNIT", help="The work's unit, such as FLOP, ns or tokens.")
 ]
 WorkFromOption = Annotated[
     str | None,
@@ -259,7 +259,10 @@ def scaling(
     price: PriceOption = None,
     methods: MethodsOption = False,
 ) -> None:
-    """Tabulate speed, power and energy by label, tag, GPUs and ranks."""
+    """Tabulate speed, power and energy against size.
+
+    Runs are grouped by label, tag, GPUs and ranks.
+    """
     from hpcenergy.api.runs import scaling_of
     from hpcenergy.render.text import grids, many_methods, scaling_table
 
@@ -307,7 +310,7 @@ def compare(
     price: PriceOption = None,
     methods: MethodsOption = False,
 ) -> int:
-    """Tell how time, energy and power changed between versions."""
+    """Tell how time and energy changed between versions."""
     from hpcenergy.api.runs import comparison_of
     from hpcenergy.render.text import compare_table, grids, many_methods
 

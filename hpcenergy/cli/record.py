@@ -135,8 +135,9 @@ def options(context: typer.Context, version: bool, **given: Any) -> None:
         hpcenergy [OPTIONS] sbatch SBATCH-ARGS SCRIPT ARGS
         hpcenergy summarize job.h5
 
-    The options are for recording, and come before the launcher's name. Each has a variable too,
-    such as HPCENERGY_WORK_UNIT, except for those of --replay.
+    These options are for recording, and come before the launcher's name. Each has a variable too,
+    such as HPCENERGY_WORK_UNIT, except for those of --replay. For a command's own options, run:
+    hpcenergy COMMAND --help
     """
     if version:
         print(f"hpcenergy {hpcenergy.__version__}")
@@ -183,7 +184,13 @@ _declare_flags()
 
 
 def run(context: typer.Context) -> None:
-    """Record a program or a script, with every launch that it makes: run -- COMMAND."""
+    """Record a program, or a script with its launches.
+
+    \b
+        hpcenergy [OPTIONS] run -- PROGRAM-OR-SCRIPT ARGS
+
+    For the options, see hpcenergy --help.
+    """
     request: Request = context.obj
     if sbatch.is_sbatch(request.command):
         _submit(request.command, request.options)
@@ -206,5 +213,12 @@ def _submit(command: list[str], options: Options) -> NoReturn:
 
 
 def exec_(context: typer.Context) -> None:
-    """Record one rank under any launcher: --spool DIR exec -- PROGRAM."""
+    """Record one rank, under any launcher.
+
+    \b
+        LAUNCHER hpcenergy --spool DIR [OPTIONS] exec -- PROGRAM ARGS
+        hpcenergy merge DIR
+
+    For the options, see hpcenergy --help.
+    """
     launch.become_rank(context.obj.command, context.obj.options)

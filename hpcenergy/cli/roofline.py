@@ -112,10 +112,10 @@ def roofline(
     ] = "roofline.h5",
     format: Annotated[Format, typer.Option(help="The output format.")] = Format.table,
 ) -> None:
-    """Map this machine's speed and power, from streaming to compute.
+    """Map speed and power, from streaming to compute.
 
     \b
-        hpcenergy roofline                              measure, for about two minutes
+        hpcenergy roofline                              measure, in about 2 min
         hpcenergy roofline -- srun -n 4                 each rank its own GPU
         hpcenergy roofline roofline.h5 --place job.h5   show an earlier file
 

@@ -133,16 +133,17 @@ def study(
     price: reading.PriceOption = None,
     methods: reading.MethodsOption = False,
 ) -> None:
-    """Run a sweep over rank counts, variants and parameters, and print its scaling table.
+    """Run a sweep over ranks, variants and parameters.
 
     \b
         hpcenergy study --ranks 1,2,4 --variant plain= --variant fused=--fuse \\
             -o DIR -- srun --gpus-per-task=1 ./solver {variant}
 
     {variant} stands for a variant's ARGS, and {ranks} for the rank count, which is otherwise added
-    as -n. Both work in --work, which like all recording options comes before study. The same command
-    resumes a study. If the program or an input has changed, it moves the earlier runs to
-    DIR/earlier-N and starts again.
+    as -n. Both work in --work, which like all recording options comes before study.
+
+    The study ends with its scaling table. The same command resumes a study. If the program or an input
+    has changed, it moves the earlier runs to DIR/earlier-N and starts again.
     """
     from hpcenergy.experiments.study.plan import Plan, parse_ranks, parse_sweeps, parse_variants
     from hpcenergy.experiments.study.runner import Runner, StudyFolder, rehearse, sbatch_command, submit

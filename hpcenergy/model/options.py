@@ -49,14 +49,14 @@ class Option(NamedTuple):
 
 
 class Options(NamedTuple):
-    """How to record a job. The order is that of --help, and the names are keys in stored files."""
+    """How to record a job. The names are keys in stored files."""
 
     output: Annotated[
         str, Option("The job file. Slurm's codes, such as %j, expand.", "FILE", short="-o", in_study=False)
     ] = DEFAULT_OUTPUT
     work: Annotated[float | None, Option("The job's work, such as '1024^2*500'.", "N", takes=str)] = None
     work_unit: Annotated[
-        str | None, Option("Its unit, such as FLOP or ns. The default is CI, cell iterations.")
+        str | None, Option("The work's unit, such as FLOP or ns. The default is CI, cell iterations.", "UNIT")
     ] = None
     work_pattern: Annotated[str | None, Option("Find the work in a line of the job's output.", "REGEX")] = (
         None
@@ -82,7 +82,7 @@ class Options(NamedTuple):
         ),
     ] = {}
     phase_log: Annotated[str | None, Option("Look for those lines in this log, not in stdout.", "LOG")] = None
-    label: Annotated[str | None, Option("A name for this run.")] = None
+    label: Annotated[str | None, Option("A name for this run.", "NAME")] = None
     tags: Annotated[
         dict[str, str], Option("A tag, to group runs by later.", "KEY=VALUE", "tag", pair="mesh=fine")
     ] = {}
