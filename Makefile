@@ -6,14 +6,14 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 
 # What an editable install copies or compiles. Folders are listed too, so that a deletion counts.
-BUILT_FROM := pyproject.toml $(shell find launch slurm 2>/dev/null)
+BUILT_FROM := pyproject.toml $(shell find launch release slurm -name __pycache__ -prune -o -print 2>/dev/null)
 
-SHELL_SCRIPTS = $(shell find $(wildcard .ci benchmarks examples launch slurm tests) -type f \
+SHELL_SCRIPTS = $(shell find $(wildcard .ci benchmarks examples launch release slurm tests) -type f \
 	-exec awk '/^.!.*[\/ ](ba)?sh( |$$)/ { print FILENAME } { nextfile }' {} +)
 
 CUPTI_HEADERS := $(addprefix build/cupti/,11.8 12.9 13.5)
 
-.PHONY: demo install test unit lint
+.PHONY: demo install wheel test unit lint
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -24,6 +24,15 @@ demo: $(VENV)/.demo-installed
 	hpcenergy summarize build/demo.h5
 
 install: $(VENV)/.demo-installed
+
+# An sdist, and from it a wheel for any Linux with glibc 2.17 or later. auditwheel refuses one that needs more.
+wheel: export PATH := $(BIN):$(PATH)
+wheel: $(VENV)/.wheel-installed
+	@$(need_compiler)
+	rm -rf build/wheel dist/hpcenergy-*
+	CC="$(CURDIR)/release/cc" python -m build --outdir build/wheel
+	auditwheel repair --plat manylinux_2_17_$$(uname -m) --only-plat --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist/
 
 # The tests already use every core, and NumPy's idle threads would spin.
 test unit: export OPENBLAS_NUM_THREADS := 1
@@ -70,6 +79,11 @@ $(VENV)/.dev-installed: $(BUILT_FROM) | $(VENV)/bin/pip
 	@$(need_compiler)
 	$(INSTALL) --editable '.[dev]' mpich
 	@touch $@ $(VENV)/.demo-installed
+
+# Zig is pinned, because its releases differ in which of a C compiler's options they take.
+$(VENV)/.wheel-installed: | $(VENV)/bin/pip
+	$(INSTALL) auditwheel build patchelf ziglang==0.17.1
+	@touch $@
 
 # A third-party Kokkos program. Pinned, because tests count its kernels.
 $(VENV)/.peclet-installed: | $(VENV)/bin/pip

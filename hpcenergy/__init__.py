@@ -34,7 +34,7 @@ else:
         return getattr(import_module(f"hpcenergy.model.results.{modules[name]}"), name)
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Comparison", "Error", "Jobs", "Scaling", "Summary", "__version__", "add_counts", "add_work", "compare",
     "jobs", "load", "load_runs", "region", "scaling",

@@ -50,13 +50,22 @@ add_executable(hpcenergy-keeper shim/keeper.c shim/node_folder.c common/ask.c)
 add_executable(hpcenergy-stacks
   stacks/main.c stacks/processes.c stacks/look.c stacks/unwind.c stacks/python.c stacks/binary.c stacks/lines.c
   stacks/output.c common/process.c)
-target_link_libraries(hpcenergy-stacks PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+target_link_libraries(hpcenergy-stacks PRIVATE ${CMAKE_DL_LIBS})
 add_executable(signal-witness witness.c)
 
 add_executable(command command.c common/caller.c)
 set_target_properties(command PROPERTIES OUTPUT_NAME hpcenergy)
 if(SKBUILD)
   install(TARGETS command DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  # What docs/site.md gives a site's users: the command in a folder of its own, and regions for their Python.
+  install(TARGETS command DESTINATION "${SKBUILD_DATA_DIR}/libexec/hpcenergy")
+  install(FILES ../release/modulefile DESTINATION "${SKBUILD_DATA_DIR}/share/hpcenergy")
+  install(FILES ../hpcenergy/__init__.py ../hpcenergy/annotate.py ../hpcenergy/errors.py
+    DESTINATION "${SKBUILD_DATA_DIR}/share/hpcenergy/python/hpcenergy")
+endif()
+if(SKBUILD_STATE STREQUAL "wheel")
+  file(WRITE "${CMAKE_BINARY_DIR}/commit.txt" "$ENV{HPCENERGY_COMMIT}\n")
+  install(FILES "${CMAKE_BINARY_DIR}/commit.txt" DESTINATION hpcenergy/_native)
 endif()
 
 install(TARGETS hpcenergy hpcenergy-interpose hpcenergy-roctx hpcenergy-cuda hpcenergy-sbatch hpcenergy-drain

@@ -17,20 +17,21 @@
 
 #include "common/caller.h"
 
-static bool holds_package(const char *folder)
+static bool holds(const char *folder, const char *name)
 {
     char path[PATH_MAX + 32];
-    snprintf(path, sizeof path, "%s/hpcenergy/cli/start.py", folder);
+    snprintf(path, sizeof path, "%s/%s", folder, name);
     return access(path, F_OK) == 0;
 }
 
 static void point_python_at(const char *prefix)
 {
-    const char *path = getenv("PYTHONPATH");
+    /* A virtual environment has the package, so one in PYTHONPATH is somebody else's. */
+    const char *path = holds(prefix, "pyvenv.cfg") ? NULL : getenv("PYTHONPATH");
     char *folders = strdup(path ? path : ""), *rest;
     /* pip's --target puts the package in the prefix itself. Other layouts rely on PYTHONPATH. */
     const char *ours = prefix;
-    for (char *next = folders; ours && !holds_package(ours); next = NULL)
+    for (char *next = folders; ours && !holds(ours, "hpcenergy/cli/start.py"); next = NULL)
         ours = folders ? strtok_r(next, ":", &rest) : NULL;
     if (ours)
         setenv("PYTHONPATH", ours, 1);
@@ -59,6 +60,11 @@ int main(int count, char **words)
         return 2;
     }
     *strrchr(folder, '/') = '\0';
+    /* The module file puts a copy in PATH that has no python beside it. */
+    static const char copy[] = "/libexec/hpcenergy";
+    size_t length = strlen(folder);
+    if (length >= strlen(copy) && strcmp(folder + length - strlen(copy), copy) == 0)
+        strcpy(folder + length - strlen(copy), "/bin");
     snprintf(script, sizeof script, "%s/hpcenergy-python", folder);
     char *last = strrchr(folder, '/');
     if (last)

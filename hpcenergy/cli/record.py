@@ -10,13 +10,13 @@ from typing import Any, NoReturn, cast
 
 import typer
 
-import hpcenergy
 from hpcenergy.cli.console import say
 from hpcenergy.cli.supervised_job import record_and_merge
 from hpcenergy.errors import Error
 from hpcenergy.model.option_values import parse_pairs
 from hpcenergy.model.options import DECLARED, DEFAULT_OUTPUT, FLAGS, TASK_OUTPUT, Options
 from hpcenergy.system import output_files
+from hpcenergy.system.version import full_version
 from hpcenergy.system.work import compiled, parse_work
 from hpcenergy.wrapper import allocation, launch, ranks, sbatch, supervise
 
@@ -140,7 +140,7 @@ def options(context: typer.Context, version: bool, **given: Any) -> None:
     hpcenergy COMMAND --help
     """
     if version:
-        print(f"hpcenergy {hpcenergy.__version__}")
+        print(f"hpcenergy {full_version()}")
         raise typer.Exit
     command = context.invoked_subcommand
     if command is None:

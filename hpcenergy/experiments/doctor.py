@@ -8,7 +8,6 @@ from importlib import metadata
 
 import h5py
 
-import hpcenergy
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.errors import Error
 from hpcenergy.experiments.record_workload import recorded
@@ -31,6 +30,7 @@ from hpcenergy.model.sensor import STACKS, Domain
 from hpcenergy.model.slurm import PLUGINS
 from hpcenergy.store.spool.reader import SpoolReader
 from hpcenergy.system.installation import python_module
+from hpcenergy.system.version import full_version
 from hpcenergy.wrapper.ranks import own_rank
 from hpcenergy.wrapper.slurm_energy import SlurmCommands
 
@@ -61,7 +61,7 @@ _OF_INTEREST |= {"polled_power", "parts_exceed_node", "shared_node", "gap", "no_
 
 def versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {
-        "hpcenergy": hpcenergy.__version__,
+        "hpcenergy": full_version(),
         "python": platform.python_version(),
         "system": platform.platform(),
         "hdf5": h5py.version.hdf5_version,

@@ -1,4 +1,4 @@
-"""A site's or a user's settings, from TOML files. docs/sensors.md describes them."""
+"""A site's or a user's settings, from TOML files. docs/site.md describes them."""
 
 from __future__ import annotations
 

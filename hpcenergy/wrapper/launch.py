@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn, cast
 
-import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model import option_values, secrets
 from hpcenergy.model.metadata import JobMetadata
@@ -23,6 +22,7 @@ from hpcenergy.store.spool.folder import END_REQUEST, SpoolFolder
 from hpcenergy.store.spool.format import SCRIPT_END
 from hpcenergy.system import output_files, profiles, work
 from hpcenergy.system.installation import own_environment, python_module
+from hpcenergy.system.version import full_version
 from hpcenergy.wrapper import allocation, ranks, rewrite, slurm_energy, supervise
 from hpcenergy.wrapper.launchers import launch_line
 from hpcenergy.wrapper.output_tap import Tap, reads_output
@@ -80,7 +80,7 @@ def _description(command: list[str], options: Options, run: str, launcher: str) 
         "slurm": allocation.slurm_ids(),
         "allocated_hosts": allocation.hostlist(),
         "begin_epoch_ns": time.time_ns(),
-        "versions": {"hpcenergy": hpcenergy.__version__, "python": sys.version.split()[0]},
+        "versions": {"hpcenergy": full_version(), "python": sys.version.split()[0]},
         # Under exec the other ranks are already running, so it is too late to refuse.
         "profiles": profiles.GPU_FILES.load(skip_damaged=launcher == "exec"),
     }

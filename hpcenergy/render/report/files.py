@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import altair as alt
 import vl_convert
 
-from hpcenergy import __version__
 from hpcenergy.api.columns import Row
 from hpcenergy.errors import Error
 from hpcenergy.render.report.page import Advice, FlameGraph, Messages, Page, Plot, Section
@@ -23,6 +22,7 @@ from hpcenergy.render.text.cells import DOUBT_LEGEND, printable, shorten
 from hpcenergy.render.text.grids import Column, Table, explanations, split_to_fit
 from hpcenergy.system import installation
 from hpcenergy.system.installation import own_environment
+from hpcenergy.system.version import full_version
 
 _HERE = Path(__file__).parent
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
@@ -210,7 +210,7 @@ def html(page: Page) -> bytes:
         "<noscript><p>The plots need JavaScript.</p></noscript>",
         *map(_section, page.sections),
         _element("p", legend, 'class="note legend"'),
-        _element("footer", f"hpcenergy {__version__}", 'class="note"'),
+        _element("footer", f"hpcenergy {full_version()}", 'class="note"'),
         *(f"<script>{script}</script>" for script in scripts),
         "</body></html>\n",
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hpcenergy
 from hpcenergy.analysis import wording
 from hpcenergy.analysis.comparison.comparability import is_of_an_uncounted_meter
 from hpcenergy.analysis.summary.advice import may_be_ahead
@@ -360,12 +359,12 @@ def _sensor(one: SensorEntry) -> str:
 def methods(summary: Summary, subject: str = "The job") -> str:
     """State the hardware, the sensors, their sampling, the boundary, and what is estimated."""
     summary = as_shown(summary)
-    versions = all_of(summary["setup"]["recorded_by"]) or hpcenergy.__version__
+    versions = all_of(summary["setup"]["recorded_by"])
     sensors = {
         (one["domain"], one["source"], one["quantity"]): one for one in summary["sensors"] if one["counted"]
     }
     sentences = [
-        f"Energy was recorded with hpcenergy {versions}.",
+        f"Energy was recorded with hpcenergy {versions}".rstrip() + ".",
         _hardware(summary, subject),
         *(_sensor(one) for one in sensors.values() if one["quantity"] != "load"),
     ]

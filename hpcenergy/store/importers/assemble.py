@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-import hpcenergy
 from hpcenergy.errors import Error
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.profiles import ResponseFigures
@@ -21,6 +20,7 @@ from hpcenergy.store.combine import splice_records
 from hpcenergy.store.importers import nvidia_smi, trace_v1
 from hpcenergy.store.importers.log_lines import looks_like_log
 from hpcenergy.store.importers.process import SOURCE, Process, events_of, update_period
+from hpcenergy.system.version import full_version
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".log", ".txt", ".out")
 _EXPECTED = f"PREFIX-nvml-power.csv or {trace_v1.POWER}"
@@ -244,7 +244,7 @@ def assemble(
         "launcher": "import",
         "imported": True,
         "begin_epoch_ns": min(one.rank.begin_ns for node in nodes for one in node.ranks),
-        "versions": {"hpcenergy": hpcenergy.__version__},
+        "versions": {"hpcenergy": full_version()},
     }
     if run.group:
         job["label"] = run.group

@@ -19,7 +19,6 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-import hpcenergy
 from hpcenergy.model import stored as stored_rows
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import STACK_SAMPLES, TRACKS, Edge, Fencing, RegionTree
@@ -29,6 +28,7 @@ from hpcenergy.model.stacks import SourceLines, ThreadState
 from hpcenergy.model.stored import Column, StoredNode
 from hpcenergy.store.job_file import layout
 from hpcenergy.store.scratch import Scratch
+from hpcenergy.system.version import full_version
 
 _PARCEL_BYTES = 16 << 20
 
@@ -297,7 +297,7 @@ class JobWriter:
             self._whole(name, _text(stored)).attrs["analysis"] = _text(mark).reshape(())
         self._file.attrs["format"] = _text(layout.FORMAT).reshape(())
         self._file.attrs["format_version"] = layout.VERSION
-        self._file.attrs["written_by"] = _text(f"hpcenergy {hpcenergy.__version__}").reshape(())
+        self._file.attrs["written_by"] = _text(f"hpcenergy {full_version()}").reshape(())
 
     def _whole(self, name: str, data: NDArray[Any]) -> h5py.Dataset:
         filters = {"compression": 1, "fletcher32": True} if len(data) else {}
