@@ -29,8 +29,8 @@ def wheel(tmp_path_factory):
     """What a user gets from pip: a wheel built from the sdist, away from the source tree."""
 
     def build(shell):
-        build_sdist = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
-        Shell(ROOT).run(sys.executable, "-c", build_sdist, shell.folder)
+        build_sdist = "import sys, backend; backend.build_sdist(sys.argv[1])"
+        Shell(ROOT).run(sys.executable, "-c", build_sdist, shell.folder, env={"PYTHONPATH": "release"})
         [sdist] = shell.folder.glob("*.tar.gz")
         offline = ["--no-index", "--no-deps", "--no-cache-dir", "--no-build-isolation"]
         shell.run(sys.executable, "-m", "pip", "wheel", *offline, sdist)
