@@ -43,9 +43,10 @@ test: $(VENV)/.dev-installed $(VENV)/.peclet-installed $(CUPTI_HEADERS)
 	"$(BIN)/python" -m pytest -n 4 --dist worksteal --ignore=tests/integration/mpi
 	"$(BIN)/mpiexec" -n 2 "$(BIN)/python" -m pytest -q -p no:cacheprovider --with-mpi tests/integration/mpi
 
-# The tests of single parts, which need no Slurm, MPI or browser.
+# The tests of single parts, which need no Slurm, MPI or browser. Only `make test` runs those marked slow.
+unit: export PYTHONDONTWRITEBYTECODE :=
 unit: $(VENV)/.dev-installed
-	"$(BIN)/python" -m pytest -q -n 3 tests/unit
+	"$(BIN)/python" -m pytest -q -n 3 --dist worksteal -m "not slow" tests/unit
 
 lint: export PATH := $(BIN):$(PATH)
 lint: $(VENV)/.dev-installed

@@ -49,7 +49,11 @@ static Gpu gpus[MAX_GPUS], *visible[MAX_GPUS];
 static unsigned gpu_count, visible_count;
 static double origin_seconds, init_seconds;
 
+/* A test that keeps its own time sets this, in seconds since the epoch. */
+double fake_nvml_seconds;
+
 static double now(void) {
+    if (fake_nvml_seconds) return fake_nvml_seconds;
     struct timespec t;
     clock_gettime(CLOCK_REALTIME, &t);
     return (double)t.tv_sec + (double)t.tv_nsec / 1e9;

@@ -44,6 +44,11 @@ def need(available, what):
         (pytest.fail if os.environ.get("HPCENERGY_TEST_REQUIRE") else pytest.skip)(f"needs {what}")
 
 
+def slow(values):
+    """Further cases of a test, which `make test` runs and `make unit` does not."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def need_program(name):
     need(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"), name)
     return name
@@ -202,6 +207,23 @@ def assert_adds_up(summary):
     for name, joules in energy.items():
         own = sum(region["self_energy"][name]["value"] for region in summary["regions"])
         assert own + summary["outside_regions"][name]["value"] == pytest.approx(joules)
+
+
+def assert_imported_whole(back, original):
+    """A job that was exported and imported has the same energy and regions."""
+    for part, figure in original["energy"].items():
+        assert bool(back["energy"][part]) == bool(figure)
+        if figure:
+            assert back["energy"][part]["value"] == pytest.approx(figure["value"])
+            assert back["energy"][part]["basis"] == figure["basis"]
+    for key in ("command", "nodes", "ranks", "gpus", "seconds", "complete", "exit_code"):
+        assert back["job"][key] == original["job"][key]
+
+    def facts(summary):
+        keys = ("path", "kind", "calls", "ranks", "unclosed", "unfenced", "seconds")
+        return sorted([region[key] for key in keys] for region in summary["regions"])
+
+    assert facts(back) == facts(original)
 
 
 def wait_until(condition, seconds=60):

@@ -15,12 +15,9 @@ JOB = {"command": ["./solver"], "launcher": "srun", "exit_code": 0}
 
 
 def ns(seconds):
+    if isinstance(seconds, float | int):  # The same, and many times as fast.
+        return np.int64(EPOCH_NS + round(seconds * 1e9))
     return EPOCH_NS + np.round(np.asarray(seconds) * 1e9).astype(np.int64)
-
-
-def _one_ns(seconds):
-    """The same as ``ns`` for one time, and many times as fast."""
-    return EPOCH_NS + round(float(seconds) * 1e9)
 
 
 def sensor(name, /, domain, covers, source="test", users=(), **fields):
@@ -78,9 +75,9 @@ class Recording:
         rows, number_of = [], functools.cache(self.region)
         for path, start, stop, *lane in calls:
             region, depth, lane = number_of(path), path.count("/"), lane[0] if lane else 0
-            rows.append((_one_ns(start), 1, depth, region, lane, Edge.BEGIN))
+            rows.append((ns(start), 1, depth, region, lane, Edge.BEGIN))
             if stop is not None:
-                rows.append((_one_ns(stop), 0, -depth, region, lane, Edge.END))
+                rows.append((ns(stop), 0, -depth, region, lane, Edge.END))
         events = np.array([(time_ns, *rest, fencing) for time_ns, _, _, *rest in sorted(rows)], EVENT)
         return Rank(number, int(ns(begin)), int(ns(end)), events=events, **fields)
 

@@ -140,7 +140,7 @@ class Job(Recording):
             if is_open and not _inside(lost, one.begin):
                 symbol = "_Z6launchv" if one.is_kokkos else one.name
                 name = self.regions.add(ROOT, symbol, GPU_COPY_KIND if is_copy else GPU_KERNEL_KIND)
-                times = ns([one.begin, one.end])
+                times = ns(one.begin), ns(one.end)
                 rows.append((*times, region, name, launch, gpus.index(one.gpu), 7, one.is_kokkos, one.blocks))
         rank.gpu_calls = np.array(rows, GPU_CALL)
         used, rank.gpu_calls["track"] = np.unique(rank.gpu_calls["track"], return_inverse=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hpcenergy
-from support.jobs import ROOT, assert_adds_up, codes, regions
+from support.jobs import ROOT, assert_adds_up, codes, regions, slow
 from support.replayed_jobs import CYCLE, replayed, undisturbed
 from support.simulation import IDLE_WATTS
 from support.synthetic import Recording, counter, cpu, gpu, joules, ns, one_rank, steady
@@ -95,7 +95,7 @@ def assert_views_hold(summary):
             assert figure["value"] <= MOST_WATTS * seconds + 1e-3, name
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(10), *slow(range(10, 40))])
 def test_every_view_sums_to_the_total_and_windows_sum_to_the_whole(seed, tmp_path):
     rng = random.Random(seed)
     jobs = [later(any_recording(rng), 15 * number) for number in range(rng.randint(1, 3))]

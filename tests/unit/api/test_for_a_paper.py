@@ -134,6 +134,7 @@ def test_the_example_notebook_runs(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.slow
 def test_latex_tables_compile_and_fit_a_page(capsys, tmp_path, sweep):
     odd = one_rank(10, gpu(power=steady(300, 10)), calls=[("\\input{x} $a_b$ & 5% `q` --x ~#^", 1, 9)])
     lines = [

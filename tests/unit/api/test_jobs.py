@@ -139,6 +139,7 @@ def test_damaged_and_foreign_files_are_named_and_copies_count_once(capsys):
     assert (err.count("\n"), [name for name in names if name not in err]) == (len(names), [])
 
 
+@pytest.mark.slow
 def test_a_job_inside_another_recording_counts_once_and_one_beside_it_counts_too(shell):
     shell.hpcenergy(
         "-q", "-o", "outer.h5", "run", "--", HPCENERGY, "-q", "-o", "inner.h5", "run", "--", "true"

@@ -3,6 +3,8 @@
 import runpy
 import sys
 
+import pytest
+
 from hpcenergy.api.merge import merge_spool
 from hpcenergy.api.pool import Pool
 from hpcenergy.store.spool.folder import SpoolFolder
@@ -30,6 +32,7 @@ def lines_to_merge(folder, steps):
     return count
 
 
+@pytest.mark.slow
 def test_a_merge_is_linear_in_the_number_of_launches(tmp_path):
     _, few, more, most = (lines_to_merge(tmp_path, steps) for steps in (1, 50, 100, 200))
     assert most - more < 2.05 * (more - few)

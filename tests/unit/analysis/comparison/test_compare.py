@@ -159,6 +159,7 @@ def test_a_part_of_a_region_s_name_is_reported_as_the_whole_name(capsys, folders
     assert as_json(capsys, *words, "OLV") == as_json(capsys, *words, "solve")
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_same_result_each_time(capsys, folders, shell):
     words = ["compare", folders / "old", folders / "new", "--region", "solve"]
     result = as_json(capsys, *words)

@@ -127,6 +127,7 @@ def test_how_nodes_are_grouped_changes_nothing_and_the_analysis_changes_no_input
     assert pickle.dumps(recording.nodes) == before
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=25)
 @given(jobs, jobs, scopes, st.data())
 def test_the_order_of_files_changes_nothing(first, second, scope, data):

@@ -16,7 +16,7 @@ from hpcenergy.api.series import job_timeline
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import EVENT, TOTAL, Edge
 from hpcenergy.store.job_file.reader import JobFile
-from support.jobs import assert_adds_up, codes, regions
+from support.jobs import assert_adds_up, codes, regions, slow
 from support.long_jobs import assert_same_totals, long_from, values
 from support.synthetic import (
     Recording,
@@ -95,7 +95,7 @@ def varied(tmp_path_factory):
     return recording.node(ranks, sensors).write(tmp_path_factory.mktemp("long") / "job.h5")
 
 
-@pytest.mark.parametrize("rows", [700, 3000, 9000])
+@pytest.mark.parametrize("rows", [*slow([700]), 3000, 9000])
 @pytest.mark.parametrize("scope", ["job", "node"])
 def test_totals_calls_and_times_are_exact_however_a_node_is_cut(varied, rows, scope):
     cut, whole = both(varied, rows, scope=scope)
@@ -228,6 +228,7 @@ def test_a_long_trace_in_parts_gives_each_kernel_what_the_whole_does(windows, wi
         assert one["joules"]["value"] == pytest.approx(other["joules"]["value"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_trace_s_length(tmp_path, monkeypatch):
     monkeypatch.setattr(stretches, "TRACED_ROWS", 5000)
 

@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,8 +13,7 @@ import hpcenergy
 from hpcenergy.cli.main import run
 from hpcenergy.model.recording import EVENT, ROOT, TOTAL, Edge, Fencing
 from support import synthetic
-from support.hardware import FakeGpu, FakeNvml, FakeRapl, packages
-from support.jobs import calls, codes, regions
+from support.jobs import assert_imported_whole, calls, regions
 from support.synthetic import Recording, counter, cpu, estimate, gpu, joules, ns, one_rank, steady, visible
 
 NESTED = [("solve", 1, 9), ("solve/flux", 1, 3), ("solve/flux", 3, 5), ("solve/update", 6, 9)]
@@ -126,22 +124,6 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def assert_same(back, original):
-    for part, figure in original["energy"].items():
-        assert bool(back["energy"][part]) == bool(figure)
-        if figure:
-            assert back["energy"][part]["value"] == pytest.approx(figure["value"])
-            assert back["energy"][part]["basis"] == figure["basis"]
-    for key in ("command", "nodes", "ranks", "gpus", "seconds", "complete", "exit_code"):
-        assert back["job"][key] == original["job"][key]
-
-    def facts(summary):
-        keys = ("path", "kind", "calls", "ranks", "unclosed", "unfenced", "seconds")
-        return sorted([region[key] for key in keys] for region in summary["regions"])
-
-    assert facts(back) == facts(original)
-
-
 def perfetto(job):
     """Slices as (process, thread, path, begin, end), and each counter's (time, value), in seconds."""
     export(job, "perfetto")
@@ -182,28 +164,9 @@ def test_trace_v1_imports_back_to_the_same_job_and_tells_what_is_lost(make, told
     export(make(), "trace-v1")
     assert told in capsys.readouterr().err
     original, back = make().summary(), imported()
-    assert_same(back, original)
+    assert_imported_whole(back, original)
     for path, region in regions(original).items():
         assert joules(regions(back)[path]) == pytest.approx(joules(region))
-
-
-def test_a_recorded_job_imports_back(shell):
-    program = """if True:
-        import hpcenergy, time
-        with hpcenergy.region("solve"):
-            for _ in range(3000):
-                with hpcenergy.region("step"), hpcenergy.region("flux"):
-                    pass
-            time.sleep(0.5)
-    """
-    shell.env |= FakeNvml(shell.folder / "nvml", [FakeGpu(200), FakeGpu(70)]).env
-    with FakeRapl(shell.folder / "sys", *packages(100, wrap_joules=40)) as rapl:
-        words = ["--max-events", "1000", "run", "--", sys.executable, "-c", program]
-        shell.hpcenergy(*words, env=rapl.env | {"CUDA_VISIBLE_DEVICES": "0"})
-    original = hpcenergy.load("job.h5").summary()
-    assert "binned" in codes(original)
-    export(None, "trace-v1")
-    assert_same(imported(), original)
 
 
 def test_an_estimate_keeps_its_range_and_a_gap_its_warning():

@@ -1,6 +1,7 @@
 import errno
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,9 +42,12 @@ def test_the_real_system_call_counts_in_the_scale_that_sysfs_gives(tmp_path):
 def test_only_a_counter_that_stays_at_zero_comes_to_be_read_seldom(tmp_path, monkeypatch, watts, seldom):
     if not can_open_perf():
         pytest.skip("needs leave to open perf events for a whole CPU")
-    monkeypatch.setattr(perf, "_TRIAL_SECONDS", 0.01)
+    clock = SimpleNamespace(monotonic=lambda: 0.0, monotonic_ns=time.monotonic_ns)
+    monkeypatch.setattr(perf, "time", clock)
     (reader,) = probe_node(perf, FakeNode(tmp_path).cpus().perf(psys=watts)).readers
-    time.sleep(0.02)
+    reader.read(False)
+    assert reader.interval_seconds <= 1
+    clock.monotonic = lambda: perf._TRIAL_SECONDS + 1
     reader.read(False)
     assert (reader.interval_seconds > 1) == seldom
 

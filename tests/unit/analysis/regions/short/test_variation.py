@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hpcenergy
-from support.jobs import ROOT, assert_adds_up, regions
+from support.jobs import ROOT, assert_adds_up, regions, slow
 from support.simulation import IDLE_WATTS, INSIDES, kernel_calls, program, simulate
 from support.synthetic import covers
 
@@ -36,7 +36,7 @@ def outcomes(summary, truth):
 
 
 @pytest.mark.parametrize("inside", INSIDES)
-@pytest.mark.parametrize("order", ["cycle", "beat"])
+@pytest.mark.parametrize("order", ["cycle", *slow(["beat"])])
 def test_ranges_in_a_fixed_cycle_cover_the_truth_without_giving_up(order, inside):
     cases = [outcome for seed in range(20) for outcome in outcomes(*program(seed, order, inside))]
     outside, resolved = np.array(cases).T

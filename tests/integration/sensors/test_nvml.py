@@ -1,4 +1,4 @@
-"""Each test runs the real pynvml on the test library, in a process of its own."""
+"""Each test runs the real pynvml on the test library, in a process and with a clock of its own."""
 
 import json
 import math
@@ -16,9 +16,22 @@ from support.hardware import FakeGpu, FakeNvml, Fault
 
 # A step sleeps and then reads. The report has the probe's findings and the first GPU's readings.
 PROGRAM = """
-import dataclasses, json, sys, time
+import ctypes, dataclasses, json, sys, time as real_time
 from hpcenergy.sensors import machine
-from hpcenergy.sensors.nvidia import nvml
+from hpcenergy.sensors.nvidia import nvml, power
+
+class Clock:
+    "Time that passes only in sleep, for the reader and the library alike."
+    passed_ns, start_ns = 0, int(real_time.time()) * 10**9 + 7_000_000
+    of_library = ctypes.c_double.in_dll(ctypes.CDLL("libnvidia-ml.so.1"), "fake_nvml_seconds")
+    def monotonic_ns(self): return 10**12 + self.passed_ns
+    def time_ns(self): return self.start_ns + self.passed_ns
+    def sleep(self, seconds):
+        self.passed_ns += round(seconds * 1e9)
+        self.of_library.value = self.time_ns() / 1e9
+
+time = nvml.time = power.time = Clock()
+time.sleep(0)
 found = nvml.probe(machine.Machine())
 reads = []
 for seconds, last in json.loads(sys.argv[1]):
