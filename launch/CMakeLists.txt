@@ -6,6 +6,18 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow)
 
+# A glibc older than 2.34 keeps dlopen and threads in libraries of their own. See hook/glibc_stubs.c.
+set(CMAKE_SKIP_RPATH ON)
+function(add_old_library name soname)
+  add_library(old-${name} SHARED hook/glibc_stubs.c)
+  set_target_properties(old-${name} PROPERTIES NO_SONAME ON)
+  target_compile_definitions(old-${name} PRIVATE ONLY_${name})
+  target_link_options(old-${name} PRIVATE -Wl,-soname,${soname}
+    -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/hook/glibc_stubs.map)
+endfunction()
+add_old_library(dl libdl.so.2)
+add_old_library(pthread libpthread.so.0)
+
 add_library(hpcenergy SHARED
   hook/claims.c hook/exec.c hook/follow.c hook/spawn.c interpose/lookup.c
   hook/attach.c hook/labels.c hook/paths.c hook/regions.c
@@ -16,25 +28,24 @@ add_library(hpcenergy SHARED
   hook/replay/checkpoint.c hook/replay/launch.c hook/replay/messages.c hook/replay/pause.c
   hook/replay/plan.c hook/replay/records.c hook/replay/repeat.c
   common/ask.c common/container.c common/process.c common/variables.c)
-# The hook has a thread-exit handler, so it must never be unloaded. A glibc older than 2.34 keeps
-# dlopen and threads in libraries of their own, which a newer one would not link by itself.
+# The hook has a thread-exit handler, so it must never be unloaded.
 target_link_options(hpcenergy PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions
   -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/hook/edges/versions.map)
 target_compile_definitions(hpcenergy PRIVATE SHARED_HOOK)
-target_link_libraries(hpcenergy PRIVATE -Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0)
+target_link_libraries(hpcenergy PRIVATE -Wl,--no-as-needed old-dl old-pthread)
 
 add_library(hpcenergy-interpose SHARED
   interpose/lookup.c interpose/mpi.c interpose/mpi_counts.c interpose/mpi_world.c)
-target_link_libraries(hpcenergy-interpose PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+target_link_libraries(hpcenergy-interpose PRIVATE -Wl,--no-as-needed old-dl)
 
 add_library(hpcenergy-roctx SHARED interpose/lookup.c interpose/roctx.c)
-target_link_libraries(hpcenergy-roctx PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+target_link_libraries(hpcenergy-roctx PRIVATE -Wl,--no-as-needed old-dl)
 
 add_library(hpcenergy-cuda SHARED interpose/lookup.c interpose/cuda.c)
-target_link_libraries(hpcenergy-cuda PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+target_link_libraries(hpcenergy-cuda PRIVATE -Wl,--no-as-needed old-dl)
 
 add_library(hpcenergy-sbatch SHARED interpose/sbatch.c)
-target_link_libraries(hpcenergy-sbatch PRIVATE -Wl,--no-as-needed -l:libdl.so.2)
+target_link_libraries(hpcenergy-sbatch PRIVATE -Wl,--no-as-needed old-dl)
 
 add_library(hpcenergy-drain SHARED drain.c common/process.c)
 

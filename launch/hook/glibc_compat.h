@@ -7,19 +7,28 @@
 
 #if defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #if defined(__x86_64__)
-#define OLDEST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.2.5");
+#define OLDEST_GLIBC "GLIBC_2.2.5"
 #elif defined(__aarch64__) || (defined(__powerpc64__) && defined(__LITTLE_ENDIAN__))
-#define OLDEST_VERSION(name) __asm__(".symver " #name "," #name "@GLIBC_2.17");
+#define OLDEST_GLIBC "GLIBC_2.17"
 #endif
 #endif
 
-#ifdef OLDEST_VERSION
+#ifdef OLDEST_GLIBC
+#ifdef STUB
+#define OLDEST_VERSION(name) STUB(name, OLDEST_GLIBC)
+#else
+#define OLDEST_VERSION(name) __asm__(".symver " #name "," #name "@" OLDEST_GLIBC);
+#endif
+
+#ifndef ONLY_pthread
 OLDEST_VERSION(dladdr)
 OLDEST_VERSION(dlclose)
 OLDEST_VERSION(dlerror)
 OLDEST_VERSION(dlopen)
 OLDEST_VERSION(dlsym)
 OLDEST_VERSION(dlvsym)
+#endif
+#ifndef ONLY_dl
 OLDEST_VERSION(pthread_attr_getstack)
 OLDEST_VERSION(pthread_create)
 OLDEST_VERSION(pthread_detach)
@@ -28,6 +37,7 @@ OLDEST_VERSION(pthread_key_create)
 OLDEST_VERSION(pthread_mutex_trylock)
 OLDEST_VERSION(pthread_once)
 OLDEST_VERSION(pthread_setspecific)
+#endif
 #endif
 
 #endif

@@ -64,6 +64,19 @@ def test_the_commit_goes_from_the_sdist_to_the_command_and_its_job_files(wheel, 
     )
 
 
+def test_the_libraries_seek_each_function_in_the_file_where_an_old_glibc_has_it(prefix, shell):
+    """Before glibc 2.30, a program with such a library preloaded would otherwise not start."""
+    files = {}
+    for library in prefix.glob("lib/*/site-packages/hpcenergy/_native/*.so"):
+        listing = shell.run(need_program("readelf"), "--wide", "--dyn-syms", "--version-info", library).stdout
+        for file, needs in re.findall(r"File: (\S+).*((?:\n.*Name: .*)+)", listing):
+            numbers = "|".join(re.findall(r"Version: (\d+)", needs))
+            for name in re.findall(rf"UND (\w+)@\S+ \((?:{numbers})\)", listing):
+                files.setdefault(name, set()).add(file)
+    assert files["dlsym"] == files["dlvsym"] == files["dladdr"] == {"libdl.so.2"}
+    assert files["pthread_create"] == files["pthread_setspecific"] == {"libpthread.so.0"}
+
+
 def with_module(shell, script, **options):
     """Run a script in a shell that has ``module``, and this folder's modules."""
     start = f'module() {{ eval "$({need_program("modulecmd")} sh "$@")"; }}; set -e; '
