@@ -155,8 +155,8 @@ static int end_of_bwrap_options(char **command)
         " --argv0 --userns --userns2 --pidns --uid --gid --hostname --chdir --unsetenv --lock-file --sync-fd"
         " --proc --dev --tmpfs --mqueue --dir --seccomp --add-seccomp-fd --block-fd --info-fd --json-status-fd"
         " --cap-add --cap-drop --perms --size --exec-label --file-label --overlay-src --tmp-overlay ",
-        " --setenv --bind --bind-try --dev-bind --dev-bind-try --ro-bind --ro-bind-try --bind-fd --ro-bind-fd"
-        " --file --bind-data --ro-bind-data --symlink --chmod ",
+        (" --setenv --bind --bind-try --dev-bind --dev-bind-try --ro-bind --ro-bind-try --bind-fd --ro-bind-fd"
+        " --file --bind-data --ro-bind-data --symlink --chmod "),
     };
     int at = 1;
     while (command[at] && command[at][0] == '-' && strcmp(command[at], "--") != 0) {
