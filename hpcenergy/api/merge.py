@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpcenergy.analysis.comparison.jobs import entry_of
-from hpcenergy.analysis.replay import Replays
 from hpcenergy.analysis.summary.build import Summarizer
 from hpcenergy.analysis.summary.efficiency import with_efficiency
 from hpcenergy.analysis.summary.replays import read_replays
@@ -53,29 +52,21 @@ class Merged(NamedTuple):
 
 
 def write_job(
-    path: str,
-    metadata: JobMetadata,
-    regions: RegionTree,
-    nodes: Iterable[Node | StoredNode],
-    replays: Replays | None = None,
+    path: str, metadata: JobMetadata, regions: RegionTree, nodes: Iterable[Node | StoredNode]
 ) -> Written:
     """Write nodes that are in memory as a job file with its summary. The file appears whole or not at all."""
     recording = InMemory(path, secrets.mask_job(metadata), regions, nodes)
     with output_files.draft_of(path) as draft:
         with writing(draft) as writer:
-            summary, _ = _write(writer, recording, Pool(), replays=replays)
+            summary, _ = _write(writer, recording, Pool())
         return Written(summary, *output_files.put_job_in_place(draft, path))
 
 
 def _write(
-    writer: JobWriter,
-    recording: Recording,
-    pool: Pool,
-    progress: Progress = iter,
-    replays: Replays | None = None,
+    writer: JobWriter, recording: Recording, pool: Pool, progress: Progress = iter
 ) -> tuple[Summary, list[str]]:
     """Write a recording with its summary. Return that, and the files that could be read only in part."""
-    replays = replays or read_replays(recording.stored_nodes(), [recording.metadata])
+    replays = read_replays(recording.stored_nodes(), [recording.metadata])
     summarizer = Summarizer([recording.metadata], recording.regions, replays=replays)
     damaged_files = analyse_nodes(recording, summarizer, pool, writer, progress)
     writer.keep_lines(lines := recording.source_lines(summarizer.totals.stacks.wanted_lines()))

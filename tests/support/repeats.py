@@ -8,6 +8,7 @@ import numpy as np
 
 from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.cli import main
+from hpcenergy.render.text import compare_table, grids
 from support.shapes import RESULTS, assert_is
 from support.synthetic import Recording, cpu, estimate, gpu, sensor
 
@@ -64,3 +65,7 @@ def ran(*files, **more):
     known = [{"role": role, "path": path, "id": identity, "written": False} for role, path, identity in files]
     empty = {"git_commit": None, "user": "ada", "account": None, "job_name": None, "modules": []}
     return empty | {"files": known, "variables": {}, "is_nested": False} | more
+
+
+def compare_text(result, show_all=False):
+    return grids.as_text(compare_table.blocks(result, show_all))

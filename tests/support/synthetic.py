@@ -5,7 +5,6 @@ import functools
 import numpy as np
 
 from hpcenergy.analysis.summary.build import Summarizer
-from hpcenergy.analysis.summary.replays import read_replays
 from hpcenergy.model.recording import EVENT, ROOT, Edge, Fencing, Node, Rank, RegionTree, SensorRecord, Trace
 from hpcenergy.model.sensor import Gpu, Sensor
 from support.shapes import RESULTS, assert_is
@@ -94,7 +93,7 @@ class Recording:
     def write(self, path):
         from hpcenergy.api.merge import write_job
 
-        write_job(str(path), self.job, self.regions, self.nodes, replays=read_replays(self.nodes, [self.job]))
+        write_job(str(path), self.job, self.regions, self.nodes)
         return path
 
 

@@ -23,8 +23,7 @@ _LEAST_READINGS = 3
 
 def watts_during(curve: Curve, spans: Intervals) -> Floats:
     """Return the mean power in each span."""
-    joules = curve.at(spans.ends)[VALUE] - curve.at(spans.begins)[VALUE]
-    return np.asarray(joules / np.maximum(spans.lengths, 1e-12))
+    return np.asarray(curve.in_each(spans) / np.maximum(spans.lengths, 1e-12))
 
 
 def _long_rests(device: Device, curve: Curve, *others: Intervals) -> Intervals:

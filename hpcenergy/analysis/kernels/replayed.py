@@ -84,7 +84,7 @@ class Prediction:
         device = self._device
         pieces = device.pieces.subset(np.isin(device.pieces.labels, device.leaves(Time.LONG_IDLE)))
         pieces = pieces.within(self.rests)
-        joules = curve.at(pieces.ends)[VALUE] - curve.at(pieces.begins)[VALUE]
+        joules = curve.in_each(pieces)
         return (
             sums_by(pieces.labels, pieces.lengths, device.tree.size),
             sums_by(pieces.labels, joules, device.tree.size),

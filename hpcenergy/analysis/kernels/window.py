@@ -81,7 +81,7 @@ def _sums(pieces: Intervals, count: int, curve: Curve, window: Window) -> Floats
         [
             sums_by(own.labels, amounts, count)
             for own in (pieces, pieces.within(window.spans))
-            for amounts in (own.lengths, curve.at(own.ends)[VALUE] - curve.at(own.begins)[VALUE])
+            for amounts in (own.lengths, curve.in_each(own))
         ]
     )
 

@@ -136,6 +136,10 @@ class Curve:
         joules = np.diff(self.at(spans.edges))[:, ::2].sum(axis=1)
         return np.broadcast_to(joules, 3).copy()
 
+    def in_each(self, spans: Intervals) -> Floats:
+        """Return the joules in each span, without their range."""
+        return np.asarray(self.at(spans.ends)[VALUE] - self.at(spans.begins)[VALUE])
+
     def unread_up_to(self, seconds: Floats) -> Floats:
         if not self.unread.any():
             return np.zeros_like(seconds)

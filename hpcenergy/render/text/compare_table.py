@@ -36,7 +36,7 @@ from hpcenergy.model.results.comparison import (
 from hpcenergy.model.results.figure import Marks
 from hpcenergy.model.results.summary import Footprint
 from hpcenergy.render.text.cells import rate_unit, shorten, value_of, written
-from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, as_text, name_column
+from hpcenergy.render.text.grids import KNOWN_BY, Block, Column, Notes, Table, as_csv, name_column
 
 _VERDICTS = {
     "lower": "lower",
@@ -425,10 +425,6 @@ def blocks(result: Comparison, show_all: bool = False, for_paper: bool = False) 
         Notes(notes, is_legend=True),
         Notes([one["message"] for one in result["warnings"]], is_list=True),
     ]
-
-
-def text(result: Comparison, show_all: bool = False) -> str:
-    return as_text(blocks(result, show_all))
 
 
 _CSV_FIELDS = [

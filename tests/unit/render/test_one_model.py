@@ -18,6 +18,7 @@ from hpcenergy.render.text import compare_table, summary_table
 from hpcenergy.render.text.grids import Table, as_markdown, as_text
 from hpcenergy.render.text.region_table import View
 from support.jobs import ROOT, amount
+from support.repeats import compare_text
 from support.synthetic import counter, cpu
 from support.traced_jobs import Job, Work
 
@@ -98,7 +99,7 @@ def test_a_region_that_is_timed_on_the_gpu_has_no_power_if_its_energy_has_the_ho
     assert [one["watts"] for one in (compared, *compared["regions"])] == [None] * 3
     assert compared["joules"]["value"] > 300
     assert hpcenergy.scaling(tmp_path / "both.h5", region="log")["points"][0]["watts"]["total"] is None
-    assert "Power" in compare_table.text(
+    assert "Power" in compare_text(
         hpcenergy.compare(tmp_path / "both.h5", tmp_path / "other.h5", region="log")
     )
     for kind in "compare", "study":

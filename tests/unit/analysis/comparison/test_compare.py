@@ -10,7 +10,7 @@ from hpcenergy.analysis.comparison.repeats import RunSummary
 from hpcenergy.render.text import compare_table
 from hpcenergy.render.text.grids import as_markdown
 from support.jobs import codes
-from support.repeats import as_json, command, noisy, recording, run
+from support.repeats import as_json, command, compare_text, noisy, recording, run
 from support.synthetic import counter, covers, gpu, one_rank
 
 
@@ -45,7 +45,7 @@ def test_a_planted_change_and_a_planted_block_of_slow_runs_are_recovered():
         assert covers(table["change"]["seconds"], -0.19)
         assert covers(table["change"]["joules"], 0.81 * 0.92 - 1)
         assert table["change"]["joules"]["high"] - table["change"]["joules"]["low"] < 0.02
-    text = compare_table.text(result)
+    text = compare_text(result)
     assert all(words in text for words in ("With all runs", "Without outliers", "15.h5"))
 
 
@@ -61,7 +61,7 @@ def test_a_block_is_one_in_time_and_not_in_the_order_of_names():
 
 
 def test_like_groups_are_said_not_to_be_told_apart():
-    assert "The difference is within the noise." in compare_table.text(against(noisy(8))).splitlines()[0]
+    assert "The difference is within the noise." in compare_text(against(noisy(8))).splitlines()[0]
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -85,14 +85,14 @@ def test_a_region_of_only_one_group_is_listed_without_a_change():
         one.summary["regions"][1]["path"] = ["solve", "copy"]
     result = against(new)
     assert [region["change"]["joules"] for region in result["groups"][1]["regions"][1:]] == [None, None]
-    assert "gone" in compare_table.text(result)
+    assert "gone" in compare_text(result)
 
 
 def test_an_estimate_stays_marked_and_its_range_hides_a_change_against_a_measurement():
     new = noisy(8, 1.1, cpu_watts=None)
     alike, unlike = against(new, noisy(8, seed=9, cpu_watts=None)), against(new)
     assert (change(alike)["basis"], change(alike)["verdict"]) == ("mixed", "higher")
-    assert re.search(r"Energy +~[\d.]+ kJ .*\+\d", compare_table.text(alike))
+    assert re.search(r"Energy +~[\d.]+ kJ .*\+\d", compare_text(alike))
     assert change(unlike)["verdict"] == "indistinguishable"
     assert "different_basis" in codes(unlike)
 
@@ -121,7 +121,7 @@ def test_runs_of_different_scope_are_warned_of():
 def test_a_failed_run_is_left_out_where_there_are_sound_ones():
     result = against([*noisy(3), run("died.h5", 0.01, job={"exit_code": 9})])
     assert result["groups"][1]["runs"] == 3
-    assert "left out (died.h5)" in compare_table.text(result)
+    assert "left out (died.h5)" in compare_text(result)
 
 
 def test_runs_without_energy_give_only_time():
@@ -131,9 +131,7 @@ def test_runs_without_energy_give_only_time():
     result = against(new)
     assert (change(result), change(result, "seconds")["verdict"]) == (None, "higher")
     assert check(result, 5)["outcome"] == "undecided"
-    assert all(
-        [compare_table.text(result), compare_table.csv(result), as_markdown(compare_table.blocks(result))]
-    )
+    assert all([compare_text(result), compare_table.csv(result), as_markdown(compare_table.blocks(result))])
 
 
 @pytest.mark.parametrize(
@@ -191,7 +189,7 @@ def test_names_stay_text_and_the_table_fits():
     for one in new:
         one.summary["regions"][1]["path"] = [name]
     result = compare([("old", noisy(4, 1e3, noise=0.5)), (name, new)])
-    text, markdown = compare_table.text(result), as_markdown(compare_table.blocks(result))
+    text, markdown = compare_text(result), as_markdown(compare_table.blocks(result))
     assert max(map(len, text.splitlines())) <= 80
     assert "\x1b" not in text + markdown
     assert "<b>" not in markdown

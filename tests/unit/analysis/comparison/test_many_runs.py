@@ -15,7 +15,7 @@ from hpcenergy.render.report.study_page import study_page
 from hpcenergy.render.text import compare_table, scaling_table
 from hpcenergy.render.text.grids import as_latex
 from support.jobs import codes
-from support.repeats import as_json, command, noisy, ran, recording, run
+from support.repeats import as_json, command, compare_text, noisy, ran, recording, run
 from support.synthetic import Recording, estimate
 
 
@@ -72,7 +72,7 @@ def test_two_studies_are_set_against_each_other_size_by_size(here, capsys):
     expected = pytest.approx([-0.5, 0.2], abs=0.001)
     assert [one["change"]["joules"]["value"] for one in result["groups"][1::2]] == expected
     assert [one["outcome"] for one in result["check"]["groups"]] == ["pass", "regression"]
-    assert "left out (old on 4 GPUs)" in words(text := compare_table.text(result))
+    assert "left out (old on 4 GPUs)" in words(text := compare_text(result))
     assert "The runs differ in the input si.in." in text
 
     result = as_json(capsys, "scaling", "old", "new")
@@ -222,7 +222,7 @@ def test_a_groups_name_is_shown_whole():
     result = compare(
         [(f"/scratch/ada/strong-scaling-{name}", noisy(3, noise=0.3)) for name in ("old", "new")]
     )
-    for text in (compare_table.text(result), as_latex(compare_table.blocks(result, for_paper=True))):
+    for text in (compare_text(result), as_latex(compare_table.blocks(result, for_paper=True))):
         assert "strong-scaling-old (3 runs)" in text
         assert "Regions of strong-scaling-new" in text
 
