@@ -129,7 +129,7 @@ def test_the_time_between_job_steps_has_no_power():
 
 
 def test_the_page_of_a_huge_job_is_small_and_keeps_its_slowest_rank():
-    recording = Recording(label="<" * 10**6, command=["&" * 10**6])
+    recording = Recording(label="<" * 10**6, command=["&" * 10**5] * 10)
     times, _ = steady(0, 86400, 10.0)
     watts = np.random.default_rng(0).uniform(100, 700, len(times))
     calls = [(f"{n % 2000}{'<' * 200}", n * 6, n * 6 + 5) for n in range(14_000)]
