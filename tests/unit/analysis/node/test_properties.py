@@ -142,6 +142,7 @@ def test_the_order_of_files_changes_nothing(first, second, scope, data):
     assert_adds_up(summary)
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=25)
 @given(jobs, scopes, st.data())
 def test_splitting_the_nodes_among_files_changes_no_energy(makers, scope, data):

@@ -145,7 +145,7 @@ def test_fits_of_real_recordings_agree_with_those_of_the_whole(name, rows):
         assert covers(regions(cut)[path]["energy"]["gpu"], figure["value"]), path
 
 
-@pytest.mark.parametrize("name", ["h100-kernels/flow-windows", "h100-replays/flow"])
+@pytest.mark.parametrize("name", [*slow(["h100-kernels/flow-windows"]), "h100-replays/flow"])
 def test_traced_and_replayed_kernels_keep_their_energy(name):
     cut, whole = both(DATA / f"{name}.h5", 8000)
     assert_same_totals(cut, whole)

@@ -5,7 +5,7 @@ import pytest
 
 import hpcenergy
 from support import known_loads
-from support.jobs import ROOT, assert_adds_up, regions
+from support.jobs import ROOT, assert_adds_up, regions, slow
 from support.simulation import kernel_calls, readings, simulate, varied
 from support.synthetic import covers, gpu, one_rank
 
@@ -84,6 +84,7 @@ def figures(summary):
     return {region["path"][-1]: region["energy"]["gpu"] for region in summary["regions"][1:]}
 
 
+@pytest.mark.slow
 def test_ranges_cover_the_truth_about_as_often_as_they_claim():
     hits = [
         covers(figures(summary)[k], joules)
@@ -123,7 +124,7 @@ def test_ranks_on_one_gpu_get_their_shares():
     assert_fitted(*simulate(rng, calls, lambda k, _: WATTS[k]), 0.03)
 
 
-@pytest.mark.parametrize("kernels", [300, 600])
+@pytest.mark.parametrize("kernels", [300, *slow([600])])
 def test_hundreds_of_paths(kernels):
     rng = np.random.default_rng(4)
     watts = rng.uniform(250, 650, kernels)
