@@ -1,8 +1,7 @@
 """What a GPU's power readings are like, from a run of a known load.
 
-Fitting a sensor's delay, time constant or window to its readings of a load whose timing is known.
-
-Times are in seconds. The load's power is unknown, and is solved for along the way.
+A sensor's delay, time constant or window is fitted to its readings of a load whose timing is known. The
+load's power is unknown, and is solved for along the way. Times are in seconds.
 """
 
 from __future__ import annotations

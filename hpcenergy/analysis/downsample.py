@@ -1,9 +1,7 @@
 """A job's calls and power against time, in few enough pieces to draw or export.
 
-Leaving out the calls of Kokkos kernels that CUPTI traced.
-
-Such a call is only the launch, and between windows it is counted and leaves no events. So the calls are no
-picture of when the kernels ran.
+The calls of Kokkos kernels that CUPTI traced are left out. Such a call is only the launch, and between
+windows it leaves no events, so the calls do not show when the kernels ran.
 """
 
 from __future__ import annotations

@@ -1,7 +1,5 @@
 """The design matrix of the fit: its rows, and the ways in which a column's power may vary.
 
-The ways in which a column's power may vary within and between its stays.
-
 A region is seldom one steady kernel. Were it fitted with one power and nothing else, whatever that
 left unexplained would go to its neighbours in a cycle. So a column also gets terms. A term is some
 watts more during some pieces of the column's stays, and is of one of two kinds:
@@ -142,7 +140,7 @@ def _quantiles(stays: Stays, size: int) -> Floats:
 
 # The rows of a fit: the readings with the response taken out, and what ran during each.
 #
-# fit.py has the equations that the letters y, X and Z come from.
+# least_squares.py has the equations that the letters y, X and Z come from.
 
 #: Beyond its delay's error, an edge's effect is taken to be smeared by this many seconds, since no
 #: real response has the sharp onset of the model's.

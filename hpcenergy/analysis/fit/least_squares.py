@@ -1,9 +1,7 @@
-"""Fitting one power to each column of a schedule, by least squares.
+"""Fitting one power to each column of a schedule, by ridge least squares.
 
-The linear algebra of the fit: ridge least squares with terms that are not of interest themselves.
-
-The rows obey y = w X + u Z + noise, of variance v. fit.py says what these stand for. Each unknown has
-an expected size s, and a ridge v / s^2 that holds it at 0 where the readings say nothing.
+The rows obey y = w X + u Z + noise, of variance v. The comment above ``Fit`` says what these stand for. Each
+unknown has an expected size s, and a ridge v / s^2 that holds it at 0 where the readings say nothing.
 
 Whatever the terms could explain is first taken out of X, which leaves the probe P. The powers w rest
 only on that, so their errors grow where a column and the terms are hard to tell apart:
@@ -146,7 +144,7 @@ def _wander(problem: Problem, gram: Floats, moment: Floats, is_step: Mask, varia
 # row have the weight (1 - exp(-s / tau)) / (1 - a).
 #
 # The model. Column c draws w[c] watts on average. Term k adds u[k] watts in a part of one column's time,
-# so that power may vary within and between calls; see variation.py. Each block has a level of its own,
+# so that power may vary within and between calls; see design.py. Each block has a level of its own,
 # which takes up drift:
 #
 #     y[n] = sum over c of w[c] X[c, n] + sum over k of u[k] Z[k, n] + level[block of n] + noise
@@ -155,9 +153,6 @@ def _wander(problem: Problem, gram: Floats, moment: Floats, is_step: Mask, varia
 # Z (terms, rows) holds the same for the terms, less their mean over their column's time, which keeps w
 # the mean power. Subtracting each block's mean from X, Z and y removes the levels, so only differences
 # between columns are left to fit.
-#
-# The solution is w = A P y, by ridge least squares with noise of variance v. solve.py defines A, and the
-# probe P, which is X without what the terms could explain.
 #
 # The error has a random part, the largest of several covariances of w, and a systematic part, the shifts
 # of w under assumptions that may be wrong. ``fit`` gives both. docs/short-kernels.md has the reasons.

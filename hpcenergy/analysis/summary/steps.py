@@ -1,7 +1,6 @@
 """Each step's time and energy, on one clock, and the energy that no step has.
 
-Noticing a node whose clock is off, so that the job does not seem to last longer than it did.
-
+A node whose clock is off would make the job seem to last longer than it did, so such nodes are looked for.
 The ranks of one launch start and end at about the same time. A node on which both come later than on the
 others, or both earlier, is suspect. The launcher's own start and end must bear that out. Where those are
 unknown, the node may really have run later, unless its ranks were in one MPI world with the others.
