@@ -7,6 +7,7 @@ import os
 import subprocess
 import tarfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
@@ -14,7 +15,9 @@ from scikit_build_core.build import *  # noqa: F403
 #: A placeholder in a clone. In an sdist or in what `git archive` makes, it holds the commit.
 _STAMP = "release/commit.txt"
 
-_Settings = dict[str, str | list[str]] | None
+# An older Python must get past this file, for pip to say that it is too old.
+if TYPE_CHECKING:
+    _Settings = dict[str, str | list[str]] | None
 
 
 def _git(*words: str) -> str:
