@@ -36,7 +36,7 @@ def gather_stacks(files: list[SpoolFile]) -> CallTree | None:
         parents, leaves = zip(
             (0, 0), *(stack for record in records for stack in record["stacks"]), strict=True
         )
-        numbers = np.append(tree.adopt(frames, list(parents), list(leaves)), np.int64(0))
+        numbers = np.append(tree.adopt(frames, list(parents), list(leaves)), [0])
         for key in [key for key in file.columns if key[0] == Frame.STACKS]:
             file.columns[key] = file.columns[key].mapped(partial(restacked, numbers))
     return tree if any(key[0] == Frame.STACKS for file in files for key in file.columns) else None
