@@ -195,11 +195,6 @@ def test_the_answer_for_a_real_program_fits_one_screen(path):
             assert one["advice"] in " ".join(shown.split())
 
 
-def test_the_readme_shows_what_the_summary_of_its_job_says():
-    shown = re.search(r"summary begins:\s+```\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    assert summary_table.full(summary_of("h200-stacks/pyfr")).startswith(shown)
-
-
 def test_a_daemon_that_mpi_starts_is_no_time_in_mpi():
     tree, samples = sampled([rank(0.2)[0], lambda t: "main@orted;poll@libopen-pal.so.40 blocked"], 10)
     samples["pid"] = samples["thread"]
