@@ -99,8 +99,10 @@ static void open_event(struct look *look, pid_t tid)
     static bool is_forbidden;
     struct perf_event_attr attributes = {
         .size = sizeof attributes, .type = PERF_TYPE_SOFTWARE, .config = PERF_COUNT_SW_TASK_CLOCK, .sample_period = TICK_NS,
-        .sample_type = PERF_SAMPLE_READ | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER, .sample_regs_user = REGISTER_MASK,
-        .sample_stack_user = STACK_BYTES, .disabled = 1, .exclude_kernel = 1, .exclude_hv = 1};
+        .sample_type = PERF_SAMPLE_TIME | PERF_SAMPLE_READ | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER,
+        .sample_regs_user = REGISTER_MASK, .sample_stack_user = STACK_BYTES, .disabled = 1, .exclude_kernel = 1, .exclude_hv = 1,
+        /* perf knows nothing of time namespaces, so its monotonic clock may not be ours. */
+        .use_clockid = 1, .clockid = CLOCK_REALTIME};
     struct look **place = is_forbidden ? NULL : place_for_ring();
     if (!place)
         return;
@@ -231,6 +233,15 @@ static void take_registers(const uint64_t *sampled, struct registers *registers)
     registers->known = (UINT64_C(1) << REGISTERS) - 1;
 }
 
+/* Turn a tick's time of day into our monotonic time. If the clock was set meanwhile, it is that of the look's begin. */
+static int64_t tick_time_ns(int64_t of_day_ns, int64_t begin_ns)
+{
+    struct timespec today;
+    clock_gettime(CLOCK_REALTIME, &today);
+    int64_t age_ns = (int64_t)today.tv_sec * 1000 * MS + today.tv_nsec - of_day_ns, time_ns = now_ns() - age_ns;
+    return age_ns >= 0 && time_ns > begin_ns ? time_ns : begin_ns;
+}
+
 /* Take the event's sample out of its ring, if it has fired. Returns the event's count then, or 0. */
 static uint64_t take_sample(struct look *look)
 {
@@ -246,12 +257,15 @@ static uint64_t take_sample(struct look *look)
         if (header->type != PERF_RECORD_SAMPLE)
             continue;
         memcpy(mempcpy(record, header, first), data, header->size - first);
-        /* After the header: the count, the registers' kind, those, and the stack between its room and its size. */
-        count = record[1];
-        if (record[2] != PERF_SAMPLE_REGS_ABI_64)
+        /* After the header: the time, the count, the registers' kind, those, and the stack between its room and its size. */
+        count = record[2];
+        if (record[3] != PERF_SAMPLE_REGS_ABI_64)
             break;
-        take_registers(record + 3, &look->registers);
-        const uint64_t *stack = record + 3 + sampled;
+        /* The thread may be in another region by its tick. Python's frames are those of the look's begin. */
+        if (!look->python.count)
+            look->time_ns = tick_time_ns((int64_t)record[1], look->time_ns);
+        take_registers(record + 4, &look->registers);
+        const uint64_t *stack = record + 4 + sampled;
         look->copy = (struct stack_copy){(const void *)(stack + 1), look->registers.value[SP], *stack ? stack[1 + *stack / 8] : 0};
     }
     __atomic_store_n(&ring->data_tail, head, __ATOMIC_RELEASE);

@@ -92,6 +92,11 @@ def test_names_and_lines_outlive_the_binary_and_no_byte_of_the_stack_is_kept(she
     assert sum(folded(shell).values()) == pytest.approx(summary["energy"]["total"]["value"], abs=0.05)
 
 
+def test_a_short_region_gets_no_stack_of_the_next_one_where_no_core_is_spare(shell, known):
+    shell.run("taskset", "-c", max(os.sched_getaffinity(0)), HPCENERGY, "run", "--", known, "turns", 2)
+    assert {"heavy", "light"} & named(shell.summary("job.h5", "--region", "first")).keys() == {"heavy"}
+
+
 def test_a_region_and_a_window_have_their_own_functions_and_compare_names_what_changed(shell, known):
     whole = shell.record("run", "--", known, "regions", 2)
     for words, inside, outside in [

@@ -58,6 +58,11 @@ int main(int count, char **words)
     } else if (strcmp(which, "regions") == 0) {
         hpcenergy_push("first"), heavy(seconds / 2), hpcenergy_pop();
         hpcenergy_push("second"), light(seconds / 2), hpcenergy_pop();
+    } else if (strcmp(which, "turns") == 0) {
+        for (double end = now() + seconds; now() < end;) {
+            hpcenergy_push("first"), heavy(0.003), hpcenergy_pop();
+            hpcenergy_push("second"), light(0.003), hpcenergy_pop();
+        }
     } else if (strcmp(which, "blocked") == 0) {
         heavy(seconds / 2), nap(seconds / 2);
     } else if (strcmp(which, "deep") == 0) {
