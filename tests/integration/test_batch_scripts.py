@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from support.jobs import BIN, HPCENERGY, codes, regions, wait_until, watts
-from support.scripts import WORK, add_gpus, gpu_joules, job_facts, write_script
+from support.scripts import WORK, add_gpus, completed, gpu_joules, job_facts, write_script
 
 SECONDS = 0.6
 TWO_NODES = "#SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=1\n"
@@ -114,7 +114,7 @@ def test_a_script_ends_as_without_us_and_is_recorded_whole(site, kind):
     [("-n4 --gpus-per-task=1", 1000), ("-n3 --gpus-per-task=1", 700), ("--exclusive --gres=gpu:1", 1000)],
 )
 def test_the_allocation_has_every_gpu_that_the_job_holds(site, request_, held_watts):
-    job = submit(site, "--wait", "-N2", *request_.split(), "--wrap", "sleep 0.5")
+    job = completed(site, submit(site, "-N2", *request_.split(), "--wrap", "sleep 0.5"))
     whole = site.summary(f"job-{job}.h5", "--scope", "allocation")
     assert whole["job"]["complete"]
     assert watts(whole, "gpu") == pytest.approx(held_watts, rel=0.05)
@@ -122,7 +122,7 @@ def test_the_allocation_has_every_gpu_that_the_job_holds(site, request_, held_wa
 
 def test_what_a_script_leaves_running_counts_until_the_script_ends(site):
     line = f"srun -N2 --gpus-per-node=1 {WORK} 0 100 & until [ -s gpu0.pids ]; do sleep 0.1; done; sleep 1"
-    job = submit(site, "--wait", "-N2", "--gpus-per-node=1", "--wrap", f"{line}; date +%s.%N >end")
+    job = completed(site, submit(site, "-N2", "--gpus-per-node=1", "--wrap", f"{line}; date +%s.%N >end"))
     summary = site.summary(f"job-{job}.h5")
     end = summary["job"]["begin_epoch_seconds"] + summary["job"]["seconds"]
     assert end == pytest.approx(float((site.folder / "end").read_text()), abs=0.3)

@@ -18,7 +18,7 @@ from support.jobs import (
     need_program,
     regions,
 )
-from support.scripts import ONLY_GPUS, WORK, add_gpus, assert_drew, gpu_joules, write_script
+from support.scripts import ONLY_GPUS, WORK, add_gpus, assert_drew, completed, gpu_joules, write_script
 from support.traced_jobs import warning
 
 TWO_NODES = ["salloc", "--quiet", "--nodes=2"]
@@ -110,7 +110,9 @@ def test_steps_that_run_at_once_each_have_their_own_gpu_and_share_the_node(slurm
 
 def test_an_mpirun_in_a_batch_job_is_one_step_although_it_starts_its_daemons_with_srun(slurm, mpirun):
     script = write_script(slurm, f"{shlex.join(mpirun)} -n 2 {WORK} none 0.1")
-    slurm.hpcenergy("sbatch", "--wait", "-N2", "--ntasks-per-node=1", script)
+    completed(
+        slurm, slurm.hpcenergy("sbatch", "--parsable", "-N2", "--ntasks-per-node=1", script).stdout.strip()
+    )
     [path] = slurm.folder.glob("job-*.h5")
     summary = slurm.summary(path)
     assert [(step["nodes"], step["ranks"], step["slurm_step_id"]) for step in summary["steps"]] == [

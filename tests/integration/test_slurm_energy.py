@@ -10,7 +10,7 @@ from hpcenergy.store.job_file.reader import JobFile
 from support.hardware import FakeGpu, FakeNvml
 from support.jobs import Shell, assert_adds_up, slurm_cluster, watts
 from support.machines import FakeNode
-from support.scripts import write_script
+from support.scripts import completed, write_script
 
 NODE_WATTS = 500
 WHOLE_NODES = ["srun", "-N", 2, "--exclusive"]
@@ -93,7 +93,8 @@ def test_slurm_is_asked_rarely(recorded):
 def test_the_steps_of_a_batch_script_count_each_node_once(shell, accounting):
     count_questions(on_small_nodes(shell, accounting))
     script = write_script(shell, f"srun -N 2 {until_asked(shell)}")
-    shell.hpcenergy("-o", "job.h5", "sbatch", "--wait", "-N", 2, "--exclusive", script)
+    job = shell.hpcenergy("-o", "job.h5", "sbatch", "--parsable", "-N", 2, "--exclusive", script).stdout
+    completed(shell, job.strip())
     answers = JobFile(str(shell.folder / "job.h5")).metadata["slurm_counters"]["answers"]
     assert max(len(answer["steps"]) for answer in answers) >= 3
     assert watts(shell.summary("job.h5", "--scope", "allocation")) == pytest.approx(2 * NODE_WATTS, rel=0.05)

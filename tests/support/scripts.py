@@ -48,3 +48,10 @@ def assert_drew(region, watts, seconds):
     """Hold a region that slept to its GPUs' power. On a busy machine, it wakes late."""
     assert 0.99 * seconds < region["seconds_max"] < seconds + 0.3
     assert 0.95 * watts * seconds < gpu_joules(region) < 1.05 * watts * region["seconds_max"]
+
+
+def completed(slurm, job):
+    """Wait until a job has ended well. `sbatch --wait` would look only after 2, 10 and 42 s."""
+    wait_until(lambda: not slurm.run("squeue", "-h", "-j", job).stdout, 150)
+    assert "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", job).stdout
+    return job
