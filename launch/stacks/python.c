@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "../common/process.h"
+#include "../common/rank_file.h"
 #include "stacks.h"
 
 /* Offsets in bytes, from the headers of each version. They are the same on all 64-bit Linux. */
@@ -35,7 +36,7 @@ enum { PTHREAD_TID = 208 };
 #else
 enum { PTHREAD_TID = 720 };
 #endif
-enum { MOST_THREADS = 1024, MOST_KNOWN = 100000 };
+enum { MOST_THREADS = 1024, HELD_UP_NS = 30000, MOST_KNOWN = 100000 };
 
 struct python { pid_t pid; int minor; struct layout at; uint64_t runtime, code_type, string_type; };
 
@@ -206,9 +207,12 @@ static uint32_t frame_of(const struct python *python, uint64_t address, int64_t 
     return *frame = frame_number(name, "Python", file, line, NULL, 0);
 }
 
-static bool read_frames(const struct python *python, uint64_t state, struct python_stack *stack)
+/* A read waits while the process unmaps memory, as when a function returns and frees its arrays. Other frames then
+ * take the places of those that were being read, so `was_held_up` says that the stack may never have existed. */
+static bool read_frames(const struct python *python, uint64_t state, struct python_stack *stack, bool *was_held_up)
 {
     const struct layout *at = &python->at;
+    int64_t read_ns = now_ns();
     uint64_t address = word_at(python, state + at->frame);
     address = at->current < 0 || !address ? address : word_at(python, address + (uint64_t)at->current);
     ssize_t bytes = at->entry ? at->entry + 1 : at->instruction + 4;
@@ -217,6 +221,8 @@ static bool read_frames(const struct python *python, uint64_t state, struct pyth
     for (int steps = 0; address && stack->count < MOST_FRAMES; address = word_in(frame, at->back)) {
         if (++steps > 2 * MOST_FRAMES || read_memory(python->pid, address, frame, (size_t)bytes) != bytes)
             return false;
+        int64_t before_ns = read_ns;
+        *was_held_up |= (read_ns = now_ns()) - before_ns > HELD_UP_NS;
         if (python->minor >= 12 && frame[at->entry] >= OWNED_BY_C) {
             stack->was_called_from_c[stack->count ? stack->count - 1 : 0] = true;
             continue;
@@ -234,8 +240,10 @@ void read_python_stack(struct thread *thread, struct python_stack *stack)
 {
     const struct python *python = thread->process->python;
     uint64_t state = python ? state_of(python, thread) : 0;
-    for (int tries = 0; state && tries < 3; tries++)
-        if (read_frames(python, state, stack))
+    for (int tries_left = 3; state && tries_left--;) {
+        bool was_held_up = false;
+        if (read_frames(python, state, stack, &was_held_up) && !(was_held_up && tries_left))
             return;
+    }
     stack->count = 0;
 }
