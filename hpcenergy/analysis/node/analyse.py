@@ -71,7 +71,7 @@ def _add_stacks_and_stages(
     result: NodeResult, measured: MeasuredNode, energy: NodeEnergy, ranks: list[RankTotals]
 ) -> None:
     gpus, pauses = rest.gpus_of(energy), _pauses(measured.settings.replays)
-    sampled = SampledNode(measured.stored, energy, pauses) if measured.outline.call_tree else None
+    sampled = SampledNode(measured.stored, energy, gpus, pauses) if measured.outline.call_tree else None
     loop, judged = find_loop(measured.stored, energy, gpus, sampled)
     result.stages, result.judged = StageTotals.of(energy, loop), Judged.of(energy, gpus, judged)
     result.gpu_activity = summarize_activity(energy, loop and judged)
@@ -107,7 +107,8 @@ def stacks_of_nodes(
             is_chosen = np.array([(*regions.path(n), kind) in paths for n, kind in enumerate(regions.kinds)])
             during = stage.union(*(one.spans for name, one in phases.items() if (name, PHASE_KIND) in paths))
             choice = RegionChoice(tree, is_chosen[tree.nearest(is_chosen)], during)
-        totals.merge(SampledNode(measured.stored, energy, _pauses(replays)).totals(choice))
+        sampled = SampledNode(measured.stored, energy, rest.gpus_of(energy), _pauses(replays))
+        totals.merge(sampled.totals(choice))
     return totals
 
 

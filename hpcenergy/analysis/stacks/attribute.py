@@ -122,7 +122,9 @@ def _in_regions(events: Column, time_ns: Ints, choice: RegionChoice) -> Mask:
 class SampledNode:
     """A node's samples. Intervals are on the curves' clock, with the samples' positions as labels."""
 
-    def __init__(self, node: StoredNode, energy: NodeEnergy, left_out: Intervals = NEVER) -> None:
+    def __init__(
+        self, node: StoredNode, energy: NodeEnergy, gpus: list[rest.Gpu], left_out: Intervals
+    ) -> None:
         self._node, self._energy, self.tree = node, energy, node.node.call_tree or CallTree()
         own = [one.columns[STACK_SAMPLES.name].whole() for one in node.ranks]
         self._rows: Rows = joined(own, STACK_SAMPLES.dtype)
@@ -139,10 +141,10 @@ class SampledNode:
         self._joules: dict[EnergyDomain, Floats] = {}
         self._totals = StackTotals(self.tree)
         self._at, self._resting = (self._rows["time_ns"] - energy.origin_ns) / 1e9, np.zeros(len(self._rows))
-        gpus = {id(gpu.part): gpu for gpu in rest.gpus_of(energy)}
+        by_part = {id(gpu.part): gpu for gpu in gpus}
         for one in energy.contributions if self._spans else ():
             joules = self._joules.setdefault(one.domain, np.zeros((4, len(self._rows))))
-            if gpu := gpus.get(id(one)):
+            if gpu := by_part.get(id(one)):
                 joules += (resting := self._of_gpu(gpu))
                 self._resting += resting[0]
             elif one.domain != "gpu":
@@ -273,9 +275,13 @@ class SampledNode:
         totals.moments = sums_by(moments, weights, _MOMENTS if totals.samples else 0)
         return totals
 
-    def mpi_times(self, span: tuple[float, float] = (-np.inf, np.inf)) -> dict[int, Floats]:
-        """Return each rank's ``RankTotals.sampled_mpi`` by position, if running threads had stacks."""
+    @cached_property
+    def _is_in_mpi(self) -> Mask | None:
+        """Mark the samples of time in MPI. That is unknown if most running threads had no native stack."""
         stacks, tree = self._stacks, self.tree
+        is_native = frames.stacks_with(tree, lambda frame: frame.library != PYTHON)[stacks]
+        if 2 * (is_native & self._runs).sum() < self._runs.sum():
+            return None
         is_in = frames.stacks_with(tree, frames.is_mpi)[stacks] & self._is_main
         is_in |= frames.stacks_with(tree, lambda frame: not frames.is_runtime(frame), frames.is_mpi)[stacks]
         is_in &= ~frames.stacks_with(tree, frames.starts_or_ends_mpi)[stacks]
@@ -286,10 +292,13 @@ class SampledNode:
             sums_by(pids, work, len(pids))[pids]
             >= sums_by(self._ranks, work, len(self._node.ranks))[self._ranks] / 20
         )
-        is_native = frames.stacks_with(tree, lambda frame: frame.library != PYTHON)[stacks]
-        if not (spans := self._spans.within(span)) or 2 * (is_native & self._runs).sum() < self._runs.sum():
+        return np.asarray(is_in)
+
+    def mpi_times(self, span: tuple[float, float] = (-np.inf, np.inf)) -> dict[int, Floats]:
+        """Return each rank's ``RankTotals.sampled_mpi`` by position, if running threads had stacks."""
+        if not (spans := self._spans.within(span)) or (is_in := self._is_in_mpi) is None:
             return {}
-        joules, found = sum(self._joules.values(), np.zeros((4, len(stacks))))[:3], {}
+        joules, found = sum(self._joules.values(), np.zeros((4, len(self._rows))))[:3], {}
         order = np.argsort(ranks := self._ranks[spans.labels], kind="stable")
         positions, firsts = np.unique(ranks[order], return_index=True)
         for position, places in zip(positions.tolist(), np.split(order, firsts[1:]), strict=True):

@@ -370,9 +370,8 @@ _PARTS = [
 def part_tables(result: Comparison, most: int | None = MOST_REGIONS) -> Iterator[Table]:
     """Give each group's regions, kernels and functions against those of the first."""
     figures = Column("Before", "before"), Column("After", "after"), *_CHANGE
-    shown = (
-        pairs(result) if most is None else [one for one in pairs(result) if one[0] is pairs(result)[-1][0]]
-    )
+    every = pairs(result)
+    shown = every if most is None else [one for one in every if one[0] is every[-1][0]]
     for view, _ in _views(result):
         for first, group in shown:
             base, table = (
@@ -389,7 +388,7 @@ def part_tables(result: Comparison, most: int | None = MOST_REGIONS) -> Iterator
                     if count > len(rows)
                     else []
                 )
-                if len(shown) < len(pairs(result)):
+                if len(shown) < len(every):
                     notes.append("hpcenergy compare --all has these tables for the other sizes.")
                 if rows:
                     yield Table(title, columns, rows, notes, [KNOWN_BY.heading, last])
