@@ -1,8 +1,8 @@
-// short_kernels MODE SECONDS: four unlike kernels.
+// short_kernels MODE SECONDS [PERCENT]: four unlike kernels, with so much of the GPU's memory in use.
 //   solo, mix, loop          each alone, in random order for 1 to 8 ms, or in a fixed cycle of 11 ms; fenced
 //   brief-solo, brief-mix    alone or in random order for 0.05 to 0.7 ms, with no fence and no label
 //   cycle-solo, cycle        alone or in a fixed cycle, for 0.1 to 0.5 ms each, likewise
-//   graph                    a cycle of 0.2 ms, replayed as a CUDA graph
+//   cycle-graph, graph       that cycle, or one of 0.2 ms, as a CUDA graph
 #include <chrono>
 #include <cstdio>
 #include <random>
@@ -69,12 +69,17 @@ static double now_ms()
     return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-int main(int, char **arguments)
+int main(int count, char **arguments)
 {
     std::string mode = arguments[1];
     double duration_ms = 1000 * atof(arguments[2]), *in, *out;
     cudaMalloc(&in, CELLS * sizeof *in);
     cudaMalloc(&out, CELLS * sizeof *out);
+    size_t free_bytes, all_bytes;
+    void *ballast;
+    cudaMemGetInfo(&free_bytes, &all_bytes);
+    if (count > 3 && cudaMalloc(&ballast, all_bytes / 100 * atol(arguments[3]) - (all_bytes - free_bytes)) != cudaSuccess)
+        return 1;
     fill<<<1024, THREADS>>>(in);
     fill<<<1024, THREADS>>>(out);
 
@@ -149,12 +154,12 @@ int main(int, char **arguments)
             for (Kernel &kernel : kernels)
                 in_cycle(kernel);
         });
-    if (mode == "graph") {
+    if (mode == "graph" || mode == "cycle-graph") {
         cudaGraph_t graph;
         cudaGraphExec_t executable;
         cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
         for (Kernel &kernel : kernels)
-            enqueue(kernel, kernel.loop_ms / 55);
+            mode == "graph" ? enqueue(kernel, kernel.loop_ms / 55) : in_cycle(kernel);
         if (cudaStreamEndCapture(stream, &graph) != cudaSuccess || cudaGraphInstantiate(&executable, graph, 0) != cudaSuccess)
             return 1;
         long replays = 0;

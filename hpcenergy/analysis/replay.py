@@ -12,6 +12,7 @@ from hpcenergy.analysis.intervals import Intervals
 from hpcenergy.analysis.power.curve import VALUE, Curve
 from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.model.recording import (
+    GPU_COPY_KIND,
     GPU_KERNEL_KIND,
     ROOT,
     Edge,
@@ -37,11 +38,14 @@ _MOST_FOREIGN = 0.01
 #: The readings at a stretch's edges are left out, as they may hold what came before or after.
 _EDGE_SECONDS = 0.02
 
+#: The host sets the pace of these, so a repeat may take any time.
+_COPIES_WITH_HOST = "(copy to GPU)", "(copy from GPU)"
+
 _NOT_MEASURED = {
     "disturbed": "other work ran on the GPU meanwhile",
     "refused": "the driver refused to launch it again",
     "skipped": "--replay-skip names it",
-    "no_memory": "the GPU had no room for a copy of its memory",
+    "no_memory": "there was no room for a copy of the GPU's memory",
     "not_saved": "the GPU's memory could not be saved",
     "faulted": "it faulted when it was repeated",
     "hung": "it hung when it was repeated",
@@ -97,8 +101,8 @@ class Replays:
         """Return the same, with each kernel's number in this tree."""
         if self.powers is None:
             return self
-        kinds = enumerate(regions.kinds)
-        numbers = {regions.names[number]: number for number, kind in kinds if kind == GPU_KERNEL_KIND}
+        kinds, of_calls = enumerate(regions.kinds), (GPU_KERNEL_KIND, GPU_COPY_KIND)
+        numbers = {regions.names[number]: number for number, kind in kinds if kind in of_calls}
         named = [replace(one, name=numbers.get(one.replay.symbol, -1)) for one in self.powers.accepted]
         return replace(self, powers=replace(self.powers, accepted=named))
 
@@ -150,6 +154,7 @@ def _judge(replay: Replay, gpu: GpuReadings, idle_watts: float | None) -> Kernel
     """Return a replay's power, or the reason why it has none."""
     timed = [stretch for stretch in replay.stretches if stretch.calls and stretch.call_ns]
     tolerance_ns = _TIME_PART * replay.call_ns + _TIME_SECONDS * 1e9
+    tolerance_ns = np.inf if replay.symbol in _COPIES_WITH_HOST else tolerance_ns
     alike = [stretch for stretch in timed if abs(stretch.call_ns - replay.call_ns) <= tolerance_ns]
     if timed and not alike:
         return _why_unlike(replay.call_ns, timed[-1].call_ns)

@@ -182,6 +182,7 @@ def are_tracers(statuses: Collection[str]) -> bool:
 
 #: The kinds of the regions that name GPU calls. They are children of the root, and no rank enters them.
 GPU_KERNEL_KIND, GPU_COPY_KIND = "gpu_kernel", "gpu_copy"
+COPY_KINDS = GPU_COPY_KIND, "deep_copy"
 #: The kinds of region that stand for one Kokkos kernel or copy.
 KOKKOS_WORK_KINDS = ("parallel_for", "parallel_reduce", "parallel_scan", "deep_copy")
 

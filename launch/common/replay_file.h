@@ -16,7 +16,7 @@ enum { MAX_WORKS = 4096, MAX_WANTED = 256, MAX_REPLAY_GPUS = 64 };
 
 enum work_state { OPEN, REPLAYED, LEFT_OUT };
 
-/* One kind of work: the calls of a kernel that have about one grid and one duration. */
+/* One kind of work: the calls of a kernel, or of a sort of copy, that have about one grid and one duration. */
 struct work {
     uint64_t name; /* a hash, which is 0 in a free slot */
     uint32_t blocks, calls, first_epoch, last_epoch;
@@ -33,8 +33,9 @@ struct replay_file {
     int64_t epoch_began_ns; /* on a clock that stands still in pauses */
     uint32_t epoch, quiet_epochs;
     bool has_new_calls;
+    float whole_ns; /* the loop's recent time */
     _Atomic uint32_t replayed;
-    _Atomic bool is_settled, is_over, has_shared_gpu;
+    _Atomic bool is_settled, is_over, has_shared_gpu, has_full_gpu;
     _Atomic int32_t exit_status; /* plus 1, once the program is to be ended */
     /* The works to replay, largest first. */
     _Atomic uint32_t wanted_count;

@@ -26,7 +26,17 @@ def transfer(sort, seconds=1e-6, *, device=0, stream=7):
 
 
 def clear_counter():
-    driver.cuMemsetD8Async(c_uint64(0), 0, ctypes.c_size_t(4), None)
+    driver.cuMemsetD8Async(c_uint64(1 << 40), 0, ctypes.c_size_t(4), None)
+
+
+def tell_of_memory(call):
+    """Allocate the driver's ``word`` in one of three ways, or free it."""
+    driver.fake_allocate({"pool": 598, "managed": 371, "VMM": 551, "free": 245}[call])
+
+
+def fill_the_card():
+    """So far that a save would take half a second."""
+    variable("used_megabytes").value = 41_300
 
 
 def register(integer):
@@ -74,6 +84,12 @@ def while_loop(name, seconds, turns):
     driver.fake_make_loop(graph, turns)
     driver.fake_instantiate(graph)
     return graph
+
+
+def set_kernel(graph, place, name, seconds, *, as_any_node=False):
+    driver.fake_set_kernel(
+        709 if as_any_node else 692, c_void_p(graph), place, name.encode(), c_double(seconds)
+    )
 
 
 def replay(graph):

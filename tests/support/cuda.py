@@ -96,6 +96,23 @@ class Traced:
         return ["/".join(self.regions.path(number)) for number in self.rank.gpu_calls["region"].tolist()]
 
 
+#: In a script: the number of kernels that the GPU's memory remembers.
+MEMORY = "gpu.variable('memory').value"
+
+
+def replays(traced):
+    return sorted((one for rank in traced.ranks for one in rank.replays), key=lambda one: one.begin_ns)
+
+
+def outcomes(traced):
+    """The test GPU runs on the CPU, so a busy machine can disturb an attempt, which is then made again."""
+    return [(one.label or one.symbol, one.outcome) for one in replays(traced) if one.outcome != "disturbed"]
+
+
+def repeated(traced):
+    return [name for name, outcome in outcomes(traced) if outcome == "repeated"]
+
+
 class FakeCuda:
     """Gives a shell's commands these GPUs, a CUDA driver for them and, if ``cupti``, a libcupti beside it.
 

@@ -6,6 +6,7 @@
  * blocks the host once 1,020 wait, or while another thread waits in a copy.
  *
  * A kernel's name says what it does when someone other than the program launches it: see `as_repeated`.
+ * It also says what it does with the GPU's data: see `run`. A copy takes a nanosecond for each byte.
  */
 #include "fake_cuda.h"
 
@@ -21,7 +22,7 @@
 #include <unistd.h>
 
 enum { DEVICES = 8, STREAMS = 32, NAMES = 1024, GRAPHS = 16, NODES = 64, PROBE_STREAM = STREAMS - 1 };
-enum { KERNEL_KIND = 10, FILL_KIND = 2, INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
+enum { KERNEL_KIND = 10, COPY_KIND = 1, FILL_KIND = 2, CHILD_KIND = 100, INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
 enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700, CONTEXT_DESTROYED = 709 };
 
 static struct graph {
@@ -43,9 +44,9 @@ static int device_count;
 static __thread void *current;
 
 /* For tests to read, and to make each launch stay so long inside the driver. */
-_Atomic int fake_syncs, fake_launch_microseconds, fake_memory, fake_checkpoints;
+_Atomic int fake_syncs, fake_launch_microseconds, fake_memory, fake_data, fake_word, fake_checkpoints;
 /* For tests to set. */
-_Atomic int fake_blocks = 1, fake_used_gigabytes = 1;
+_Atomic int fake_blocks = 1, fake_buffer, fake_used_megabytes = 1024, fake_word_is_not_saved;
 static _Atomic int lasting_error;
 static __thread const void *parameters_now;
 static __thread const char *symbol_now;
@@ -61,6 +62,8 @@ int64_t fake_epoch_ns(void)
     clock_gettime(CLOCK_REALTIME, &now);
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
+
+#define GPU_ADDRESS (UINT64_C(1) << 40)
 
 static void report(const struct fake_work *work)
 {
@@ -125,6 +128,18 @@ static void enqueue(struct fake_work *work)
     *until_ns = work->start_ns + work->length_ns;
 }
 
+static void run(struct fake_work *work)
+{
+    fake_memory += work->name != NULL;
+    if (work->name && strstr(work->name, "adds to the data"))
+        fake_data++;
+    if (work->name && strstr(work->name, "needs the data") && fake_data != 1)
+        lasting_error = ILLEGAL_ADDRESS;
+    if (work->name && strstr(work->name, "clears the data"))
+        fake_data = 0;
+    enqueue(work);
+}
+
 static int submit(enum fake_call call, struct fake_work work)
 {
     work.correlation = enter(call);
@@ -135,14 +150,12 @@ static int submit(enum fake_call call, struct fake_work work)
     is_active[work.device] = true;
     current = &is_active[work.device];
     pthread_mutex_lock(&lock);
-    work.name = work.name ? kept(work.name) : NULL;
     work.grid_id = work.name ? ++launches : 0;
-    fake_memory += work.name != NULL;
     struct graph *graph = capturing[work.stream] ? &graphs[capturing[work.stream]] : NULL;
     if (graph)
         graph->nodes[graph->count++] = work;
     else
-        enqueue(&work);
+        run(&work);
     pthread_mutex_unlock(&lock);
     if (!graph)
         report(&work);
@@ -157,11 +170,30 @@ static int launch(const struct plain_launch *parameters, struct fake_work work)
     return result;
 }
 
+static struct fake_work kernel_work(const char *name, int device, int stream, double seconds)
+{
+    pthread_mutex_lock(&lock);
+    name = kept(name);
+    pthread_mutex_unlock(&lock);
+    return (struct fake_work){KERNEL_KIND, 0, device, stream, name, (int64_t)(seconds * 1e9 + 0.5), .blocks = (uint32_t)fake_blocks,
+                              .address = GPU_ADDRESS + (uint64_t)fake_buffer};
+}
+
 /* A function is its name, and its one argument is its work. */
 int fake_launch(const char *name, int device, int stream, double seconds)
 {
-    struct fake_work work = {KERNEL_KIND, 0, device, stream, name, (int64_t)(seconds * 1e9 + 0.5), .blocks = (uint32_t)fake_blocks};
-    return launch(&(struct plain_launch){(void *)name, {{work.blocks, 1, 1}, {32, 1, 1}, 0}, NULL, (void *[]){&work}, NULL}, work);
+    struct fake_work work = kernel_work(name, device, stream, seconds);
+    return launch(&(struct plain_launch){(void *)work.name, {{work.blocks, 1, 1}, {32, 1, 1}, 0}, NULL, (void *[]){&work}, NULL}, work);
+}
+
+int cuFuncGetName(const char **name, void *function) { return *name = function, 0; }
+int cuKernelGetName(void) { return INVALID_VALUE; }
+int cuKernelGetParamInfo(void) { return INVALID_VALUE; }
+
+int cuFuncGetParamInfo(void *function, size_t index, size_t *offset, size_t *bytes)
+{
+    *offset = 0, *bytes = sizeof(struct fake_work);
+    return function && index == 0 ? 0 : INVALID_VALUE;
 }
 
 static struct fake_work as_repeated(struct fake_work work)
@@ -175,19 +207,50 @@ static struct fake_work as_repeated(struct fake_work work)
     return work;
 }
 
-int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c, unsigned shared,
-                   void *stream, void **arguments, void **extra)
+int cuLaunchKernelEx(const struct launch_configuration *configuration, void *function, void **arguments, void **extra)
 {
     struct fake_work work = as_repeated(*(struct fake_work *)arguments[0]);
-    work.blocks = x * y * z;
-    return launch(&(struct plain_launch){function, {{x, y, z}, {a, b, c}, shared}, stream, arguments, extra}, work);
+    work.blocks = configuration->shape.grid[0], work.stream = 7;
+    return launch(&(struct plain_launch){function, configuration->shape, NULL, arguments, extra}, work);
 }
 
-int cuMemsetD8Async(uint64_t address, uint8_t byte, size_t count, void *stream)
+static bool is_on_gpu(uint64_t address) { return address >> 40 == 1 || address == (uint64_t)&fake_word; }
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, uint64_t address)
+{
+    for (unsigned i = 0; i < count; i++)
+        *values[i] = attributes[i] == POINTER_MEMORY_TYPE && is_on_gpu(address) ? DEVICE_MEMORY : 0;
+    return 0;
+}
+
+int cuMemsetD8Async(uint64_t address, uint8_t byte, size_t count)
 {
     is_counter_clear = byte == 0;
-    parameters_now = &(struct fill_parameters){address, {byte}, count, stream};
-    return submit(FILL, (struct fake_work){FILL_KIND, .stream = 7, .length_ns = 1000});
+    parameters_now = &(struct plain_fill){address, 0xeeeeee00 | byte, count};
+    return submit(FILL, (struct fake_work){FILL_KIND, .stream = 7, .length_ns = count < 1000 ? 1000 : (int64_t)count});
+}
+
+int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes)
+{
+    parameters_now = &(struct plain_copy){to, from, bytes};
+    return submit(COPY, (struct fake_work){COPY_KIND, !is_on_gpu(from) ? 1 : is_on_gpu(to) ? 8 : 2, .stream = 7, .length_ns = (int64_t)bytes});
+}
+
+int cuMemcpy(void *to, const void *from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+int cuMemsetD16Async(void) { return INVALID_VALUE; }
+int cuMemsetD32Async(void) { return INVALID_VALUE; }
+int cuMemcpy3DAsync_v2(void) { return INVALID_VALUE; }
+
+static int tell_of(enum fake_call call, const void *parameters)
+{
+    parameters_now = parameters;
+    return leave(call, enter(call), 0);
+}
+
+int fake_allocate(enum fake_call call)
+{
+    void *address = &fake_word;
+    return tell_of(call, &(struct registration){call == MAP || call == FREE ? address : &address, sizeof fake_word, 0});
 }
 
 /* One integer can be registered. */
@@ -204,14 +267,15 @@ int cuMemHostUnregister(int *address) { return atomic_exchange(&fake_registered,
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes)
 {
     *all_bytes = (size_t)80 << 30;
-    *free_bytes = *all_bytes - ((size_t)fake_used_gigabytes << 30);
+    *free_bytes = *all_bytes - ((size_t)fake_used_megabytes << 20);
     return 0;
 }
 
 int fake_transfer(int kind, int direction, int device, int stream, double seconds)
 {
     struct fake_work work = {kind, direction, device, stream, NULL, .length_ns = (int64_t)(seconds * 1e9 + 0.5)};
-    parameters_now = &(struct fill_parameters){.count = 1 << 20};
+    static char host[1 << 24];
+    parameters_now = &(struct plain_copy){direction == 2 ? (uint64_t)host : GPU_ADDRESS, direction == 1 ? (uint64_t)host : GPU_ADDRESS, (size_t)work.length_ns};
     return submit(kind == FILL_KIND ? FILL : COPY, work);
 }
 
@@ -284,22 +348,106 @@ int fake_make_loop(int graph, int turns)
     return leave(MAKE_CONDITION, enter(MAKE_CONDITION), 0);
 }
 
+static void run_nodes(int graph, int launched, uint32_t correlation)
+{
+    for (int i = 0; i < graphs[graph].count * (1 + graphs[graph].more_turns); i++) {
+        struct fake_work work = graphs[graph].nodes[i % graphs[graph].count];
+        if (work.kind == CHILD_KIND)
+            run_nodes(work.direction, launched, correlation);
+        if (work.kind == CHILD_KIND || work.is_disabled)
+            continue;
+        work.correlation = correlation;
+        work.graph = (uint32_t)launched;
+        pthread_mutex_lock(&lock);
+        run(&work);
+        pthread_mutex_unlock(&lock);
+        if (graphs[launched].is_seen && i < graphs[graph].count)
+            report(&work);
+    }
+}
+
 int fake_replay(int graph)
 {
     parameters_now = (intptr_t[]){graph};
     uint32_t correlation = enter(REPLAY);
-    for (int i = 0; i < graphs[graph].count * (1 + graphs[graph].more_turns); i++) {
-        struct fake_work work = graphs[graph].nodes[i % graphs[graph].count];
-        work.correlation = correlation;
-        work.graph = (uint32_t)graph;
-        pthread_mutex_lock(&lock);
-        enqueue(&work);
-        pthread_mutex_unlock(&lock);
-        if (graphs[graph].is_seen && i < graphs[graph].count)
-            report(&work);
-    }
+    run_nodes(graph, graph, correlation);
     return leave(REPLAY, correlation, 0);
 }
+
+/* Adds a graph to the open capture of a stream. */
+void fake_add_child(int stream, int child)
+{
+    struct graph *graph = &graphs[capturing[stream]];
+    graph->nodes[graph->count++] = (struct fake_work){.kind = CHILD_KIND, .direction = child};
+}
+
+int fake_set_kernel(enum fake_call call, intptr_t graph, int place, const char *name, double seconds)
+{
+    struct fake_work work = graphs[graph].nodes[place] = kernel_work(name, 0, 7, seconds);
+    struct any_node any = {KERNEL_NODE, .kernel = {(void *)work.name, {{work.blocks, 1, 1}, {32, 1, 1}, 0}, (void *[]){&work}}};
+    return tell_of(call, &(struct node_change){(void *)graph, &graphs[graph].nodes[place], {call == SET_NODE ? (void *)&any : &any.kernel}});
+}
+
+int fake_disable(intptr_t graph, int place)
+{
+    graphs[graph].nodes[place].is_disabled = true;
+    return tell_of(SET_ENABLED, &(struct node_change){(void *)graph, &graphs[graph].nodes[place], .is_enabled = 0});
+}
+
+int fake_update(intptr_t executable, intptr_t graph)
+{
+    memcpy(graphs[executable].nodes, graphs[graph].nodes, sizeof graphs->nodes);
+    return tell_of(UPDATE, &(struct graph_change){(void *)executable, (void *)graph});
+}
+
+/* A graph is a chain, whose nodes are listed last first. A while loop is one node of a type of its own. */
+int cuGraphGetNodes(intptr_t graph, struct fake_work **nodes, size_t *count)
+{
+    *count = (size_t)graphs[graph].count;
+    for (size_t i = 0; nodes && i < *count; i++)
+        nodes[i] = &graphs[graph].nodes[*count - 1 - i];
+    return 0;
+}
+
+int cuGraphGetEdges_v2(intptr_t graph, struct fake_work **from, struct fake_work **to, uint64_t *data, size_t *count)
+{
+    *count = graphs[graph].count ? (size_t)graphs[graph].count - 1 : 0;
+    for (size_t i = 0; from && i < *count; i++)
+        from[i] = &graphs[graph].nodes[i], to[i] = from[i] + 1, data[i] = 0;
+    return 0;
+}
+
+int cuGraphNodeGetType(struct fake_work *node, int *type)
+{
+    enum { CONDITIONAL_NODE = 13 };
+    bool is_loop = graphs[((char *)node - (char *)graphs) / (ptrdiff_t)sizeof *graphs].more_turns;
+    *type = is_loop ? CONDITIONAL_NODE : node->kind == CHILD_KIND ? CHILD_NODE : node->kind == FILL_KIND ? FILL_NODE : node->name ? KERNEL_NODE : COPY_NODE;
+    return 0;
+}
+
+int cuGraphKernelNodeGetParams_v2(struct fake_work *node, struct kernel_node *parameters)
+{
+    static __thread void *argument;
+    argument = node;
+    *parameters = (struct kernel_node){(void *)node->name, {{node->blocks, 1, 1}, {32, 1, 1}, 0}, .arguments = &argument};
+    return 0;
+}
+
+int cuGraphMemcpyNodeGetParams(struct fake_work *node, struct copy_3d *copy)
+{
+    struct side gpu = {.memory = DEVICE_MEMORY, .device = GPU_ADDRESS}, host = {.memory = HOST_MEMORY, .host = (uint64_t)node};
+    *copy = (struct copy_3d){node->direction == 1 ? host : gpu, node->direction == 2 ? host : gpu, (size_t)node->length_ns, 1, 1};
+    return 0;
+}
+
+int cuGraphMemsetNodeGetParams(struct fake_work *node, struct fill_node *fill)
+{
+    *fill = (struct fill_node){GPU_ADDRESS, 0, 0, 1, (size_t)node->length_ns, 1};
+    return 0;
+}
+
+int cuGraphKernelNodeGetAttribute(void) { return 0; }
+int cuGraphChildGraphNodeGetGraph(struct fake_work *node, intptr_t *graph) { return *graph = node->direction, 0; }
 
 int cuStreamGetCaptureInfo(intptr_t stream, int *status, uint64_t *id)
 {

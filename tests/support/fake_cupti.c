@@ -20,7 +20,11 @@ static const char *const names[IDS] = {
     [FILL] = "cuMemsetD8Async",        [BEGIN_CAPTURE] = "cuStreamBeginCapture_v2",
     [REPLAY] = "cuGraphLaunch",        [END_CAPTURE] = "cuStreamEndCapture",
     [INSTANTIATE] = "cuGraphInstantiateWithFlags", [REGISTER] = "cuMemHostRegister_v2",
-    [MAKE_CONDITION] = "cuGraphConditionalHandleCreate"};
+    [MAKE_CONDITION] = "cuGraphConditionalHandleCreate", [SET_KERNEL] = "cuGraphExecKernelNodeSetParams_v2",
+    [SET_NODE] = "cuGraphExecNodeSetParams", [SET_ENABLED] = "cuGraphNodeSetEnabled",
+    [UPDATE] = "cuGraphExecUpdate_v2",
+    [FROM_POOL] = "cuMemAllocAsync",   [MANAGED] = "cuMemAllocManaged",
+    [MAP] = "cuMemMap",                [FREE] = "cuMemFree_v2"};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static api_callback *_Atomic callback;
@@ -120,7 +124,8 @@ static void on_work(const struct fake_work *work)
 static void on_call(enum fake_call id, bool is_exit, uint32_t correlation, int result, const void *parameters, const char *symbol)
 {
     api_callback *function = callback;
-    struct api_call call = {is_exit, names[id], parameters, is_exit ? &result : NULL, symbol, &lock, .correlation = correlation};
+    struct api_call call = {is_exit, names[id], parameters, is_exit ? &result : NULL, symbol, .correlation = correlation};
+    cuCtxGetCurrent(&call.context);
     open_calls += is_exit ? -1 : 1;
     if (function && is_watched[id])
         function(NULL, DOMAIN_DRIVER, id, &call);

@@ -106,7 +106,7 @@ def build_summary(
     kernel_table.check_tracing(totals, regions, times, warnings)
     advice.check_options(totals, settings, warnings)
     advice.check_regions(totals, settings, regions, times, warnings)
-    replay = replay_table.replay_facts(totals, settings.replays)
+    replay = replay_table.replay_facts(totals, settings.replays, regions)
     replay_table.check_replays(
         totals, settings.replays, replay, any(one.get("replay") for one in metadata), warnings
     )

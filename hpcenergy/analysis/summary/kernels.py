@@ -17,7 +17,7 @@ from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import duration, plural, some_of
 from hpcenergy.model.metadata import JobMetadata
 from hpcenergy.model.recording import (
-    GPU_COPY_KIND,
+    COPY_KINDS,
     KOKKOS_WORK_KINDS,
     TRACERS,
     Floats,
@@ -64,7 +64,7 @@ def kernel_entries(totals: KernelTotals, regions: RegionTree, times: TimeTable) 
         return []
     rows: dict[tuple[str, KernelKind], list[int]] = {}
     for number in sorted(totals.launchers):
-        kind: KernelKind = "copy" if regions.kinds[number] in (GPU_COPY_KIND, "deep_copy") else "kernel"
+        kind: KernelKind = "copy" if regions.kinds[number] in COPY_KINDS else "kernel"
         rows.setdefault((kernel_name(regions, number, number), kind), []).append(number)
     entries = []
     for (name, kind), numbers in rows.items():

@@ -20,7 +20,7 @@ from hpcenergy.analysis.replay import GpuReadings, KernelPowers, Replays, add_re
 from hpcenergy.analysis.warnings import Warnings
 from hpcenergy.analysis.wording import some_of
 from hpcenergy.model.metadata import JobMetadata
-from hpcenergy.model.recording import FINAL_OUTCOMES, Node, Replay
+from hpcenergy.model.recording import COPY_KINDS, FINAL_OUTCOMES, Node, RegionTree, Replay
 from hpcenergy.model.results.summary import KernelEntry, RejectedReplay, ReplayFacts
 from hpcenergy.model.stored import StoredNode
 
@@ -51,7 +51,7 @@ def read_replays(nodes: Iterable[Node | StoredNode], metadata: Sequence[JobMetad
 
 
 def _add_node(powers: KernelPowers, energy: NodeEnergy) -> None:
-    replays = [one for rank in energy.node.ranks for one in rank.replays if one.outcome != "ended"]
+    replays = [one for rank in energy.node.ranks for one in rank.replays if one.symbol]
     for gpu in sorted({one.gpu for one in replays}):
         own = sorted((one for one in replays if one.gpu == gpu), key=lambda one: one.begin_ns)
         add_replays(powers, own, _readings(energy, gpu))
@@ -74,9 +74,11 @@ _GOOD_COVERAGE, _LARGE_MISS = 0.75, 0.1
 _FAILURES = {
     "no_library": ("libcheckpoint.so is not beside libcupti", "Give --cupti a folder that has both."),
     "no_memory": (
-        "the GPU had no room for a copy of its memory",
-        "Use a problem that fills under half of it.",
+        "there was no room for a copy of the GPU's memory",
+        "Ask for more of the host's memory, or use a problem that fills under half of the GPU's.",
     ),
+    "not_held": ("this CUPTI does not save all kinds of the program's memory", "Give --cupti a newer one."),
+    "old_driver": ("the driver is older than CUDA 11.8", "Use a node with a newer driver."),
     "not_saved": (
         "CUPTI could not save the GPU's memory",
         "Give --cupti the library of the program's own CUDA.",
@@ -87,10 +89,7 @@ _FAILURES = {
     ),
     "never_idle": ("the GPU never came to rest", "A kernel that waits for the program cannot be paused."),
 }
-_NO_LOOP = (
-    "A replay needs a loop that launches CUDA kernels for a second or more, outside CUDA graphs, "
-    "on the first rank's node."
-)
+_NO_LOOP = "A replay needs a loop that runs CUDA kernels for a few seconds, on the first rank's node."
 
 
 def _name(replay: Replay) -> str:
@@ -114,12 +113,13 @@ def _rejected(powers: KernelPowers) -> list[RejectedReplay]:
     return entries[::-1]
 
 
-def replay_facts(totals: NodeResult, replays: Replays) -> ReplayFacts | None:
+def replay_facts(totals: NodeResult, replays: Replays, regions: RegionTree) -> ReplayFacts | None:
     if replays.powers is None:
         return None
     kernels = totals.kernels
     seconds, predicted, measured = map(float, kernels.replay_test)
-    known, whole = kernels.kernels[[Sum.REPLAYED_SECONDS, Sum.HELD_SECONDS]].sum(axis=1)
+    numbers = [number for number in kernels.launchers if regions.kinds[number] not in COPY_KINDS]
+    known, whole = kernels.kernels[[Sum.REPLAYED_SECONDS, Sum.HELD_SECONDS]][:, numbers].sum(axis=1)
     return ReplayFacts(
         accepted=len(replays.powers.accepted),
         rejected=_rejected(replays.powers),
@@ -169,7 +169,7 @@ def check_replays(
     elif models and facts["replayed_fraction"] < _GOOD_COVERAGE:
         message = f"The replays stand for only {facts['replayed_fraction']:.0%} of the kernels' time"
         advice = (
-            "The rest is copies, kernels of CUDA graphs, rejected replays, or work that came too late."
+            "The rest is rejected replays, graphs that we cannot take apart, or work that came too late."
             if is_own
             else "Replay the same program, with the same problem size on each GPU."
         )

@@ -12,6 +12,8 @@ extern bool can_disable_kernels;
 const char *find_cupti(const char *users_path, bool (*accept)(void));
 
 /* launches.c: the calls that start work on a GPU. */
+/* Those from MEMORY on are watched only under --replay. */
+enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, CONDITION_MADE, GRAPH_DESTROYED, MEMORY, FREE, UNLOAD, GRAPH_CHANGED };
 struct launch {
     uint16_t path;
     bool starts_call; /* the first work of this call of a Kokkos kernel */
@@ -52,10 +54,13 @@ void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records);
 void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used);
 void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns);
 struct traced_call {
-    uint32_t device, name, path, blocks, call_ns;
+    const char *symbol; /* of a kernel, it lasts only as long as its record */
+    uint32_t device, path, blocks, call_ns;
 };
 void put_row(struct gpu_row row, struct traced_call call);
 uint32_t blocks_of(const unsigned grid[3]);
+bool waits_for_peers(const char *symbol);
+bool is_copy_with_host(const char *symbol);
 extern _Atomic int buffers_out;
 extern _Atomic bool has_kernel_records;
 
@@ -83,13 +88,14 @@ void replay_tick(void);
 bool replay_needs_trace(void);
 void replay_call_begins(void); /* waits while a replay is under way */
 void replay_call_ends(void);
-void replay_call_succeeded(const struct api_call *api);
-void replay_kernel_launched(const struct api_call *api);
+void replay_call_succeeded(enum call call, const struct api_call *api);
+void replay_graph_is_next(const struct api_call *api);
+void replay_work_is_queued(enum call call, const struct api_call *api);
 void replay_sees_peers(void);
 
 /* And replay/records.c. True means that the record is a replay's own. */
-bool replay_takes_record(uint32_t device, const struct gpu_row *row);
-void replay_sees_call(const char *symbol, uint32_t correlation, bool is_in_graph, struct traced_call call);
-extern _Atomic uint32_t repeated_launches;
+bool replay_takes_record(uint32_t device, const struct gpu_row *row, const char *symbol);
+void replay_sees_call(uint32_t correlation, struct traced_call call);
+uint32_t without_repeats(uint32_t launch); /* the driver's count of launches */
 
 #endif

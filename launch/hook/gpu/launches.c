@@ -1,9 +1,9 @@
 /* The driver calls that start work on a GPU: which region made each, and whether its record came. */
+#include <errno.h>
 #include <string.h>
 
 #include "gpu.h"
 
-enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, CONDITION_MADE, GRAPH_DESTROYED, MEMORY };
 enum { MOST_IDS = 2048, REMEMBERED = 1 << 18, STARTS_CALL = 1 << 16, AWAITED = 1 << 17, IN_A_WINDOW = 1 << 18, LAP_SHIFT = 19 };
 
 _Atomic bool must_stay_attached, has_detached, has_concurrent_calls, has_seen_launch;
@@ -30,15 +30,19 @@ static enum call call_named(const char *name)
         {"cuGraphLaunch", GRAPH},             {"cuMemcpy", TRANSFER},
         {"cuMemset", TRANSFER},               {"cuStreamBeginCapture", CAPTURE_BEGIN},
         {"cuStreamEndCapture", CAPTURE_END},  {"cuGraphInstantiate", GRAPH_MADE},
-        {"cuMemAlloc", MEMORY},               {"cuMemFree", MEMORY},
+        {"cuMemAlloc", MEMORY},               {"cuMemFree", FREE},
         {"cuMemHostAlloc", MEMORY},           {"cuMemHostRegister", MEMORY},
-        {"cuMemHostUnregister", MEMORY},      {"cuMemMap", MEMORY},
-        {"cuMemUnmap", MEMORY},               {"cuGraphDestroyNode", OTHER},
+        {"cuMemHostUnregister", FREE},        {"cuMemMap", MEMORY},
+        {"cuMemUnmap", FREE},                 {"cuGraphDestroyNode", OTHER},
         {"cuGraphDestroy", GRAPH_DESTROYED},  {"cuGraphConditionalHandleCreate", CONDITION_MADE},
+        {"cuGraphExecGet", OTHER},            {"cuGraphExec", GRAPH_CHANGED},
+        {"cuModuleUnload", UNLOAD},           {"cuGraphNodeSetEnabled", GRAPH_CHANGED},
+        {"cuLibraryUnload", UNLOAD},          {"cuDevicePrimaryCtxReset", UNLOAD},
+        {"cuCtxDestroy", UNLOAD},
     };
     for (size_t i = 0; i < sizeof known / sizeof *known; i++)
         if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)
-            return known[i].call == MEMORY && !rank->replay.is_on ? OTHER : known[i].call;
+            return known[i].call >= MEMORY && !rank->replay.is_on ? OTHER : known[i].call;
     return OTHER;
 }
 
@@ -122,18 +126,23 @@ void on_api_call(void *data, int domain, uint32_t id, const struct api_call *api
     (void)data;
     enum call call = domain == DOMAIN_DRIVER && id < MOST_IDS && !this_thread.is_probing ? calls[id] : OTHER;
     bool may_replay = call != OTHER && rank->replay.is_on;
-    if (may_replay && api->site == SITE_ENTER)
+    int program_errno = errno;
+    if (may_replay && api->site == SITE_ENTER) {
+        if (call == GRAPH)
+            replay_graph_is_next(api);
         replay_call_begins();
-    if (call != OTHER && call != MEMORY)
+    }
+    if (call != OTHER && call < MEMORY)
         follow(call, api);
     if (may_replay && api->site != SITE_ENTER) {
-        /* A pause waits for every open call, so a launch ends first, and any other call is noted first. */
-        if (call != KERNEL && *api->result == 0)
-            replay_call_succeeded(api);
+        /* A pause waits for every open call, so a call is noted before it ends, and may lead to a pause only after. */
+        if (*api->result == 0)
+            replay_call_succeeded(call, api);
         replay_call_ends();
-        if (call == KERNEL && *api->result == 0)
-            replay_kernel_launched(api);
+        if (call <= TRANSFER && *api->result == 0)
+            replay_work_is_queued(call, api);
     }
+    errno = program_errno;
 }
 
 bool is_capturing(void) { return captures > 0; }

@@ -90,7 +90,7 @@ void put_mark(enum gpu_kind kind, int64_t begin_ns, int64_t end_ns)
 void put_row(struct gpu_row row, struct traced_call call)
 {
     pthread_mutex_lock(&lock);
-    put(row, call.name, call.path, devices[call.device]);
+    put(row, call.symbol ? number_of(call.symbol) : 0, call.path, devices[call.device]);
     pthread_mutex_unlock(&lock);
 }
 
@@ -111,6 +111,8 @@ struct names {
     uint16_t number[CACHED_NAMES];
 };
 
+bool waits_for_peers(const char *symbol) { return strstr(symbol, "nccl") || strstr(symbol, "nvshmem"); }
+
 static uint32_t number_of_name(struct names *names, const char *text)
 {
     size_t slot = (size_t)((uintptr_t)text * UINT64_C(0x9e3779b97f4a7c15) >> 56) % CACHED_NAMES;
@@ -118,13 +120,17 @@ static uint32_t number_of_name(struct names *names, const char *text)
         names->text[slot] = text;
         names->number[slot] = (uint16_t)number_of(text);
         /* Such a kernel waits for others, which could wait for ever while detaching holds back launches. */
-        if (strstr(text, "nccl") || strstr(text, "nvshmem")) {
+        if (waits_for_peers(text)) {
             must_stay_attached = true;
             replay_sees_peers();
         }
     }
     return names->number[slot];
 }
+
+static const char TO_GPU[] = "(copy to GPU)", FROM_GPU[] = "(copy from GPU)";
+
+bool is_copy_with_host(const char *symbol) { return symbol == TO_GPU || symbol == FROM_GPU; }
 
 static const char *transfer_name(const struct record *record)
 {
@@ -135,10 +141,10 @@ static const char *transfer_name(const struct record *record)
     switch (record->direction) {
     case HOST_TO_DEVICE:
     case HOST_TO_ARRAY:
-        return "(copy to GPU)";
+        return TO_GPU;
     case DEVICE_TO_HOST:
     case ARRAY_TO_HOST:
-        return "(copy from GPU)";
+        return FROM_GPU;
     default:
         return "(copy within GPU)";
     }
@@ -157,7 +163,7 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
         row.kind = GPU_KERNEL, row.stream = (uint16_t)kernel->stream, row.blocks = blocks_of(kernel->grid);
         is_in_graph = kernel->graph != 0;
         /* The driver numbers its launches even while we are detached. A graph's kernels keep their numbers. */
-        row.launch = is_in_graph ? 0 : (uint32_t)kernel->grid_id - RELAXED(repeated_launches);
+        row.launch = is_in_graph ? 0 : (uint32_t)kernel->grid_id;
         has_kernel_records = true;
     } else if (record->kind == ACTIVITY_COPY || record->kind == ACTIVITY_FILL || record->kind == ACTIVITY_PEER_COPY) {
         const struct copy_record *copy = (const void *)record;
@@ -169,8 +175,9 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
     } else {
         return;
     }
-    if (replay_takes_record(device, &row))
+    if (replay_takes_record(device, &row, name))
         return;
+    row.launch = row.launch ? without_repeats(row.launch) : 0;
     struct launch launch = take_launch(correlation);
     uint32_t number = number_of_name(names, name);
     if (!can_disable_kernels && row.kind == GPU_KERNEL && !launch.is_in_window)
@@ -191,9 +198,8 @@ static void take_record(const struct record *record, int64_t offset_ns, struct n
     row.starts_call = launch.starts_call;
     latest_ns = row.end_ns;
     put(row, number, launch.path, devices[device]);
-    if (row.kind == GPU_KERNEL && row.end_ns - row.begin_ns < UINT32_MAX)
-        replay_sees_call(name, correlation, is_in_graph,
-                         (struct traced_call){device, number, launch.path, row.blocks, (uint32_t)(row.end_ns - row.begin_ns)});
+    if (record->kind != ACTIVITY_PEER_COPY && row.end_ns - row.begin_ns < UINT32_MAX)
+        replay_sees_call(correlation, (struct traced_call){name, device, launch.path, row.blocks, (uint32_t)(row.end_ns - row.begin_ns)});
 }
 
 void give_buffer(uint8_t **buffer, size_t *size, size_t *most_records)

@@ -12,12 +12,12 @@
 
 #define EPOCH_NS (500 * MILLISECOND)
 #define FADING 0.9f
-/* More is wanted once less than the first share is replayed, and then up to the second. That leaves about 95% once
- * copies and stray calls are counted too. */
+/* More is wanted once less than the first share is replayed, and then up to the second. */
 #define ENOUGH 0.97f
 #define PLENTY 0.985f
 #define LEAST_SHARE 0.002f
 #define BUDGET_NS (55 * SECOND)
+#define FULL_GPU_BUDGET_NS (110 * SECOND)
 /* A wanted work waits this long for each larger one, which may not come again. */
 #define PATIENCE_NS (100 * MILLISECOND)
 /* One that keeps coming and is never caught is launched in some way that we cannot repeat. */
@@ -25,9 +25,6 @@
 #define LONGEST_CALL_NS (2 * SECOND)
 /* Less than the turn that one process gets of a shared GPU. */
 #define TURN_NS 1e6f
-
-/* Where durations scatter, small kinds of work never stop turning up. So little is no reason to go on. */
-#define TRIFLING 0.05f
 
 /* The plan is settled after so many epochs with no replay and only trifles wanted. They also give the loop's
  * undisturbed power. */
@@ -49,7 +46,7 @@ static void lock(void)
 
 static void unlock(void) { plan->locked_until_ns = 0; }
 
-static uint64_t hash(const void *data, size_t length)
+uint64_t hash(const void *data, size_t length)
 {
     uint64_t sum = 0;
     for (const uint8_t *byte = data; length--; byte++)
@@ -128,17 +125,19 @@ void plan_add_gpu(const uint8_t uuid[16])
     unlock();
 }
 
-void plan_add_call(const char *text, uint32_t blocks, uint32_t length_ns, bool is_in_graph)
+static uint64_t name_of(struct traced_call call) { return hash(call.symbol, strlen(call.symbol)); }
+
+void plan_add_call(struct traced_call call)
 {
-    /* A graph's kernel has no launch of its own to repeat. */
-    uint64_t name = hash(text, strlen(text) + is_in_graph);
+    uint64_t name = name_of(call);
+    uint32_t blocks = call.blocks, length_ns = call.call_ns;
     if (length_ns > LONGEST_CALL_NS)
         return;
     lock();
     struct work *work = find_interrupted(name, blocks, (float)length_ns);
     float call_ns = work ? work->call_ns : (float)length_ns;
     if (!work && !(work = find_even_if_slowed(name, blocks, call_ns)) && (work = room_for(name)))
-        *work = (struct work){.name = name, .blocks = blocks, .first_epoch = plan->epoch, .state = is_in_graph ? LEFT_OUT : OPEN};
+        *work = (struct work){.name = name, .blocks = blocks, .first_epoch = plan->epoch};
     if (work) {
         work->calls += work->calls < 1000;
         if (work->calls == 1 || !is_just_after_a_pause())
@@ -155,6 +154,8 @@ static int larger_first(const void *first, const void *second)
     float one = plan->works[*(const uint16_t *)first].recent_ns, other = plan->works[*(const uint16_t *)second].recent_ns;
     return (one < other) - (one > other);
 }
+
+int64_t plan_time_left_ns(void) { return (plan->has_full_gpu ? FULL_GPU_BUDGET_NS : BUDGET_NS) - plan->spent_ns; }
 
 /* Returns whether there is a loop, of which only trifles are still wanted. */
 static bool choose(void)
@@ -174,7 +175,7 @@ static bool choose(void)
             open[count++] = number;
     }
     qsort(open, count, sizeof *open, larger_first);
-    bool wants_more = replayed_ns < (plan->wanted_count ? PLENTY : ENOUGH) * whole_ns && plan->spent_ns < BUDGET_NS && !plan->is_over;
+    bool wants_more = replayed_ns < (plan->wanted_count ? PLENTY : ENOUGH) * whole_ns && plan_time_left_ns() > 0 && !plan->is_over;
     for (; wants_more && wanted < count && wanted < MAX_WANTED && replayed_ns + wanted_ns < PLENTY * whole_ns; wanted++) {
         if (plan->works[open[wanted]].recent_ns < LEAST_SHARE * whole_ns)
             break;
@@ -183,6 +184,7 @@ static bool choose(void)
     }
     if (!plan->wanted_count)
         plan->waiting_since_ns = now_ns();
+    plan->whole_ns = whole_ns;
     plan->wanted_count = wanted;
     return has_loop && wanted_ns <= TRIFLING * whole_ns;
 }
@@ -219,29 +221,77 @@ bool plan_update(void)
     return has_settled;
 }
 
-/* The largest works that are still open and have come lately, and more of them as the wait goes on. */
-static bool is_due(uint64_t name, uint32_t blocks, const struct work *only)
+/* Only its record tells which way a copy goes, so its name is 0. */
+static bool may_be_of(const struct work *work, uint64_t name, uint32_t blocks) { return is_same_grid(work, name ?: work->name, blocks); }
+
+/* Whose turn has come? The largest works that are still open and have come lately, and more of them as the wait goes on. */
+static bool is_wanted(uint64_t name, uint32_t blocks, const struct work *only, bool must_be_due)
 {
-    int64_t places = 1 + (now_ns() - plan->waiting_since_ns) / PATIENCE_NS;
-    for (uint32_t i = 0; i < plan->wanted_count && places > 0 && plan->spent_ns < BUDGET_NS; i++) {
+    int64_t places = must_be_due ? 1 + (now_ns() - plan->waiting_since_ns) / PATIENCE_NS : MAX_WANTED;
+    for (uint32_t i = 0; i < plan->wanted_count && places > 0 && plan_time_left_ns() > 0; i++) {
         const struct work *work = wanted_work(i);
-        if (work->state == OPEN && is_same_grid(work, name, blocks) && (!only || work == only))
+        if (work->state == OPEN && may_be_of(work, name, blocks) && (!only || work == only))
             return true;
         places -= work->state == OPEN && work->last_epoch + 2 >= plan->epoch;
     }
     return false;
 }
 
-bool plan_may_want(const char *name, uint32_t blocks) { return is_due(hash(name, strlen(name)), blocks, NULL); }
+bool plan_may_want(const struct operation *operation, bool must_be_due) { return is_wanted(operation->name, operation->blocks, NULL, must_be_due); }
 
-struct work *plan_wanted(const char *text, uint32_t blocks, uint32_t call_ns)
+struct work *plan_wanted(struct traced_call call)
 {
-    uint64_t name = hash(text, strlen(text));
+    uint64_t name = name_of(call);
     lock();
-    struct work *work = find_even_if_slowed(name, blocks, (float)call_ns);
-    work = work && is_due(name, blocks, work) ? work : NULL;
+    struct work *work = find_even_if_slowed(name, call.blocks, (float)call.call_ns);
+    work = work && is_wanted(name, call.blocks, work, true) ? work : NULL;
     unlock();
     return work;
+}
+
+/* Alone, a call may take another time than beside others. Then it is of the nearest kind, and its replay says so. */
+static bool is_kind_of(const struct work *work, struct traced_call call)
+{
+    float apart = distance((float)call.call_ns, work->call_ns);
+    for (int probe = 0; call.call_ns && apart > 0.15f * work->call_ns + 500 && probe < PROBES && slot(work->name, probe)->name; probe++) {
+        const struct work *other = slot(work->name, probe);
+        if (is_same_grid(other, work->name, call.blocks) && other->recent_ns > LEAST_SHARE * work->recent_ns && other->calls >= LEAST_CALLS &&
+            distance((float)call.call_ns, other->call_ns) < apart)
+            return false;
+    }
+    return true;
+}
+
+struct work *plan_choose(const struct traced_call *calls, size_t count, size_t *chosen)
+{
+    for (uint32_t i = 0; i < plan->wanted_count && !plan->is_over; i++) {
+        struct work *work = wanted_work(i);
+        float least = 0;
+        *chosen = count;
+        for (size_t place = 0; work->state == OPEN && place < count; place++) {
+            struct traced_call call = calls[place];
+            float apart = distance((float)call.call_ns, work->call_ns);
+            if (call.symbol && (*chosen == count || apart < least) && is_same_grid(work, work->name, call.blocks) &&
+                name_of(call) == work->name && is_kind_of(work, call))
+                *chosen = place, least = apart;
+        }
+        if (*chosen < count)
+            return work;
+    }
+    return NULL;
+}
+
+float plan_wanted_part(const struct sequence *sequence)
+{
+    float wanted_ns = 0;
+    for (uint32_t i = 0; i < plan->wanted_count; i++) {
+        const struct work *work = wanted_work(i);
+        bool is_among = !sequence;
+        for (size_t place = 0; !is_among && place < sequence->count; place++)
+            is_among = is_same_grid(work, sequence->at[place]->name, sequence->at[place]->blocks);
+        wanted_ns += work->state == OPEN && work->blocks && is_among ? work->recent_ns : 0;
+    }
+    return wanted_ns / (plan->whole_ns + 1);
 }
 
 uint32_t plan_still_wanted(void)

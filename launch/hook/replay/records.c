@@ -10,21 +10,32 @@ static struct traced_call awaited;
 static _Atomic uint32_t our_device = NO_DEVICE, our_blocks;
 static _Atomic int64_t tally_begin_ns;
 static _Atomic uint64_t tally_calls, tally_ns;
-_Atomic uint32_t repeated_launches;
+static const char *_Atomic transfer;
+static _Atomic bool has_launched;
 
-bool replay_takes_record(uint32_t device, const struct gpu_row *row)
+bool replay_takes_record(uint32_t device, const struct gpu_row *row, const char *symbol)
 {
     if (device != RELAXED(our_device))
         return false;
-    repeated_launches += row->kind == GPU_KERNEL;
+    has_launched = true;
     if (row->blocks == our_blocks && row->begin_ns >= tally_begin_ns && row->end_ns > row->begin_ns) {
         tally_calls++;
         tally_ns += (uint64_t)(row->end_ns - row->begin_ns);
+        transfer = row->kind == GPU_COPY ? symbol : NULL;
     }
     return true;
 }
 
-void replay_sees_call(const char *symbol, uint32_t correlation, bool is_in_graph, struct traced_call call)
+/* Some copies take a number too, so we cannot count how many we have used up. */
+uint32_t without_repeats(uint32_t launch)
+{
+    static uint32_t latest, ours;
+    if (RELAXED(has_launched) && atomic_exchange(&has_launched, false))
+        ours = launch - latest - 1;
+    return latest = launch - ours;
+}
+
+void replay_sees_call(uint32_t correlation, struct traced_call call)
 {
     static uint64_t known_devices;
     uint8_t uuid[16];
@@ -33,7 +44,7 @@ void replay_sees_call(const char *symbol, uint32_t correlation, bool is_in_graph
     if (!(known_devices >> call.device & 1) && cuda_device_uuid((int)call.device, uuid))
         plan_add_gpu(uuid);
     known_devices |= UINT64_C(1) << call.device;
-    plan_add_call(symbol, call.blocks, call.call_ns, is_in_graph);
+    plan_add_call(call);
     if (correlation == awaited_correlation && !has_arrived) {
         awaited = call;
         has_arrived = true;
@@ -48,16 +59,16 @@ void await_record(uint32_t correlation)
 
 const struct traced_call *awaited_record(void) { return flush_records() && has_arrived ? &awaited : NULL; }
 
-void claim_records(uint32_t device, uint32_t blocks)
+void claim_records(uint32_t device)
 {
     flush_records();
-    our_blocks = blocks;
     our_device = device;
 }
 
-void tally_from(int64_t begin_ns)
+void tally_from(int64_t begin_ns, uint32_t blocks)
 {
     tally_begin_ns = begin_ns;
+    our_blocks = blocks;
     tally_calls = tally_ns = 0;
 }
 
@@ -67,3 +78,5 @@ uint32_t tallied_call_ns(void)
     uint64_t call_ns = tally_calls ? tally_ns / tally_calls : 0;
     return call_ns < UINT32_MAX ? (uint32_t)call_ns : UINT32_MAX;
 }
+
+const char *tallied_transfer(void) { return transfer; }

@@ -1,99 +1,149 @@
-/* One replay: save the GPU's memory, repeat a launch, and put the memory back.
+/* What happens in one pause: save the GPU's memory, replay, and put the memory back.
  *
- * The program's thread stands at the end of its launch call, so the arguments are still there. CUPTI goes on
- * tracing, which times the repeats just as it times the program's calls.
+ * For one launch, the program's thread stands at the end of its call, so the arguments are still there. For a
+ * graph or a whole step, we first run and time all its operations. Then for each wanted kernel we put the memory
+ * back and run up to it, so that it meets the same data as in the program.
  */
 #include <stdlib.h>
 
 #include "replay.h"
 
-/* The sensor needs this long to forget what ran before. */
-#define WARM_UP_NS (100 * MILLISECOND)
-#define STRETCH_NS (320 * MILLISECOND)
-#define TRIAL_NS (3 * MILLISECOND)
-#define BURST_NS (10 * MILLISECOND)
-/* Too brief for the power cap to act on. */
-#define PACED_BURST_NS MILLISECOND
 #define DRAIN_NS (10 * SECOND)
 #define HANG_NS (10 * SECOND)
-/* The most that a launch takes on the host. */
-#define LAUNCH_NS 20000
+#define COPYING_NS (600 * SECOND)
 
-enum { MOST_STRETCHES = 3 };
-
-static void show_life(struct repeat *repeat) { repeat->deadline_ns = now_ns() + HANG_NS + 2 * (int64_t)repeat->loop_ns; }
-
-/* Launch for so long, in bursts. After each, rest for that many times its length. Returns the time in bursts. */
-static int64_t run_for(struct repeat *repeat, int64_t length_ns, double rest, struct stretch *stretch)
+void show_life(struct repeat *repeat)
 {
-    int64_t burst_ns = rest ? PACED_BURST_NS : length_ns < BURST_NS ? length_ns : BURST_NS, working_ns = 0;
-    int64_t calls = 1 + burst_ns / (repeat->loop_ns + LAUNCH_NS / 5);
-    *stretch = (struct stretch){.begin_ns = now_ns()};
-    tally_from(stretch->begin_ns - repeat->loop_ns / 2);
-    do {
-        int64_t begin_ns = now_ns();
-        if (!launch_again(repeat->api, &repeat->fills, calls))
-            repeat->outcome = REFUSED;
-        if (!wait_for_context())
-            repeat->outcome = FAULTED;
-        show_life(repeat);
-        int64_t took_ns = now_ns() - begin_ns;
-        working_ns += took_ns;
-        stretch->calls += (uint32_t)calls;
-        if (rest)
-            sleep_ns((int64_t)(rest * (double)took_ns));
-        stretch->end_ns = now_ns();
-    } while (repeat->outcome == REPEATED && stretch->end_ns - stretch->begin_ns < length_ns);
-    return working_ns;
+    repeat->deadline_ns = now_ns() + HANG_NS + 2 * (int64_t)repeat->loop_ns;
+    repeat->is_copying = false;
 }
 
-/* Returns false if the GPU was also doing other work, which shows as time between the repeats. */
-static bool measure(struct repeat *repeat, double rest, struct stretch *stretch)
+static void allow_for_copying(struct repeat *repeat)
 {
-    run_for(repeat, WARM_UP_NS, rest, stretch);
-    int64_t working_ns = run_for(repeat, STRETCH_NS, rest, stretch);
-    stretch->call_ns = tallied_call_ns();
-    return (double)working_ns <= stretch->calls * (1.15 * stretch->call_ns + (1 + repeat->fills.count) * LAUNCH_NS);
+    repeat->is_copying = true;
+    repeat->deadline_ns = now_ns() + COPYING_NS;
 }
 
-static void repeat_launch(struct repeat *repeat)
+/* Each replay begins where the last has ended, so that together they hold the whole pause. */
+static void store(struct repeat *repeat, enum replay_outcome outcome)
 {
-    double loop_ns = repeat->loop_ns;
-    struct stretch *stretch = &repeat->stretches[repeat->stretch_count++];
-    run_for(repeat, TRIAL_NS, 0, stretch);
-    double fresh_ns = stretch->call_ns = tallied_call_ns();
-    /* It finds its work done, or its data in the cache. */
-    if (repeat->outcome != REPEATED || fresh_ns < 0.75 * loop_ns - 1000)
-        return;
+    struct gpu_row pause = {repeat->begin_ns, now_ns(), .kind = GPU_PAUSE, .outcome = (uint8_t)outcome, .blocks = repeat->call.blocks, .call_ns = repeat->loop_ns};
+    put_row(pause, repeat->call);
+    for (const struct stretch *one = repeat->stretches; outcome < FAULTED && one < repeat->stretches + repeat->stretch_count; one++)
+        put_row((struct gpu_row){one->begin_ns, one->end_ns, .launch = one->calls, .kind = GPU_REPEATS, .call_ns = one->call_ns}, repeat->call);
+    repeat->begin_ns = pause.end_ns;
+}
 
-    /* Other ranks are held at their next launch, but what they have queued must still run. */
-    bool is_alone = false;
-    for (int tries = 0; tries < MOST_STRETCHES && !is_alone && repeat->outcome == REPEATED; tries++)
-        is_alone = measure(repeat, 0, stretch) && (!plan->has_shared_gpu || stretch->call_ns < 1.15 * loop_ns + 500);
-    if (!is_alone && repeat->outcome == REPEATED)
-        repeat->outcome = DISTURBED;
+static void turn_to(struct repeat *repeat, const struct work *work, struct traced_call call)
+{
+    if (repeat->replays++)
+        store(repeat, repeat->outcome);
+    repeat->call = call, repeat->loop_ns = (uint32_t)work->call_ns + 1;
+    repeat->outcome = REPEATED, repeat->stretch_count = 0;
+}
 
-    /* The power cap slows a kernel that runs on and on, as it need not in a loop. With rests, it does not. */
-    bool has_slowed = stretch->call_ns > 1.02 * fresh_ns + 200 || stretch->call_ns > 1.04 * loop_ns + 1000;
-    if (repeat->outcome == REPEATED && has_slowed && stretch->call_ns < 1.6 * loop_ns && loop_ns < BURST_NS)
-        repeat->stretch_count += measure(repeat, 0.6, stretch + 1);
+static void announce(const struct repeat *repeat)
+{
+    say("replaying %u of about %u (%.3g ms a call): %s", plan->replayed + 1, plan->replayed + plan_still_wanted(), repeat->loop_ns / 1e6,
+        name_for_people(repeat->call.symbol, repeat->call.path).text);
+}
+
+static bool put_back(struct repeat *repeat, struct checkpoint *checkpoint)
+{
+    allow_for_copying(repeat);
+    if (repeat->outcome < FAULTED && !restore_memory(checkpoint))
+        repeat->outcome = NOT_RESTORED;
+    return repeat->outcome < FAULTED;
+}
+
+/* We wait for each, so that a failure is put down to the right one. */
+static bool run_one(struct repeat *repeat, const struct operation *operation, struct traced_call call)
+{
+    repeat->call = call;
+    show_life(repeat);
+    if ((operation->context && operation->context != repeat->context) || !launch_again(operation))
+        repeat->outcome = REFUSED;
+    if (!wait_for_context())
+        repeat->outcome = FAULTED;
+    return repeat->outcome == REPEATED;
+}
+
+/* A write to the host or to another GPU could not be undone. A skipped kernel may be one that we cannot run. */
+static bool may_run(const struct operation *operation)
+{
+    return writes_to_this_gpu(operation) && !(operation->symbol && is_skipped(operation->symbol, operation->path));
+}
+
+/* Returns how many could run. Only calls that may be wanted get a name. */
+static size_t time_calls(struct repeat *repeat, struct traced_call *calls, struct traced_call *wanted)
+{
+    size_t count = 0;
+    for (; count < repeat->operations.count; count++) {
+        const struct operation *operation = repeat->operations.at[count];
+        calls[count] = (struct traced_call){operation->symbol ?: "(copy or memset)", repeat->call.device, operation->path, operation->blocks, 0};
+        /* A copy from our own buffer is not as the program's. */
+        bool is_timed = plan_may_want(operation, false) && (operation->symbol || !operation->data_bytes);
+        if (!may_run(operation)) {
+            wanted[count] = is_timed && operation->symbol ? calls[count] : wanted[count];
+            calls[count].symbol = NULL;
+            continue;
+        }
+        if (is_timed && flush_records())
+            tally_from(0, operation->blocks);
+        if (!run_one(repeat, operation, calls[count]))
+            break;
+        if (is_timed && (calls[count].call_ns = tallied_call_ns())) {
+            calls[count].symbol = operation->symbol ?: tallied_transfer();
+            wanted[count] = calls[count];
+        }
+    }
+    return count;
+}
+
+static void replay_step(struct repeat *repeat, struct checkpoint *checkpoint, int64_t until_ns)
+{
+    struct sequence operations = repeat->operations;
+    struct traced_call *calls = calloc(2 * operations.count, sizeof *calls), *wanted = calls + operations.count;
+    size_t count = calls ? time_calls(repeat, calls, wanted) : 0, place;
+    if (repeat->outcome < FAULTED)
+        repeat->call.symbol = NULL, repeat->outcome = REPEATED;
+    for (struct work *work; repeat->outcome < FAULTED && now_ns() < until_ns && (work = plan_choose(wanted, count, &place));) {
+        turn_to(repeat, work, wanted[place]);
+        if (!calls[place].symbol) {
+            repeat->outcome = SKIPPED;
+            plan_close(work, LEFT_OUT);
+            continue;
+        }
+        announce(repeat);
+        bool has_arrived = put_back(repeat, checkpoint);
+        for (size_t i = 0; i <= place && has_arrived; i++)
+            has_arrived = !calls[i].symbol || run_one(repeat, operations.at[i], calls[i]);
+        plan_close(work, has_arrived && flush_records() && measure(repeat, (struct sequence){operations.at, place + 1}) ? REPLAYED : OPEN);
+    }
+    free(calls);
 }
 
 static void replay(struct repeat *repeat)
 {
     struct checkpoint checkpoint;
-    if ((repeat->outcome = save_memory(&checkpoint, repeat->context)) != REPEATED)
+    int64_t begin_ns = now_ns();
+    if (repeat->work)
+        turn_to(repeat, repeat->work, repeat->call);
+    /* To repeat a copy or a memset changes nothing. */
+    bool must_save = !repeat->work || repeat->call.blocks;
+    allow_for_copying(repeat);
+    if (must_save && (repeat->outcome = save_memory(&checkpoint, repeat->context)) != REPEATED)
         return;
-    say("%s", repeat->progress);
     show_life(repeat);
-    repeat_launch(repeat);
-    if (repeat->wants_rest && repeat->outcome == REPEATED) {
-        sleep_ns(WARM_UP_NS);
-        repeat->stretches[repeat->stretch_count++] = (struct stretch){now_ns(), now_ns() + STRETCH_NS, 0, 0};
-        sleep_ns(STRETCH_NS);
+    if (repeat->work) {
+        announce(repeat);
+        plan_close(repeat->work, measure(repeat, repeat->operations) ? REPLAYED : OPEN);
+    } else {
+        /* To free the copy takes a quarter as long as to save it. */
+        replay_step(repeat, &checkpoint, begin_ns + plan_time_left_ns() - (now_ns() - begin_ns) / 4);
     }
-    if (repeat->outcome != FAULTED && !restore_memory(&checkpoint))
-        repeat->outcome = NOT_RESTORED;
+    if (must_save && put_back(repeat, &checkpoint))
+        free_checkpoint(&checkpoint);
 }
 
 static bool move(struct repeat *repeat, enum step from, enum step to) { return atomic_compare_exchange_strong(&repeat->step, &from, to); }
@@ -117,12 +167,12 @@ static void *work(void *data)
     return NULL;
 }
 
-struct repeat *repeat_prepare(const struct api_call *api)
+struct repeat *repeat_prepare(void *context)
 {
     struct repeat *repeat = calloc(1, sizeof *repeat);
     if (!repeat)
         return NULL;
-    repeat->api = api, repeat->context = api->context, repeat->deadline_ns = now_ns() + DRAIN_NS;
+    repeat->context = context, repeat->deadline_ns = now_ns() + DRAIN_NS;
     if (!start_thread(work, repeat)) {
         free(repeat);
         return NULL;
@@ -136,11 +186,14 @@ void repeat_cancel(struct repeat *repeat) { repeat->step = ABANDONED; }
 
 enum replay_outcome repeat_run(struct repeat *repeat)
 {
+    repeat->begin_ns = now_ns();
+    claim_records(repeat->call.device);
     show_life(repeat);
-    for (repeat->step = REPEATING; repeat->step != FINISHED; sleep_ns(5 * MILLISECOND)) {
-        if (now_ns() > repeat->deadline_ns)
-            return HUNG;
+    for (repeat->step = REPEATING; repeat->step != FINISHED && now_ns() < repeat->deadline_ns; sleep_ns(5 * MILLISECOND))
         keep_holding();
-    }
-    return repeat->outcome;
+    enum replay_outcome outcome = repeat->step == FINISHED ? repeat->outcome : repeat->is_copying ? NOT_RESTORED : HUNG;
+    store(repeat, outcome);
+    if (outcome < FAULTED)
+        claim_records(NO_DEVICE);
+    return outcome;
 }

@@ -8,27 +8,13 @@ import shlex
 import pytest
 
 from hpcenergy.store.job_file.reader import JobFile
-from support.cuda import FakeCuda
+from support.cuda import MEMORY, FakeCuda, outcomes, repeated, replays
 from support.traced_jobs import warning
 
 LOOP = """
 def step():
     gpu.launch("large", 600e-6), gpu.launch("small", 300e-6), gpu.launch("trifle", 4e-6)
 """
-MEMORY = "gpu.variable('memory').value"
-
-
-def replays(traced):
-    return sorted((one for rank in traced.ranks for one in rank.replays), key=lambda one: one.begin_ns)
-
-
-def outcomes(traced):
-    """The test GPU runs on the CPU, so a busy machine can disturb an attempt, which is then made again."""
-    return [(one.label or one.symbol, one.outcome) for one in replays(traced) if one.outcome != "disturbed"]
-
-
-def repeated(traced):
-    return [name for name, outcome in outcomes(traced) if outcome == "repeated"]
 
 
 def rows(summary):
@@ -105,6 +91,43 @@ gpu.loop(step, 2)
     assert [one["reason"] for one in facts["rejected"]] == [reason] * (not clears_its_counter)
 
 
+@pytest.mark.parametrize(
+    ("sort", "name"),
+    [
+        ("to", "(copy to GPU)"),
+        ("from", "(copy from GPU)"),
+        ("within", "(copy within GPU)"),
+        ("fill", "(memset)"),
+    ],
+)
+def test_a_copy_has_its_own_replay_with_no_save_and_is_not_kernel_time(shell, sort, name):
+    script = f"""
+gpu.loop(lambda: [gpu.launch("large", 6e-4), gpu.transfer({sort!r}, 3e-4), gpu.transfer("peer", 3e-4)], 2)
+tell(gpu.variable("checkpoints").value)
+"""
+    traced = FakeCuda(shell).record(script, ["--replay"])
+    assert repeated(traced) == ["large", name]
+    assert traced.told == [sum(one.symbol == "large" for one in replays(traced))]
+    summary = shell.summary()
+    assert (summary["replay"]["accepted"], summary["replay"]["replayed_fraction"]) == (2, pytest.approx(1))
+
+
+@pytest.mark.parametrize("kind", ["pool", "VMM", "managed"])
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_kind_of_memory_is_tried_before_anything_is_repeated(shell, kind, is_saved):
+    script = f"""{LOOP}
+gpu.start(), gpu.tell_of_memory({kind!r})
+gpu.variable("word").value, gpu.variable("word_is_not_saved").value = 1234, {not is_saved}
+tell([3 * gpu.loop(step, 1.5) - {MEMORY}, gpu.variable("word").value])
+"""
+    traced = FakeCuda(shell).record(script, ["--replay", "-q"])
+    assert (traced.told, repeated(traced)) == ([[0, 1234]], ["large", "small"] * is_saved)
+    if not is_saved:
+        [line] = traced.stderr.splitlines()
+        assert f"does not save the program's {kind} memory" in line
+        assert "Give --cupti a newer one" in warning(shell.summary(), "not_replayed")
+
+
 def test_other_threads_wait_so_that_none_of_their_work_is_undone(shell):
     script = f"""{LOOP}
 import threading
@@ -136,9 +159,9 @@ tell([lost, gpu.variable("registered").value != 0])
     assert (repeated(traced), traced.told) == (["large", "small"], [[[], True]])
 
 
-def test_nothing_is_replayed_during_a_capture_nor_from_a_graph(shell):
+def test_nothing_is_replayed_during_a_capture(shell):
     script = f"""{LOOP}
-graph = gpu.graph_of("in a graph", seconds=5e-4)
+graph = gpu.graph_of("in a graph", seconds=1e-4)
 gpu.begin_capture(9)
 for _ in range(1500):
     step(), gpu.replay(graph), time.sleep(0.0015)
@@ -147,14 +170,13 @@ gpu.loop(lambda: [step(), gpu.replay(graph)], 1)
 """
     traced = FakeCuda(shell).record(script, ["--replay"])
     [(is_whole, captured_ns)] = traced.told
-    assert (is_whole, repeated(traced)) == (True, ["large", "small"])
+    assert (is_whole, repeated(traced)) == (True, ["large", "small", "in a graph"])
     assert replays(traced)[0].begin_ns > captured_ns
 
 
 @pytest.mark.parametrize(
     ("first", "cause"),
     [
-        ("gpu.variable('used_gigabytes').value = 50", "no room for a copy of its memory"),
         ("os.unlink(os.environ['CHECKPOINT'])", "libcheckpoint.so is not beside libcupti"),
         ("gpu.launch('ncclDevKernel_AllReduce')", "uses NCCL or NVSHMEM"),
         ("gpu.launch('nvshmemi_barrier')", "uses NCCL or NVSHMEM"),

@@ -24,11 +24,21 @@ def outcomes(shell):
     return {replay.outcome for replay in Traced.read(shell.folder / "job.h5").rank.replays}
 
 
-@pytest.mark.parametrize("mode", ["plain", "managed", "pinned", "cooperative", "threads", "mailbox", "full"])
+@pytest.mark.parametrize(
+    "mode", ["plain", "managed", "pinned", "pool", "cooperative", "threads", "mailbox", "full"]
+)
 def test_a_loop_counts_each_step_once(shell, traps, mode):
-    result = shell.hpcenergy("--replay", "run", "--", traps, mode, STEPS)
-    assert result.stdout == f"{STEPS} {STEPS}\n"
-    assert outcomes(shell) == {"no_memory" if mode == "full" else "repeated"}
+    steps = 2 * STEPS if mode == "full" else STEPS
+    result = shell.hpcenergy("--replay", "run", "--", traps, mode, steps)
+    assert result.stdout == f"{steps} {steps}\n"
+    assert outcomes(shell) == {"repeated"}
+
+
+@pytest.mark.parametrize("mode", ["captured", "nested", "set", "updated"])
+def test_a_graph_s_kernels_meet_their_data(shell, traps, mode):
+    result = shell.hpcenergy("--replay", "run", "--", traps, mode, STEPS // 2)
+    assert result.stdout == f"{STEPS // 2} {STEPS // 2}\n"
+    assert (outcomes(shell), shell.summary()["replay"]["accepted"]) == ({"repeated"}, 2)
 
 
 @pytest.mark.parametrize(("mode", "outcome"), [("faults", "faulted"), ("hangs", "hung")])

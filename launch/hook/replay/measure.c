@@ -1,0 +1,110 @@
+/* Repeating one kernel for long enough to read its power. CUPTI goes on tracing, which times the repeats just as
+ * it times the program's calls.
+ *
+ * Many library kernels take their work from a counter, which a small memset clears just before them. Without
+ * it a repeat finds nothing to do, so such memsets are repeated along with the kernel.
+ */
+#include <stdlib.h>
+
+#include "replay.h"
+
+/* The sensor needs this long to forget what ran before. */
+#define WARM_UP_NS (100 * MILLISECOND)
+#define STRETCH_NS (320 * MILLISECOND)
+#define TRIAL_NS (3 * MILLISECOND)
+#define BURST_NS (10 * MILLISECOND)
+/* Too brief for the power cap to act on. */
+#define PACED_BURST_NS MILLISECOND
+/* The most that a launch takes on the host. */
+#define LAUNCH_NS 20000
+
+enum { MOST_TRIES = 3 };
+
+/* Launch for so long, in bursts. After each, rest for that many times its length. Returns the time in bursts. */
+static int64_t run_for(struct repeat *repeat, struct sequence turn, int64_t length_ns, double rest, struct stretch *stretch)
+{
+    int64_t burst_ns = rest ? PACED_BURST_NS : length_ns < BURST_NS ? length_ns : BURST_NS, working_ns = 0;
+    size_t calls = 1 + (size_t)burst_ns / (repeat->loop_ns + LAUNCH_NS / 5);
+    *stretch = (struct stretch){.begin_ns = now_ns()};
+    tally_from(stretch->begin_ns - repeat->loop_ns / 2, repeat->call.blocks);
+    do {
+        int64_t begin_ns = now_ns();
+        for (size_t i = 0; i < calls * turn.count && repeat->outcome == REPEATED; i++)
+            if (!launch_again(turn.at[i % turn.count]))
+                repeat->outcome = REFUSED;
+        if (!wait_for_context())
+            repeat->outcome = FAULTED;
+        show_life(repeat);
+        int64_t took_ns = now_ns() - begin_ns;
+        working_ns += took_ns;
+        stretch->calls += (uint32_t)calls;
+        if (rest)
+            sleep_ns((int64_t)(rest * (double)took_ns));
+        stretch->end_ns = now_ns();
+    } while (repeat->outcome == REPEATED && stretch->end_ns - stretch->begin_ns < length_ns);
+    return working_ns;
+}
+
+/* Returns false if the GPU was also doing other work, which shows as time between the repeats. */
+static bool run_stretch(struct repeat *repeat, struct sequence turn, double rest, struct stretch *stretch)
+{
+    run_for(repeat, turn, WARM_UP_NS, rest, stretch);
+    int64_t working_ns = run_for(repeat, turn, STRETCH_NS, rest, stretch);
+    stretch->call_ns = tallied_call_ns();
+    return (double)working_ns <= stretch->calls * (1.15 * stretch->call_ns + (double)turn.count * LAUNCH_NS);
+}
+
+static void repeat_turn(struct repeat *repeat, struct sequence turn)
+{
+    double loop_ns = repeat->loop_ns;
+    struct stretch *stretch = &repeat->stretches[repeat->stretch_count++];
+    run_for(repeat, turn, TRIAL_NS, 0, stretch);
+    double fresh_ns = stretch->call_ns = tallied_call_ns();
+    /* It finds its work done, or its data in the cache. */
+    if (repeat->outcome != REPEATED || fresh_ns < 0.75 * loop_ns - 1000)
+        return;
+
+    /* Other ranks are held at their next launch, but what they have queued must still run. */
+    bool is_alone = false;
+    for (int tries = 0; tries < MOST_TRIES && !is_alone && repeat->outcome == REPEATED; tries++)
+        is_alone = run_stretch(repeat, turn, 0, stretch) && (!plan->has_shared_gpu || stretch->call_ns < 1.15 * loop_ns + 500);
+    if (!is_alone && repeat->outcome == REPEATED)
+        repeat->outcome = DISTURBED;
+
+    /* The power cap slows a kernel that runs on and on, as it need not in a loop. With rests, it does not. */
+    bool has_slowed = stretch->call_ns > 1.02 * fresh_ns + 200 || stretch->call_ns > 1.04 * loop_ns + 1000;
+    if (repeat->outcome == REPEATED && has_slowed && stretch->call_ns < 1.6 * loop_ns && loop_ns < BURST_NS)
+        repeat->stretch_count += run_stretch(repeat, turn, 0.6, stretch + 1);
+}
+
+static bool is_like_the_loop(const struct repeat *repeat)
+{
+    for (const struct stretch *one = repeat->stretches; one < repeat->stretches + repeat->stretch_count; one++)
+        if (one->calls && labs((long)one->call_ns - (long)repeat->loop_ns) <= 0.15 * repeat->loop_ns + 500)
+            return true;
+    return false;
+}
+
+bool measure(struct repeat *repeat, struct sequence operations)
+{
+    static bool has_rested;
+    struct sequence turn = {operations.at + operations.count - 1, 1};
+    const struct operation *last = *turn.at;
+    while (last->type == KERNEL_NODE && turn.count < operations.count && turn.count <= MOST_FILLS && is_small_fill(turn.at[-1]) &&
+           writes_to_this_gpu(turn.at[-1]))
+        turn.at--, turn.count++;
+
+    /* The host sets the pace of such a copy, so its time says nothing of its work. */
+    bool is_with_host = is_copy_with_host(repeat->call.symbol);
+    if (is_with_host)
+        run_stretch(repeat, turn, 0, &repeat->stretches[repeat->stretch_count++]);
+    else
+        repeat_turn(repeat, turn);
+    if (!has_rested && repeat->outcome == REPEATED) {
+        sleep_ns(WARM_UP_NS);
+        repeat->stretches[repeat->stretch_count++] = (struct stretch){now_ns(), now_ns() + STRETCH_NS, 0, 0};
+        sleep_ns(STRETCH_NS);
+        has_rested = true;
+    }
+    return repeat->outcome == REPEATED && (is_with_host || is_like_the_loop(repeat));
+}
