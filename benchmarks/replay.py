@@ -1,9 +1,9 @@
 """What --replay gets right, on a real GPU. It leaves its job files here.
 
-python benchmarks/replay.py [cycle] [flow] [euler] [poisson] [water]
+python benchmarks/replay.py [cycle] [alone] [flow] [euler] [poisson] [spectral] [graphed] [water]
 python benchmarks/replay.py NAME -- COMMAND...      any other program
 
-They need peclet-flow-cu13, mpi4py, CuPy and openmm[cuda13], and take up to two minutes each.
+They need peclet-flow-cu13, mpi4py, CuPy, JAX, torchvision and openmm[cuda13], and take minutes each.
 """
 
 import hashlib
@@ -20,6 +20,8 @@ SOLVERS = {
     "flow": [sys.executable, HERE / "flow.py", 256, 30],
     "euler": ["mpirun", "-n", 2, sys.executable, *EULER],
     "poisson": [sys.executable, HERE / "poisson.py", 256, 25],
+    "spectral": [sys.executable, HERE / "spectral.py", 600],
+    "graphed": [sys.executable, HERE / "graphed.py", 250],
 }
 
 
@@ -27,20 +29,32 @@ def record(name, *words):
     return run(*HPCENERGY, "-q", "-o", f"{name}.h5", *words)
 
 
-def cycle():
-    """A fixed cycle of four kernels of 0.15 to 0.5 ms, against the same calls of each alone."""
+def short_kernels(name, options, *words):
     if not os.path.exists("short_kernels"):
         run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
-    record("cycle-solo", "run", "--", "./short_kernels", "cycle-solo", 1.5)
-    record("cycle", "--replay", "run", "--", "./short_kernels", "cycle", 6)
-    solo, replayed = (hpcenergy.load(f"{name}.h5").summary() for name in ("cycle-solo", "cycle"))
-    watts = {entry["name"].partition("(")[0]: entry["watts"] for entry in replayed["kernels"]}
-    for region in solo["regions"]:
-        if name := region["path"][0].partition("solo ")[2]:
-            alone, found = region["energy"]["gpu"]["value"] / region["seconds"], watts[name]
-            result = "{value:.0f} W ({low:.0f} to {high:.0f}), {resolution}".format_map(found)
-            is_near = abs(found["value"] - alone) < max(0.05 * alone, 15)
-            yield Row(f"{name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
+    record(name, *options, "run", "--", "./short_kernels", *words)
+    return hpcenergy.load(f"{name}.h5").summary()
+
+
+def cycle():
+    """A fixed cycle of four kernels of 0.15 to 0.5 ms, against the same calls of each alone."""
+    solo = short_kernels("cycle-solo", [], "cycle-solo", 1.5)
+    cases = {"cycle": ["cycle", 6], "graph": ["cycle-graph", 6], "graph-full": ["cycle-graph", 75, 80]}
+    for case, words in cases.items():
+        replayed = short_kernels(case, ["--replay"], *words)
+        watts = {entry["name"].partition("(")[0]: entry["watts"] for entry in replayed["kernels"]}
+        for region in solo["regions"]:
+            if name := region["path"][0].partition("solo ")[2]:
+                alone, found = region["energy"]["gpu"]["value"] / region["seconds"], watts[name]
+                result = "{value:.0f} W ({low:.0f} to {high:.0f}), {resolution}".format_map(found)
+                is_near = abs(found["value"] - alone) < max(0.05 * alone, 15)
+                yield Row(f"{case}: {name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
+
+
+def alone():
+    """Loops of one kernel that needs copies between its repeats. So the loop's power is that kernel's."""
+    for name in ("fading", "cached"):
+        yield from judged(name, short_kernels(name, ["--replay"], name, 5))
 
 
 def judged(name, summary, key="joules"):
@@ -89,7 +103,7 @@ def solver(name):
 
 
 def main(words):
-    parts = {"cycle": cycle(), **{name: solver(name) for name in SOLVERS}}
+    parts = {"cycle": cycle(), "alone": alone(), **{name: solver(name) for name in SOLVERS}}
     parts["water"] = program("water", [sys.executable, HERE / "water.py", 56, 10**6], "--replay-exit")
     if words[1:2] == ["--"]:
         parts, words = {words[0]: program(words[0], words[2:])}, words[:1]

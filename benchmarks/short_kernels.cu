@@ -2,6 +2,7 @@
 //   solo, mix, loop          each alone, in random order for 1 to 8 ms, or in a fixed cycle of 11 ms; fenced
 //   brief-solo, brief-mix    alone or in random order for 0.05 to 0.7 ms, with no fence and no label
 //   cycle-solo, cycle        alone or in a fixed cycle, for 0.1 to 0.5 ms each, likewise
+//   fading, cached           one kernel: whose repeats make its data zero, or find it in the cache
 //   cycle-graph, graph       that cycle, or one of 0.2 ms, as a CUDA graph
 #include <chrono>
 #include <cstdio>
@@ -54,6 +55,12 @@ __global__ void recurrence(double *out, const double *in, long rounds)
     for (long round = 0; round < rounds; round++)
         x = 3.9 * x * (1 - x);
     out[first()] = x;
+}
+
+__global__ void scale(double *cells, size_t count, double factor)
+{
+    for (size_t i = first(); i < count; i += stride())
+        cells[i] *= factor;
 }
 
 struct Kernel {
@@ -153,6 +160,16 @@ int main(int count, char **arguments)
         phase(mode, duration_ms, [&] {
             for (Kernel &kernel : kernels)
                 in_cycle(kernel);
+        });
+    if (mode == "fading")
+        phase(mode, duration_ms, [&] {
+            for (double factor : {0x1.3p-40, 1 / 0x1.3p-40})
+                scale<<<2048, THREADS, 0, stream>>>(out, CELLS / 2, factor);
+        });
+    if (mode == "cached")
+        phase(mode, duration_ms, [&] {
+            for (size_t part = 0; part < 32; part++)
+                scale<<<2048, THREADS, 0, stream>>>(out + part * (CELLS / 32), CELLS / 32, -1);
         });
     if (mode == "graph" || mode == "cycle-graph") {
         cudaGraph_t graph;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from hpcenergy.analysis.regions.timeline import TreeIndex
 from hpcenergy.model.recording import (
     GPU_COPY_KIND,
     GPU_KERNEL_KIND,
+    OF_FADED_DATA,
+    OF_ITS_COPIES,
+    OF_THE_KERNEL,
     ROOT,
     Edge,
     Floats,
@@ -152,7 +156,10 @@ def add_replays(powers: KernelPowers, replays: list[Replay], gpu: GpuReadings | 
 
 def _judge(replay: Replay, gpu: GpuReadings, idle_watts: float | None) -> KernelPower | str:
     """Return a replay's power, or the reason why it has none."""
-    timed = [stretch for stretch in replay.stretches if stretch.calls and stretch.call_ns]
+    if any(one.role == OF_FADED_DATA for one in replay.stretches):
+        return "repeating it turns its data into zeros or infinities, and copies could not make up for that"
+    timed = [one for one in replay.stretches if one.calls and one.call_ns and one.role == OF_THE_KERNEL]
+    copies = [one for one in replay.stretches if one.role == OF_ITS_COPIES]
     tolerance_ns = _TIME_PART * replay.call_ns + _TIME_SECONDS * 1e9
     tolerance_ns = np.inf if replay.symbol in _COPIES_WITH_HOST else tolerance_ns
     alike = [stretch for stretch in timed if abs(stretch.call_ns - replay.call_ns) <= tolerance_ns]
@@ -160,23 +167,33 @@ def _judge(replay: Replay, gpu: GpuReadings, idle_watts: float | None) -> Kernel
         return _why_unlike(replay.call_ns, timed[-1].call_ns)
     if replay.outcome != "repeated" or not timed:
         return _NOT_MEASURED.get(replay.outcome, "CUPTI did not time its repeats")
-    if not (alone := [stretch for stretch in alike if not gpu.is_disturbed(stretch)]):
+    alone = [stretch for stretch in alike if not gpu.is_disturbed(stretch)]
+    if not alone or any(map(gpu.is_disturbed, copies)):
         return _NOT_MEASURED["disturbed"]
     read = [(stretch, watts) for stretch in alone if (watts := gpu.mean_watts(stretch))]
-    if not (read and idle_watts):
+    copy_watts = gpu.mean_watts(copies[0]) if copies else idle_watts
+    if not (read and idle_watts and copy_watts):
         return "the GPU's sensor is too slow for a replay, or was not read during it"
 
     # The first stretch has no rests, and is the surer one unless it met the cap.
     cap_watts = _AT_THE_CAP * (gpu.sensor.limit_watts or np.inf)
     stretch, mean_watts = min(read, key=lambda pair: pair[1] >= cap_watts)
-    busy = min(stretch.calls * stretch.call_ns / (stretch.end_ns - stretch.begin_ns), 1)
-    watts = max(idle_watts + (mean_watts - idle_watts) / busy, min(mean_watts, idle_watts))
-    error = float(np.hypot(_REPEATABILITY * watts, IDLE_ERROR * idle_watts * (1 - busy) / busy))
+    # For each second of the kernel: the stretch's seconds, and those of the copies between its repeats.
+    whole = max(_turn_ns(stretch) / stretch.call_ns, 1)
+    copying = _turn_ns(copies[0]) / stretch.call_ns if copies else 0
+    above_idle = (mean_watts - idle_watts) * whole - (copy_watts - idle_watts) * copying
+    watts = max(idle_watts + above_idle, min(mean_watts, idle_watts))
+    taken_out = IDLE_ERROR * idle_watts * (whole - copying - 1), _REPEATABILITY * copy_watts * copying
+    error = math.hypot(_REPEATABILITY * watts, *taken_out)
     is_capped = mean_watts >= cap_watts
     hidden = _HIDDEN_BY_THE_CAP * watts * is_capped
     return KernelPower(
         replay, gpu.sensor.name, stretch.call_ns / 1e9, watts, error, error + hidden, is_capped
     )
+
+
+def _turn_ns(stretch: Stretch) -> float:
+    return (stretch.end_ns - stretch.begin_ns) / stretch.calls
 
 
 def _why_unlike(loop_ns: int, repeat_ns: int) -> str:

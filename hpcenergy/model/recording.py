@@ -27,6 +27,11 @@ OUTCOMES = [
 FINAL_OUTCOMES = OUTCOMES[OUTCOMES.index("faulted") :]
 
 
+#: As in enum stretch_role: a stretch is of a kernel's repeats, of only the copies that went between them, or
+#: of repeats that turned their data into constants.
+OF_THE_KERNEL, OF_ITS_COPIES, OF_FADED_DATA = range(3)
+
+
 class Stretch(NamedTuple):
     """A time in which the GPU only repeated one kernel or, if there are no calls, stood idle."""
 
@@ -35,11 +40,12 @@ class Stretch(NamedTuple):
     calls: int
     #: The mean time of a call on the GPU.
     call_ns: int
+    role: int = OF_THE_KERNEL
 
 
 @dataclass
 class Replay:
-    """One pause of the program. That of the outcome "ended" is of no kernel."""
+    """A pause of the program, or one kernel's part of it. One with no symbol is of no kernel."""
 
     #: The GPU's UUID.
     gpu: str

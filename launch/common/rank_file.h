@@ -37,6 +37,9 @@ enum gpu_kind { GPU_KERNEL, GPU_COPY, GPU_WINDOW_OPENS, GPU_WINDOW_CLOSES, GPU_L
 /* From FAULTED on, the job ends with it. */
 enum replay_outcome { REPEATED, DISTURBED, REFUSED, SKIPPED, NO_MEMORY, NOT_SAVED, FAULTED, HUNG, NOT_RESTORED, ENDED };
 
+/* A stretch may be of the copies that go between a kernel's repeats, or of repeats that made their data fade. */
+enum stretch_role { OF_THE_KERNEL, OF_ITS_COPIES, OF_FADED_DATA };
+
 enum fence_mode { FENCE_AUTO, FENCE_ALWAYS, FENCE_NEVER };
 
 #define RELAXED(field) atomic_load_explicit(&(field), memory_order_relaxed)
@@ -103,7 +106,7 @@ struct gpu_row {
     uint16_t stream;
     uint8_t kind;
     union {
-        uint8_t starts_call, outcome;
+        uint8_t starts_call, outcome, role;
     };
     uint32_t blocks;
     uint32_t call_ns; /* in a pause, a call's time in the program; in a stretch, the mean of the repeats */

@@ -86,6 +86,11 @@ def while_loop(name, seconds, turns):
     return graph
 
 
+def add_node(kind, child=0):
+    """In a capture. The memory that a graph allocates is the ``buffer`` -4096 and those just after it."""
+    driver.fake_add_node({"child": 100, "allocate": 101, "free": 102}[kind], child)
+
+
 def set_kernel(graph, place, name, seconds, *, as_any_node=False):
     driver.fake_set_kernel(
         709 if as_any_node else 692, c_void_p(graph), place, name.encode(), c_double(seconds)

@@ -5,7 +5,8 @@
 //   mailbox                   a second thread counts in shared memory that is registered, as MPI's queues are
 //   faults, hangs             the kernel does so when it runs twice in one step
 //   full                      over half of the GPU's memory is in use
-//   captured, nested, set, updated  a graph of two kernels; the second faults unless the first has just run once
+//   captured, nested, set, updated, allocating
+//                             a graph of two kernels; the second faults unless the first has just run once
 #include <atomic>
 #include <cooperative_groups.h>
 #include <cstdio>
@@ -53,15 +54,19 @@ __global__ void repay(long *counter, long *loan, long *seen)
     *counter += *loan, *loan = 0, *seen = 1;
 }
 
-cudaGraph_t capture(cudaStream_t stream, long *counter, long *loan, long amount)
+cudaGraph_t capture(cudaStream_t stream, long *counter, long *loan, long amount, bool allocates = false)
 {
     cudaGraph_t graph;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+    if (allocates && cudaMallocAsync(&loan, 24, stream) == cudaSuccess)
+        cudaMemsetAsync(loan, 0, 24, stream);
     long *seen = loan + 1;
     void *parameters[] = {&counter, &loan, &seen};
-    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
     cudaMemcpyAsync(seen, loan + 2, 8, cudaMemcpyDefault, stream);
     lend<<<16, 32, 0, stream>>>(loan, amount);
     cudaLaunchCooperativeKernel((void *)repay, 32, 32, parameters, 0, stream);
+    if (allocates)
+        cudaFreeAsync(loan, stream);
     cudaStreamEndCapture(stream, &graph);
     return graph;
 }
@@ -71,7 +76,7 @@ cudaGraphExec_t make_graph(const std::string &mode, cudaStream_t stream, long *c
     long *loan, one = 1;
     cudaMalloc(&loan, 24);
     cudaMemset(loan, 0, 24);
-    cudaGraph_t graph = capture(stream, counter, loan, mode == "set" || mode == "updated" ? 5 : 1), parent;
+    cudaGraph_t graph = capture(stream, counter, loan, mode == "set" || mode == "updated" ? 5 : 1, mode == "allocating"), parent;
     cudaGraphNode_t nodes[3];
     if (mode == "nested") {
         cudaGraphCreate(&parent, 0);
@@ -131,7 +136,7 @@ int main(int, char **arguments)
     cudaStream_t stream;
     cudaStreamCreate(&stream);
     Trap trap = mode == "faults" ? FAULT : mode == "hangs" ? HANG : mode == "cooperative" ? GRID : NONE;
-    bool has_graph = mode == "captured" || mode == "nested" || mode == "set" || mode == "updated";
+    bool has_graph = mode == "captured" || mode == "nested" || mode == "set" || mode == "updated" || mode == "allocating";
     cudaGraphExec_t graph = has_graph ? make_graph(mode, stream, counter) : nullptr;
     for (long step = 0; step < steps; step++) {
         void *parameters[] = {&counter, &step, &trap};

@@ -7,7 +7,7 @@
 enum { INVALID_PARAMETER = 1 };
 
 struct saved {
-    int memory, data, word, *registered, registered_value;
+    int memory, data, fading, word, *registered, registered_value;
 };
 
 int cuptiCheckpointSave(struct checkpoint *checkpoint)
@@ -16,7 +16,7 @@ int cuptiCheckpointSave(struct checkpoint *checkpoint)
         return INVALID_PARAMETER;
     fake_checkpoints++;
     struct saved *saved = checkpoint->private_data = malloc(sizeof *saved);
-    *saved = (struct saved){fake_memory, fake_data, fake_word, fake_registered, fake_registered ? *fake_registered : 0};
+    *saved = (struct saved){fake_memory, fake_data, fake_fading, fake_word, fake_registered, fake_registered ? *fake_registered : 0};
     return 0;
 }
 
@@ -25,6 +25,7 @@ int cuptiCheckpointRestore(struct checkpoint *checkpoint)
     const struct saved *saved = checkpoint->private_data;
     fake_memory = saved->memory;
     fake_data = saved->data;
+    fake_fading = saved->fading;
     fake_word = fake_word_is_not_saved ? fake_word : saved->word;
     if (saved->registered)
         *saved->registered = saved->registered_value;

@@ -6,7 +6,7 @@
  * blocks the host once 1,020 wait, or while another thread waits in a copy.
  *
  * A kernel's name says what it does when someone other than the program launches it: see `as_repeated`.
- * It also says what it does with the GPU's data: see `run`. A copy takes a nanosecond for each byte.
+ * It also says what it does with the GPU's data: see `run`. A copy of under 1 MiB takes a nanosecond for each byte.
  */
 #include "fake_cuda.h"
 
@@ -22,7 +22,7 @@
 #include <unistd.h>
 
 enum { DEVICES = 8, STREAMS = 32, NAMES = 1024, GRAPHS = 16, NODES = 64, PROBE_STREAM = STREAMS - 1 };
-enum { KERNEL_KIND = 10, COPY_KIND = 1, FILL_KIND = 2, CHILD_KIND = 100, INVALID_VALUE = 1, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
+enum { KERNEL_KIND = 10, COPY_KIND = 1, FILL_KIND = 2, CHILD_KIND = 100, ALLOCATION_KIND, FREE_KIND, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NOT_CAPTURING = 401, CAPTURE_BROKEN = 901 };
 enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700, CONTEXT_DESTROYED = 709 };
 
 static struct graph {
@@ -44,7 +44,7 @@ static int device_count;
 static __thread void *current;
 
 /* For tests to read, and to make each launch stay so long inside the driver. */
-_Atomic int fake_syncs, fake_launch_microseconds, fake_memory, fake_data, fake_word, fake_checkpoints;
+_Atomic int fake_syncs, fake_launch_microseconds, fake_memory, fake_data, fake_fading, fake_word, fake_checkpoints, fake_allocations;
 /* For tests to set. */
 _Atomic int fake_blocks = 1, fake_buffer, fake_used_megabytes = 1024, fake_word_is_not_saved;
 static _Atomic int lasting_error;
@@ -64,6 +64,7 @@ int64_t fake_epoch_ns(void)
 }
 
 #define GPU_ADDRESS (UINT64_C(1) << 40)
+#define GRAPH_ADDRESS (GPU_ADDRESS - 4096)
 
 static void report(const struct fake_work *work)
 {
@@ -130,6 +131,7 @@ static void enqueue(struct fake_work *work)
 
 static void run(struct fake_work *work)
 {
+    static const char *last_name;
     fake_memory += work->name != NULL;
     if (work->name && strstr(work->name, "adds to the data"))
         fake_data++;
@@ -137,6 +139,13 @@ static void run(struct fake_work *work)
         lasting_error = ILLEGAL_ADDRESS;
     if (work->name && strstr(work->name, "clears the data"))
         fake_data = 0;
+    if (work->name && strstr(work->name, "makes its array fade"))
+        fake_fading++;
+    if ((work->name && strstr(work->name, "fills the array")) || (work->kind == COPY_KIND && work->address == GPU_ADDRESS))
+        fake_fading = 0;
+    if (work->name && strstr(work->name, "fits in the cache") && last_name == work->name)
+        work->length_ns /= 2;
+    last_name = work->name;
     enqueue(work);
 }
 
@@ -196,13 +205,15 @@ int cuFuncGetParamInfo(void *function, size_t index, size_t *offset, size_t *byt
     return function && index == 0 ? 0 : INVALID_VALUE;
 }
 
+static bool is_on_gpu(uint64_t address) { return address >> 40 == 1 || address == (uint64_t)&fake_word; }
+
 static struct fake_work as_repeated(struct fake_work work)
 {
     if (strstr(work.name, "finds no work") && !atomic_exchange(&is_counter_clear, false))
         work.length_ns /= 20;
     if (strstr(work.name, "hangs"))
         work.length_ns = INT64_C(1000000000000);
-    if (strstr(work.name, "faults"))
+    if (strstr(work.name, "faults") || !is_on_gpu(work.address))
         lasting_error = ILLEGAL_ADDRESS;
     return work;
 }
@@ -213,8 +224,6 @@ int cuLaunchKernelEx(const struct launch_configuration *configuration, void *fun
     work.blocks = configuration->shape.grid[0], work.stream = 7;
     return launch(&(struct plain_launch){function, configuration->shape, NULL, arguments, extra}, work);
 }
-
-static bool is_on_gpu(uint64_t address) { return address >> 40 == 1 || address == (uint64_t)&fake_word; }
 
 int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, uint64_t address)
 {
@@ -233,10 +242,32 @@ int cuMemsetD8Async(uint64_t address, uint8_t byte, size_t count)
 int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes)
 {
     parameters_now = &(struct plain_copy){to, from, bytes};
-    return submit(COPY, (struct fake_work){COPY_KIND, !is_on_gpu(from) ? 1 : is_on_gpu(to) ? 8 : 2, .stream = 7, .length_ns = (int64_t)bytes});
+    return submit(COPY, (struct fake_work){COPY_KIND, !is_on_gpu(from) ? 1 : is_on_gpu(to) ? 8 : 2, .stream = 7,
+                                           .length_ns = bytes >> 20 ? 200000 : (int64_t)bytes, .address = to});
 }
 
-int cuMemcpy(void *to, const void *from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+/* Apart from the one word, the GPU's memory reads as noise, or as zeros once it has faded. */
+int cuMemcpy(uint8_t *to, const void *from, size_t bytes)
+{
+    if ((uint64_t)from >> 40 != 1)
+        memcpy(to, from, bytes);
+    for (size_t i = 0; (uint64_t)from >> 40 == 1 && !is_on_gpu((uint64_t)to) && i < bytes; i++)
+        to[i] = fake_fading < 5 ? (uint8_t)(i * i * 37 + i) : 0;
+    return 0;
+}
+
+int cuMemGetAddressRange_v2(uint64_t *base, size_t *bytes, uint64_t address) { return *base = address >> 32 << 32, *bytes = 1 << 27, 0; }
+int cuDeviceGetAttribute(int *value, int attribute) { return *value = 200000, attribute == CACHE_BYTES ? 0 : INVALID_VALUE; }
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes)
+{
+    if (!bytes || getenv("FAKE_CUDA_HAS_NO_MEMORY"))
+        return OUT_OF_MEMORY;
+    *address = GPU_ADDRESS + ((uint64_t)++fake_allocations << 32);
+    return 0;
+}
+
+int cuMemFree_v2(void) { return fake_allocations-- > 0 ? 0 : INVALID_VALUE; }
 int cuMemsetD16Async(void) { return INVALID_VALUE; }
 int cuMemsetD32Async(void) { return INVALID_VALUE; }
 int cuMemcpy3DAsync_v2(void) { return INVALID_VALUE; }
@@ -354,7 +385,7 @@ static void run_nodes(int graph, int launched, uint32_t correlation)
         struct fake_work work = graphs[graph].nodes[i % graphs[graph].count];
         if (work.kind == CHILD_KIND)
             run_nodes(work.direction, launched, correlation);
-        if (work.kind == CHILD_KIND || work.is_disabled)
+        if (work.kind >= CHILD_KIND || work.is_disabled)
             continue;
         work.correlation = correlation;
         work.graph = (uint32_t)launched;
@@ -374,11 +405,11 @@ int fake_replay(int graph)
     return leave(REPLAY, correlation, 0);
 }
 
-/* Adds a graph to the open capture of a stream. */
-void fake_add_child(int stream, int child)
+/* Adds a child graph to the open capture of stream 7. Or else it allocates or frees the graph's own buffer. */
+void fake_add_node(int kind, int child)
 {
-    struct graph *graph = &graphs[capturing[stream]];
-    graph->nodes[graph->count++] = (struct fake_work){.kind = CHILD_KIND, .direction = child};
+    struct graph *graph = &graphs[capturing[7]];
+    graph->nodes[graph->count++] = (struct fake_work){.kind = kind, .direction = child};
 }
 
 int fake_set_kernel(enum fake_call call, intptr_t graph, int place, const char *name, double seconds)
@@ -421,7 +452,8 @@ int cuGraphNodeGetType(struct fake_work *node, int *type)
 {
     enum { CONDITIONAL_NODE = 13 };
     bool is_loop = graphs[((char *)node - (char *)graphs) / (ptrdiff_t)sizeof *graphs].more_turns;
-    *type = is_loop ? CONDITIONAL_NODE : node->kind == CHILD_KIND ? CHILD_NODE : node->kind == FILL_KIND ? FILL_NODE : node->name ? KERNEL_NODE : COPY_NODE;
+    *type = is_loop ? CONDITIONAL_NODE : node->kind == CHILD_KIND ? CHILD_NODE
+            : node->kind > CHILD_KIND ? ALLOCATION_NODE + node->kind - ALLOCATION_KIND : node->kind == FILL_KIND ? FILL_NODE : node->name ? KERNEL_NODE : COPY_NODE;
     return 0;
 }
 
@@ -446,6 +478,8 @@ int cuGraphMemsetNodeGetParams(struct fake_work *node, struct fill_node *fill)
     return 0;
 }
 
+int cuGraphMemAllocNodeGetParams(void *node, struct allocation_node *parameters) { return parameters->bytes = 4096, parameters->address = GRAPH_ADDRESS, !node; }
+int cuGraphMemFreeNodeGetParams(void *node, uint64_t *address) { return *address = GRAPH_ADDRESS, !node; }
 int cuGraphKernelNodeGetAttribute(void) { return 0; }
 int cuGraphChildGraphNodeGetGraph(struct fake_work *node, intptr_t *graph) { return *graph = node->direction, 0; }
 

@@ -36,7 +36,7 @@ int64_t fake_epoch_ns(void);
 
 /* The GPU's memory: a count of the kernels that have run, what some of them pass on, and one word that the program
  * may allocate. And how often it has been saved, and whether that leaves the word out. */
-extern _Atomic int fake_memory, fake_data, fake_word, fake_checkpoints, fake_word_is_not_saved;
+extern _Atomic int fake_memory, fake_data, fake_fading, fake_word, fake_checkpoints, fake_word_is_not_saved;
 /* Host memory that the program has registered, if any. */
 extern int *_Atomic fake_registered;
 /* Stands for the first copy of libcupti that has subscribed. No other copy ever can. */

@@ -40,8 +40,8 @@ SLOW_COUNTER = 0.5
 _BROKEN_COUNTER = 0.1
 #: If more than this part of a counter's steps are impossible, the others are not to be trusted either.
 _ERRATIC = 0.25
-#: A power limit holds only on average. In bursts of 1 ms, matrix products drew 1,010 W on a 700 W H100.
-_OVERSHOOT = 1.5
+#: A power limit holds only on average. In bursts of 1 ms, matrix products drew over 1,000 W on 700 W GPUs.
+_OVERSHOOT = 1.55
 
 _OWNERS = {"gpu": "GPU's ", "cpu": "CPU's ", "ram": "memory's ", "combined": "module's "}
 

@@ -152,7 +152,7 @@ def decode_rank(row: Any) -> Rank:
 
 
 def _decode_replay(stored: dict[str, Any]) -> Replay:
-    return from_stored(Replay, stored | {"stretches": [Stretch(*one[:4]) for one in stored["stretches"]]})
+    return from_stored(Replay, stored | {"stretches": [Stretch(*one[:5]) for one in stored["stretches"]]})
 
 
 def encode_gpu_trace(rank: Rank, row: int, index: list[int]) -> Row:

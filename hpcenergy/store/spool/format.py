@@ -44,7 +44,7 @@ class GpuRow(IntEnum):
     LOST = 4
     PROCESS_ENDS = 5
     PAUSE = 6  # for a replay; starts_call holds its outcome
-    REPEATS = 7  # a stretch of the pause before; launch holds the number of calls
+    REPEATS = 7  # a stretch of the pause before; launch holds the number of calls, and starts_call its role
 
 
 # The other frames hold packed rows, given as names and struct codes.

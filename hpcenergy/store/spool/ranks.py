@@ -141,7 +141,8 @@ def _replays(rows: Rows, texts: dict[int, str], region_of_path: Ints, regions: R
             )
             replays.append(replay)
         elif replays and replays[-1].begin_ns <= begin_ns <= replays[-1].end_ns:
-            replays[-1].stretches.append(Stretch(begin_ns, end_ns, int(row["launch"]), call_ns))
+            calls, role = int(row["launch"]), int(row["starts_call"])
+            replays[-1].stretches.append(Stretch(begin_ns, end_ns, calls, call_ns, role))
     return replays
 
 

@@ -13,7 +13,8 @@
 
 #include "replay.h"
 
-#define SPARE_DEVICE_BYTES ((size_t)256 << 20)
+/* The first is also for renewal.c. */
+#define SPARE_DEVICE_BYTES ((size_t)1 << 30)
 #define SPARE_HOST_BYTES ((size_t)1 << 30)
 /* To pin the host's memory took 0.5 s for each GiB. */
 #define HOST_BYTES_PER_SECOND 2.1e9

@@ -57,7 +57,7 @@ struct plain_fill {
 };
 
 enum { HOST_MEMORY = 1, DEVICE_MEMORY = 2, ARRAY_MEMORY = 3, UNIFIED_MEMORY = 4 };
-enum { POINTER_MEMORY_TYPE = 2, POINTER_DEVICE = 9 };
+enum { POINTER_MEMORY_TYPE = 2, POINTER_DEVICE = 9, CACHE_BYTES = 38 };
 
 struct copy_2d {
     struct side_2d {
@@ -79,7 +79,7 @@ struct copy_3d {
     size_t width, height, depth;
 };
 
-enum node_type { KERNEL_NODE, COPY_NODE, FILL_NODE, HOST_NODE, CHILD_NODE, EMPTY_NODE, WAIT_NODE, RECORD_NODE };
+enum node_type { KERNEL_NODE, COPY_NODE, FILL_NODE, HOST_NODE, CHILD_NODE, EMPTY_NODE, WAIT_NODE, RECORD_NODE, ALLOCATION_NODE = 10, FREE_NODE };
 
 /* Its first version ends before `kernel`, which counts only if there is no function. */
 struct kernel_node {
@@ -93,6 +93,12 @@ struct fill_node {
     size_t pitch;
     uint32_t value, value_bytes;
     size_t width, height;
+};
+
+struct allocation_node {
+    uint64_t unused[13];
+    size_t bytes;
+    uint64_t address;
 };
 
 /* The parameters of any type of node. */
@@ -143,6 +149,10 @@ struct checkpoint {
 
 #define REPLAY_FUNCTIONS(X)                                                                            \
     X(cuCtxGetDevice, (int *))                                                                         \
+    X(cuDeviceGetAttribute, (int *, int, int))                                                         \
+    X(cuMemAlloc_v2, (uint64_t *, size_t))                                                             \
+    X(cuMemFree_v2, (uint64_t))                                                                        \
+    X(cuMemGetAddressRange_v2, (uint64_t *, size_t *, uint64_t))                                       \
     X(cuLaunchKernelEx, (const struct launch_configuration *, void *, void **, void **))               \
     X(cuMemcpy, (uint64_t, uint64_t, size_t))                                                          \
     X(cuMemcpyAsync, (uint64_t, uint64_t, size_t, void *))                                             \
@@ -164,6 +174,8 @@ struct checkpoint {
     X(cuGraphKernelNodeGetAttribute, (void *, int, uint64_t *))                                        \
     X(cuGraphMemcpyNodeGetParams, (void *, struct copy_3d *))                                          \
     X(cuGraphMemsetNodeGetParams, (void *, struct fill_node *))                                        \
+    X(cuGraphMemAllocNodeGetParams, (void *, struct allocation_node *))                                \
+    X(cuGraphMemFreeNodeGetParams, (void *, uint64_t *))                                               \
     X(cuGraphChildGraphNodeGetGraph, (void *, void **))                                                \
     X(cuFuncGetName, (const char **, void *))                                                          \
     X(cuKernelGetName, (const char **, void *))                                                        \

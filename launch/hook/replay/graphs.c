@@ -101,11 +101,18 @@ static struct operation *read_operation(void *handle, int type)
 {
     struct operation operation = {.type = (enum node_type)type};
     struct kernel_node kernel = {0};
-    if (type == KERNEL_NODE && driver.cuGraphKernelNodeGetParams_v2(handle, &kernel) == 0 && read_attributes(handle, &operation.kernel))
-        set_kernel(&operation, &kernel);
-    else if (!(type == COPY_NODE && driver.cuGraphMemcpyNodeGetParams(handle, &operation.copy) == 0) &&
-             !(type == FILL_NODE && driver.cuGraphMemsetNodeGetParams(handle, &operation.fill) == 0))
+    struct allocation_node allocation = {0};
+    int error = type == KERNEL_NODE       ? driver.cuGraphKernelNodeGetParams_v2(handle, &kernel) || !read_attributes(handle, &operation.kernel)
+                : type == COPY_NODE       ? driver.cuGraphMemcpyNodeGetParams(handle, &operation.copy)
+                : type == FILL_NODE       ? driver.cuGraphMemsetNodeGetParams(handle, &operation.fill)
+                : type == ALLOCATION_NODE ? driver.cuGraphMemAllocNodeGetParams(handle, &allocation)
+                                          : type != FREE_NODE || driver.cuGraphMemFreeNodeGetParams(handle, &allocation.address);
+    if (error)
         return NULL;
+    if (type == KERNEL_NODE)
+        set_kernel(&operation, &kernel);
+    if (type >= ALLOCATION_NODE)
+        operation.fill = (struct fill_node){allocation.address, .width = allocation.bytes};
     return keep(&operation, 0);
 }
 

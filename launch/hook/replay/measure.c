@@ -4,7 +4,7 @@
  * Many library kernels take their work from a counter, which a small memset clears just before them. Without
  * it a repeat finds nothing to do, so such memsets are repeated along with the kernel.
  */
-#include <stdlib.h>
+#include <string.h>
 
 #include "replay.h"
 
@@ -17,6 +17,8 @@
 #define PACED_BURST_NS MILLISECOND
 /* The most that a launch takes on the host. */
 #define LAUNCH_NS 20000
+/* A shorter kernel would be too little beside a copy as large as the cache. */
+#define LEAST_EVICTED_NS 10000
 
 enum { MOST_TRIES = 3 };
 
@@ -77,21 +79,61 @@ static void repeat_turn(struct repeat *repeat, struct sequence turn)
         repeat->stretch_count += run_stretch(repeat, turn, 0.6, stretch + 1);
 }
 
-static bool is_like_the_loop(const struct repeat *repeat)
+static bool is_too_quick(const struct repeat *repeat, uint32_t call_ns) { return call_ns < 0.85 * repeat->loop_ns - 500; }
+static bool is_alike(const struct repeat *repeat, uint32_t call_ns) { return !is_too_quick(repeat, call_ns) && call_ns <= 1.15 * repeat->loop_ns + 500; }
+
+static bool has_good_stretch(const struct repeat *repeat)
 {
     for (const struct stretch *one = repeat->stretches; one < repeat->stretches + repeat->stretch_count; one++)
-        if (one->calls && labs((long)one->call_ns - (long)repeat->loop_ns) <= 0.15 * repeat->loop_ns + 500)
+        if (one->role == OF_THE_KERNEL && is_alike(repeat, one->call_ns))
             return true;
     return false;
 }
 
-bool measure(struct repeat *repeat, struct sequence operations)
+/* Repeat with the copies in between, and then the copies alone. Returns false if the repeats are still too quick. */
+static bool repeat_with_copies(struct repeat *repeat, struct sequence turn, struct arrays *arrays)
+{
+    struct operation *all[MOST_ARRAYS + 1 + MOST_FILLS + 1];
+    struct sequence copies = {all, list_copies(arrays, turn.at[turn.count - 1]->stream, all)}, both = {all, copies.count + turn.count};
+    memcpy(all + copies.count, turn.at, turn.count * sizeof *all);
+    struct stretch trial, *stretch = repeat->stretches;
+    run_for(repeat, both, TRIAL_NS, 0, &trial);
+    uint32_t fresh_ns = tallied_call_ns();
+    if (repeat->outcome != REPEATED || !is_alike(repeat, fresh_ns))
+        return repeat->outcome != REPEATED || !is_too_quick(repeat, fresh_ns);
+    run_stretch(repeat, both, 0, stretch);
+    if (stretch->call_ns > 1.02 * fresh_ns + 200)
+        run_stretch(repeat, both, 0.6, stretch);
+    run_stretch(repeat, copies, 0, stretch + 1);
+    stretch[1].role = OF_ITS_COPIES, repeat->stretch_count = 2;
+    return true;
+}
+
+static void repeat_kernel(struct repeat *repeat, struct sequence turn)
+{
+    const struct operation *last = turn.at[turn.count - 1];
+    struct arrays *arrays = watch_arrays(last, repeat->loop_ns);
+    repeat_turn(repeat, turn);
+    uint32_t call_ns = repeat->stretches[0].call_ns;
+    bool may_go_on = arrays && repeat->outcome == REPEATED && last->type == KERNEL_NODE;
+    /* If it is far quicker, it finds no work. */
+    bool is_cached = !has_good_stretch(repeat) && is_too_quick(repeat, call_ns) && call_ns > repeat->loop_ns / 5;
+    if (may_go_on && have_faded(arrays)) {
+        for (int i = 0; i < repeat->stretch_count; i++)
+            repeat->stretches[i].role = OF_FADED_DATA;
+        is_cached = arrive(repeat) && add_renewals(arrays) && !repeat_with_copies(repeat, turn, arrays);
+    }
+    if (may_go_on && is_cached && repeat->loop_ns >= LEAST_EVICTED_NS && add_eviction(arrays))
+        repeat_with_copies(repeat, turn, arrays);
+    free_arrays(arrays);
+}
+
+bool measure(struct repeat *repeat)
 {
     static bool has_rested;
-    struct sequence turn = {operations.at + operations.count - 1, 1};
-    const struct operation *last = *turn.at;
-    while (last->type == KERNEL_NODE && turn.count < operations.count && turn.count <= MOST_FILLS && is_small_fill(turn.at[-1]) &&
-           writes_to_this_gpu(turn.at[-1]))
+    struct sequence turn = {repeat->operations.at + repeat->place, 1};
+    bool is_kernel = turn.at[0]->type == KERNEL_NODE;
+    while (is_kernel && turn.count <= repeat->place && turn.count <= MOST_FILLS && is_small_fill(turn.at[-1]) && writes_to_this_gpu(turn.at[-1]))
         turn.at--, turn.count++;
 
     /* The host sets the pace of such a copy, so its time says nothing of its work. */
@@ -99,12 +141,13 @@ bool measure(struct repeat *repeat, struct sequence operations)
     if (is_with_host)
         run_stretch(repeat, turn, 0, &repeat->stretches[repeat->stretch_count++]);
     else
-        repeat_turn(repeat, turn);
+        repeat_kernel(repeat, turn);
+    bool is_good = repeat->outcome == REPEATED && (is_with_host || has_good_stretch(repeat));
     if (!has_rested && repeat->outcome == REPEATED) {
         sleep_ns(WARM_UP_NS);
-        repeat->stretches[repeat->stretch_count++] = (struct stretch){now_ns(), now_ns() + STRETCH_NS, 0, 0};
+        repeat->stretches[repeat->stretch_count++] = (struct stretch){.begin_ns = now_ns(), .end_ns = now_ns() + STRETCH_NS};
         sleep_ns(STRETCH_NS);
         has_rested = true;
     }
-    return repeat->outcome == REPEATED && (is_with_host || is_like_the_loop(repeat));
+    return is_good;
 }

@@ -71,11 +71,16 @@ static bool read_launch(const struct api_call *api, struct operation *operation)
 
 static struct side as_3d(struct side_2d side) { return (struct side){side.x, side.y, 0, 0, side.memory, side.host, side.device, side.array, .pitch = side.pitch}; }
 
+struct copy_3d flat_copy(uint64_t to, uint64_t from, size_t bytes)
+{
+    return (struct copy_3d){{.memory = UNIFIED_MEMORY, .device = from}, {.memory = UNIFIED_MEMORY, .device = to}, bytes, 1, 1};
+}
+
 static bool read_copy(const struct api_call *api, struct copy_3d *copy)
 {
     if (is_call_of(api, "cuMemcpy") || is_call_of(api, "cuMemcpyHtoD") || is_call_of(api, "cuMemcpyDtoH") || is_call_of(api, "cuMemcpyDtoD")) {
         const struct plain_copy *flat = api->parameters;
-        *copy = (struct copy_3d){{.memory = UNIFIED_MEMORY, .device = flat->from}, {.memory = UNIFIED_MEMORY, .device = flat->to}, flat->bytes, 1, 1};
+        *copy = flat_copy(flat->to, flat->from, flat->bytes);
     } else if (is_call_of(api, "cuMemcpy2D") || is_call_of(api, "cuMemcpy2DUnaligned")) {
         const struct copy_2d *plane = *(const struct copy_2d *const *)api->parameters;
         *copy = (struct copy_3d){as_3d(plane->from), as_3d(plane->to), plane->width, plane->height, 1};
@@ -198,12 +203,14 @@ enum place place_of_address(uint64_t address)
     return memory != DEVICE_MEMORY ? ON_THE_HOST : driver.cuCtxGetDevice(&own) == 0 && device == own ? ON_THIS_GPU : ELSEWHERE;
 }
 
+bool may_be_on_this_gpu(uint64_t word) { return word >> 32 && !(word >> 57) && place_of_address(word) == ON_THIS_GPU; }
+
 enum place place_of_side(const struct side *side) { return side->memory == ARRAY_MEMORY ? ELSEWHERE : place_of_address(address_of(side)); }
 
 bool writes_to_this_gpu(const struct operation *operation)
 {
-    return operation->type == KERNEL_NODE ||
-           (operation->type == COPY_NODE ? place_of_side(&operation->copy.to) : place_of_address(operation->fill.address)) == ON_THIS_GPU;
+    return operation->type == KERNEL_NODE || (operation->type == COPY_NODE && place_of_side(&operation->copy.to) == ON_THIS_GPU) ||
+           (operation->type == FILL_NODE && place_of_address(operation->fill.address) == ON_THIS_GPU);
 }
 
 bool is_small_fill(const struct operation *operation)
@@ -229,8 +236,8 @@ bool launch_again(const struct operation *operation)
     if (operation->type == FILL_NODE)
         return fill_again(&operation->fill, operation->stream) == 0;
     if (operation->type == COPY_NODE)
-        return (is_flat(copy) ? driver.cuMemcpyAsync(address_of(&copy->to), address_of(&copy->from), copy->width, NULL)
-                              : driver.cuMemcpy3DAsync_v2(copy, NULL)) == 0;
+        return (is_flat(copy) ? driver.cuMemcpyAsync(address_of(&copy->to), address_of(&copy->from), copy->width, operation->stream)
+                              : driver.cuMemcpy3DAsync_v2(copy, operation->stream)) == 0;
     struct launch_configuration configuration = {kernel->shape, operation->stream, (void *)kernel->attributes, kernel->attribute_count};
     return driver.cuLaunchKernelEx(&configuration, kernel->function, kernel->arguments, kernel->extra) == 0;
 }

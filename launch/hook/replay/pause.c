@@ -271,8 +271,9 @@ static void consider(const struct api_call *api, enum occasion occasion, struct 
         repeat_cancel(repeat);
     } else if (repeat && (graph || step.count)) {
         /* Kernels with the same names and grids as the wanted ones may be of other kinds. */
+        int64_t begin_ns = now_ns();
         if (!replay_operations(repeat, step.count ? step : operations) && graph)
-            graph->next_try_ns = now_ns() + BACK_OFF_NS;
+            graph->next_try_ns = now_ns() + HOLD_NS / 2 + 20 * (now_ns() - begin_ns);
     } else if (repeat) {
         replay_launch(repeat, operations);
     }

@@ -30,7 +30,7 @@ static void store(struct repeat *repeat, enum replay_outcome outcome)
     struct gpu_row pause = {repeat->begin_ns, now_ns(), .kind = GPU_PAUSE, .outcome = (uint8_t)outcome, .blocks = repeat->call.blocks, .call_ns = repeat->loop_ns};
     put_row(pause, repeat->call);
     for (const struct stretch *one = repeat->stretches; outcome < FAULTED && one < repeat->stretches + repeat->stretch_count; one++)
-        put_row((struct gpu_row){one->begin_ns, one->end_ns, .launch = one->calls, .kind = GPU_REPEATS, .call_ns = one->call_ns}, repeat->call);
+        put_row((struct gpu_row){one->begin_ns, one->end_ns, .launch = one->calls, .kind = GPU_REPEATS, .role = (uint8_t)one->role, .call_ns = one->call_ns}, repeat->call);
     repeat->begin_ns = pause.end_ns;
 }
 
@@ -48,10 +48,10 @@ static void announce(const struct repeat *repeat)
         name_for_people(repeat->call.symbol, repeat->call.path).text);
 }
 
-static bool put_back(struct repeat *repeat, struct checkpoint *checkpoint)
+static bool put_back(struct repeat *repeat)
 {
     allow_for_copying(repeat);
-    if (repeat->outcome < FAULTED && !restore_memory(checkpoint))
+    if (repeat->outcome < FAULTED && !restore_memory(&repeat->checkpoint))
         repeat->outcome = NOT_RESTORED;
     return repeat->outcome < FAULTED;
 }
@@ -66,6 +66,15 @@ static bool run_one(struct repeat *repeat, const struct operation *operation, st
     if (!wait_for_context())
         repeat->outcome = FAULTED;
     return repeat->outcome == REPEATED;
+}
+
+bool arrive(struct repeat *repeat)
+{
+    bool has_arrived = put_back(repeat);
+    for (size_t i = 0; !repeat->work && i <= repeat->place && has_arrived; i++)
+        has_arrived = !repeat->calls[i].symbol || run_one(repeat, repeat->operations.at[i], repeat->calls[i]);
+    show_life(repeat);
+    return has_arrived && flush_records();
 }
 
 /* A write to the host or to another GPU could not be undone. A skipped kernel may be one that we cannot run. */
@@ -100,50 +109,49 @@ static size_t time_calls(struct repeat *repeat, struct traced_call *calls, struc
     return count;
 }
 
-static void replay_step(struct repeat *repeat, struct checkpoint *checkpoint, int64_t until_ns)
+static void replay_step(struct repeat *repeat, int64_t until_ns)
 {
-    struct sequence operations = repeat->operations;
-    struct traced_call *calls = calloc(2 * operations.count, sizeof *calls), *wanted = calls + operations.count;
-    size_t count = calls ? time_calls(repeat, calls, wanted) : 0, place;
+    struct scratch *scratch = give_scratch(&repeat->operations);
+    size_t count = repeat->operations.count;
+    struct traced_call *calls = repeat->calls = calloc(2 * count, sizeof *calls), *wanted = calls + count;
+    count = calls ? time_calls(repeat, calls, wanted) : 0;
     if (repeat->outcome < FAULTED)
         repeat->call.symbol = NULL, repeat->outcome = REPEATED;
-    for (struct work *work; repeat->outcome < FAULTED && now_ns() < until_ns && (work = plan_choose(wanted, count, &place));) {
-        turn_to(repeat, work, wanted[place]);
-        if (!calls[place].symbol) {
+    for (struct work *work; repeat->outcome < FAULTED && now_ns() < until_ns && (work = plan_choose(wanted, count, &repeat->place));) {
+        turn_to(repeat, work, wanted[repeat->place]);
+        if (calls[repeat->place].symbol)
+            announce(repeat);
+        else
             repeat->outcome = SKIPPED;
-            plan_close(work, LEFT_OUT);
-            continue;
-        }
-        announce(repeat);
-        bool has_arrived = put_back(repeat, checkpoint);
-        for (size_t i = 0; i <= place && has_arrived; i++)
-            has_arrived = !calls[i].symbol || run_one(repeat, operations.at[i], calls[i]);
-        plan_close(work, has_arrived && flush_records() && measure(repeat, (struct sequence){operations.at, place + 1}) ? REPLAYED : OPEN);
+        bool is_good = repeat->outcome == REPEATED && arrive(repeat) && measure(repeat);
+        /* A second try would be the same. */
+        plan_close(work, is_good ? REPLAYED : repeat->outcome == DISTURBED ? OPEN : LEFT_OUT);
     }
     free(calls);
+    free_scratch(scratch);
 }
 
 static void replay(struct repeat *repeat)
 {
-    struct checkpoint checkpoint;
     int64_t begin_ns = now_ns();
     if (repeat->work)
         turn_to(repeat, repeat->work, repeat->call);
     /* To repeat a copy or a memset changes nothing. */
     bool must_save = !repeat->work || repeat->call.blocks;
     allow_for_copying(repeat);
-    if (must_save && (repeat->outcome = save_memory(&checkpoint, repeat->context)) != REPEATED)
+    if (must_save && (repeat->outcome = save_memory(&repeat->checkpoint, repeat->context)) != REPEATED)
         return;
     show_life(repeat);
     if (repeat->work) {
+        repeat->place = repeat->operations.count - 1;
         announce(repeat);
-        plan_close(repeat->work, measure(repeat, repeat->operations) ? REPLAYED : OPEN);
+        plan_close(repeat->work, measure(repeat) ? REPLAYED : OPEN);
     } else {
         /* To free the copy takes a quarter as long as to save it. */
-        replay_step(repeat, &checkpoint, begin_ns + plan_time_left_ns() - (now_ns() - begin_ns) / 4);
+        replay_step(repeat, begin_ns + plan_time_left_ns() - (now_ns() - begin_ns) / 4);
     }
-    if (must_save && put_back(repeat, &checkpoint))
-        free_checkpoint(&checkpoint);
+    if (must_save && put_back(repeat))
+        free_checkpoint(&repeat->checkpoint);
 }
 
 static bool move(struct repeat *repeat, enum step from, enum step to) { return atomic_compare_exchange_strong(&repeat->step, &from, to); }

@@ -32,7 +32,7 @@ struct operation {
     union {
         struct kernel_launch kernel;
         struct copy_3d copy;
-        struct fill_node fill;
+        struct fill_node fill; /* also the memory that a graph allocates or frees */
     };
     /* Of one that is kept. Its data are a kernel's arguments, or what a copy takes from the host. */
     _Atomic int users;
@@ -56,7 +56,9 @@ bool is_small_fill(const struct operation *operation);
 enum place { ON_THE_HOST, ON_THIS_GPU, ELSEWHERE };
 enum place place_of_address(uint64_t address);
 enum place place_of_side(const struct side *side);
+bool may_be_on_this_gpu(uint64_t word); /* of a kernel's arguments, which may be no address at all */
 bool writes_to_this_gpu(const struct operation *operation);
+struct copy_3d flat_copy(uint64_t to, uint64_t from, size_t bytes);
 bool is_flat(const struct copy_3d *copy);
 uint64_t address_of(const struct side *side);
 
@@ -64,6 +66,10 @@ uint64_t address_of(const struct side *side);
 void note_graph_call(const struct api_call *api);
 /* Of the graph that this call launches. False if they are not all, but only those before a node that we cannot run. */
 bool operations_of_graph(const struct api_call *api, struct sequence *sequence);
+
+/* scratch.c: the operations get memory of ours for that of their allocations. They are cut short where there is none. */
+struct scratch *give_scratch(struct sequence *operations);
+void free_scratch(struct scratch *scratch);
 
 /* tape.c: the program's latest operations. */
 extern _Atomic bool is_taping;
@@ -128,6 +134,7 @@ size_t free_host_bytes(const char *root);
 struct stretch {
     int64_t begin_ns, end_ns;
     uint32_t calls, call_ns;
+    enum stretch_role role;
 };
 
 enum step { DRAINING, ABANDONED, DRAINED, REPEATING, FINISHED };
@@ -141,7 +148,10 @@ struct repeat {
     struct sequence operations;
     struct work *work;
     int replays;
+    struct checkpoint checkpoint;
+    struct traced_call *calls; /* of the operations; one that we leave out has no symbol */
     /* The replay that is under way. */
+    size_t place;
     struct traced_call call;
     int64_t begin_ns;
     uint32_t loop_ns; /* how long such a call takes in the program */
@@ -156,9 +166,20 @@ void repeat_cancel(struct repeat *repeat);
 /* Returns once the memory is back, or a kernel has failed, and all is stored. The caller frees it, unless the job must end. */
 enum replay_outcome repeat_run(struct repeat *repeat);
 void show_life(struct repeat *repeat);
+/* Puts the memory as it is just after the operation that is being replayed. */
+bool arrive(struct repeat *repeat);
 
-/* measure.c: repeat the last of these operations, with the memsets before it. True if that was like the program's calls. */
-bool measure(struct repeat *repeat, struct sequence operations);
+/* measure.c: repeat the operation. True if that was like the program's calls. */
+bool measure(struct repeat *repeat);
+
+/* renewal.c: the arrays of a kernel, and copies to go between its repeats. */
+enum { MOST_ARRAYS = 32 };
+struct arrays *watch_arrays(const struct operation *operation, uint32_t call_ns);
+bool have_faded(struct arrays *arrays);
+bool add_renewals(struct arrays *arrays); /* once the memory has been put back */
+bool add_eviction(struct arrays *arrays);
+size_t list_copies(struct arrays *arrays, void *stream, struct operation **copies);
+void free_arrays(struct arrays *arrays);
 
 /* messages.c */
 struct kernel_name {

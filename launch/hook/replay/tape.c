@@ -56,13 +56,13 @@ void stop_taping(void)
 /* Other arguments, such as the time, may change from step to step. */
 static uint64_t key_of(const struct operation *operation)
 {
-    if (operation->type == FILL_NODE)
+    if (operation->type >= FILL_NODE)
         return hash((uint64_t[]){operation->fill.address, operation->fill.width}, 16);
     if (operation->type == COPY_NODE)
         return hash((uint64_t[]){operation->data_bytes ? 0 : address_of(&operation->copy.from), address_of(&operation->copy.to), operation->copy.width}, 24);
     uint64_t key = operation->name + operation->blocks;
     for (const uint64_t *word = operation->data; word < operation->data + operation->data_bytes / 8; word++)
-        if (*word >> 32 && !(*word >> 57) && place_of_address(*word) == ON_THIS_GPU)
+        if (may_be_on_this_gpu(*word))
             key = hash((uint64_t[]){key, *word}, 16);
     return key;
 }

@@ -34,7 +34,7 @@ def test_a_loop_counts_each_step_once(shell, traps, mode):
     assert outcomes(shell) == {"repeated"}
 
 
-@pytest.mark.parametrize("mode", ["captured", "nested", "set", "updated"])
+@pytest.mark.parametrize("mode", ["captured", "nested", "set", "updated", "allocating"])
 def test_a_graph_s_kernels_meet_their_data(shell, traps, mode):
     result = shell.hpcenergy("--replay", "run", "--", traps, mode, STEPS // 2)
     assert result.stdout == f"{STEPS // 2} {STEPS // 2}\n"

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from hpcenergy.model.recording import OF_ITS_COPIES, OF_THE_KERNEL
 from support.cuda import MEMORY, FakeCuda, outcomes, repeated, replays
 from support.jobs import ROOT
 from support.traced_jobs import warning
@@ -20,7 +21,7 @@ NESTED = """
 gpu.begin_capture(), gpu.launch("needs the data", 4e-4)
 child = gpu.end_capture()
 gpu.begin_capture(), gpu.launch("adds to the data", 6e-4)
-gpu.driver.fake_add_child(7, child), gpu.launch("clears the data", 2e-4)
+gpu.add_node("child", child), gpu.launch("clears the data", 2e-4)
 graph = gpu.end_capture()
 """
 UPDATED = f"""{CAPTURED}
@@ -33,6 +34,11 @@ gpu.set_kernel(graph, 0, "adds to the data", 6e-4)
 gpu.set_kernel(graph, 1, "needs the data", 4e-4, as_any_node=True)
 gpu.set_kernel(graph, 4, "clears the data", 2e-4)
 gpu.driver.fake_disable(graph, 2), gpu.driver.fake_disable(graph, 3)
+"""
+ALLOCATING = f"""{STEP}
+gpu.variable("buffer").value = -4000
+gpu.begin_capture(), gpu.add_node("allocate"), step(), gpu.add_node("free")
+graph = gpu.end_capture()
 """
 SAVES = "gpu.variable('checkpoints').value"
 
@@ -49,7 +55,9 @@ def is_one_pause(traced):
 
 
 @pytest.mark.parametrize(
-    "first", [CAPTURED, NESTED, UPDATED, NODES_SET], ids=["captured", "nested", "updated", "set"]
+    "first",
+    [CAPTURED, NESTED, UPDATED, NODES_SET, ALLOCATING],
+    ids=["captured", "nested", "updated", "set", "allocating"],
 )
 def test_each_kernel_of_a_graph_is_replayed_on_the_data_that_it_meets(shell, first):
     traced = record(shell, first, "gpu.replay(graph)", 2)
@@ -74,6 +82,28 @@ graph = gpu.end_capture()
     traced = record(shell, first, "gpu.replay(graph)", 2)
     assert repeated(traced)[:3] == ["finds no work", "(copy within GPU)", "(memset)"]
     assert shell.summary()["replay"]["accepted"] == 3
+
+
+@pytest.mark.parametrize("is_graph", [False, True])
+@pytest.mark.parametrize("name", ["makes its array fade", "fits in the cache"])
+def test_copies_between_the_repeats_keep_a_kernel_s_data_as_in_the_program(shell, name, is_graph):
+    first = (
+        f"step = lambda: list(map(gpu.launch, ['fills the array', {name!r}, 'last'], [1e-6, 6e-4, 1e-6]))\n"
+    )
+    first += "gpu.begin_capture(), step()\ngraph = gpu.end_capture()\n" * is_graph
+    first += "import atexit\natexit.register(lambda: tell(gpu.variable('allocations').value))"
+    traced = record(shell, first, "gpu.replay(graph)" if is_graph else "step()", 1.5)
+    [replay] = [one for one in replays(traced) if one.outcome != "disturbed"]
+    roles = [(one.role, one.call_ns) for one in replay.stretches if one.calls]
+    assert (replay.symbol, roles) == (name, [(OF_THE_KERNEL, 600_000), (OF_ITS_COPIES, 0)])
+    assert (traced.told[0][0], traced.told[1], shell.summary()["replay"]["accepted"]) == (0, 0, 1)
+
+
+def test_a_kernel_whose_data_fades_gets_no_power_if_there_is_no_room_to_renew_it(shell):
+    shell.env["FAKE_CUDA_HAS_NO_MEMORY"] = "1"
+    record(shell, "", "[gpu.launch('fills the array'), gpu.launch('makes its array fade', 6e-4)]", 1.5)
+    facts = shell.summary()["replay"]
+    assert (facts["accepted"], "zeros or infinities" in facts["rejected"][0]["reason"]) == (0, True)
 
 
 def test_a_graph_that_we_cannot_take_apart_is_only_traced(shell):
@@ -131,7 +161,7 @@ def test_a_copy_that_the_job_has_no_memory_for_gives_one_line_and_a_plain_trace(
     traced = record(shell, f"{STEP}\ngpu.variable('used_megabytes').value = 80_000", "step()", 3, "-q")
     [line] = traced.stderr.splitlines()
     assert re.search(
-        r"no kernel is replayed: .* needs 81 GiB of the host's, and the job has only \d+ GiB left", line
+        r"no kernel is replayed: .* needs 82 GiB of the host's, and the job has only \d+ GiB left", line
     )
     assert (repeated(traced), traced.told) == ([], [[0, 0]])
     assert "Ask for more of the host's memory" in warning(shell.summary(), "not_replayed")
