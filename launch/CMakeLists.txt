@@ -26,8 +26,8 @@ add_library(hpcenergy SHARED
   hook/edges/budget.c hook/edges/captures.c hook/edges/events.c hook/edges/lookups.c hook/edges/trampolines.c
   hook/gpu/find_cupti.c hook/gpu/graphs.c hook/gpu/launches.c hook/gpu/records.c hook/gpu/schedule.c hook/gpu/session.c
   hook/replay/checkpoint.c hook/replay/graphs.c hook/replay/host_memory.c hook/replay/measure.c hook/replay/messages.c
-  hook/replay/operations.c hook/replay/pause.c hook/replay/plan.c hook/replay/records.c hook/replay/renewal.c
-  hook/replay/repeat.c hook/replay/scratch.c hook/replay/tape.c
+  hook/replay/occasions.c hook/replay/operations.c hook/replay/pause.c hook/replay/plan.c hook/replay/records.c
+  hook/replay/renewal.c hook/replay/repeat.c hook/replay/scratch.c hook/replay/tape.c
   common/ask.c common/container.c common/process.c common/variables.c)
 # The hook has a thread-exit handler, so it must never be unloaded.
 target_link_options(hpcenergy PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions

@@ -36,7 +36,7 @@ _TIME_PART, _TIME_SECONDS = 0.15, 0.5e-6
 #: How far two replays of one kernel differ, mostly through heat, and how far idle power may be off.
 _REPEATABILITY, IDLE_ERROR = 0.025, 0.08
 #: The cap acts from this part of the limit on. Matrix kernels drew up to this part more once it did not.
-_AT_THE_CAP, _HIDDEN_BY_THE_CAP = 0.97, 0.25
+_AT_THE_CAP, _HIDDEN_BY_THE_CAP = 0.97, 0.4
 #: Other work may run for this part of a stretch.
 _MOST_FOREIGN = 0.01
 #: The readings at a stretch's edges are left out, as they may hold what came before or after.
@@ -175,7 +175,7 @@ def _judge(replay: Replay, gpu: GpuReadings, idle_watts: float | None) -> Kernel
     if not (read and idle_watts and copy_watts):
         return "the GPU's sensor is too slow for a replay, or was not read during it"
 
-    # The first stretch has no rests, and is the surer one unless it met the cap.
+    # Of two stretches the first has no rests, and is the surer one unless it met the cap.
     cap_watts = _AT_THE_CAP * (gpu.sensor.limit_watts or np.inf)
     stretch, mean_watts = min(read, key=lambda pair: pair[1] >= cap_watts)
     # For each second of the kernel: the stretch's seconds, and those of the copies between its repeats.

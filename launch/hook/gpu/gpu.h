@@ -13,7 +13,7 @@ const char *find_cupti(const char *users_path, bool (*accept)(void));
 
 /* launches.c: the calls that start work on a GPU. */
 /* Those from MEMORY on are watched only under --replay. */
-enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, CONDITION_MADE, GRAPH_DESTROYED, MEMORY, FREE, UNLOAD, GRAPH_CHANGED };
+enum call { OTHER, KERNEL, GRAPH, TRANSFER, CAPTURE_BEGIN, CAPTURE_END, GRAPH_MADE, CONDITION_MADE, GRAPH_DESTROYED, MEMORY, FREE, OTHER_CHANGE, GRAPH_CHANGED };
 struct launch {
     uint16_t path;
     bool starts_call; /* the first work of this call of a Kokkos kernel */
@@ -82,7 +82,7 @@ void call_returns(void);
 bool flush_records(void); /* false once tracing has ended */
 bool start_thread(void *(*function)(void *), void *data);
 
-/* What tracing tells replay/pause.c. Without --replay, none of these does anything. */
+/* What tracing tells replay/pause.c and occasions.c. Without --replay, none of these does anything. */
 void replay_start(void);
 void replay_tick(void);
 bool replay_needs_trace(void);

@@ -36,9 +36,11 @@ static enum call call_named(const char *name)
         {"cuMemUnmap", FREE},                 {"cuGraphDestroyNode", OTHER},
         {"cuGraphDestroy", GRAPH_DESTROYED},  {"cuGraphConditionalHandleCreate", CONDITION_MADE},
         {"cuGraphExecGet", OTHER},            {"cuGraphExec", GRAPH_CHANGED},
-        {"cuModuleUnload", UNLOAD},           {"cuGraphNodeSetEnabled", GRAPH_CHANGED},
-        {"cuLibraryUnload", UNLOAD},          {"cuDevicePrimaryCtxReset", UNLOAD},
-        {"cuCtxDestroy", UNLOAD},
+        {"cuGraphNodeSetEnabled", GRAPH_CHANGED},
+        {"cuMemCreate", MEMORY},              {"cuDevicePrimaryCtxReset", OTHER_CHANGE},
+        {"cuModuleUnload", OTHER_CHANGE},     {"cuLibraryUnload", OTHER_CHANGE},
+        {"cuCtxDestroy", OTHER_CHANGE},       {"cuStreamWriteValue", OTHER_CHANGE},
+        {"cuStreamBatchMemOp", OTHER_CHANGE},
     };
     for (size_t i = 0; i < sizeof known / sizeof *known; i++)
         if (strncmp(name, known[i].prefix, strlen(known[i].prefix)) == 0)

@@ -58,24 +58,24 @@ static enum kind_of_memory kind_made_by(const char *function)
            : strstr(function, "HostAlloc") || strstr(function, "AllocHost") ? PINNED : strstr(function, "HostRegister") ? REGISTERED : ORDINARY;
 }
 
-void note_memory_call(const struct api_call *api)
+void note_memory_call(const struct api_call *api, bool frees)
 {
-    enum kind_of_memory kind = kind_made_by(api->function);
+    enum kind_of_memory kind = frees ? ORDINARY : kind_made_by(api->function);
     const struct registration *parameters = api->parameters;
-    if (kind == ORDINARY && strstr(api->function, "Alloc"))
+    if (kind == ORDINARY && !frees)
         return;
     /* The others are given a place for the address. */
     void *address = kind == MAPPED || kind >= REGISTERED ? parameters->address : *(void **)parameters->address;
-    struct allocation *added = kind == ORDINARY ? NULL : malloc(sizeof *added);
+    struct allocation *added = frees ? NULL : malloc(sizeof *added);
     pthread_mutex_lock(&lock);
     struct allocation **place = &allocations;
-    while (kind == ORDINARY && *place && (*place)->parameters.address != address)
+    while (frees && *place && (*place)->parameters.address != address)
         place = &(*place)->next;
     struct allocation *old = *place;
     if (added) {
         *added = (struct allocation){{address, parameters->bytes, kind == REGISTERED ? parameters->flags : 0}, kind, false, old};
         *place = added;
-    } else if (old && kind == ORDINARY) {
+    } else if (old && frees) {
         *place = old->next;
         free(old);
     }

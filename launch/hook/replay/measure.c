@@ -15,6 +15,11 @@
 #define BURST_NS (10 * MILLISECOND)
 /* Too brief for the power cap to act on. */
 #define PACED_BURST_NS MILLISECOND
+#define REST 0.6
+/* The cap can hide a third of a kernel's power and hardly slow it, so calls of these lengths always get rests.
+ * Shorter ones leave the GPU idle as it is, and longer ones would beat with the sensor. */
+#define LEAST_PACED_NS 5000
+#define MOST_PACED_NS (2 * MILLISECOND)
 /* The most that a launch takes on the host. */
 #define LAUNCH_NS 20000
 /* A shorter kernel would be too little beside a copy as large as the cache. */
@@ -22,11 +27,14 @@
 
 enum { MOST_TRIES = 3 };
 
-/* Launch for so long, in bursts. After each, rest for that many times its length. Returns the time in bursts. */
-static int64_t run_for(struct repeat *repeat, struct sequence turn, int64_t length_ns, double rest, struct stretch *stretch)
+/* Launch for so long, in bursts. After each, rest for that many times its length. False if most bursts
+ * took longer than their calls should, as when the GPU is also doing other work. */
+static bool run_for(struct repeat *repeat, struct sequence turn, int64_t length_ns, double rest, struct stretch *stretch)
 {
-    int64_t burst_ns = rest ? PACED_BURST_NS : length_ns < BURST_NS ? length_ns : BURST_NS, working_ns = 0;
+    int64_t burst_ns = rest ? PACED_BURST_NS : length_ns < BURST_NS ? length_ns : BURST_NS;
     size_t calls = 1 + (size_t)burst_ns / (repeat->loop_ns + LAUNCH_NS / 5);
+    double expected_ns = (double)calls * (1.15 * (stretch->call_ns > repeat->loop_ns ? stretch->call_ns : repeat->loop_ns) + (double)turn.count * LAUNCH_NS);
+    int on_time = 0;
     *stretch = (struct stretch){.begin_ns = now_ns()};
     tally_from(stretch->begin_ns - repeat->loop_ns / 2, repeat->call.blocks);
     do {
@@ -38,22 +46,20 @@ static int64_t run_for(struct repeat *repeat, struct sequence turn, int64_t leng
             repeat->outcome = FAULTED;
         show_life(repeat);
         int64_t took_ns = now_ns() - begin_ns;
-        working_ns += took_ns;
+        on_time += (double)took_ns <= expected_ns ? 1 : -1;
         stretch->calls += (uint32_t)calls;
         if (rest)
             sleep_ns((int64_t)(rest * (double)took_ns));
         stretch->end_ns = now_ns();
     } while (repeat->outcome == REPEATED && stretch->end_ns - stretch->begin_ns < length_ns);
-    return working_ns;
+    stretch->call_ns = tallied_call_ns();
+    return on_time >= 0;
 }
 
-/* Returns false if the GPU was also doing other work, which shows as time between the repeats. */
 static bool run_stretch(struct repeat *repeat, struct sequence turn, double rest, struct stretch *stretch)
 {
     run_for(repeat, turn, WARM_UP_NS, rest, stretch);
-    int64_t working_ns = run_for(repeat, turn, STRETCH_NS, rest, stretch);
-    stretch->call_ns = tallied_call_ns();
-    return (double)working_ns <= stretch->calls * (1.15 * stretch->call_ns + (double)turn.count * LAUNCH_NS);
+    return run_for(repeat, turn, STRETCH_NS, rest, stretch);
 }
 
 static void repeat_turn(struct repeat *repeat, struct sequence turn)
@@ -61,22 +67,22 @@ static void repeat_turn(struct repeat *repeat, struct sequence turn)
     double loop_ns = repeat->loop_ns;
     struct stretch *stretch = &repeat->stretches[repeat->stretch_count++];
     run_for(repeat, turn, TRIAL_NS, 0, stretch);
-    double fresh_ns = stretch->call_ns = tallied_call_ns();
+    double fresh_ns = stretch->call_ns;
     /* It finds its work done, or its data in the cache. */
     if (repeat->outcome != REPEATED || fresh_ns < 0.75 * loop_ns - 1000)
         return;
 
     /* Other ranks are held at their next launch, but what they have queued must still run. */
-    bool is_alone = false;
+    bool is_paced = loop_ns >= LEAST_PACED_NS && loop_ns <= MOST_PACED_NS && !plan->has_shared_gpu, is_alone = false;
     for (int tries = 0; tries < MOST_TRIES && !is_alone && repeat->outcome == REPEATED; tries++)
-        is_alone = run_stretch(repeat, turn, 0, stretch) && (!plan->has_shared_gpu || stretch->call_ns < 1.15 * loop_ns + 500);
+        is_alone = run_stretch(repeat, turn, is_paced ? REST : 0, stretch) && (!plan->has_shared_gpu || stretch->call_ns < 1.15 * loop_ns + 500);
     if (!is_alone && repeat->outcome == REPEATED)
         repeat->outcome = DISTURBED;
 
     /* The power cap slows a kernel that runs on and on, as it need not in a loop. With rests, it does not. */
     bool has_slowed = stretch->call_ns > 1.02 * fresh_ns + 200 || stretch->call_ns > 1.04 * loop_ns + 1000;
-    if (repeat->outcome == REPEATED && has_slowed && stretch->call_ns < 1.6 * loop_ns && loop_ns < BURST_NS)
-        repeat->stretch_count += run_stretch(repeat, turn, 0.6, stretch + 1);
+    if (repeat->outcome == REPEATED && has_slowed && !is_paced && stretch->call_ns < 1.6 * loop_ns && loop_ns < BURST_NS)
+        repeat->stretch_count += run_stretch(repeat, turn, REST, stretch + 1);
 }
 
 static bool is_too_quick(const struct repeat *repeat, uint32_t call_ns) { return call_ns < 0.85 * repeat->loop_ns - 500; }
@@ -96,14 +102,14 @@ static bool repeat_with_copies(struct repeat *repeat, struct sequence turn, stru
     struct operation *all[MOST_ARRAYS + 1 + MOST_FILLS + 1];
     struct sequence copies = {all, list_copies(arrays, turn.at[turn.count - 1]->stream, all)}, both = {all, copies.count + turn.count};
     memcpy(all + copies.count, turn.at, turn.count * sizeof *all);
-    struct stretch trial, *stretch = repeat->stretches;
+    struct stretch trial = {0}, *stretch = repeat->stretches;
     run_for(repeat, both, TRIAL_NS, 0, &trial);
-    uint32_t fresh_ns = tallied_call_ns();
+    uint32_t fresh_ns = trial.call_ns;
     if (repeat->outcome != REPEATED || !is_alike(repeat, fresh_ns))
         return repeat->outcome != REPEATED || !is_too_quick(repeat, fresh_ns);
     run_stretch(repeat, both, 0, stretch);
     if (stretch->call_ns > 1.02 * fresh_ns + 200)
-        run_stretch(repeat, both, 0.6, stretch);
+        run_stretch(repeat, both, REST, stretch);
     run_stretch(repeat, copies, 0, stretch + 1);
     stretch[1].role = OF_ITS_COPIES, repeat->stretch_count = 2;
     return true;

@@ -9,7 +9,8 @@
 #include "replay.h"
 
 #define DRAIN_NS (10 * SECOND)
-#define HANG_NS (10 * SECOND)
+#define HANG_NS (9 * SECOND)
+#define LATE_CHECKS 200
 #define COPYING_NS (600 * SECOND)
 
 void show_life(struct repeat *repeat)
@@ -197,8 +198,12 @@ enum replay_outcome repeat_run(struct repeat *repeat)
     repeat->begin_ns = now_ns();
     claim_records(repeat->call.device);
     show_life(repeat);
-    for (repeat->step = REPEATING; repeat->step != FINISHED && now_ns() < repeat->deadline_ns; sleep_ns(5 * MILLISECOND))
+    repeat->step = REPEATING;
+    /* After a job was suspended, the deadline has passed for a moment. */
+    for (int late = 0; repeat->step != FINISHED && late < LATE_CHECKS; sleep_ns(5 * MILLISECOND)) {
+        late = now_ns() > repeat->deadline_ns ? late + 1 : 0;
         keep_holding();
+    }
     enum replay_outcome outcome = repeat->step == FINISHED ? repeat->outcome : repeat->is_copying ? NOT_RESTORED : HUNG;
     store(repeat, outcome);
     if (outcome < FAULTED)

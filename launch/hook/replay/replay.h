@@ -111,12 +111,9 @@ void tally_from(int64_t begin_ns, uint32_t blocks);
 uint32_t tallied_call_ns(void);
 const char *tallied_transfer(void);
 
-/* pause.c */
-void keep_holding(void);
-
 /* checkpoint.c */
 bool load_checkpoint(void);
-void note_memory_call(const struct api_call *api);
+void note_memory_call(const struct api_call *api, bool frees);
 /* What a copy of this GPU's memory would need of the host's, as it does not fit on the GPU. */
 size_t host_bytes_needed(void);
 int64_t time_to_save_ns(void); /* on the host */
@@ -168,6 +165,15 @@ enum replay_outcome repeat_run(struct repeat *repeat);
 void show_life(struct repeat *repeat);
 /* Puts the memory as it is just after the operation that is being replayed. */
 bool arrive(struct repeat *repeat);
+
+/* pause.c: holding the node's other threads and ranks, and the pause itself. */
+bool may_pause(void);
+bool take_hold(void);
+void keep_holding(void);
+void release_hold(void);
+bool other_threads_have_stopped(void);
+struct repeat *come_to_rest(void *context);
+int pause_for(struct repeat *repeat); /* returns the number of replays */
 
 /* measure.c: repeat the operation. True if that was like the program's calls. */
 bool measure(struct repeat *repeat);

@@ -273,6 +273,21 @@ else:
     assert FakeCuda(shell).record(script, ["--replay"]).told == [True]
 
 
+def test_a_job_that_is_suspended_in_a_replay_loses_no_thread_s_work(shell):
+    script = f"""{LOOP}
+import subprocess, threading
+counts = []
+threads = [threading.Thread(target=lambda: counts.append(gpu.loop(step, 2))) for _ in range(4)]
+gpu.start(), [thread.start() for thread in threads]
+while gpu.variable("checkpoints").value == 0:
+    time.sleep(0.01)
+subprocess.run(["sh", "-c", "kill -STOP $PPID; sleep 1.2; kill -CONT $PPID"])
+[thread.join() for thread in threads]
+tell(3 * sum(counts) - {MEMORY})
+"""
+    assert FakeCuda(shell).record(script, ["--replay"]).told == [0]
+
+
 def test_only_the_command_line_asks_for_a_replay(shell):
     shell.env |= {"HPCENERGY_REPLAY": "1", "HPCENERGY_REPLAY_EXIT": "1"}
     assert FakeCuda(shell).record(f"{LOOP}\ngpu.loop(step, 1.5)").rank.replays == []
