@@ -33,7 +33,7 @@ struct replay_file {
     int64_t epoch_began_ns; /* on a clock that stands still in pauses */
     uint32_t epoch, quiet_epochs;
     bool has_new_calls;
-    float whole_ns; /* the loop's recent time */
+    float loop_ns; /* its recent time, with the works that are left out */
     _Atomic uint32_t replayed;
     _Atomic bool is_settled, is_over, has_shared_gpu, has_full_gpu;
     _Atomic int32_t exit_status; /* plus 1, once the program is to be ended */

@@ -162,13 +162,14 @@ static bool choose(void)
 {
     static uint16_t open[MAX_WORKS];
     uint32_t count = 0, wanted = 0;
-    float whole_ns = 0, replayed_ns = 0, wanted_ns = 0;
+    float loop_ns = 0, whole_ns = 0, replayed_ns = 0, wanted_ns = 0;
     bool has_loop = false;
     for (uint16_t number = 0; number < MAX_WORKS; number++) {
         struct work *work = &plan->works[number];
         bool recurs = work->calls >= LEAST_CALLS && work->last_epoch > work->first_epoch;
         has_loop |= recurs;
         work->recent_ns *= FADING;
+        loop_ns += recurs ? work->recent_ns : 0;
         whole_ns += recurs && work->state != LEFT_OUT ? work->recent_ns : 0;
         replayed_ns += work->state == REPLAYED ? work->recent_ns : 0;
         if (recurs && work->state == OPEN)
@@ -184,7 +185,7 @@ static bool choose(void)
     }
     if (!plan->wanted_count)
         plan->waiting_since_ns = now_ns();
-    plan->whole_ns = whole_ns;
+    plan->loop_ns = loop_ns;
     plan->wanted_count = wanted;
     return has_loop && wanted_ns <= TRIFLING * whole_ns;
 }
@@ -291,7 +292,7 @@ float plan_wanted_part(const struct sequence *sequence)
             is_among = is_same_grid(work, sequence->at[place]->name, sequence->at[place]->blocks);
         wanted_ns += work->state == OPEN && work->blocks && is_among ? work->recent_ns : 0;
     }
-    return wanted_ns / (plan->whole_ns + 1);
+    return wanted_ns / (plan->loop_ns + 1);
 }
 
 uint32_t plan_still_wanted(void)
