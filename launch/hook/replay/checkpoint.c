@@ -95,14 +95,7 @@ static size_t bytes_beyond_gpu(bool with_managed)
     return bytes > free_bytes ? bytes - free_bytes : 0;
 }
 
-/* To ask the driver takes 2 ms, which is too long for each launch. */
-int64_t time_to_save_ns(void)
-{
-    static int64_t asked_ns, save_ns;
-    if (now_ns() - asked_ns > SECOND / 4)
-        asked_ns = now_ns(), save_ns = (int64_t)((double)bytes_beyond_gpu(false) / HOST_BYTES_PER_SECOND * SECOND);
-    return save_ns;
-}
+int64_t time_to_save_ns(void) { return (int64_t)((double)bytes_beyond_gpu(false) / HOST_BYTES_PER_SECOND * SECOND); }
 
 bool restore_memory(struct checkpoint *checkpoint) { return restore(checkpoint) == 0 && wait_for_context(); }
 void free_checkpoint(struct checkpoint *checkpoint) { release(checkpoint); }

@@ -7,7 +7,10 @@
 #define LEAST_TAPE_NS SECOND
 #define MOST_TAPE_NS (6 * SECOND)
 
-static _Atomic int64_t next_save_ns;
+/* So long after a replay we may stop at any launch that could be the next, and then only for a tenth of the time. */
+#define EAGER_NS SECOND
+
+static _Atomic int64_t next_save_ns, next_stop_ns;
 
 /* Returns the number of replays. */
 static int replay_operations(struct repeat *repeat, struct sequence operations)
@@ -106,10 +109,14 @@ static void consider(const struct api_call *api, enum occasion occasion, struct 
 
 static void hold_and_consider(const struct api_call *api, enum occasion occasion, struct sequence operations)
 {
-    if (!take_hold())
+    if (now_ns() < next_stop_ns || !take_hold())
         return;
+    int64_t begin_ns = now_ns();
     await_record(api->correlation);
     consider(api, occasion, operations);
+    /* Some kinds of work come only while kernels overlap, which they do not if we stop at every launch. */
+    if (begin_ns - plan->waiting_since_ns > EAGER_NS && plan->paused_ns < begin_ns && !is_taping)
+        next_stop_ns = now_ns() + 9 * (now_ns() - begin_ns < SECOND / 10 ? now_ns() - begin_ns : SECOND / 10);
     release_hold();
 }
 
@@ -135,11 +142,12 @@ static void consider_launch(const struct api_call *api, enum call call)
     size_t count = call == KERNEL ? fill_count : 0;
     fill_count -= count;
     struct operation turn[MOST_FILLS + 1], *pointers[MOST_FILLS + 1], *last = &turn[count];
-    if (!plan || (call == KERNEL && (!may_pause() || now_ns() < next_save_ns)) || !read_call(api, last))
+    bool is_awaited = call == KERNEL && is_taping && is_awaited_moment();
+    if (!plan || (call == KERNEL && (!may_pause() || (now_ns() < next_save_ns && !is_awaited))) || !read_call(api, last))
         return;
     if (is_small_fill(last) && fill_count < MOST_FILLS)
         fills[fill_count++] = last->fill;
-    if (!may_pause() || !plan_may_want(last, true) ||
+    if (!may_pause() || !(is_awaited || plan_may_want(last, true)) ||
         (last->type == COPY_NODE && (place_of_side(&last->copy.from) == ELSEWHERE || place_of_side(&last->copy.to) == ELSEWHERE)))
         return;
     for (size_t i = 0; i <= count; i++) {

@@ -77,7 +77,8 @@ int64_t keep_taping(void *context); /* returns for how long it has been on */
 void stop_taping(void);
 void clear_tape(void);
 void tape_call(enum call call, const struct api_call *api);
-struct sequence next_step(void);
+struct sequence next_step(void); /* empty if it is not known at this moment */
+bool is_awaited_moment(void);    /* at which it may be */
 
 /* plan.c: which kernels to replay. `plan` is NULL until this node is known to be the one that replays. */
 extern struct replay_file *_Atomic plan;

@@ -146,6 +146,15 @@ def test_one_save_of_a_full_gpu_serves_a_whole_step(shell, first, step):
     assert shell.summary()["replay"]["replayed_fraction"] == pytest.approx(1)
 
 
+def test_a_step_whose_temporaries_move_is_run_again_from_where_none_is_in_use(shell):
+    """The data is the temporary. Anywhere else, the kernels would need it from a place that it has left."""
+    first = f"{STEP}\nimport random\ngpu.fill_the_card()\nbuffer = gpu.variable('buffer')"
+    traced = record(shell, first, "[step(), setattr(buffer, 'value', random.randrange(10**6))]", 4)
+    assert (repeated(traced), traced.told, is_one_pause(traced)) == (NAMES, [[0, 1]], True)
+    before = traced.rank.gpu_calls[traced.rank.gpu_calls["time_ns"] < replays(traced)[0].begin_ns]
+    assert traced.names(before)[-1] == NAMES[-1]
+
+
 @pytest.mark.parametrize(
     "change",
     ["gpu.tell_of_memory('free')", "setattr(buffer := gpu.variable('buffer'), 'value', buffer.value + 1)"],
