@@ -4,9 +4,10 @@
  * go back to its start. But if the program has just run the same operations on the same addresses twice, we
  * can run them a third time. Whatever we could not run again, such as a free, clears the tape.
  *
- * PyTorch puts its temporaries in other places in each step. Then we wait for a moment at which none of them
- * is in use, as after the optimizer, since from there the last step needs only data that stays in its place.
+ * PyTorch puts its temporaries in other places in each step. Then we wait for the moment at which fewest
+ * are in use, as after the optimizer. If none of those has moved, the last step finds all its data where it was.
  */
+#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -153,7 +154,8 @@ static size_t period(uint64_t (*kind_of)(const struct operation *), size_t *step
 /* An argument that changes its place from step to step. All that point into one array make the same moves. */
 struct use {
     uint64_t moves;
-    size_t age; /* its operation's place from the end */
+    size_t age;       /* its operation's place from the end */
+    bool moves_again; /* from the step before the last, to the last */
 };
 
 static int by_moves(const void *first, const void *second)
@@ -174,35 +176,41 @@ static size_t find_uses(size_t length, size_t steps, struct use *uses)
             for (size_t step = 0; step < steps - 2; step++)
                 any |= moves[step] = word_of(from_the_end(age + step * length), word) - word_of(from_the_end(age + (step + 1) * length), word);
             if (any)
-                uses[count++] = (struct use){hash(moves, (steps - 2) * sizeof *moves), age};
+                uses[count++] = (struct use){hash(moves, (steps - 2) * sizeof *moves), age,
+                                             age >= length && word_of(from_the_end(age - length), word) != word_of(from_the_end(age), word)};
         }
     }
     qsort(uses, count, sizeof *uses, by_moves);
     return count;
 }
 
-/* After how many more operations no array that moves is between two of its uses; or `length` if never. */
+/* After how many more operations that moment may come: 0 if it has, and more than `length` if there is none. */
 static size_t operations_until_clear(size_t length, size_t steps)
 {
-    size_t words = 0, until = length;
+    size_t words = 0, until = length + 1;
     for (size_t age = 0; age < 2 * length; age++)
         words += word_count(from_the_end(age));
     struct use *uses = malloc((words + 1) * sizeof *uses);
-    /* How many more arrays are in use just after the operation of each age than just after the next younger. */
-    int *more = calloc(2 * length + 1, sizeof *more);
-    size_t count = uses && more ? find_uses(length, steps, uses) : 0;
-    for (size_t i = 1; i < count; i++)
-        if (uses[i].moves == uses[i - 1].moves)
-            more[uses[i - 1].age + 1]++, more[uses[i].age + 1]--;
-    for (size_t age = 1; more && age < 2 * length; age++)
-        more[age] += more[age - 1];
-    /* We can pause for a step only after a kernel's own launch. */
-    for (size_t ahead = length; uses && more && ahead--;) {
-        size_t age = (length - ahead) % length;
-        if (!more[age] && !more[age + length] && from_the_end(age)->symbol && from_the_end(age)->context)
-            until = ahead;
+    /* The arrays that are between two of their uses, just after the operation of each age. */
+    int *in_use = calloc(2 * length + 1, sizeof *in_use), fewest = INT_MAX;
+    size_t count = uses && in_use ? find_uses(length, steps, uses) : 0;
+    bool is_clear = true;
+    for (size_t i = 1; i < count; i++) {
+        if (uses[i].moves != uses[i - 1].moves)
+            continue;
+        in_use[uses[i - 1].age + 1]++, in_use[uses[i].age + 1]--;
+        is_clear &= uses[i - 1].age >= length || !uses[i].moves_again;
     }
-    free(uses), free(more);
+    for (size_t age = 1; in_use && age < 2 * length; age++)
+        in_use[age] += in_use[age - 1];
+    for (size_t ahead = !is_clear; uses && in_use && ahead <= length; ahead++) {
+        size_t age = (length - ahead) % length;
+        int arrays = in_use[age] + in_use[age + length];
+        /* We can pause only after a kernel's own launch. Of equal moments to come we take the last, to look once a step. */
+        if ((arrays < fewest || (arrays == fewest && until)) && from_the_end(age)->symbol && from_the_end(age)->context)
+            fewest = arrays, until = ahead;
+    }
+    free(uses), free(in_use);
     return until;
 }
 
@@ -214,7 +222,7 @@ struct sequence next_step(void)
     size_t steps, count = period(key_of, &steps), length = period(shape_of, &steps);
     if (length > count && steps >= LEAST_STEPS) {
         size_t ahead = operations_until_clear(length, steps < MOST_STEPS ? steps : MOST_STEPS);
-        awaited = ahead < length ? next + ahead : 0;
+        awaited = ahead <= length ? next + ahead : 0;
         count = ahead ? count : length;
     }
     struct sequence step = {calloc(count + 1, sizeof *step.at), 0};
