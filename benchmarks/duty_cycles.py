@@ -29,7 +29,7 @@ x, y, z = torch.randn(3, 2**25, device="cuda")
 #: With the number of calls in a burst.
 KERNELS = {
     "sum": (lambda: torch.add(x, y, out=z), 8),
-    "product on part of the GPU": (product(512, 1024, 2**15), 12),
+    "long product": (product(512, 1024, 2**15), 12),
     "thin product": (product(100_352, 512, 256), 16),
     "product": (product(4096, 4096, 4096), 6),
 }

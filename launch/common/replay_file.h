@@ -35,7 +35,7 @@ struct replay_file {
     bool has_new_calls;
     float loop_ns; /* its recent time, with the works that are left out */
     _Atomic uint32_t replayed;
-    _Atomic bool is_settled, is_over, has_shared_gpu, has_full_gpu;
+    _Atomic bool is_settled, is_over, has_shared_gpu, has_full_gpu, has_no_step;
     _Atomic int32_t exit_status; /* plus 1, once the program is to be ended */
     /* The works to replay, largest first. */
     _Atomic uint32_t wanted_count;

@@ -77,6 +77,10 @@ _FAILURES = {
         "there was no room for a copy of the GPU's memory",
         "Ask for more of the host's memory, or use a problem that fills under half of the GPU's.",
     ),
+    "no_step": (
+        "the GPU was over half full, and no step repeated on the same memory",
+        "Use a problem that fills under half of it.",
+    ),
     "not_held": ("this CUPTI does not save all kinds of the program's memory", "Give --cupti a newer one."),
     "old_driver": ("the driver is older than CUDA 11.8", "Use a node with a newer driver."),
     "not_saved": (

@@ -56,6 +56,10 @@ static bool is_worth_saving(void *context, struct sequence at_hand, int64_t save
         return false;
     struct sequence found = next_step();
     float in_step = plan_wanted_part(&found), most = in_step > own ? in_step : own;
+    if (taped_ns >= MOST_TAPE_NS && wanted > 0.5f && most < 0.75f * wanted && !atomic_exchange(&plan->has_no_step, true)) {
+        hpcenergy_hook_note("replay", "no_step");
+        say("few kernels can be replayed: the GPU is over half full, and no step repeats on the same memory. Use a smaller problem.");
+    }
     if (in_step > own)
         *step = found;
     else

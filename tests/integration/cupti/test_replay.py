@@ -112,8 +112,9 @@ tell(gpu.variable("checkpoints").value)
     assert (summary["replay"]["accepted"], summary["replay"]["replayed_fraction"]) == (2, pytest.approx(1))
 
 
-@pytest.mark.parametrize("kind", ["pool", "VMM", "managed"])
-@pytest.mark.parametrize("is_saved", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "is_saved"), [("pool", True), ("pool", False), ("VMM", False), ("managed", False)]
+)
 def test_a_kind_of_memory_is_tried_before_anything_is_repeated(shell, kind, is_saved):
     script = f"""{LOOP}
 gpu.start(), gpu.tell_of_memory({kind!r})

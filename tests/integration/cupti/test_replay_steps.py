@@ -163,6 +163,8 @@ def test_a_step_that_frees_memory_or_moves_on_to_other_memory_is_not_run_again(s
     traced = record(shell, f"{STEP}\ngpu.fill_the_card()", f"[step(), {change}]", 9)
     [(surplus, saves)] = traced.told
     assert (repeated(traced)[0], surplus, saves) == (NAMES[0], 0, len(replays(traced)))
+    assert traced.stderr.count("no step repeats on the same memory") == 1
+    assert "fills under half" in warning(shell.summary(), "not_replayed")
 
 
 def test_a_copy_that_the_job_has_no_memory_for_gives_one_line_and_a_plain_trace(shell):

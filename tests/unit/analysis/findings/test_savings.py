@@ -181,7 +181,13 @@ def test_a_start_up_of_over_a_minute_is_a_finding_with_no_saving():
 
 @pytest.mark.parametrize(
     "path",
-    sorted([*DATA.glob("h200*/*.h5"), *DATA.glob("h100-replays/[ft]*.h5")]),
+    sorted(
+        [
+            *DATA.glob("h200-[ps]*/*.h5"),
+            *DATA.glob("h200-replays/[jp]*.h5"),
+            *DATA.glob("h100-replays/[ft]*.h5"),
+        ]
+    ),
     ids=lambda path: path.stem,
 )
 def test_the_answer_for_a_real_program_fits_one_screen(path):

@@ -1,4 +1,4 @@
-"""Programs that were replayed on a real H100."""
+"""Programs that were replayed on real GPUs."""
 
 import functools
 from pathlib import Path
@@ -6,16 +6,23 @@ from pathlib import Path
 import pytest
 
 import hpcenergy
+from hpcenergy.analysis.intervals import NEVER
+from hpcenergy.analysis.node.measured import MeasuredNode
+from hpcenergy.analysis.node.settings import AnalysisSettings
+from hpcenergy.analysis.replay import GpuReadings, KernelPowers, add_replays
+from hpcenergy.model.recording import Replay, Stretch
+from hpcenergy.store.job_file.reader import JobFile
 
-FOLDER = Path(__file__).parents[3] / "data/h100-replays"
+DATA = Path(__file__).parents[3] / "data"
 
 
 @functools.cache
 def summary(name):
-    """An undisturbed run gets the powers of its program's replays."""
-    program, _, kind = name.partition("-")
-    powers = FOLDER / f"{program}.h5" if kind == "kernels" else None
-    return hpcenergy.load(FOLDER / f"{name}.h5").summary(kernel_power=powers)
+    """A name may follow that of its GPU. An undisturbed run gets the powers of its program's replays."""
+    gpu, _, name = name.rpartition(" ")
+    folder, (program, _, kind) = DATA / f"{gpu or 'h100'}-replays", name.partition("-")
+    powers = folder / f"{program}.h5" if kind == "kernels" else None
+    return hpcenergy.load(folder / f"{name}.h5").summary(kernel_power=powers)
 
 
 def kernels(name):
@@ -31,10 +38,11 @@ def part_within_a_tenth(name, key):
 
 
 @pytest.mark.parametrize("kernel", ["stencil", "recurrence", "waves", "histogram"])
-def test_the_kernels_of_a_fixed_cycle_get_their_power_alone(kernel):
-    [solo] = [region for region in summary("cycle-solo")["regions"] if region["path"] == [f"solo {kernel}"]]
+@pytest.mark.parametrize("job", ["cycle", "h200 graph", "h200 full"])
+def test_the_kernels_of_a_fixed_cycle_get_their_power_alone(job, kernel):
+    [solo] = [region for region in summary(f"{job}-solo")["regions"] if region["path"] == [f"solo {kernel}"]]
     alone = solo["energy"]["gpu"]["value"] / solo["seconds"]
-    [watts] = [entry["watts"] for name, entry in kernels("cycle").items() if name.startswith(kernel)]
+    [watts] = [entry["watts"] for name, entry in kernels(job).items() if name.startswith(kernel)]
     assert (watts["value"], watts["resolution"]) == (pytest.approx(alone, rel=0.05, abs=15), "replayed")
     assert watts["low"] < alone < watts["high"]
 
@@ -42,7 +50,7 @@ def test_the_kernels_of_a_fixed_cycle_get_their_power_alone(kernel):
 @pytest.mark.parametrize(
     ("name", "key"),
     [
-        *((name, "joules") for name in ("flow", "euler", "euler-kernels", "poisson")),
+        *((name, "joules") for name in ("flow", "poisson", "h200 euler", "h200 euler-kernels", "h200 pyfr")),
         # It was traced in windows, so its kernels' time is less sure than their power.
         ("poisson-kernels", "watts"),
     ],
@@ -55,6 +63,65 @@ def test_nine_tenths_of_the_kernel_time_are_within_a_tenth_and_the_loop_is_predi
     assert sum(entry["joules"]["value"] for entry in result["kernels"]) == whole
     own = [result["outside_regions"], *(region["self_energy"] for region in result["regions"])]
     assert sum(one["gpu"]["value"] for one in own) == whole
+
+
+@pytest.mark.parametrize("name", ["pyfr", "jax", "graphed", "fading", "cached"])
+def test_graphs_full_gpus_and_renewed_data_are_replayed_and_predict_the_loop(name):
+    facts = summary(f"h200 {name}")["replay"]
+    assert facts["replayed_fraction"] > 0.85
+    assert facts["predicted_watts"] == pytest.approx(facts["measured_watts"], rel=0.06)
+    assert facts["paused_seconds"] < 120
+
+
+def test_a_kernel_that_works_in_place_draws_as_much_as_others_that_stream_memory():
+    """With no renewal, negdivconf turns its data into infinities, and reads a quarter less."""
+    watts = {name: entry["watts"]["value"] for name, entry in kernels("h200 pyfr").items()}
+    assert watts["negdivconf"] == pytest.approx(watts["axnpby"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "watts"), [("pyfr", "(copy from GPU)", 121), ("jax", "(copy within GPU)", 501)]
+)
+def test_a_copy_has_its_own_power(job, name, watts):
+    [found] = [entry["watts"] for entry in summary(f"h200 {job}")["kernels"] if entry["name"] == name]
+    assert (found["value"], found["resolution"]) == (pytest.approx(watts, rel=0.05), "replayed")
+
+
+@functools.cache
+def by_duty_cycle():
+    """What a replay makes of each region of benchmarks/duty_cycles.py."""
+    file = JobFile(str(DATA / "h100-replays/duty-cycles.h5"))
+    [node] = file.nodes()
+    energy = MeasuredNode(node, AnalysisSettings.of([file.metadata], "node")).whole(with_rows=True)
+    [rank], [gpu] = node.ranks, [one for one in energy.contributions if one.domain == "gpu"]
+    calls, replays = rank.gpu_calls, []
+    for begin, end in rank.events.reshape(-1, 2):
+        span = int(begin["time_ns"]), int(end["time_ns"])
+        own = calls[(calls["time_ns"] >= span[0]) & (calls["time_ns"] < span[1])]
+        call_ns = int((own["end_ns"] - own["time_ns"]).sum() / max(len(own), 1))
+        name = file.regions.names[begin["region"]]
+        replays.append(
+            Replay("", name, "", 1, call_ns, *span, "repeated", [Stretch(*span, len(own), call_ns)])
+        )
+    add_replays(
+        powers := KernelPowers(), replays, GpuReadings(gpu.meter.sensor, gpu.curve, energy.origin_ns, NEVER)
+    )
+    return {one.replay.symbol: one for one in powers.accepted}
+
+
+@pytest.mark.parametrize("rest", [0.6, 1.5, 4, 9])
+def test_rests_give_a_kernel_the_power_that_it_has_without_them(rest):
+    paced, steady = by_duty_cycle()[f"sum, rest {rest}"], by_duty_cycle()["sum, rest 0"]
+    assert paced.watts == pytest.approx(steady.watts, rel=0.02)
+
+
+@pytest.mark.parametrize("kernel", ["product", "thin product"])
+def test_a_power_above_the_cap_is_the_same_at_every_duty_cycle(kernel):
+    capped, usual, *others = (by_duty_cycle()[f"{kernel}, rest {rest}"] for rest in (0, 0.6, 1.5, 4, 9))
+    assert (capped.is_capped, usual.is_capped, usual.watts > 850) == (True, False, True)
+    for other in others:
+        assert abs(other.watts - usual.watts) < other.up_watts
+    assert usual.watts - usual.down_watts < capped.watts + capped.up_watts
 
 
 def test_a_solver_s_kernels_differ_twofold():
