@@ -281,7 +281,7 @@ static int tell_of(enum fake_call call, const void *parameters)
 int fake_allocate(enum fake_call call)
 {
     void *address = &fake_word;
-    return tell_of(call, &(struct registration){call == MAP || call == FREE ? address : &address, sizeof fake_word, 0});
+    return tell_of(call, &(struct registration){call == MAP || call == FREE_MEMORY ? address : &address, sizeof fake_word, 0});
 }
 
 /* One integer can be registered. */

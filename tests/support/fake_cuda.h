@@ -14,7 +14,7 @@ int fake_transfer(int kind, int direction, int device, int stream, double second
 
 /* CUPTI's numbers for the calls that the driver reports. */
 enum fake_call { LAUNCH = 307, COPY = 306, FILL = 216, BEGIN_CAPTURE = 539, END_CAPTURE = 496, INSTANTIATE = 643, REPLAY = 514, REGISTER = 379, MAKE_CONDITION = 722,
-                 SET_KERNEL = 692, SET_NODE = 709, SET_ENABLED = 650, UPDATE = 696, FROM_POOL = 598, MANAGED = 371, MAP = 551, FREE = 245 };
+                 SET_KERNEL = 692, SET_NODE = 709, SET_ENABLED = 650, UPDATE = 696, FROM_POOL = 598, MANAGED = 371, MAP = 551, FREE_MEMORY = 245 };
 
 struct fake_work {
     int kind, direction, device, stream;

@@ -24,7 +24,7 @@ static const char *const names[IDS] = {
     [SET_NODE] = "cuGraphExecNodeSetParams", [SET_ENABLED] = "cuGraphNodeSetEnabled",
     [UPDATE] = "cuGraphExecUpdate_v2",
     [FROM_POOL] = "cuMemAllocAsync",   [MANAGED] = "cuMemAllocManaged",
-    [MAP] = "cuMemMap",                [FREE] = "cuMemFree_v2"};
+    [MAP] = "cuMemMap",                [FREE_MEMORY] = "cuMemFree_v2"};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static api_callback *_Atomic callback;
