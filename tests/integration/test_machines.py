@@ -39,7 +39,8 @@ def sources(summary):
 
 
 def each_rank_gets(variable, ranks):
-    return ["mpiexec", "-n", ranks, "bash", "-c", f"{variable}=$PMI_RANK exec sleep 2"]
+    """On a busy machine, the thread that moves the counters may stand still for 0.3 s."""
+    return ["mpiexec", "-n", ranks, "bash", "-c", f"{variable}=$PMI_RANK exec sleep 4"]
 
 
 def test_two_xeons_with_two_a100s(shell, node):

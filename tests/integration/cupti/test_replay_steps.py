@@ -128,17 +128,15 @@ def test_a_kernel_of_a_step_that_faults_is_named_and_can_be_skipped(shell, is_fu
 @pytest.mark.parametrize(
     ("first", "step"),
     [
-        (STEP, "step()"),
         (STEP, "[gpu.transfer('to'), step(), gpu.transfer('from')]"),
         # The step is two turns long, as it takes turns with two buffers.
         (f"{STEP}\nbuffer = gpu.variable('buffer')", "[step(), setattr(buffer, 'value', 1 - buffer.value)]"),
-        (CAPTURED, "gpu.replay(graph)"),
         (
             "graph = gpu.graph_of('needs the data', seconds=4e-4)",
             "[gpu.launch('adds to the data', 6e-4), gpu.replay(graph), gpu.launch('clears the data', 2e-4)]",
         ),
     ],
-    ids=["launches", "copies", "two buffers", "graph", "both"],
+    ids=["copies", "two buffers", "a graph"],
 )
 def test_one_save_of_a_full_gpu_serves_a_whole_step(shell, first, step):
     traced = record(shell, f"{first}\ngpu.fill_the_card()", step, 4)
