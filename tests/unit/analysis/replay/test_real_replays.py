@@ -65,6 +65,7 @@ def test_nine_tenths_of_the_kernel_time_are_within_a_tenth_and_the_loop_is_predi
     assert sum(one["gpu"]["value"] for one in own) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pyfr", "jax", "graphed", "fading", "cached"])
 def test_graphs_full_gpus_and_renewed_data_are_replayed_and_predict_the_loop(name):
     facts = summary(f"h200 {name}")["replay"]
@@ -79,6 +80,7 @@ def test_a_kernel_that_works_in_place_draws_as_much_as_others_that_stream_memory
     assert watts["negdivconf"] == pytest.approx(watts["axnpby"], rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "name", "watts"), [("pyfr", "(copy from GPU)", 121), ("jax", "(copy within GPU)", 501)]
 )
