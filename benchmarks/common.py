@@ -52,6 +52,24 @@ def slowdown(what, command, seconds_in, pairs, target_percent, options=()):
     return Row(what, result, f"under {target_percent}%", mean < target_percent)
 
 
+def short_kernels():
+    """The program of that name, which is built here if need be."""
+    if not os.path.exists("short_kernels"):
+        run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
+    return "./short_kernels"
+
+
+def against_solo(summary, solo, prefix=""):
+    """The powers of its four kernels in one job, against those of a job that ran each alone."""
+    watts = {entry["name"].partition("(")[0]: entry["watts"] for entry in summary["kernels"]}
+    for region in solo["regions"]:
+        if name := region["path"][0].partition("solo ")[2]:
+            alone, found = region["energy"]["gpu"]["value"] / region["seconds"], watts[name]
+            result = "{value:.0f} W ({low:.0f} to {high:.0f}), {resolution}".format_map(found)
+            is_near = abs(found["value"] - alone) < max(0.05 * alone, 15)
+            yield Row(f"{prefix}{name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
+
+
 def samplers_of(folder):
     """The pids of the samplers that record into this folder."""
     pids = []

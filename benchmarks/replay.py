@@ -7,11 +7,10 @@ They need peclet-flow-cu13, mpi4py, CuPy, JAX, torchvision and openmm[cuda13], a
 """
 
 import hashlib
-import os
 import sys
 from pathlib import Path
 
-from common import HERE, HPCENERGY, Row, run
+from common import HERE, HPCENERGY, Row, against_solo, run, short_kernels
 
 import hpcenergy
 
@@ -29,32 +28,23 @@ def record(name, *words):
     return run(*HPCENERGY, "-q", "-o", f"{name}.h5", *words)
 
 
-def short_kernels(name, options, *words):
-    if not os.path.exists("short_kernels"):
-        run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
-    record(name, *options, "run", "--", "./short_kernels", *words)
+def of_short_kernels(name, options, *words):
+    record(name, *options, "run", "--", short_kernels(), *words)
     return hpcenergy.load(f"{name}.h5").summary()
 
 
 def cycle():
     """A fixed cycle of four kernels of 0.15 to 0.5 ms, against the same calls of each alone."""
-    solo = short_kernels("cycle-solo", [], "cycle-solo", 1.5)
+    solo = of_short_kernels("cycle-solo", [], "cycle-solo", 1.5)
     cases = {"cycle": ["cycle", 6], "graph": ["cycle-graph", 6], "graph-full": ["cycle-graph", 75, 80]}
     for case, words in cases.items():
-        replayed = short_kernels(case, ["--replay"], *words)
-        watts = {entry["name"].partition("(")[0]: entry["watts"] for entry in replayed["kernels"]}
-        for region in solo["regions"]:
-            if name := region["path"][0].partition("solo ")[2]:
-                alone, found = region["energy"]["gpu"]["value"] / region["seconds"], watts[name]
-                result = "{value:.0f} W ({low:.0f} to {high:.0f}), {resolution}".format_map(found)
-                is_near = abs(found["value"] - alone) < max(0.05 * alone, 15)
-                yield Row(f"{case}: {name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
+        yield from against_solo(of_short_kernels(case, ["--replay"], *words), solo, f"{case}: ")
 
 
 def alone():
     """Loops of one kernel that needs copies between its repeats. So the loop's power is that kernel's."""
     for name in ("fading", "cached"):
-        yield from judged(name, short_kernels(name, ["--replay"], name, 5))
+        yield from judged(name, of_short_kernels(name, ["--replay"], name, 5))
 
 
 def judged(name, summary, key="joules"):

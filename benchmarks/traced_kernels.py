@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 
-from common import HERE, HPCENERGY, Row, run, slowdown
+from common import HERE, HPCENERGY, Row, against_solo, run, short_kernels, slowdown
 
 import hpcenergy
 
@@ -24,17 +24,9 @@ def record(name, *words):
 
 def watts():
     """Unfenced kernels of 0.05 to 0.7 ms in random order, against the same calls of each alone."""
-    if not os.path.exists("short_kernels"):
-        run("nvcc", "-O2", "-arch=native", HERE / "short_kernels.cu", "-o", "short_kernels", "-ldl")
-    solo = record("brief-solo", "run", "--", "./short_kernels", "brief-solo", 2)
-    mix = record("brief-mix", "--kernels", "run", "--", "./short_kernels", "brief-mix", 45)
-    fitted = {entry["name"].partition("(")[0]: entry["watts"] for entry in mix["kernels"]}
-    for region in solo["regions"]:
-        if name := region["path"][0].partition("solo ")[2]:
-            alone, found = region["energy"]["gpu"]["value"] / region["seconds"], fitted[name]
-            result = "{value:.0f} W ({low:.0f} to {high:.0f}), {resolution}".format_map(found)
-            is_near = abs(found["value"] - alone) < max(0.05 * alone, 15)
-            yield Row(f"{name}, {alone:.0f} W alone", result, "5% or 15 W", is_near)
+    solo = record("brief-solo", "run", "--", short_kernels(), "brief-solo", 2)
+    mix = record("brief-mix", "--kernels", "run", "--", short_kernels(), "brief-mix", 45)
+    yield from against_solo(mix, solo)
 
 
 def cost(pairs):

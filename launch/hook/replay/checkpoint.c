@@ -58,28 +58,33 @@ static enum kind_of_memory kind_made_by(const char *function)
            : strstr(function, "HostAlloc") || strstr(function, "AllocHost") ? PINNED : strstr(function, "HostRegister") ? REGISTERED : ORDINARY;
 }
 
-void note_memory_call(const struct api_call *api, bool frees)
+void note_allocation(const struct api_call *api)
 {
-    enum kind_of_memory kind = frees ? ORDINARY : kind_made_by(api->function);
+    enum kind_of_memory kind = kind_made_by(api->function);
     const struct registration *parameters = api->parameters;
-    if (kind == ORDINARY && !frees)
+    struct allocation *added = kind == ORDINARY ? NULL : malloc(sizeof *added);
+    if (!added)
         return;
     /* The others are given a place for the address. */
-    void *address = kind == MAPPED || kind >= REGISTERED ? parameters->address : *(void **)parameters->address;
-    struct allocation *added = frees ? NULL : malloc(sizeof *added);
+    void *address = kind == MAPPED || kind == REGISTERED ? parameters->address : *(void **)parameters->address;
+    pthread_mutex_lock(&lock);
+    *added = (struct allocation){{address, parameters->bytes, kind == REGISTERED ? parameters->flags : 0}, kind, false, allocations};
+    allocations = added;
+    pthread_mutex_unlock(&lock);
+}
+
+void note_free(const struct api_call *api)
+{
+    const struct registration *parameters = api->parameters;
     pthread_mutex_lock(&lock);
     struct allocation **place = &allocations;
-    while (frees && *place && (*place)->parameters.address != address)
+    while (*place && (*place)->parameters.address != parameters->address)
         place = &(*place)->next;
     struct allocation *old = *place;
-    if (added) {
-        *added = (struct allocation){{address, parameters->bytes, kind == REGISTERED ? parameters->flags : 0}, kind, false, old};
-        *place = added;
-    } else if (old && frees) {
+    if (old)
         *place = old->next;
-        free(old);
-    }
     pthread_mutex_unlock(&lock);
+    free(old);
 }
 
 /* Managed memory may be on the host, or be counted already. */

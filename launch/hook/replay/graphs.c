@@ -227,20 +227,28 @@ static bool remember(const struct made_from_graph *call)
     return append_nodes(&graph->nodes, call->graph);
 }
 
-/* A graph whose change we cannot follow is forgotten, and so never replayed. */
-void note_graph_call(const struct api_call *api)
+/* False if the graph is gone, or if we cannot follow the change. */
+static bool follow_change(const struct api_call *api)
+{
+    const struct graph_change *change = api->parameters;
+    struct graph *graph = *place_of(change->executable);
+    if (!graph || strstr(api->function, "Destroy"))
+        return false;
+    return strstr(api->function, "Update") ? update_nodes(graph->nodes, change->graph) : change_node(graph->nodes, api);
+}
+
+/* A graph that we cannot follow is forgotten, and so never replayed. */
+void note_graph_call(enum call call, const struct api_call *api)
 {
     const struct graph_change *change = api->parameters;
     const struct made_from_graph *making = api->parameters;
-    bool is_new = strstr(api->function, "Instantiate");
     if (!can_keep())
         return;
     pthread_mutex_lock(&lock);
-    void *executable = is_new ? *making->made : change->executable;
-    struct graph *graph = *place_of(executable);
-    if (!(is_new ? remember(making) : !graph || strstr(api->function, "Destroy") ? false
-          : strstr(api->function, "Update") ? update_nodes(graph->nodes, change->graph) : change_node(graph->nodes, api)))
-        forget(executable);
+    if (call == GRAPH_MADE && !remember(making))
+        forget(*making->made);
+    if (call == GRAPH_CHANGED && !follow_change(api))
+        forget(change->executable);
     pthread_mutex_unlock(&lock);
 }
 

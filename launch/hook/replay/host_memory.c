@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../common/process.h"
 #include "replay.h"
 
 #define NONE UINT64_MAX
@@ -16,12 +17,7 @@ static uint64_t minus(uint64_t one, uint64_t other) { return one - less(one, oth
 static uint64_t number_in(const char *text, uint64_t otherwise)
 {
     text += strspn(text, " \t");
-    if (*text < '0' || *text > '9')
-        return otherwise;
-    uint64_t number = 0;
-    while (*text >= '0' && *text <= '9')
-        number = 10 * number + (uint64_t)(*text++ - '0');
-    return number;
+    return *text >= '0' && *text <= '9' ? parse_digits(text) : otherwise;
 }
 
 /* The number after `key` on the first line that starts with it. */

@@ -93,8 +93,8 @@ static void consider(const struct api_call *api, enum occasion occasion, struct 
     if ((graph && (graph->ends_by_itself != (occasion == BEFORE_GRAPH) || now_ns() < graph->next_try_ns)) || !other_threads_have_stopped())
         return;
     struct sequence step = {0};
-    bool must_save = graph ? occasion == BEFORE_GRAPH : operations.at[operations.count - 1]->symbol != NULL;
-    int64_t save_ns = must_save ? time_to_save_ns() : 0;
+    bool may_save = graph ? occasion == BEFORE_GRAPH : operations.at[operations.count - 1]->symbol != NULL;
+    int64_t save_ns = may_save ? time_to_save_ns() : 0;
     bool is_slow = save_ns > QUICK_SAVE_NS;
     struct repeat *repeat = !is_slow || is_worth_saving(api->context, operations, save_ns, &step) ? come_to_rest(api->context) : NULL;
     if (repeat && occasion == AFTER_GRAPH) {
@@ -175,9 +175,11 @@ void replay_work_is_queued(enum call call, const struct api_call *api)
 void replay_call_succeeded(enum call call, const struct api_call *api)
 {
     if (call == GRAPH_MADE || call == GRAPH_CHANGED)
-        note_graph_call(api);
-    if (call == MEMORY || call == FREE)
-        note_memory_call(api, call == FREE);
+        note_graph_call(call, api);
+    if (call == MEMORY)
+        note_allocation(api);
+    if (call == FREE)
+        note_free(api);
     if (is_taping && (!plan->wanted_count || plan->is_over))
         stop_taping();
     if (is_taping && call <= TRANSFER)

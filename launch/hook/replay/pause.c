@@ -173,7 +173,7 @@ int pause_for(struct repeat *repeat)
         say_why_not_saved(outcome);
     plan->paused_ns = now_ns();
     plan->spent_ns += plan->paused_ns - begin_ns;
-    if (!repeat->work || repeat->call.blocks)
+    if (must_save(repeat))
         stop_taping();
     int replays = repeat->replays;
     free(repeat);

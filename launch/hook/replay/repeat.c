@@ -132,15 +132,16 @@ static void replay_step(struct repeat *repeat, int64_t until_ns)
     free_scratch(scratch);
 }
 
+/* To repeat one copy or memset changes nothing. */
+bool must_save(const struct repeat *repeat) { return !repeat->work || repeat->call.blocks; }
+
 static void replay(struct repeat *repeat)
 {
     int64_t begin_ns = now_ns();
     if (repeat->work)
         turn_to(repeat, repeat->work, repeat->call);
-    /* To repeat a copy or a memset changes nothing. */
-    bool must_save = !repeat->work || repeat->call.blocks;
     allow_for_copying(repeat);
-    if (must_save && (repeat->outcome = save_memory(&repeat->checkpoint, repeat->context)) != REPEATED)
+    if (must_save(repeat) && (repeat->outcome = save_memory(&repeat->checkpoint, repeat->context)) != REPEATED)
         return;
     show_life(repeat);
     if (repeat->work) {
@@ -151,7 +152,7 @@ static void replay(struct repeat *repeat)
         /* To free the copy takes a quarter as long as to save it. */
         replay_step(repeat, begin_ns + plan_time_left_ns() - (now_ns() - begin_ns) / 4);
     }
-    if (must_save && put_back(repeat))
+    if (must_save(repeat) && put_back(repeat))
         free_checkpoint(&repeat->checkpoint);
 }
 

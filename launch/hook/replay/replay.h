@@ -63,7 +63,7 @@ bool is_flat(const struct copy_3d *copy);
 uint64_t address_of(const struct side *side);
 
 /* graphs.c: the operations of the program's graphs. */
-void note_graph_call(const struct api_call *api);
+void note_graph_call(enum call call, const struct api_call *api);
 /* Of the graph that this call launches. False if they are not all, but only those before a node that we cannot run. */
 bool operations_of_graph(const struct api_call *api, struct sequence *sequence);
 
@@ -114,7 +114,8 @@ const char *tallied_transfer(void);
 
 /* checkpoint.c */
 bool load_checkpoint(void);
-void note_memory_call(const struct api_call *api, bool frees);
+void note_allocation(const struct api_call *api);
+void note_free(const struct api_call *api);
 /* What a copy of this GPU's memory would need of the host's, as it does not fit on the GPU. */
 size_t host_bytes_needed(void);
 int64_t time_to_save_ns(void); /* on the host */
@@ -163,6 +164,7 @@ struct repeat *repeat_prepare(void *context);
 void repeat_cancel(struct repeat *repeat);
 /* Returns once the memory is back, or a kernel has failed, and all is stored. The caller frees it, unless the job must end. */
 enum replay_outcome repeat_run(struct repeat *repeat);
+bool must_save(const struct repeat *repeat);
 void show_life(struct repeat *repeat);
 /* Puts the memory as it is just after the operation that is being replayed. */
 bool arrive(struct repeat *repeat);

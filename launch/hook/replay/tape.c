@@ -78,19 +78,22 @@ static uint64_t shape_of(const struct operation *operation)
 }
 
 /* Other arguments, such as the time, may change from step to step. */
-static uint64_t key_of(const struct operation *operation)
+static uint64_t make_key(const struct operation *operation)
 {
-    uint64_t key = operation->key ?: shape_of(operation);
-    for (size_t i = 0; !operation->key && i < word_count(operation); i++)
+    uint64_t key = shape_of(operation);
+    for (size_t i = 0; i < word_count(operation); i++)
         if (may_be_on_this_gpu(word_of(operation, i)))
             key = hash((uint64_t[]){key, word_of(operation, i)}, 16);
     return key;
 }
 
+static uint64_t key_of(const struct operation *operation) { return operation->key; }
+
 /* Takes over the caller's use of it. */
 static void append(struct operation *operation)
 {
-    operation->key = key_of(operation);
+    if (!operation->key)
+        operation->key = make_key(operation);
     pthread_mutex_lock(&lock);
     while (oldest < next && (next - oldest == MOST_OPERATIONS || data_bytes + operation->data_bytes > MOST_BYTES))
         drop_oldest();

@@ -219,5 +219,6 @@ def test_the_host_s_free_memory_is_within_every_limit_of_the_job(shell, files, v
         (shell.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (shell.folder / name).write_text(str(text))
     shell.env |= variables
-    program = shell.compile("free_host_bytes.c", "-D_GNU_SOURCE", ROOT / "launch/hook/replay/host_memory.c")
+    sources = ROOT / "launch/hook/replay/host_memory.c", ROOT / "launch/common/process.c"
+    program = shell.compile("free_host_bytes.c", "-D_GNU_SOURCE", *sources)
     assert int(shell.run(program, shell.folder).stdout) == gibibytes * _GIB
