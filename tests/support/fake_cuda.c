@@ -297,6 +297,8 @@ int cuMemHostUnregister(int *address) { return atomic_exchange(&fake_registered,
 
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *all_bytes)
 {
+    if (fake_used_megabytes < 0)
+        return INVALID_VALUE;
     *all_bytes = (size_t)80 << 30;
     *free_bytes = *all_bytes - ((size_t)fake_used_megabytes << 20);
     return 0;

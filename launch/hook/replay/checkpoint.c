@@ -141,6 +141,8 @@ size_t host_bytes_needed(void)
 
 enum replay_outcome save_memory(struct checkpoint *checkpoint, void *context)
 {
+    if (driver.cuMemGetInfo_v2(&(size_t){0}, &(size_t){0}) != 0)
+        return NOT_SAVED;
     size_t needed = host_bytes_needed();
     double seconds = (double)time_to_save_ns() / SECOND;
     /* The library would get the job killed, or fall back on files. */

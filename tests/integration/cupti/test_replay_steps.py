@@ -176,6 +176,12 @@ def test_a_copy_that_the_job_has_no_memory_for_gives_one_line_and_a_plain_trace(
     assert "Ask for more of the host's memory" in warning(shell.summary(), "not_replayed")
 
 
+def test_nothing_is_saved_if_the_driver_does_not_tell_how_full_the_gpu_is(shell):
+    traced = record(shell, f"{STEP}\ngpu.variable('used_megabytes').value = -1", "step()", 3, "-q")
+    assert (repeated(traced), traced.told) == ([], [[0, 0]])
+    assert "could not save the GPU's memory" in traced.stderr
+
+
 _GIB = 1 << 30
 _V1, _V2 = "sys/fs/cgroup/memory/", "sys/fs/cgroup/"
 _JOB_V2 = {

@@ -55,9 +55,19 @@ def test_the_kernels_of_a_fixed_cycle_get_their_power_alone(job, kernel):
         ("poisson-kernels", "watts"),
     ],
 )
-def test_nine_tenths_of_the_kernel_time_are_within_a_tenth_and_the_loop_is_predicted(name, key):
-    result = summary(name)
+def test_nine_tenths_of_the_kernel_time_are_within_a_tenth(name, key):
     assert part_within_a_tenth(name, key) > 0.9
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("flow", "euler", "euler-kernels", "poisson", "poisson-kernels"),
+        *("h200 euler", "h200 euler-kernels", "h200 pyfr"),
+    ],
+)
+def test_the_loop_is_predicted_and_its_rows_sum_to_the_whole(name):
+    result = summary(name)
     assert result["replay"]["predicted_watts"] == pytest.approx(result["replay"]["measured_watts"], rel=0.06)
     whole = pytest.approx(result["energy"]["gpu"]["value"])
     assert sum(entry["joules"]["value"] for entry in result["kernels"]) == whole
